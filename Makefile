@@ -1,0 +1,61 @@
+# Every target first sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: help demo test test-slow lint bench drift peers
+.SILENT:
+.NOTPARALLEL:
+
+help:
+	echo "make demo       train a small GPT with torch and with leanstep (TEXT=file for your own text)"
+	echo "make test       run the tests"
+	echo "make test-slow  run the tests that need many gigabytes or minutes"
+	echo "make lint       check style, format and types"
+	echo "make bench      measure speed and memory beside the targets (ARGS=--help lists the rows)"
+	echo "make drift      measure each format's drift from fp32 AdamW"
+	echo "make peers      install bitsandbytes and torchao for the two benchmarks to compare with"
+
+demo: .venv/.has-demo
+	$(BIN)/python examples/demo.py $(if $(value TEXT),--text '$(subst ','\'',$(value TEXT))') $(ARGS)
+
+# One thread for each worker: OpenMP teams that share cores spend their time waiting.
+test: .venv/.has-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+test-slow: .venv/.has-test
+	$(BIN)/python -m pytest -q -m slow $(ARGS)
+
+lint: .venv/.has-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: .venv/.has-leanstep
+	$(BIN)/python benchmarks/cpu.py $(ARGS)
+
+drift: .venv/.has-leanstep
+	$(BIN)/python benchmarks/drift.py $(ARGS)
+
+peers: .venv/.has-peers
+
+$(BIN)/pip:
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("leanstep needs Python 3.10 or newer; name one with make PYTHON=...")'
+	echo "Creating .venv ..."
+	$(PYTHON) -m venv .venv
+
+# torch goes in first and alone, so that no other package gets to choose its version.
+.venv/.has-torch: constraints.txt | $(BIN)/pip
+	echo "Installing torch, which can take a few minutes ..."
+	$(INSTALL) torch
+	touch $@
+
+.venv/.has-leanstep: pyproject.toml .venv/.has-torch
+	echo "Installing leanstep ..."
+	$(INSTALL) -e .
+	touch $@
+
+.venv/.has-demo .venv/.has-test .venv/.has-peers: .venv/.has-%: pyproject.toml .venv/.has-torch
+	echo "Installing leanstep[$*] ..."
+	$(INSTALL) -e '.[$*]'
+	touch $@ .venv/.has-leanstep
