@@ -1,0 +1,40 @@
+"""The limit that memory sets for an fp32 Adam step: the same traffic, next to no arithmetic."""
+
+from collections.abc import Callable
+
+import torch
+
+from leanstep._backends import select_backend
+from leanstep._kernel.job import Job
+from leanstep._kernel.program import Program
+from leanstep._vocabulary import Buffer, Storage
+
+
+def streaming_loop(parameters: list[torch.nn.Parameter]) -> Callable[[], object]:
+    """A call that reads four fp32 arrays and writes three back: 28 bytes per parameter.
+
+    It is compiled by the CPU back end, so it has the step's vectors, prefetching and threads.
+    """
+    weight, first, second, grad = (Buffer(name, Storage.F32) for name in ("w", "m", "v", "g"))
+    program = Program({buffer: buffer.load() + grad.load() for buffer in (weight, first, second)})
+
+    jobs = []
+    for parameter in parameters:
+        tensors = {"w": parameter.detach(), "g": parameter.grad}
+        tensors |= {name: torch.zeros_like(parameter) for name in ("m", "v")}
+        size = parameter.numel()
+        jobs.append(Job(tensors, rows=1, row_length=size, index_pitch=size))
+    cpu = torch.device("cpu")
+    launch = select_backend("cpu", cpu).prepare(program, jobs, cpu)
+    no_scalars = torch.empty(0, len(jobs), dtype=torch.float64)
+
+    # A loop that did less than it claims would be no limit at all.
+    expected = [
+        parameter.detach().flatten()[-1] + parameter.grad.flatten()[-1] for parameter in parameters
+    ]
+    launch.run(no_scalars)
+    for job, last_weight in zip(jobs, expected, strict=True):
+        moments_written = all(torch.equal(job.tensors[name], job.tensors["g"]) for name in "mv")
+        if not (moments_written and job.tensors["w"].flatten()[-1] == last_weight):
+            raise RuntimeError("the streaming loop did not write every array")
+    return lambda: launch.run(no_scalars)
