@@ -118,12 +118,14 @@ class TinyGPT(nn.Module):
         self.norm = LayerNorm(width)
         self.head = Linear(width, VOCABULARY)
 
+        # GPT-2's 0.02 is too small at this width: training stalls, and when it recovers is chance.
+        # Values are ones that bf16 holds exactly, so that a bf16 run starts where fp32 does.
         generator = torch.Generator().manual_seed(seed)
-        with torch.no_grad():
-            for weight in self.parameters():
-                if weight.ndim == 2:
-                    # Values that bf16 holds exactly, so that a bf16 run starts where fp32 does.
-                    weight.copy_(weight.normal_(std=0.02, generator=generator).bfloat16())
+        for module in self.modules():
+            if isinstance(module, Embedding | Linear):
+                std = 0.2 if isinstance(module, Embedding) else 0.05
+                weight = module.weight.detach()
+                weight.copy_(weight.normal_(std=std, generator=generator).bfloat16())
 
     def forward(self, windows: Tensor) -> Tensor:
         inputs, targets = windows[:, :-1], windows[:, 1:]
