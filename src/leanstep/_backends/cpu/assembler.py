@@ -1,0 +1,115 @@
+"""A small writer of LLVM IR text: one function, its loops and its stack."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+
+
+def vector(element: str, lanes: int) -> str:
+    """The type of `lanes` elements; a single lane is a plain scalar."""
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def suffix(element: str, lanes: int) -> str:
+    """How an intrinsic's name spells a type."""
+    name = {"float": "f32", "double": "f64"}.get(element, element)
+    return name if lanes == 1 else f"v{lanes}{name}"
+
+
+def literal(element: str, values: list[int]) -> str:
+    return "<" + ", ".join(f"{element} {value}" for value in values) + ">"
+
+
+class Assembler:
+    def __init__(self) -> None:
+        self._numbers = count()
+        self._declarations: set[str] = set()
+        self._stack: list[str] = []
+        self._lines: list[str] = []
+
+    def module(self, signature: str, attributes: str) -> str:
+        body = [*self._stack, *self._lines, "ret void"]
+        definition = [f"define {signature} nounwind {attributes} {{", *body, "}"]
+        return "\n".join([*sorted(self._declarations), *definition])
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def let(self, instruction: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self.do(f"{name} = {instruction}")
+        return name
+
+    def i64(self, op: str, left: str | int, right: str | int) -> str:
+        if op == "min":
+            return self.call("i64", "llvm.smin.i64", ("i64", str(left)), ("i64", str(right)))
+        return self.let(f"{op} i64 {left}, {right}")
+
+    def call(self, returns: str, function: str, *args: tuple[str, str]) -> str:
+        self._declarations.add(f"declare {returns} @{function}({', '.join(t for t, _ in args)})")
+        text = f"call {returns} @{function}({', '.join(f'{t} {v}' for t, v in args)})"
+        if returns == "void":
+            self.do(text)
+            return ""
+        return self.let(text)
+
+    def reserve(self, type: str) -> str:
+        """Stack memory; LLVM keeps what it can of it in registers."""
+        name = f"%s{next(self._numbers)}"
+        self._stack.append(f"{name} = alloca {type}, align 64")
+        return name
+
+    def variable(self, type: str, initial: str | int) -> str:
+        pointer = self.reserve(type)
+        self.store(type, initial, pointer)
+        return pointer
+
+    def offset(self, element: str, pointer: str, index: str | int) -> str:
+        return self.let(f"getelementptr {element}, ptr {pointer}, i64 {index}")
+
+    def load(self, type: str, pointer: str) -> str:
+        return self.let(f"load {type}, ptr {pointer}, align 1")
+
+    def load_at(self, type: str, pointer: str, index: str | int) -> str:
+        return self.load(type, self.offset(type, pointer, index))
+
+    def store(self, type: str, value: str | int, pointer: str) -> None:
+        self.do(f"store {type} {value}, ptr {pointer}, align 1")
+
+    def splat(self, element: str, value: str | int, lanes: int) -> str:
+        if lanes == 1:
+            return str(value)
+        type = vector(element, lanes)
+        first = self.let(f"insertelement {type} poison, {element} {value}, i32 0")
+        everywhere = f"{vector('i32', lanes)} zeroinitializer"
+        return self.let(f"shufflevector {type} {first}, {type} poison, {everywhere}")
+
+    @contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        body, after = self._label(), self._label()
+        self.do(f"br i1 {condition}, label %{body}, label %{after}\n{body}:")
+        yield
+        self.do(f"br label %{after}\n{after}:")
+
+    @contextmanager
+    def forever(self) -> Iterator[None]:
+        head = self._label()
+        self.do(f"br label %{head}\n{head}:")
+        yield
+        self.do(f"br label %{head}\n{self._label()}:")
+
+    @contextmanager
+    def loop(self, stop: str | int, stride: int = 1) -> Iterator[str]:
+        """Count from 0 up to, but not including, `stop`."""
+        counter, head = self.variable("i64", 0), self._label()
+        self.do(f"br label %{head}\n{head}:")
+        position = self.load("i64", counter)
+        with self.when(self.i64("icmp slt", position, stop)):
+            yield position
+            self.store("i64", self.i64("add", position, stride), counter)
+            self.do(f"br label %{head}\n{self._label()}:")
+
+    def _label(self) -> str:
+        return f"l{next(self._numbers)}"

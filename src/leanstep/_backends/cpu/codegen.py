@@ -1,0 +1,314 @@
+"""Writes a program as one LLVM function, which every worker thread runs.
+
+A worker takes chunks from a shared counter and walks each in *tiles* of a few segments (see
+`Tables`). Each stage runs over the whole tile before the next begins, and per-block values are
+computed for the tile's blocks side by side. So no loop waits for a reduction that it has just fed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from leanstep._backends.cpu.assembler import Assembler, literal, suffix, vector
+from leanstep._backends.cpu.instructions import ELEMENT, Access, compute, spell_constant
+from leanstep._backends.cpu.stages import Stages
+from leanstep._backends.table import Column
+from leanstep._kernel.program import Program
+from leanstep._vocabulary import BLOCK, REDUCTION_IDENTITY, Buffer, Level, Value
+
+FUNCTION = "run"
+CHUNK = 1 << 16
+
+_BLOCKS_PER_TILE = 8
+_PREFETCH_ELEMENTS = 1024
+_CACHE_LINE = 64
+_REDUCTIONS = {"block_max": "smax", "block_sum": "add"}
+
+
+class Argument(IntEnum):
+    """The function's one argument points to these, as int64."""
+
+    NEXT_CHUNK = 0
+    CHUNK_COUNT = 8  # a cache line away from the contended counter
+    CHUNKS = 9
+    JOBS = 10
+    JOB_COUNT = 11
+    SCALARS = 12
+    SUMS = 13
+
+
+def segment_length(program: Program) -> int:
+    return BLOCK if program.blocked else CHUNK
+
+
+def write_module(program: Program, compact: frozenset[str], lanes: int) -> str:
+    """`compact` is that of the jobs: if it is not empty, they list their rows."""
+    return _Writer(program, compact, lanes).write()
+
+
+@dataclass
+class _Segment:
+    """Where one segment of a tile lies."""
+
+    number: str
+    length: str
+    first_index: str
+    pointers: dict[Buffer, str]
+
+
+class _Writer:
+    def __init__(self, program: Program, compact: frozenset[str], lanes: int) -> None:
+        self.program, self.compact, self.lanes = program, compact, lanes
+        self.stages = Stages(program)
+        self.tile = _BLOCKS_PER_TILE if program.blocked else 1
+        self.code = code = Assembler()
+        self.uniform: dict[Value, str] = {}
+        self.totals: dict[Value, str] = {}
+
+        # What one loop over the tile leaves for the next.
+        self.places = {name: code.reserve(f"[{self.tile} x i64]") for name in ("length", "index")}
+        self.pointers = {buffer: code.reserve(f"[{self.tile} x ptr]") for buffer in program.buffers}
+        self.kept = {
+            node: code.reserve(f"[{self.tile * (BLOCK if carried else 1)} x {_kept_as(node)}]")
+            for node in program.nodes
+            if (carried := node in self.stages.carried) or node.level is Level.BLOCK
+        }
+
+    def write(self) -> str:
+        code = self.code
+        for node, pointer in self.kept.items():
+            if node.level is Level.BLOCK:  # a short tile leaves some lanes unwritten
+                code.store(vector(_kept_as(node), self.tile), "zeroinitializer", pointer)
+        with code.forever():
+            chunk = code.let("atomicrmw add ptr %arguments, i64 1 monotonic")
+            with code.when(code.i64("icmp sge", chunk, self._argument(Argument.CHUNK_COUNT))):
+                code.do("ret void\nunreached:")
+            self._chunk(chunk)
+        # Without these LLVM would halve the vectors on Intel's AVX-512 processors.
+        attributes = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
+        return code.module(f"void @{FUNCTION}(ptr %arguments)", attributes)
+
+    def _argument(self, which: Argument, type: str = "i64") -> str:
+        return self.code.load(type, self.code.offset("i64", "%arguments", which.value))
+
+    def _chunk(self, chunk: str) -> None:
+        code, program = self.code, self.program
+        entry = code.offset("[3 x i64]", self._argument(Argument.CHUNKS, "ptr"), chunk)
+        job, first, count = (code.load_at("i64", entry, field) for field in range(3))
+        self._compute_uniform(job)
+        wide = vector("double", self.lanes)
+        self.totals = {node: code.variable(wide, "zeroinitializer") for node in program.sums}
+
+        skip = "false" if program.skip is None else self.uniform[program.skip]
+        with code.when(code.let(f"xor i1 {skip}, true")):
+            row_type = f"[{len(Column) + len(program.buffers)} x i64]"
+            self._walk(
+                code.offset(row_type, self._argument(Argument.JOBS, "ptr"), job), first, count
+            )
+
+        for position, node in enumerate(program.sums):
+            function = f"llvm.vector.reduce.fadd.{suffix('double', self.lanes)}"
+            lanes = (wide, code.load(wide, self.totals[node]))
+            total = code.call("double", function, ("double", "0.0"), lanes)
+            index = code.i64("add", code.i64("mul", chunk, len(program.sums)), position)
+            sums = self._argument(Argument.SUMS, "ptr")
+            code.store("double", total, code.offset("double", sums, index))
+
+    def _compute_uniform(self, job: str) -> None:
+        code = self.code
+        for node in self.program.nodes:
+            if node.op == "constant":
+                self.uniform[node] = spell_constant(node)
+            elif node.op == "scalar":
+                row = self.program.scalars.index(node.attribute)
+                start = code.i64("mul", self._argument(Argument.JOB_COUNT), row)
+                scalars = self._argument(Argument.SCALARS, "ptr")
+                self.uniform[node] = code.load_at("double", scalars, code.i64("add", start, job))
+            elif node.level <= Level.TENSOR:
+                self.uniform[node] = compute(code, node, [self.uniform[a] for a in node.args], 1)
+
+    def _walk(self, job: str, first: str, count: str) -> None:
+        code, segment = self.code, segment_length(self.program)
+        row_length = code.load_at("i64", job, Column.ROW_LENGTH.value)
+        per_row = self._divide_up(row_length, segment)
+        row = code.variable("i64", code.i64("udiv", first, per_row))
+        column = code.variable("i64", code.i64("mul", code.i64("urem", first, per_row), segment))
+        with code.loop(count, self.tile) as done:
+            size = code.i64("min", code.i64("sub", count, done), self.tile)
+            with code.loop(size) as number:
+                self._locate(job, number, code.load("i64", row), code.load("i64", column))
+                following = code.i64("add", code.load("i64", column), segment)
+                code.store("i64", following, column)
+                with code.when(code.i64("icmp sge", following, row_length)):
+                    code.store("i64", 0, column)
+                    code.store("i64", code.i64("add", code.load("i64", row), 1), row)
+            for stage in range(self.stages.count):
+                self._compute_blocks(stage)
+                with code.loop(size) as number:
+                    self._run_segment(stage, self._segment(number))
+
+    def _divide_up(self, value: str, divisor: int) -> str:
+        return self.code.i64("udiv", self.code.i64("add", value, divisor - 1), divisor)
+
+    def _locate(self, job: str, number: str, row: str, column: str) -> None:
+        """Note where a segment lies in every buffer, and fetch its per-block values."""
+        code = self.code
+        row_length, first_index, pitch = (
+            code.load_at("i64", job, field.value)
+            for field in (Column.ROW_LENGTH, Column.FIRST_INDEX, Column.INDEX_PITCH)
+        )
+        listed_row = row
+        if self.compact:
+            listed_row = code.load_at("i64", code.load_at("ptr", job, Column.ROW_IDS.value), row)
+        length = code.i64("min", code.i64("sub", row_length, column), segment_length(self.program))
+        index = code.i64("add", code.i64("mul", listed_row, pitch), first_index)
+        for name, value in (("length", length), ("index", code.i64("add", index, column))):
+            code.store("i64", value, code.offset("i64", self.places[name], number))
+
+        pointers = {}
+        for position, buffer in enumerate(self.program.buffers):
+            width = self._divide_up(row_length, buffer.elements_per_item)
+            start = code.i64("mul", row if buffer.name in self.compact else listed_row, width)
+            base = code.load_at("ptr", job, len(Column) + position)
+            row_start = code.offset(f"[{buffer.item_bytes} x i8]", base, start)
+            pointers[buffer] = self._advance(buffer, row_start, column)
+            code.store("ptr", pointers[buffer], code.offset("ptr", self.pointers[buffer], number))
+        for node in self.stages.nodes(0, Level.BLOCK):
+            if node.op == "load":
+                value = Access(code, 1).load(node.attribute.storage, pointers[node.attribute])
+                self._keep(node, value, number, 1)
+
+    def _advance(self, buffer: Buffer, pointer: str, elements: str) -> str:
+        items = self.code.i64("udiv", elements, buffer.elements_per_item)
+        return self.code.offset(f"[{buffer.item_bytes} x i8]", pointer, items)
+
+    def _segment(self, number: str) -> _Segment:
+        code = self.code
+        length, index = (code.load_at("i64", place, number) for place in self.places.values())
+        pointers = {b: code.load_at("ptr", place, number) for b, place in self.pointers.items()}
+        return _Segment(number, length, index, pointers)
+
+    def _keep(self, node: Value, value: str, position: str | int, lanes: int) -> None:
+        code, element = self.code, _kept_as(node)
+        if element != ELEMENT[node.type]:
+            value = code.let(f"zext {vector('i1', lanes)} {value} to {vector(element, lanes)}")
+        code.store(vector(element, lanes), value, code.offset(element, self.kept[node], position))
+
+    def _recall(self, node: Value, position: str | int, lanes: int) -> str:
+        code, element = self.code, _kept_as(node)
+        value = code.load(vector(element, lanes), code.offset(element, self.kept[node], position))
+        if element != ELEMENT[node.type]:
+            value = code.let(f"trunc {vector(element, lanes)} {value} to {vector('i1', lanes)}")
+        return value
+
+    def _compute_blocks(self, stage: int) -> None:
+        for node in self.stages.nodes(stage, Level.BLOCK):
+            if node.op != "load" and node.op not in REDUCTION_IDENTITY:
+                args = [
+                    self.code.splat(ELEMENT[arg.type], self.uniform[arg], self.tile)
+                    if arg in self.uniform
+                    else self._recall(arg, 0, self.tile)
+                    for arg in node.args
+                ]
+                self._keep(node, compute(self.code, node, args, self.tile), 0, self.tile)
+
+    def _per_segment(self, node: Value, segment: _Segment) -> str:
+        return self.uniform.get(node) or self._recall(node, segment.number, 1)
+
+    def _run_segment(self, stage: int, segment: _Segment) -> None:
+        code, lanes = self.code, self.lanes
+        integers = vector("i32", lanes)
+        partial = {
+            node: code.variable(integers, code.splat("i32", REDUCTION_IDENTITY[node.op], lanes))
+            for node in self.stages.reductions_fed_by(stage)
+        }
+        # Whatever the stage does not use, LLVM drops.
+        shared = {
+            node: code.splat(ELEMENT[node.type], self._per_segment(node, segment), lanes)
+            for node in self.program.nodes
+            if node.level < Level.ELEMENT and self.stages.of[node] <= stage
+        }
+        whole = code.i64("and", segment.length, -lanes)
+        with code.loop(whole, lanes) as at:
+            if stage == 0:
+                self._prefetch(segment, at)
+            self._run_vector(stage, segment, at, Access(code, lanes), dict(shared), partial)
+        with code.when(code.i64("icmp slt", whole, segment.length)):
+            tail = Access(code, lanes, code.i64("sub", segment.length, whole))
+            self._run_vector(stage, segment, whole, tail, dict(shared), partial)
+
+        for node, pointer in partial.items():
+            function = f"llvm.vector.reduce.{_REDUCTIONS[node.op]}.{suffix('i32', lanes)}"
+            reduced = code.call("i32", function, (integers, code.load(integers, pointer)))
+            self._keep(node, reduced, segment.number, 1)
+        for buffer, node in self.program.stores.items():
+            if buffer.per_block and self.stages.of[node] == stage:
+                value = self._per_segment(node, segment)
+                Access(code, 1).store(buffer.storage, value, segment.pointers[buffer])
+
+    def _prefetch(self, segment: _Segment, at: str) -> None:
+        code = self.code
+        if self.compact:  # the next row is elsewhere
+            return
+        ahead = code.i64("add", at, _PREFETCH_ELEMENTS)
+        for buffer, pointer in segment.pointers.items():
+            if not buffer.per_block:
+                start = self._advance(buffer, pointer, ahead)
+                for line in range(0, self.lanes * buffer.storage.bits // 8, _CACHE_LINE):
+                    address = ("ptr", code.offset("i8", start, line))
+                    hints = (("i32", "0"), ("i32", "3"), ("i32", "1"))  # read, keep, data
+                    code.call("void", "llvm.prefetch.p0", address, *hints)
+
+    def _run_vector(
+        self,
+        stage: int,
+        segment: _Segment,
+        at: str,
+        access: Access,
+        values: dict[Value, str],
+        partial: dict[Value, str],
+    ) -> None:
+        code, lanes = self.code, self.lanes
+        in_tile = code.i64("add", code.i64("mul", segment.number, BLOCK), at)
+        for node in self.kept:
+            if node.level is Level.ELEMENT and self.stages.of[node] < stage:
+                values[node] = self._recall(node, in_tile, lanes)
+        for node in self.stages.nodes(stage, Level.ELEMENT):
+            if node.op == "load":
+                pointer = self._advance(node.attribute, segment.pointers[node.attribute], at)
+                values[node] = access.load(node.attribute.storage, pointer)
+            elif node.op == "index":
+                start = code.let(f"trunc i64 {code.i64('add', segment.first_index, at)} to i32")
+                first, ramp = code.splat("i32", start, lanes), literal("i32", list(range(lanes)))
+                values[node] = code.let(f"add {vector('i32', lanes)} {first}, {ramp}")
+            else:
+                values[node] = compute(code, node, [values[arg] for arg in node.args], lanes)
+            if node in self.kept:
+                self._keep(node, values[node], in_tile, lanes)
+
+        for buffer, node in self.program.stores.items():
+            if not buffer.per_block and self.stages.of[node] == stage:
+                pointer = self._advance(buffer, segment.pointers[buffer], at)
+                access.store(buffer.storage, values[node], pointer)
+        for node, pointer in partial.items():
+            term = access.keep_valid("i32", values[node.args[0]], REDUCTION_IDENTITY[node.op])
+            self._accumulate(_REDUCTIONS[node.op], "i32", term, pointer)
+        for node, pointer in self.totals.items():
+            if self.stages.of[node] == stage:
+                term = access.keep_valid("double", values[node], "0.0")
+                self._accumulate("fadd", "double", term, pointer)
+
+    def _accumulate(self, op: str, element: str, term: str, pointer: str) -> None:
+        code, type = self.code, vector(element, self.lanes)
+        so_far = code.load(type, pointer)
+        if op == "smax":
+            function = f"llvm.smax.{suffix(element, self.lanes)}"
+            code.store(type, code.call(type, function, (type, so_far), (type, term)), pointer)
+        else:
+            code.store(type, code.let(f"{op} {type} {so_far}, {term}"), pointer)
+
+
+def _kept_as(node: Value) -> str:
+    """Memory cannot address single bits, so conditions are kept as bytes."""
+    return "i8" if ELEMENT[node.type] == "i1" else ELEMENT[node.type]

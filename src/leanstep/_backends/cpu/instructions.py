@@ -1,0 +1,146 @@
+"""The vocabulary, and access to buffers, as LLVM instructions on any number of lanes."""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+
+from leanstep._backends.cpu.assembler import Assembler, suffix, vector
+from leanstep._vocabulary import Storage, Type, Value
+
+ELEMENT = {Type.BOOL: "i1", Type.I32: "i32", Type.F32: "float", Type.F64: "double"}
+
+_INTEGER = {
+    **{op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")},
+    "shr": "lshr",
+    "sar": "ashr",
+    "lt": "icmp slt",
+    "eq": "icmp eq",
+}
+_FLOAT = {
+    **{op: f"f{op}" for op in ("add", "sub", "mul", "div")},
+    "lt": "fcmp olt",
+    "eq": "fcmp oeq",
+}
+_INTRINSICS = {"sqrt": "llvm.sqrt", "abs": "llvm.fabs", "pow": "llvm.pow"}
+_CASTS = {
+    (Type.F32, Type.F64): "fpext",
+    (Type.F64, Type.F32): "fptrunc",
+    (Type.F32, Type.I32): "fptosi",
+    (Type.F64, Type.I32): "fptosi",
+    (Type.I32, Type.F32): "sitofp",
+    (Type.I32, Type.F64): "sitofp",
+    (Type.BOOL, Type.I32): "zext",
+}
+
+
+def spell_constant(node: Value) -> str:
+    if node.type is Type.I32:
+        return str(node.attribute)
+    number = float(np.float32(node.attribute)) if node.type is Type.F32 else node.attribute
+    return "0x" + struct.pack(">d", number).hex()
+
+
+def compute(code: Assembler, node: Value, args: list[str], lanes: int) -> str:
+    """Emit one operation that works lane by lane."""
+    element, source = ELEMENT[node.type], node.args[-1].type
+    result, operand = vector(element, lanes), vector(ELEMENT[source], lanes)
+    if node.op == "select":
+        condition, if_true, if_false = args
+        mask = vector("i1", lanes)
+        return code.let(f"select {mask} {condition}, {result} {if_true}, {result} {if_false}")
+    if node.op in ("cast", "bitcast"):
+        op = _CASTS[source, node.type] if node.op == "cast" else "bitcast"
+        value = code.let(f"{op} {operand} {args[0]} to {result}")
+        return code.let(f"freeze {result} {value}") if op == "fptosi" else value
+    if node.op in _INTRINSICS:
+        function = f"{_INTRINSICS[node.op]}.{suffix(element, lanes)}"
+        return code.call(result, function, *((result, arg) for arg in args))
+    op = (_FLOAT if source in (Type.F32, Type.F64) else _INTEGER)[node.op]
+    return code.let(f"{op} {operand} {args[0]}, {args[1]}")
+
+
+class Access:
+    """Loads and stores of `lanes` elements, of which only the first `valid` exist if it is given."""
+
+    def __init__(self, code: Assembler, lanes: int, valid: str | None = None) -> None:
+        self._code, self._lanes, self._valid = code, lanes, valid
+
+    def keep_valid(self, element: str, value: str, filler: str | int) -> str:
+        if self._valid is None:
+            return value
+        code, type = self._code, vector(element, self._lanes)
+        mask = f"{vector('i1', self._lanes)} {self._mask(1)}"
+        padding = code.splat(element, filler, self._lanes)
+        return code.let(f"select {mask}, {type} {value}, {type} {padding}")
+
+    def load(self, storage: Storage, pointer: str) -> str:
+        code, lanes = self._code, self._lanes
+        item, per_item = _item(storage)
+        type = vector(item, lanes // per_item)
+        if self._valid is None:
+            value = code.load(type, pointer)
+        else:
+            function = f"llvm.masked.load.{suffix(item, lanes // per_item)}.p0"
+            mask = (vector("i1", lanes // per_item), self._mask(per_item))
+            filler = (type, "zeroinitializer")
+            value = code.call(type, function, ("ptr", pointer), ("i32", "1"), mask, filler)
+        if storage.loads_as is not Type.I32:
+            return value
+        if per_item > 1:
+            value, type = self._unpack(storage, value)
+        widen = "sext" if storage.signed else "zext"
+        return code.let(f"{widen} {type} {value} to {vector('i32', lanes)}")
+
+    def store(self, storage: Storage, value: str, pointer: str) -> None:
+        code, lanes = self._code, self._lanes
+        item, per_item = _item(storage)
+        type = vector(item, lanes // per_item)
+        if per_item > 1:
+            value = self._pack(storage, self.keep_valid("i32", value, 0))
+        elif storage.loads_as is Type.I32:
+            value = code.let(f"trunc {vector('i32', lanes)} {value} to {type}")
+        if self._valid is None:
+            code.store(type, value, pointer)
+        else:
+            function = f"llvm.masked.store.{suffix(item, lanes // per_item)}.p0"
+            mask = (vector("i1", lanes // per_item), self._mask(per_item))
+            code.call("void", function, (type, value), ("ptr", pointer), ("i32", "1"), mask)
+
+    def _mask(self, per_item: int) -> str:
+        assert self._valid is not None
+        code, items = self._code, self._lanes // per_item
+        starts = ", ".join(f"i32 {lane}" for lane in range(0, self._lanes, per_item))
+        valid = code.splat("i32", code.let(f"trunc i64 {self._valid} to i32"), items)
+        return code.let(f"icmp slt {vector('i32', items)} <{starts}>, {valid}")
+
+    # LLVM takes vectors of i4 apart lane by lane, so a byte's halves are moved by shifts.
+
+    def _unpack(self, storage: Storage, packed: str) -> tuple[str, str]:
+        assert storage is Storage.U4
+        code, half = self._code, self._lanes // 2
+        pairs, fields = vector("i16", half), vector("i8", self._lanes)
+        x = code.let(f"zext {vector('i8', half)} {packed} to {pairs}")
+        high = code.let(f"shl {pairs} {x}, {code.splat('i16', 4, half)}")
+        x = code.let(f"or {pairs} {x}, {high}")
+        x = code.let(f"and {pairs} {x}, {code.splat('i16', 0x0F0F, half)}")
+        return code.let(f"bitcast {pairs} {x} to {fields}"), fields
+
+    def _pack(self, storage: Storage, value: str) -> str:
+        assert storage is Storage.U4
+        code, half = self._code, self._lanes // 2
+        pairs, fields = vector("i16", half), vector("i8", self._lanes)
+        x = code.let(f"trunc {vector('i32', self._lanes)} {value} to {fields}")
+        x = code.let(f"bitcast {fields} {x} to {pairs}")
+        x = code.let(f"and {pairs} {x}, {code.splat('i16', 0x0F0F, half)}")
+        high = code.let(f"lshr {pairs} {x}, {code.splat('i16', 4, half)}")
+        x = code.let(f"or {pairs} {x}, {high}")
+        return code.let(f"trunc {pairs} {x} to {vector('i8', half)}")
+
+
+def _item(storage: Storage) -> tuple[str, int]:
+    """The type of what memory holds, and how many elements one of them packs."""
+    if storage.loads_as is not Type.I32:
+        return ELEMENT[storage.loads_as], 1
+    return f"i{max(8, storage.bits)}", max(1, 8 // storage.bits)

@@ -1,0 +1,75 @@
+"""Compiles programs to machine code in memory. Nothing is written to disk."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from leanstep._backends.cpu.codegen import FUNCTION, write_module
+from leanstep._kernel.program import Program
+
+_LOCK = threading.Lock()
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def lanes(self) -> int:
+        """Several registers' worth, so that one's square root overlaps another's other work."""
+        return 32 if "+avx512bw" in self.features else 16
+
+
+@cache
+def host_target() -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then implies them
+        features = ""
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    address: int
+    engine: Any  # owns the code
+
+    def __call__(self, arguments: int) -> None:
+        _SIGNATURE(self.address)(arguments)
+
+
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+def optimized_module(program: Program, compact: frozenset[str], target: Target) -> tuple[Any, Any]:
+    """The program as an LLVM module, and the machine that turns it into code for `target`."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
+    )
+    module = llvm.parse_assembly(write_module(program, compact, target.lanes))
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    # The code is already vectors; these would only lengthen it and the wait for it.
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return module, machine
+
+
+@cache
+def compile_kernel(program: Program, compact: frozenset[str], target: Target) -> Kernel:
+    with _LOCK:
+        engine = llvm.create_mcjit_compiler(*optimized_module(program, compact, target))
+        engine.finalize_object()
+        return Kernel(engine.get_function_address(FUNCTION), engine)

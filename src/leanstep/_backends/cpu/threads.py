@@ -1,0 +1,47 @@
+"""Runs a kernel on several threads at once."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from leanstep._backends.cpu.jit import Kernel
+
+
+@cache
+def openmp_parallel() -> Callable[[int, int, int, int], None] | None:
+    """The entry to torch's own thread pool, whose workers would otherwise spin beside ours."""
+    try:
+        # A lookup through torch's extension finds the runtime that torch was linked with.
+        function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    function.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    function.restype = None
+    return function
+
+
+def run_on_threads(kernel: Kernel, arguments: int, threads: int) -> None:
+    if threads <= 1:
+        kernel(arguments)
+    elif parallel := openmp_parallel():
+        parallel(kernel.address, arguments, threads, 0)
+    else:
+        _run_on_plain_threads(kernel, arguments, threads)
+
+
+def _run_on_plain_threads(kernel: Kernel, arguments: int, threads: int) -> None:
+    helpers = []
+    try:
+        for _ in range(threads - 1):
+            helper = threading.Thread(target=kernel, args=(arguments,))
+            helper.start()
+            helpers.append(helper)
+        kernel(arguments)
+    finally:  # the tables must outlive every worker, even after an interrupt
+        for helper in helpers:
+            helper.join()

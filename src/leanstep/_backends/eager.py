@@ -1,0 +1,236 @@
+"""The `torch` back end: ordinary tensor operations, a piece at a time, on any device."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from leanstep._backends.base import Feed, Launch, control_device
+from leanstep._kernel.job import Job, Piece, pieces
+from leanstep._kernel.program import Program
+from leanstep._vocabulary import BLOCK, REDUCTION_IDENTITY, Buffer, Level, Storage, Type, Value
+
+_PIECE = 1 << 16  # bounds the scratch memory
+
+_DTYPES = {
+    Type.BOOL: torch.bool,
+    Type.I32: torch.int32,
+    Type.F32: torch.float32,
+    Type.F64: torch.float64,
+}
+_RAW_DTYPES = {
+    Storage.F64: torch.float64,
+    Storage.F32: torch.float32,
+    Storage.I16: torch.int16,
+    Storage.I8: torch.int8,
+}
+
+
+def _sqrt(x: Tensor) -> Tensor:
+    # torch's vector sqrt on a CPU can be an ulp off; by way of float64 it rounds correctly.
+    return x.double().sqrt().to(x.dtype) if x.is_cpu else x.sqrt()
+
+
+def _pow(base: Tensor, exponent: Tensor) -> Tensor:
+    # Strided operands keep torch off its vector path, whose last bit depends on the position.
+    pairs = torch.stack(torch.broadcast_tensors(base, exponent), dim=-1)
+    return pairs[..., 0] ** pairs[..., 1]
+
+
+_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "pow": _pow,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": operator.lshift,
+    "sar": operator.rshift,
+    "shr": lambda x, count: (x >> count) & ~((-2 << (31 - count)).to(torch.int32)),
+    "lt": operator.lt,
+    "eq": operator.eq,
+    "abs": torch.abs,
+    "sqrt": _sqrt,
+    "select": torch.where,
+    "block_max": lambda x: x.amax(-1, keepdim=True),
+    "block_sum": lambda x: x.sum(-1, keepdim=True, dtype=torch.int32),
+}
+
+
+def _apply(node: Value, args: list[Tensor]) -> Tensor:
+    if node.op == "cast":
+        if node.type is Type.F64 and args[0].is_mps:  # which has no float64
+            return args[0].cpu().double()
+        return args[0].to(_DTYPES[node.type])
+    if node.op == "bitcast":
+        return args[0].view(_DTYPES[node.type])
+    return _OPERATIONS[node.op](*args)
+
+
+class TorchBackend:
+    name = "torch"
+
+    def prepare(self, program: Program, jobs: Sequence[Job], device: torch.device) -> Launch:
+        return _Launch(program, jobs, device)
+
+
+class _Launch:
+    def __init__(self, program: Program, jobs: Sequence[Job], device: torch.device) -> None:
+        self._program, self._jobs, self._device = program, jobs, device
+        self._constants = {
+            node: torch.full(
+                (), node.attribute, dtype=torch.float64, device=control_device(device)
+            ).to(_DTYPES[node.type])
+            for node in program.nodes
+            if node.op == "constant"
+        }
+
+    def run(self, scalars: Tensor, feed: Feed | None = None) -> Tensor | None:
+        program = self._program
+        uniform = dict(self._constants)
+        for node in program.nodes:
+            if node.op == "scalar":
+                uniform[node] = scalars[program.scalars.index(node.attribute)]
+            elif node.level <= Level.TENSOR and node.args:
+                uniform[node] = _apply(node, [uniform[arg] for arg in node.args])
+        needed = _schedule(program)[0]
+
+        sums = scalars.new_zeros(len(self._jobs), len(program.sums))
+        for number, job in enumerate(self._jobs):
+            given = {n: uniform[n][number] if uniform[n].dim() else uniform[n] for n in needed}
+            flat = {
+                buffer: _raw(buffer, job.tensors[buffer.name])
+                if buffer.name in job.tensors or feed is None
+                else _raw(buffer, feed.tensors[number])
+                for buffer in program.buffers
+            }
+            for piece in pieces(job, _PIECE):
+                _PieceRun(program, job, piece, flat, self._device).run(dict(given), sums[number])
+        return sums if program.sums else None
+
+
+@cache
+def _schedule(program: Program) -> tuple[set[Value], list[tuple[Value, list[Value]]]]:
+    """The per-tensor values that pieces need, and the other nodes with what each uses last."""
+    results = {*program.stores.values(), *program.sums}
+    if program.skip is not None:
+        results.add(program.skip)
+    varying = [node for node in program.nodes if node.level > Level.TENSOR]
+    last_user = {arg: node for node in varying for arg in node.args}
+    freed: dict[Value, list[Value]] = {node: [] for node in varying}
+    for value, user in last_user.items():
+        if value not in results:
+            freed[user].append(value)
+    needed = {value for value in (*last_user, *results) if value.level <= Level.TENSOR}
+    return needed, list(freed.items())
+
+
+def _raw(buffer: Buffer, tensor: Tensor) -> Tensor:
+    """A dense tensor's items in memory order."""
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    return flat.view(_RAW_DTYPES.get(buffer.storage, torch.uint8))
+
+
+class _PieceRun:
+    """Values have the shape (rows, blocks, elements of a block), or broadcast to it."""
+
+    def __init__(
+        self,
+        program: Program,
+        job: Job,
+        piece: Piece,
+        flat: dict[Buffer, Tensor],
+        device: torch.device,
+    ) -> None:
+        self._program, self._job, self._piece, self._flat = program, job, piece, flat
+        self._device = device
+        self._block = min(BLOCK, piece.length) if program.blocked else piece.length
+        self._padding = -piece.length % self._block
+        self._shape = (piece.rows, (piece.length + self._padding) // self._block, self._block)
+        self._row_ids = None if job.row_ids is None else job.row_ids.narrow(0, *piece[:2])
+
+    def run(self, values: dict[Value, Tensor], sums: Tensor) -> None:
+        program = self._program
+        for node, freed in _schedule(program)[1]:
+            values[node] = self._evaluate(node, [values[arg] for arg in node.args])
+            for value in freed:
+                del values[value]
+        skip = None if program.skip is None else values[program.skip]
+        for position, node in enumerate(program.sums):
+            # torch gives a sum of two rows to at most one thread each, so the order is fixed.
+            terms = self._unblocked(values[node]).reshape(-1)
+            total = terms.expand(2, -1).sum(dim=1)[0]
+            sums[position] += total if skip is None else total.where(~skip, 0.0)
+        for buffer, node in program.stores.items():
+            self._store(buffer, values[node], skip)
+
+    def _evaluate(self, node: Value, args: list[Tensor]) -> Tensor:
+        if node.op == "load":
+            return self._load(node.attribute)
+        if node.op == "index":
+            return self._indices()
+        if node.op in REDUCTION_IDENTITY and self._padding:
+            args = [self._blocked(self._unblocked(args[0]), REDUCTION_IDENTITY[node.op])]
+        return _apply(node, args)
+
+    def _blocked(self, rows: Tensor, filler: int = 0) -> Tensor:
+        padded = pad(rows, (0, self._padding), value=filler) if self._padding else rows
+        return padded.reshape(self._shape)
+
+    def _unblocked(self, blocks: Tensor) -> Tensor:
+        return blocks.expand(self._shape).flatten(1)[:, : self._piece.length]
+
+    def _indices(self) -> Tensor:
+        job, piece = self._job, self._piece
+        rows = self._row_ids
+        if rows is None:
+            rows = torch.arange(piece.row, piece.row + piece.rows, device=self._device)
+        starts = (rows * job.index_pitch + (job.first_index + piece.column)).to(torch.int32)
+        columns = torch.arange(piece.length, dtype=torch.int32, device=self._device)
+        return self._blocked(starts[:, None] + columns)
+
+    def _region(self, buffer: Buffer) -> tuple[Tensor, Tensor | slice]:
+        """The piece's columns of a buffer, and its rows among them."""
+        piece = self._piece
+        items = self._flat[buffer].view(-1, buffer.width(self._job.row_length))
+        columns = items.narrow(1, buffer.width(piece.column), buffer.width(piece.length))
+        if self._row_ids is None or buffer.name in self._job.compact:
+            return columns, slice(piece.row, piece.row + piece.rows)
+        return columns, self._row_ids
+
+    def _load(self, buffer: Buffer) -> Tensor:
+        columns, rows = self._region(buffer)
+        # A copy, so that a later store cannot change what was loaded.
+        items = columns[rows].to(_DTYPES[buffer.storage.loads_as], copy=True)
+        if buffer.per_block:
+            return items[..., None]
+        if buffer.elements_per_item > 1:
+            fields = (items[..., None] >> self._shifts(buffer)) & ((1 << buffer.storage.bits) - 1)
+            items = fields.flatten(1)[:, : self._piece.length]
+        return self._blocked(items)
+
+    def _store(self, buffer: Buffer, value: Tensor, skip: Tensor | None) -> None:
+        if buffer.per_block:
+            items = value.expand(*self._shape[:2], 1)[..., 0]
+        else:
+            items = self._unblocked(value)
+            if (count := buffer.elements_per_item) > 1:
+                fields = pad(items, (0, -self._piece.length % count)).unflatten(1, (-1, count))
+                fields = (fields & ((1 << buffer.storage.bits) - 1)) << self._shifts(buffer)
+                items = fields.sum(-1, dtype=torch.int32)
+        columns, rows = self._region(buffer)
+        items = items.to(columns.dtype)
+        columns[rows] = items if skip is None else torch.where(skip, columns[rows], items)
+
+    def _shifts(self, buffer: Buffer) -> Tensor:
+        return torch.arange(0, 8, buffer.storage.bits, dtype=torch.int32, device=self._device)

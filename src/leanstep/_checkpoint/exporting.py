@@ -1,0 +1,33 @@
+"""State in the form that torch's own optimizers load."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep._checkpoint.loading import FROM_CONSTRUCTOR, VERSION_KEY
+from leanstep._kernel.member import STEP, Member
+from leanstep._state.convert import decoded_moments
+
+
+def exported_state(members: Sequence[Member], state: Mapping[Tensor, Any]) -> dict[int, Any]:
+    exported = {}
+    for member in members:
+        entry = state.get(member.param)
+        # torch takes missing state to mean that a parameter has yet to take its first step.
+        if entry and int(entry[STEP]):
+            dtype = torch.promote_types(member.layout.weight.dtype, torch.float32)
+            step = entry[STEP].to("cpu", torch.float32)
+            exported[member.number] = {STEP: step, **decoded_moments(member, entry, dtype)}
+    return exported
+
+
+def exported_group(group: Mapping[str, Any], ids: list[int]) -> dict[str, Any]:
+    """torch carries the options that it does not know, so they survive a round trip."""
+    dropped = (*FROM_CONSTRUCTOR, VERSION_KEY)
+    options = copy.deepcopy({key: value for key, value in group.items() if key not in dropped})
+    return options | {"params": ids}

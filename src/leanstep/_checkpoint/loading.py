@@ -1,0 +1,125 @@
+"""Checks a state dict against an optimizer, all of it, before anything is loaded."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from leanstep._formats.layout import MomentLayout
+from leanstep._formats.weights import RESIDUAL_HIGH
+from leanstep._kernel.member import STEP, Member
+from leanstep._state.convert import managed_keys
+from leanstep._state.recognize import StateError, recognize
+
+FORMAT_VERSION = 1
+VERSION_KEY = "format_version"
+
+FROM_CONSTRUCTOR = ("params", "moments", "master_bits", "backend")
+_OF_TORCH_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+
+Group = dict[str, Any]
+
+
+def check_version(saved_group: Mapping[str, Any]) -> None:
+    version = saved_group.get(VERSION_KEY, FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"the checkpoint has format version {version!r}, but this release of leanstep reads "
+            f"version {FORMAT_VERSION}; a newer one needs a newer leanstep"
+        )
+
+
+def merged_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> list[Group]:
+    """New groups: the checkpoint's options over the optimizer's."""
+    saved_groups = state_dict.get("param_groups")
+    if not (isinstance(state_dict.get("state"), Mapping) and isinstance(saved_groups, Sequence)):
+        raise ValueError("an optimizer's state dict needs the entries 'state' and 'param_groups'")
+    if len(saved_groups) != len(groups):
+        raise ValueError(
+            f"the checkpoint has {len(saved_groups)} parameter groups, but the optimizer has "
+            f"{len(groups)}"
+        )
+    merged = []
+    for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
+        if not (isinstance(saved, Mapping) and isinstance(saved.get("params"), Sequence)):
+            raise ValueError(f"group {index} of the checkpoint has no list of 'params'")
+        check_version(saved)
+        if len(saved["params"]) != len(group["params"]):
+            raise ValueError(
+                f"group {index} has {len(saved['params'])} parameters in the checkpoint, but "
+                f"{len(group['params'])} in the optimizer"
+            )
+        kept = (*FROM_CONSTRUCTOR, *_OF_TORCH_IMPLEMENTATION)
+        merged.append(group | copy.deepcopy({k: v for k, v in saved.items() if k not in kept}))
+    return merged
+
+
+def saved_entries(
+    members: Sequence[Member],
+    state_dict: Mapping[str, Any],
+    saved_formats: Sequence[tuple[str, str] | None],
+) -> list[Mapping[str, Any]]:
+    """Each member's checked state, empty if it has none.
+
+    `saved_formats` is what each group of a leanstep checkpoint says its moments are.
+    """
+    ids = [saved_id for group in state_dict["param_groups"] for saved_id in group["params"]]
+    if len(set(ids)) != len(ids):
+        raise ValueError("the checkpoint lists a parameter twice")
+    entries = [state_dict["state"].get(saved_id, {}) for saved_id in ids]
+    for member, entry in zip(members, entries, strict=True):
+        if not isinstance(entry, Mapping):
+            raise ValueError(f"the saved state of {member.name} is not a dict")
+        if any(value is not None for value in entry.values()):
+            _check_entry(member, entry, saved_formats[member.group])
+    if any(
+        RESIDUAL_HIGH.name in entry
+        and int(entry.get(STEP, 0))
+        and not member.layout.weight.residuals
+        and not member.layout.weight.stochastic
+        for member, entry in zip(members, entries, strict=True)
+    ):
+        warnings.warn(
+            "the checkpoint holds master bits of 16-bit weights, which wider weights have no use "
+            "for; to keep them, copy master_weight() into the wider model before saving",
+            stacklevel=4,
+        )
+    return entries
+
+
+def _check_entry(member: Member, entry: Mapping[str, Any], formats: tuple[str, str] | None) -> None:
+    stored = recognize(member, entry)
+    moments = member.structure.rule.moments
+    for moment in moments:
+        if entry.get(moment.key) is None:
+            raise StateError(member, moment.key, "is missing: is this another optimizer's state?")
+    if STEP not in entry and (formats or any(moment.second for moment in moments)):
+        raise StateError(member, STEP, "is missing")
+    if formats is None:
+        for key in entry.keys() - managed_keys(member):
+            if entry[key] is not None:
+                raise StateError(member, key, "is not one that this optimizer keeps")
+        return
+    # Tools that load into existing tensors cast silently, which leaves only this to notice it by.
+    claimed = replace(member, structure=replace(member.structure, formats=formats)).layout.moments
+    for moment, found, expected in zip(moments, _names(stored), _names(claimed), strict=True):
+        if found != expected:
+            raise StateError(
+                member,
+                moment.key,
+                f"is held as {found}, but the checkpoint was saved as {expected}: it was cast on "
+                f"the way. Load it into an optimizer with moments={formats}",
+            )
+
+
+def _names(layout: MomentLayout) -> list[str]:
+    return ["fp32" if codec.name == "fp64" else codec.name for _, codec in layout.codecs]
+
+
+def unowned_entries(state_dict: Mapping[str, Any]) -> dict[Any, Any]:
+    """What wrappers keep in `state` under keys that are no parameter's."""
+    ids = {saved_id for group in state_dict["param_groups"] for saved_id in group["params"]}
+    return {key: value for key, value in state_dict["state"].items() if key not in ids}

@@ -1,0 +1,69 @@
+"""The float dtypes as buffers hold them.
+
+A 16-bit float is handled as an *extended code*: an integer with the float's own bits on top and 16
+more bits of fraction below. Adding to the code and dropping the low half rounds the float. For
+bf16 the extended code is simply the fp32 value. Only integer operations touch 16-bit data, so the
+result does not depend on what conversions the hardware has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from leanstep._vocabulary import INT_MIN, Buffer, Storage, Type, Value, minimum, select
+
+MAGNITUDE = 0x7FFFFFFF
+F32_INFINITY = 0x7F800000
+
+_FP16_INFINITY = 0x7C000000
+_FP16_SMALLEST_NORMAL = 0x04000000
+_REBIAS = (127 - 15) << 23
+
+
+@dataclass(frozen=True)
+class Half:
+    to_code: Callable[[Value], Value]
+    to_float: Callable[[Value], Value]
+
+
+def _bf16_code(x: Value) -> Value:
+    # Rounding could carry an arbitrary NaN into the sign and leave a zero.
+    return select(x.equals(x), x.bits(), 0x7FC00000)
+
+
+def _fp16_code(x: Value) -> Value:
+    magnitude = minimum(x.bits() & MAGNITUDE, _REBIAS + (_FP16_INFINITY >> 3))
+    is_subnormal = magnitude < _REBIAS + (_FP16_SMALLEST_NORMAL >> 3)
+    subnormal = (select(is_subnormal, magnitude, 0).as_float() * 2.0**40).to(Type.I32)
+    code = select(is_subnormal, subnormal, (magnitude - _REBIAS) << 3)
+    return select(x.equals(x), code | (x.bits() & INT_MIN), 0x7E000000)
+
+
+def _fp16_float(code: Value) -> Value:
+    magnitude = code & MAGNITUDE
+    normal = (magnitude >> 3) + _REBIAS
+    normal = select(magnitude < _FP16_INFINITY, normal, normal | F32_INFINITY)
+    subnormal = (magnitude.to(Type.F32) * 2.0**-40).bits()
+    bits = select(magnitude < _FP16_SMALLEST_NORMAL, subnormal, normal)
+    return (bits | (code & INT_MIN)).as_float()
+
+
+BF16 = Half(_bf16_code, Value.as_float)
+FP16 = Half(_fp16_code, _fp16_float)
+HALVES = {torch.bfloat16: BF16, torch.float16: FP16}
+
+FLOAT_STORAGE = {
+    torch.float64: Storage.F64,
+    torch.float32: Storage.F32,
+    torch.bfloat16: Storage.I16,
+    torch.float16: Storage.I16,
+}
+
+
+def load_float(name: str, dtype: torch.dtype) -> Value:
+    """The elements of a float tensor, as F64 if that is what they are and otherwise as F32."""
+    stored = Buffer(name, FLOAT_STORAGE[dtype]).load()
+    return HALVES[dtype].to_float(stored << 16) if dtype in HALVES else stored

@@ -1,0 +1,163 @@
+"""Which formats a parameter gets, and the state tensors that follow from them.
+
+A parameter is seen as rows: (dim 0, everything else), or a single row if it has fewer than two
+dimensions. Blocks never cross a row, so scales shard along dim 0 exactly as the weight does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import torch
+
+from leanstep._formats.moments import FP64, MOMENT_FORMATS, Codec, Linear, rough_root
+from leanstep._formats.noise import NoiseSource
+from leanstep._formats.weights import RESIDUAL_DTYPES, WeightFormat
+from leanstep._rules.base import Moment
+from leanstep._vocabulary import Buffer, Storage, Type, Value
+
+
+def as_rows(shape: Sequence[int]) -> tuple[int, int]:
+    """The number and the length of a tensor's rows."""
+    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
+
+
+def scale_key(key: str) -> str:
+    return f"{key}_scale"
+
+
+class Slot(NamedTuple):
+    """One tensor of a parameter's state."""
+
+    buffer: Buffer
+    dtype: torch.dtype
+
+    @property
+    def elementwise(self) -> bool:
+        return self.buffer.elements_per_item == 1
+
+    def shape(self, parameter_shape: Sequence[int]) -> tuple[int, ...]:
+        if self.elementwise:
+            return tuple(parameter_shape)
+        rows, row_length = as_rows(parameter_shape)
+        return (rows, self.buffer.width(row_length))
+
+
+@dataclass(frozen=True)
+class MomentLayout:
+    """The codec of each moment of one parameter. `prefix` tells two layouts' buffers apart."""
+
+    codecs: tuple[tuple[Moment, Codec], ...]
+    prefix: str = ""
+
+    @classmethod
+    def of(cls, codecs: dict[Moment, Codec]) -> MomentLayout:
+        # m / sqrt(v) is bounded and alike across a block, which m is not; and a lost v takes m
+        # along, so the step cannot blow up.
+        return cls(
+            tuple(
+                (moment, replace(codec, relative=True))
+                if isinstance(codec, Linear) and moment.scaled_by in codecs
+                else (moment, codec)
+                for moment, codec in codecs.items()
+            )
+        )
+
+    @cached_property
+    def slots(self) -> dict[str, Slot]:
+        slots = []
+        for moment, codec in self.codecs:
+            codes, scale = self._buffers(moment, codec)
+            slots.append(Slot(codes, codec.dtype))
+            if codec.scaled:
+                slots.append(Slot(scale, torch.float32))
+        return {slot.buffer.name: slot for slot in slots}
+
+    def as_plain(self, dtype: torch.dtype) -> MomentLayout:
+        """The same moments in float32 or float64."""
+        codec = FP64 if dtype == torch.float64 else MOMENT_FORMATS["fp32"].first
+        return MomentLayout(tuple((moment, codec) for moment, _ in self.codecs))
+
+    def decode(self) -> dict[Moment, Value]:
+        values = {
+            moment: codec.decode(*(buffer.load() for buffer in self._buffers(moment, codec)))
+            for moment, codec in self.codecs
+        }
+        for moment, codec in self.codecs:
+            if divisor := _divisor(moment, codec):
+                values[moment] = values[moment] * rough_root(values[divisor].to(Type.F32))
+        return values
+
+    def encode(self, values: dict[Moment, Value], noise: NoiseSource) -> dict[Buffer, Value]:
+        stores = {}
+        kept: dict[Moment, Value] = {}
+        numbered = enumerate(self.codecs, start=1)  # slot 0 is the weight's
+        for slot, (moment, codec) in sorted(numbered, key=lambda item: not item[1][0].second):
+            x = values[moment].to(Type.F64 if codec is FP64 else Type.F32)
+            if divisor := _divisor(moment, codec):
+                x = x / rough_root(kept[divisor].to(Type.F32))
+            encoded = codec.encode(x, noise.slot(slot))
+            kept[moment] = x if encoded.raised is None else encoded.raised
+            codes, scale = self._buffers(moment, codec)
+            stores[codes] = encoded.codes
+            if encoded.scale is not None:
+                stores[scale] = encoded.scale
+        return stores
+
+    def _buffers(self, moment: Moment, codec: Codec) -> tuple[Buffer, Buffer]:
+        key = self.prefix + moment.key
+        return Buffer(key, codec.storage), Buffer(scale_key(key), Storage.F32, per_block=True)
+
+
+def _divisor(moment: Moment, codec: Codec) -> Moment | None:
+    return moment.scaled_by if isinstance(codec, Linear) and codec.relative else None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Everything stored for one parameter."""
+
+    weight: WeightFormat
+    moments: MomentLayout
+
+    @cached_property
+    def slots(self) -> dict[str, Slot]:
+        residuals = {b.name: Slot(b, RESIDUAL_DTYPES[b]) for b in self.weight.residuals}
+        return {**self.moments.slots, **residuals}
+
+    @cached_property
+    def stochastic(self) -> bool:
+        return self.weight.stochastic or any(codec.stochastic for _, codec in self.moments.codecs)
+
+    @cached_property
+    def blocked(self) -> bool:
+        return any(codec.scaled for _, codec in self.moments.codecs)
+
+
+@lru_cache(maxsize=4096)
+def choose_layout(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    moments: tuple[Moment, ...],
+    formats: tuple[str, str],
+    master_bits: int,
+) -> Layout:
+    """The layout of a real parameter whose whole, unsharded shape is `shape`."""
+    codecs = {m: _choose_codec(formats[m.second], m, shape, dtype) for m in moments}
+    return Layout(WeightFormat.choose(dtype, master_bits), MomentLayout.of(codecs))
+
+
+def _choose_codec(name: str, moment: Moment, shape: tuple[int, ...], dtype: torch.dtype) -> Codec:
+    wanted = MOMENT_FORMATS[name]
+    shortest_row = wanted.min_row if len(shape) > 1 else wanted.min_vector
+    if math.prod(shape) < wanted.min_elements:
+        name = "fp32"
+    elif as_rows(shape)[1] < shortest_row:
+        name = "bf16"
+    if name == "fp32" and dtype == torch.float64:
+        return FP64
+    return MOMENT_FORMATS[name].second if moment.second else MOMENT_FORMATS[name].first

@@ -1,0 +1,245 @@
+"""The codecs of moments.
+
+All lossy ones round stochastically: a second moment changes by less than half a code in a step, so
+nearest rounding would freeze it. In each of them zeroed buffers decode to zero, and a non-finite
+value has no say in its block's scale.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from leanstep._formats.floats import F32_INFINITY, FP16, HALVES, MAGNITUDE
+from leanstep._formats.noise import Noise
+from leanstep._vocabulary import (
+    INT_MIN,
+    Storage,
+    Type,
+    Value,
+    block_max,
+    block_sum,
+    clamp,
+    maximum,
+    minimum,
+    select,
+    sqrt,
+)
+
+_OCTAVE = 1 << 23
+_ONE = 127 * _OCTAVE
+
+
+class Encoded(NamedTuple):
+    codes: Value
+    scale: Value | None = None
+    raised: Value | None = None
+    """The value before rounding, from a codec that lifts small values into its range."""
+
+
+@dataclass(frozen=True)
+class Codec(ABC):
+    name: str
+    dtype: torch.dtype
+    storage: Storage
+
+    scaled = False
+    stochastic = True
+
+    @abstractmethod
+    def decode(self, codes: Value, scale: Value) -> Value:
+        """A codec that is not `scaled` leaves `scale` alone."""
+
+    @abstractmethod
+    def encode(self, x: Value, noise: Noise) -> Encoded: ...
+
+
+class Plain(Codec):
+    stochastic = False
+
+    def decode(self, codes: Value, scale: Value) -> Value:
+        return codes
+
+    def encode(self, x: Value, noise: Noise) -> Encoded:
+        return Encoded(x)
+
+
+class UnscaledHalf(Codec):
+    def decode(self, codes: Value, scale: Value) -> Value:
+        return HALVES[self.dtype].to_float(codes << 16)
+
+    def encode(self, x: Value, noise: Noise) -> Encoded:
+        return Encoded((HALVES[self.dtype].to_code(x) + noise(16)) >> 16)
+
+
+@dataclass(frozen=True)
+class ScaledHalf(Codec):
+    """fp16 times a power of two. A second moment is kept as its root, which doubles its range."""
+
+    root: bool
+    scaled = True
+
+    def decode(self, codes: Value, scale: Value) -> Value:
+        x = FP16.to_float(codes << 16) * scale
+        return x * x if self.root else x
+
+    def encode(self, x: Value, noise: Noise) -> Encoded:
+        if self.root:
+            x = sqrt(x)
+        magnitude = x.bits() & MAGNITUDE
+        is_finite = magnitude < F32_INFINITY
+        top = _top_without_spike(select(is_finite, magnitude, 0), reach=20 * _OCTAVE)
+        # The top lands in [2^14, 2^15), so rounding up cannot overflow.
+        scale = maximum((top & F32_INFINITY) - 14 * _OCTAVE, _OCTAVE)
+        scaled = x * (2 * _ONE - scale).as_float()
+        scaled = select(is_finite, clamp(scaled, -(2.0**15), 2.0**15), x)
+        if self.root:
+            # A root lost beside a surviving first moment would make the step m / eps.
+            scaled = select(x > 0, maximum(scaled, 2.0**-24), scaled)
+        return Encoded((FP16.to_code(scaled) + noise(16)) >> 16, scale.as_float())
+
+
+@dataclass(frozen=True)
+class Linear(Codec):
+    """Signed integers times the block's scale, for first moments."""
+
+    relative: bool = False
+    """Whether it is given the moment divided by a root of the second moment."""
+    scaled = True
+
+    def decode(self, codes: Value, scale: Value) -> Value:
+        if not self.storage.signed:
+            spare = 32 - self.storage.bits
+            codes = (codes << spare).shift_signed(spare)
+        return codes.to(Type.F32) * scale
+
+    def encode(self, x: Value, noise: Noise) -> Encoded:
+        largest_code = 2 ** (self.storage.bits - 1) - 1
+        # No sound ratio comes near 2^12: one that does has lost its second moment.
+        limit = _ONE + 12 * _OCTAVE if self.relative else F32_INFINITY
+        x = select((x.bits() & MAGNITUDE) < limit, x, 0)
+        top = maximum(block_max(x.bits() & MAGNITUDE).as_float(), 2.0**-100)
+        # In 65536ths of a code, and a hair short so that rounding cannot pass the largest code.
+        fine = (x * ((largest_code * 65536 - 4) / top)).to(Type.I32)
+        if not self.relative:
+            # Beside a spike, a small value must not now and then be rounded up to the spike's size.
+            fine = select((fine > 1024) | (fine < -1024), fine, 0)
+        return Encoded((fine + noise(16)).shift_signed(16), top * (1 / largest_code))
+
+
+class Logarithmic(Codec):
+    """The float's own bits, shifted: a log grid for second moments, with no float arithmetic.
+
+    Each block takes the finest spacing, 2^shift, that spans its non-zero values. Grid points are
+    multiples of the spacing, so they stay put from step to step and an unchanged value gains no
+    noise. The scale is the largest code's value, with the shift in its five lowest bits. Code 0 is
+    zero, and nothing else rounds to it.
+    """
+
+    scaled = True
+
+    _FINEST_SHIFT = 8
+    _COARSEST_SHIFT = 24
+    _LIMIT = 252 * _OCTAVE  # leaves room to round up
+
+    @property
+    def _largest_code(self) -> int:
+        return (1 << self.storage.bits) - 1
+
+    def decode(self, codes: Value, scale: Value) -> Value:
+        shift = scale.bits() & 31
+        base = (scale.bits() & ~31) - (self._largest_code << shift)
+        return select(codes > 0, maximum(base + (codes << shift), 0), 0).as_float()
+
+    def encode(self, x: Value, noise: Noise) -> Encoded:
+        bits = x.bits() & MAGNITUDE
+        bits = select(bits < self._LIMIT, bits, 0)
+        gaps = self._largest_code - 1
+        reach = gaps << self._COARSEST_SHIFT
+        spans_all_floats = reach > self._LIMIT
+        top = block_max(bits) if spans_all_floats else _top_without_spike(bits, reach * 3 // 4)
+        # Subtracting from INT_MIN reverses the order and sends zeros to the bottom.
+        bottom = INT_MIN - block_max(INT_MIN - bits)
+
+        spacing = maximum((top - bottom).to(Type.F32) * (1 / gaps), 2.0**self._FINEST_SHIFT)
+        shift = ((spacing.bits() + (_OCTAVE - 1)) >> 23) - 127
+        fits = _shift_up(top, shift) - (bottom >> shift) < gaps + 1
+        shift = minimum(select(fits, shift, shift + 1), self._COARSEST_SHIFT)
+        highest = _shift_up(top, shift)
+        base = highest - self._largest_code
+
+        kept = bits if spans_all_floats else clamp(bits, (base + 1) << shift, top)
+        jitter = noise(self._COARSEST_SHIFT) >> (self._COARSEST_SHIFT - shift)
+        codes = select(bits > 0, ((kept + jitter) >> shift) - base, 0)
+        scale = ((highest << shift) | shift).as_float()
+        return Encoded(codes, scale, None if spans_all_floats else maximum(kept, bits).as_float())
+
+
+def _shift_up(bits: Value, shift: Value) -> Value:
+    return (bits + ((1 << shift) - 1)) >> shift
+
+
+def _top_without_spike(magnitude: Value, reach: int) -> Value:
+    """The bits of a block's largest magnitude, unless that is a spike.
+
+    A spike is one element above 1 and further than `reach` from all the others. Letting it set the
+    scale would cost the whole block its state, so the scale stops short and the spike saturates.
+    """
+    top = block_max(magnitude)
+    is_near = magnitude > top - reach
+    alone = block_sum(is_near.to(Type.I32)).equals(1)
+    runner_up = block_max(select(is_near, 0, magnitude))
+    return select(alone & (top > _ONE) & (runner_up > 0), runner_up + reach // 2, top)
+
+
+def rough_root(x: Value) -> Value:
+    """sqrt(x) within 7%, in two integer operations. Never zero."""
+    return ((x.bits() >> 1) + _ONE // 2).as_float()
+
+
+FP64 = Plain("fp64", torch.float64, Storage.F64)
+_FP32 = Plain("fp32", torch.float32, Storage.F32)
+_BF16 = UnscaledHalf("bf16", torch.bfloat16, Storage.I16)
+TORCH_FP16 = UnscaledHalf("unscaled fp16", torch.float16, Storage.I16)
+"""What torch keeps for fp16 weights. It can be loaded, but has too little range to be chosen."""
+
+
+class MomentFormat(NamedTuple):
+    """What a name given as `moments` stands for."""
+
+    first: Codec
+    second: Codec
+    min_elements: int = 0
+    """Smaller tensors stay fp32: they cost little, and are the sensitive ones."""
+    min_row: int = 0
+    """Narrower rows cannot pay for a scale, and take bf16."""
+    min_vector: int = 0
+    """Shorter 1-D tensors take bf16, which any cut of a sharded tensor leaves exact."""
+
+
+MOMENT_FORMATS = {
+    "fp32": MomentFormat(_FP32, _FP32),
+    "bf16": MomentFormat(_BF16, _BF16),
+    "fp16": MomentFormat(
+        ScaledHalf("fp16", torch.float16, Storage.I16, root=False),
+        ScaledHalf("fp16", torch.float16, Storage.I16, root=True),
+        min_row=4,
+    ),
+    "int8": MomentFormat(
+        Linear("int8", torch.int8, Storage.I8),
+        Logarithmic("int8", torch.uint8, Storage.U8),
+        min_elements=4096,
+        min_row=16,
+        min_vector=32768,
+    ),
+    "int4": MomentFormat(
+        Linear("int4", torch.uint8, Storage.U4),
+        Logarithmic("int4", torch.uint8, Storage.U4),
+        min_elements=4096,
+        min_row=16,
+        min_vector=32768,
+    ),
+}

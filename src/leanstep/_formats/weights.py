@@ -1,0 +1,68 @@
+"""Weights, and the residual bits that make a 16-bit weight a master weight.
+
+The residual is a signed offset to the weight's extended code (see `floats`). It is kept one byte to
+a tensor, since not every collective carries int16. It never exceeds half a step of the weight, so a
+weight overwritten from outside still rounds to what was written.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from leanstep._formats.floats import FLOAT_STORAGE, HALVES, load_float
+from leanstep._formats.noise import Noise
+from leanstep._vocabulary import Buffer, Storage, Value, select
+
+WEIGHT = "weight"
+RESIDUAL_HIGH = Buffer("master_residual", Storage.I8)
+RESIDUAL_LOW = Buffer("master_residual_low", Storage.U8)
+RESIDUAL_DTYPES = {RESIDUAL_HIGH: torch.int8, RESIDUAL_LOW: torch.uint8}
+
+MASTER_BITS = (32, 24, 16)
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    dtype: torch.dtype
+    residuals: tuple[Buffer, ...]
+
+    @classmethod
+    def choose(cls, dtype: torch.dtype, master_bits: int) -> WeightFormat:
+        extra_bytes = (master_bits - 16) // 8 if dtype in HALVES else 0
+        return cls(dtype, tuple(RESIDUAL_DTYPES)[:extra_bytes])
+
+    @property
+    def bits(self) -> int:
+        return 8 * (self.dtype.itemsize + len(self.residuals))
+
+    @property
+    def stochastic(self) -> bool:
+        return self.bits < 32
+
+    @property
+    def _buffer(self) -> Buffer:
+        return Buffer(WEIGHT, FLOAT_STORAGE[self.dtype])
+
+    def decode(self) -> Value:
+        visible = load_float(WEIGHT, self.dtype)
+        if not self.residuals:
+            return visible
+        code = (self._buffer.load() << 16) + (RESIDUAL_HIGH.load() << 8)
+        if RESIDUAL_LOW in self.residuals:
+            code = code + RESIDUAL_LOW.load()
+        master = HALVES[self.dtype].to_float(code)
+        # A stale residual beside a new zero or infinity would spell a NaN.
+        return select(master.equals(master), master, visible)
+
+    def encode(self, weight: Value, noise: Noise) -> dict[Buffer, Value]:
+        if self.dtype not in HALVES:
+            return {self._buffer: weight}
+        code = HALVES[self.dtype].to_code(weight)
+        if self.stochastic:
+            code = code + noise(32 - self.bits)
+        if not self.residuals:
+            return {self._buffer: code >> 16}
+        residuals = dict(zip(self.residuals, (code >> 8, code), strict=False))
+        return {self._buffer: (code + 0x8000) >> 16, **residuals}

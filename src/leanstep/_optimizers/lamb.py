@@ -1,0 +1,85 @@
+"""LAMB."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from leanstep._kernel.member import Hyperparameters
+from leanstep._optimizers.base import Optimizer
+from leanstep._optimizers.options import (
+    Betas,
+    Group,
+    Options,
+    flag,
+    is_on,
+    number,
+    read_adam_numbers,
+)
+from leanstep._rules import lamb
+from leanstep._rules.base import Rule
+
+
+class Lamb(Optimizer):
+    """Adam's direction, with each tensor's step sized by its own norm::
+
+        u = m_hat / (sqrt(v_hat) + eps) + weight_decay * w
+        r = min(norm(w), max_weight_norm) / norm(u)     # 1 if either norm is 0
+        w = w - lr * r * u
+
+    Args:
+        max_weight_norm: Caps the weight's norm in the trust ratio. 0 sets the ratio to 1.
+        always_adapt: If false, a group without weight decay has a ratio of 1.
+
+    The other arguments are those of `AdamW`.
+
+    Example:
+        >>> import torch, leanstep
+        >>> w = torch.full((4,), 10.0, requires_grad=True)
+        >>> opt = leanstep.Lamb([w], lr=0.1)
+        >>> w.sum().backward()
+        >>> opt.step()
+        >>> round(w[0].item(), 4)
+        9.0
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 1e-2,
+        *,
+        bias_correction: bool = True,
+        max_weight_norm: float | None = None,
+        always_adapt: bool = True,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        own = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "bias_correction": bias_correction,
+            "max_weight_norm": max_weight_norm,
+            "always_adapt": always_adapt,
+            "maximize": maximize,
+        }
+        super().__init__(params, own, options)
+
+    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+        numbers = read_adam_numbers(group)
+        cap = group["max_weight_norm"]
+        cap = math.inf if cap in (None, math.inf) else number(cap, "max_weight_norm")
+        decays = is_on(numbers["weight_decay"])
+        rule = lamb.Lamb(
+            decays=decays,
+            adapts=(flag(group, "always_adapt") or decays) and cap > 0,
+            bias_correction=flag(group, "bias_correction"),
+        )
+        return rule, numbers | {"max_weight_norm": cap}

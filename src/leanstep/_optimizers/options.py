@@ -1,0 +1,290 @@
+"""The options that every optimizer shares: their types, defaults and checks."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Real
+from typing import Any, Literal, TypeAlias, TypedDict
+
+import torch
+from torch import Tensor
+
+from leanstep._backends import BACKEND_NAMES
+from leanstep._formats.floats import FLOAT_STORAGE
+from leanstep._formats.moments import MOMENT_FORMATS
+from leanstep._formats.weights import MASTER_BITS
+from leanstep._kernel.member import Hyperparameters, Structure
+from leanstep._kernel.norms import CLIP_SCOPES
+from leanstep._kernel.passes import Treatment
+from leanstep._rules.base import Rule
+
+Group: TypeAlias = dict[str, Any]
+Betas: TypeAlias = tuple[float, float] | tuple[Tensor, Tensor]
+MomentFormat: TypeAlias = Literal["fp32", "bf16", "fp16", "int8", "int4"]
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every leanstep optimizer takes.
+
+    Attributes:
+        moments: How moments are stored: one format, or a (first, second) pair.
+        master_bits: Bits kept of a bf16 or fp16 weight. With 16 it is rounded stochastically.
+        lr_ratio: Multiplies ``lr``: a number, one for each parameter, or ``callable(param)``.
+        max_grad_norm: Clip gradients to this L2 norm.
+        clip_scope: What that norm covers.
+        max_grad_value: Clamp gradient elements to ``(-c, c)`` or ``(low, high)``.
+        rescale_grad: Multiplies the gradient after clipping.
+        loss_scale: A number or ``"dynamic"``; use ``opt.scale(loss).backward()``.
+        skip_nonfinite: Skip a step that has an inf or NaN gradient. ``None`` turns this on when a
+            norm is clipped or the loss is scaled.
+        accum_dtype: The dtype in which gradients accumulate.
+        seed: The seed of stochastic rounding.
+        backend: Which kernels run the step.
+        foreach: Accepted for torch's sake: every step is multi-tensor.
+        fused: Accepted for torch's sake: every step is fused.
+        capturable: Accepted for torch's sake: every step can be captured.
+        differentiable: Must be false.
+    """
+
+    moments: MomentFormat | tuple[MomentFormat, MomentFormat]
+    master_bits: Literal[32, 24, 16]
+    lr_ratio: float | Sequence[float] | Callable[[Tensor], float]
+    max_grad_norm: float | None
+    clip_scope: Literal["global", "group", "tensor"]
+    max_grad_value: float | tuple[float, float] | None
+    rescale_grad: float
+    loss_scale: float | Literal["dynamic"] | None
+    skip_nonfinite: bool | None
+    accum_dtype: torch.dtype | None
+    seed: int
+    backend: Literal["auto", "cpu", "triton", "torch"]
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
+
+DEFAULTS: Options = {
+    "moments": "fp32",
+    "master_bits": 32,
+    "lr_ratio": 1.0,
+    "max_grad_norm": None,
+    "clip_scope": "global",
+    "max_grad_value": None,
+    "rescale_grad": 1.0,
+    "loss_scale": None,
+    "skip_nonfinite": None,
+    "accum_dtype": None,
+    "seed": 0,
+    "backend": "auto",
+    "foreach": None,
+    "fused": None,
+    "capturable": False,
+    "differentiable": False,
+}
+
+WHOLE_OPTIMIZER = ("clip_scope", "loss_scale", "skip_nonfinite", "seed", "backend")
+"""Every group carries these, so that they are saved, and all must agree."""
+
+RULE_OPTIONS = frozenset(
+    {"betas", "eps", "amsgrad", "lazy", "bias_correction", "max_weight_norm", "always_adapt"}
+    | {"momentum", "dampening", "nesterov", "warmup_steps", "bits"}
+)
+"""Options that only some optimizers have. Another one would ignore them, so it refuses them."""
+
+
+def refuse_unknown_keywords(owner: str, given: Collection[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise TypeError(f"{owner} has no option {name!r}; the nearest is {nearest!r}")
+
+
+def refuse_stray_keys(owner: str, group: Mapping[str, Any], known: Collection[str]) -> None:
+    """Groups may carry a scheduler's or user's own keys, but not what was meant as an option."""
+    for name in group:
+        if name not in known and isinstance(name, str):
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.85)
+            if nearest or name in RULE_OPTIONS:
+                hint = f"; the nearest is {nearest[0]!r}" if nearest else ""
+                raise ValueError(f"{owner} has no option {name!r}{hint}")
+
+
+def number(
+    value: Any, what: str, low: float = 0, high: float = math.inf, *, above: bool = False
+) -> float:
+    """A finite number in [low, high), or in (low, high) with `above`."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, float | Real):
+        raise TypeError(f"Invalid {what}: {value!r}; it must be a number")
+    result = float(value)
+    if not (math.isfinite(result) and low <= result < high) or (above and result == low):
+        bounds = f"{'(' if above or low == -math.inf else '['}{low}, {high})"
+        raise ValueError(f"Invalid {what}: {value}; it must lie in {bounds}")
+    return result
+
+
+def scheduled(value: Any, name: str, what: str, low: float = 0, high: float = math.inf) -> Any:
+    """A number, or a tensor on an accelerator: that is passed on unread, so that nothing waits."""
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"Tensor {name} must be 1-element")
+        if not value.is_cpu:
+            return value.detach()
+    return number(value, what, low, high)
+
+
+def flag(group: Group, name: str) -> bool:
+    if isinstance(group[name], Tensor) or group[name] not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {group[name]!r}")
+    return bool(group[name])
+
+
+def one_of(value: Any, name: str, choices: Collection[Any]) -> Any:
+    if not isinstance(value, str | int) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def read_betas(group: Group) -> Hyperparameters:
+    betas = group["betas"]
+    if isinstance(betas, str) or not isinstance(betas, Collection) or len(betas) != 2:
+        raise ValueError(f"betas must be a pair of numbers or tensors, not {betas!r}")
+    return {
+        f"beta{i + 1}": scheduled(beta, f"betas[{i}]", f"beta parameter at index {i}", 0, 1)
+        for i, beta in enumerate(betas)
+    }
+
+
+def read_decay(group: Group) -> Hyperparameters:
+    return {"weight_decay": scheduled(group["weight_decay"], "weight_decay", "weight_decay value")}
+
+
+def read_adam_numbers(group: Group) -> Hyperparameters:
+    eps = scheduled(group["eps"], "eps", "epsilon value")
+    return read_betas(group) | read_decay(group) | {"eps": eps}
+
+
+def is_on(value: float | Tensor) -> bool:
+    """Whether a term that is compiled out at zero is needed."""
+    return isinstance(value, Tensor) or value != 0
+
+
+def read_formats(moments: Any) -> tuple[str, str]:
+    pair = moments if isinstance(moments, tuple | list) else (moments, moments)
+    if len(pair) != 2:
+        raise ValueError(f"moments must be one format or a (first, second) pair, not {moments!r}")
+    return one_of(pair[0], "moments", MOMENT_FORMATS), one_of(pair[1], "moments", MOMENT_FORMATS)
+
+
+def _resolve_lr_ratios(group: Group) -> tuple[float, ...]:
+    """Also writes the numbers back, since a checkpoint can hold neither functions nor arrays."""
+    given, count = group["lr_ratio"], len(group["params"])
+    if callable(given):
+        given = [given(param) for param in group["params"]]
+    elif hasattr(given, "tolist"):
+        given = given.tolist()
+    if not isinstance(given, list | tuple):
+        group["lr_ratio"] = ratio = number(given, "lr_ratio")
+        return (ratio,)
+    if len(given) not in (1, count):
+        raise ValueError(
+            f"lr_ratio has {len(given)} values, but needs 1 or one for each of the group's {count} "
+            "parameters"
+        )
+    ratios = [number(ratio, "lr_ratio") for ratio in given]
+    if type(given) is not list or given is not group["lr_ratio"] or {*map(type, given)} != {float}:
+        group["lr_ratio"] = ratios
+    return tuple(ratios)
+
+
+def _read_clamp(limit: Any) -> tuple[float, float]:
+    if limit is None:
+        return 0.0, 0.0
+    if not isinstance(limit, tuple | list):
+        high = number(limit, "max_grad_value", above=True)
+        return -high, high
+    if len(limit) != 2:
+        raise ValueError(f"max_grad_value must be a number or (low, high), not {limit!r}")
+    low, high = (
+        x if x in (-math.inf, math.inf) else number(x, "max_grad_value", -math.inf) for x in limit
+    )
+    if low >= high:
+        raise ValueError(f"max_grad_value needs low < high, but is {limit!r}")
+    return low, high
+
+
+def _check_whole_optimizer(group: Group) -> None:
+    one_of(group["clip_scope"], "clip_scope", CLIP_SCOPES)
+    one_of(group["backend"], "backend", BACKEND_NAMES)
+    if type(group["seed"]) is not int:
+        raise TypeError(f"seed must be an integer, not {group['seed']!r}")
+    if group["skip_nonfinite"] is not None:
+        flag(group, "skip_nonfinite")
+    if isinstance(group["loss_scale"], str):
+        one_of(group["loss_scale"], "loss_scale, unless it is a number,", ("dynamic",))
+        if group["skip_nonfinite"] is False:
+            raise ValueError(
+                "loss_scale='dynamic' works by skipping, so skip_nonfinite cannot be False"
+            )
+    elif group["loss_scale"] is not None:
+        number(group["loss_scale"], "loss_scale", 2.0**-100, 2.0**100)
+    if group["differentiable"]:
+        raise ValueError(
+            "differentiable=True is not supported: a fused step records nothing for autograd"
+        )
+
+
+def kernel_seed(seed: int) -> int:
+    """Any integer as the 31 bits that kernels take."""
+    return seed % (2**31 - 1)
+
+
+def read_shared(
+    group: Group, rule: Rule, *, any_clips: bool, has_scaler: bool
+) -> tuple[Structure, Hyperparameters]:
+    """Check a group's shared options, and part them into structure and numbers."""
+    _check_whole_optimizer(group)
+    scales = group["loss_scale"] is not None
+    checks = any_clips or scales if group["skip_nonfinite"] is None else group["skip_nonfinite"]
+    low, high = _read_clamp(group["max_grad_value"])
+    max_norm = group["max_grad_norm"]
+    rescale = number(group["rescale_grad"], "rescale_grad", -math.inf)
+    if flag(group, "maximize"):
+        rescale = -rescale
+    accum_dtype = group["accum_dtype"]
+    if not (
+        accum_dtype is None
+        or (isinstance(accum_dtype, torch.dtype) and accum_dtype in FLOAT_STORAGE)
+    ):
+        raise TypeError(f"accum_dtype must be a float dtype of 16 to 64 bits, not {accum_dtype!r}")
+    structure = Structure(
+        rule=rule,
+        formats=read_formats(group["moments"]),
+        master_bits=one_of(group["master_bits"], "master_bits", MASTER_BITS),
+        treatment=Treatment(
+            unscales=scales or has_scaler,
+            clamps=group["max_grad_value"] is not None,
+            clips=max_norm is not None,
+            rescales=rescale != 1,
+            may_skip=bool(checks) or has_scaler,
+        ),
+        checks=bool(checks),
+        lazy="lazy" in group and flag(group, "lazy"),
+        accum_dtype=accum_dtype,
+        lr_ratios=_resolve_lr_ratios(group),
+        backend=group["backend"],
+    )
+    if max_norm is not None:
+        # Some training loops pass infinity to learn the norm without clipping.
+        max_norm = 1e308 if max_norm == math.inf else number(max_norm, "max_grad_norm", above=True)
+    return structure, {
+        "min_grad_value": low,
+        "max_grad_value": high,
+        "max_grad_norm": max_norm or 0.0,
+        "rescale_grad": rescale,
+        "seed": kernel_seed(group["seed"]),
+    }

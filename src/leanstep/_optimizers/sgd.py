@@ -1,0 +1,72 @@
+"""SGD with momentum."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from leanstep._kernel.member import Hyperparameters
+from leanstep._optimizers.base import Optimizer
+from leanstep._optimizers.options import Group, Options, flag, is_on, read_decay, scheduled
+from leanstep._rules import sgd
+from leanstep._rules.base import Rule
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent::
+
+        d = g + weight_decay * w
+        u = momentum * u + (1 - dampening) * d     # u = d in the first step
+        w = w - lr * (d + momentum * u if nesterov else u)
+
+    Arguments are those of ``torch.optim.SGD``, and `Options`.
+
+    Example:
+        >>> import torch, leanstep
+        >>> a, b = (torch.zeros(1, requires_grad=True) for _ in range(2))
+        >>> opt = leanstep.SGD([a, b], lr=1.0, momentum=0.9, lr_ratio=[1.0, 0.5])
+        >>> (a + b).backward()
+        >>> opt.step()
+        >>> a.item(), b.item()
+        (-1.0, -0.5)
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        own = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+        }
+        super().__init__(params, own, options)
+
+    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+        numbers = read_decay(group) | {
+            "momentum": scheduled(group["momentum"], "momentum", "momentum value"),
+            "dampening": scheduled(group["dampening"], "dampening", "dampening value", -math.inf),
+        }
+        rule = sgd.SGD(
+            decays=is_on(numbers["weight_decay"]),
+            has_momentum=is_on(numbers["momentum"]),
+            dampens=is_on(numbers["dampening"]),
+            nesterov=flag(group, "nesterov"),
+        )
+        if rule.nesterov and (rule.dampens or not rule.has_momentum):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        return rule, numbers

@@ -1,0 +1,129 @@
+"""Keeps the plan for a set of parameters current, and runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, MutableMapping, Sequence
+from itertools import compress
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep._backends import select_backend
+from leanstep._kernel.member import Member, real_dtype
+from leanstep._kernel.plan import Feeds, Plan
+from leanstep._kernel.views import why_unwritable
+from leanstep._optimizers.options import kernel_seed
+from leanstep._optimizers.settings import Settings
+from leanstep._state.convert import conformed
+
+AllState = MutableMapping[Tensor, Any]
+
+_GRAD = attrgetter("grad")
+
+
+class Stepper:
+    def __init__(self) -> None:
+        self._plan: Plan | None = None
+        self._built_for: list[object] = []
+        self._params: Sequence[Tensor] = ()  # held, so that no id is used again
+
+    def prepare(
+        self,
+        params: Sequence[Tensor],
+        members: Callable[[], list[Member]],
+        settings: Settings,
+        state: AllState,
+    ) -> tuple[Plan, Feeds]:
+        """Check everything and take the gradients of `params`, whose members are made on demand."""
+        all_grads = list(map(_GRAD, params))
+        present = [grad is not None for grad in all_grads]
+        grads = list(compress(all_grads, present))
+        scope = settings.groups[0]["clip_scope"]
+        sizes = [len(group["params"]) for group in settings.groups]
+        situation: list[object] = [
+            list(map(id, params)),
+            present,
+            sizes,
+            settings.structures,
+            scope,
+        ]
+        if self._plan is not None and situation == self._built_for:
+            feeds = self._plan.feed(grads, state)
+            if feeds is not None:
+                return self._plan, feeds
+
+        self._plan = None  # frees replaced tensors before new ones are made
+        everyone = members()
+        stepping = list(compress(everyone, present))
+        refuse_duplicates(everyone)
+        _check_weights(stepping)
+        before = set(state)
+        try:
+            conform_state(everyone, settings, state)
+            grads = [_GRAD(member.param) for member in stepping]  # accum_dtype may have cast them
+            names = list(settings.numbers[0])
+            plan = Plan(stepping, grads, state, settings.structures, names, scope)
+            feeds = plan.feed(grads, state)
+        except Exception:
+            for param in state.keys() - before:
+                del state[param]
+            raise
+        assert feeds is not None
+        self._plan, self._built_for, self._params = plan, situation, params
+        return plan, feeds
+
+
+def refuse_duplicates(members: Sequence[Member]) -> None:
+    seen: dict[int, Member] = {}
+    for member in members:
+        if seen.setdefault(id(member.param), member) is not member:
+            raise ValueError(f"{member.name} is a duplicate of {seen[id(member.param)].name}")
+
+
+def _check_weights(members: Sequence[Member]) -> None:
+    for member in members:
+        if reason := why_unwritable(member.param):
+            raise ValueError(f"{member.name} {reason}")
+        select_backend(member.structure.backend, member.param.device)
+
+
+def conform_state(members: Sequence[Member], settings: Settings, state: AllState) -> None:
+    """Give every trainable parameter state in its layout, on its device, keeping what it has.
+
+    Parameters without a gradient get state too, because torch's distributed checkpoints restore
+    only the entries that a fresh optimizer already has.
+    """
+    seed = kernel_seed(settings.groups[0]["seed"])
+    for member in members:
+        param = member.param
+        if param.requires_grad or param.grad is not None or state.get(param):
+            entry = conformed(member, _unless_meta(member, state.get(param, {})), seed, share=True)
+            state[param].clear()
+            state[param].update(entry)
+        apply_accum_dtype(member)
+
+
+def _unless_meta(member: Member, entry: dict[str, Any]) -> dict[str, Any]:
+    """State made for a model that was still on the meta device holds nothing to keep."""
+    made_on_meta = any(isinstance(value, Tensor) and value.is_meta for value in entry.values())
+    return {} if made_on_meta and not member.param.is_meta else entry
+
+
+def apply_accum_dtype(member: Member) -> None:
+    param, dtype = member.param, member.structure.accum_dtype
+    if dtype is None or not (param.requires_grad and param.is_leaf):
+        return
+    if param.is_complex():
+        dtype = torch.promote_types(dtype, torch.complex32)
+    if param.grad_dtype != dtype:
+        grad, param.grad = param.grad, None
+        param.grad_dtype = dtype
+        param.grad = None if grad is None else grad.to(dtype)
+
+
+def check_trainable_dtype(member: Member) -> None:
+    """Frozen parameters may be anything, such as the integers of a quantized model."""
+    if member.param.requires_grad:
+        real_dtype(member.param, member.name)

@@ -1,0 +1,1 @@
+"""Update rules: arithmetic on decoded values, with no dtype, device or pointer."""

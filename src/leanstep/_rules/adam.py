@@ -1,0 +1,52 @@
+"""Adam (Kingma and Ba, 2015), AdamW (Loshchilov and Hutter, 2019) and AMSGrad."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from leanstep._rules.base import Moment, Rule, Step
+from leanstep._vocabulary import Value, maximum, sqrt
+
+EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
+EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
+MAX_EXP_AVG_SQ = Moment("max_exp_avg_sq", second=True)
+
+
+def adam_direction(
+    step: Step, grad: Value, gain: Value | float, *, bias_correction: bool, amsgrad: bool = False
+) -> Value:
+    """Advance the moments and return `gain * m / (sqrt(v) + eps)`."""
+    beta1, beta2 = step["beta1"], step["beta2"]
+    m = step.moments[EXP_AVG] = beta1 * step.moments[EXP_AVG] + (1 - beta1) * grad
+    v = step.moments[EXP_AVG_SQ] = beta2 * step.moments[EXP_AVG_SQ] + (1 - beta2) * grad * grad
+    if amsgrad:
+        v = step.moments[MAX_EXP_AVG_SQ] = maximum(v, step.moments[MAX_EXP_AVG_SQ])
+    eps = step["eps"]
+    if bias_correction:
+        # Correcting the gain and eps, and not each m and v, saves work for every element.
+        root_correction = sqrt(1 - beta2**step.count)
+        gain = gain * root_correction / (1 - beta1**step.count)
+        eps = eps * root_correction
+    return gain * m / (sqrt(v) + eps)
+
+
+@dataclass(frozen=True)
+class Adam(Rule):
+    decay: Literal["none", "l2", "decoupled"]
+    amsgrad: bool
+    bias_correction: bool
+
+    @property
+    def moments(self) -> tuple[Moment, ...]:
+        return (EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ) if self.amsgrad else (EXP_AVG, EXP_AVG_SQ)
+
+    def update(self, step: Step) -> Value:
+        weight, grad = step.weight, step.grad
+        if self.decay == "l2":
+            grad = grad + step["weight_decay"] * weight
+        elif self.decay == "decoupled":
+            weight = weight * (1 - step.lr * step["weight_decay"])
+        return weight - adam_direction(
+            step, grad, step.lr, bias_correction=self.bias_correction, amsgrad=self.amsgrad
+        )

@@ -1,0 +1,32 @@
+"""LAMB (You et al., 2020): Adam's direction, scaled by a trust ratio for each tensor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from leanstep._rules.adam import EXP_AVG, EXP_AVG_SQ, adam_direction
+from leanstep._rules.base import Moment, Rule, Step
+from leanstep._vocabulary import Value, minimum, select
+
+
+@dataclass(frozen=True)
+class Lamb(Rule):
+    decays: bool
+    adapts: bool
+    bias_correction: bool
+
+    @property
+    def moments(self) -> tuple[Moment, ...]:
+        return (EXP_AVG, EXP_AVG_SQ)
+
+    def update(self, step: Step) -> Value:
+        direction = adam_direction(step, step.grad, 1.0, bias_correction=self.bias_correction)
+        if self.decays:
+            direction = direction + step["weight_decay"] * step.weight
+        lr = step.lr
+        if self.adapts:
+            weight_norm = minimum(step.norm(step.weight), step["max_weight_norm"])
+            direction_norm = step.norm(direction)
+            defined = (weight_norm > 0) & (direction_norm > 0)
+            lr = lr * select(defined, weight_norm / direction_norm, 1)
+        return step.weight - lr * direction

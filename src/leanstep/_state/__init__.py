@@ -1,0 +1,1 @@
+"""A parameter's state tensors: making them, recognizing their format and converting them."""

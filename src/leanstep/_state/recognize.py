@@ -1,0 +1,84 @@
+"""Tells the format of stored state from its tensors, and refuses state that fits no format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep._formats.layout import MomentLayout, Slot, scale_key
+from leanstep._formats.moments import FP64, MOMENT_FORMATS, TORCH_FP16, Codec
+from leanstep._formats.noise import ROUNDING_ID
+from leanstep._formats.weights import RESIDUAL_DTYPES
+from leanstep._kernel.member import STEP, Member
+from leanstep._kernel.views import real_shape, why_unreadable
+from leanstep._rules.base import Moment
+from leanstep._vocabulary import Buffer
+
+_COUNTER_LIMITS = {STEP: 2**53, ROUNDING_ID: 2**31}
+
+
+class StateError(ValueError):
+    def __init__(self, member: Member, key: str, problem: str) -> None:
+        super().__init__(f"state {key!r} of {member.name} {problem}")
+
+
+def recognize(member: Member, state: Mapping[str, Any]) -> MomentLayout:
+    """The layout of those of the rule's moments that `state` holds. Checks all the rest too."""
+    held = [m for m in member.structure.rule.moments if state.get(m.key) is not None]
+    for moment in held:
+        if moment.scaled_by is not None and moment.scaled_by not in held:
+            raise StateError(member, moment.scaled_by.key, "is missing")
+    layout = MomentLayout.of({moment: _codec(member, moment, state) for moment in held})
+    residuals = {b.name: Slot(b, dtype) for b, dtype in RESIDUAL_DTYPES.items() if b.name in state}
+    for key, slot in {**layout.slots, **residuals}.items():
+        _check_slot(member, key, slot, state.get(key))
+    for key in _COUNTER_LIMITS:
+        if key in state:
+            _check_counter(member, key, state[key])
+    return layout
+
+
+def _codec(member: Member, moment: Moment, state: Mapping[str, Any]) -> Codec:
+    tensor = state[moment.key]
+    if not isinstance(tensor, Tensor):
+        raise StateError(member, moment.key, f"is a {type(tensor).__name__}, not a tensor")
+    known = [f.second if moment.second else f.first for f in MOMENT_FORMATS.values()]
+    candidates = [c for c in (*known, FP64, TORCH_FP16) if c.dtype == tensor.dtype.to_real()]
+    if not candidates:
+        raise StateError(member, moment.key, f"has dtype {tensor.dtype}, which no format uses")
+    has_scale = scale_key(moment.key) in state
+    if has_scale and not any(codec.scaled for codec in candidates):
+        raise StateError(member, moment.key, f"has a scale, but is stored as {tensor.dtype}")
+
+    def fit(codec: Codec) -> tuple[bool, bool]:
+        shape = Slot(Buffer(moment.key, codec.storage), codec.dtype).shape(real_shape(member.param))
+        return codec.scaled == has_scale, shape == real_shape(tensor)
+
+    return max(candidates, key=fit)
+
+
+def _check_slot(member: Member, key: str, slot: Slot, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        problem = "is missing" if tensor is None else f"is a {type(tensor).__name__}, not a tensor"
+        raise StateError(member, key, problem)
+    shape = slot.shape(real_shape(member.param))
+    if real_shape(tensor) != shape:
+        raise StateError(member, key, f"has shape {tuple(tensor.shape)}, where {shape} is needed")
+    if tensor.dtype.to_real() != slot.dtype:
+        raise StateError(member, key, f"has dtype {tensor.dtype}, where {slot.dtype} is needed")
+    if not member.param.is_meta and (reason := why_unreadable(tensor)):
+        raise StateError(member, key, reason)
+
+
+def _check_counter(member: Member, key: str, value: object) -> None:
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        if not value.is_cpu and value.dtype == torch.int64:
+            return  # our own, and reading it would wait for its device
+        value = None if value.is_meta else value.item()
+    if not (
+        isinstance(value, int | float) and 0 <= value < _COUNTER_LIMITS[key] and value % 1 == 0
+    ):
+        raise StateError(member, key, f"must be one whole number, not negative, but is {value!r}")
