@@ -1,0 +1,252 @@
+"""Compact formats keep what naive low-precision optimizers lose."""
+
+import math
+
+import pytest
+import torch
+from support import (
+    DRIFT,
+    LEAN,
+    MATRIX,
+    MOMENTS,
+    Storage,
+    assert_same_bits,
+    assert_same_run,
+    build,
+    build_stored,
+    decoded,
+    drift,
+    each_moment_format,
+    filled,
+    gradient,
+    make_weights,
+    normal,
+    train,
+    weights_of,
+)
+
+import leanstep
+
+# Adam's step never exceeds (1 - b1) / sqrt((1 - b2) * (1 - b1**2 / b2)) times lr.
+LARGEST_STEP = 7.3
+
+each_master_width = pytest.mark.parametrize(
+    "storage",
+    [
+        Storage(torch.bfloat16, "fp32", 32),
+        LEAN,
+        Storage(torch.bfloat16, "bf16", 16),
+        Storage(torch.float16, "fp32", 16),
+    ],
+    ids=str,
+)
+each_random_rounding = pytest.mark.parametrize(
+    "storage",
+    [
+        Storage(torch.bfloat16, "fp32", 16),
+        Storage(torch.float16, "fp32", 24),
+        *(Storage(torch.float32, moments) for moments in MOMENTS[1:]),
+    ],
+    ids=str,
+)
+
+
+def adam(params, **options):
+    return leanstep.AdamW(params, weight_decay=0, **options)
+
+
+def mean_after_1000_steps(storage, grad, **options):
+    weight = filled((256, 256), 1.0, storage.dtype)
+    weight.grad = torch.full_like(weight, grad)
+    optimizer = leanstep.AdamW([weight], **storage.options, **options)
+    for _ in range(1000):
+        optimizer.step()
+    return optimizer.master_weight(weight).double().mean().item()
+
+
+@pytest.mark.long_run
+@each_master_width
+def test_steps_below_the_weights_resolution_add_up(backend, storage):
+    mean = mean_after_1000_steps(storage, 1.0, lr=1e-4, weight_decay=0, backend=backend)
+    assert mean == pytest.approx(0.9, abs=1e-3)
+
+
+@pytest.mark.long_run
+@pytest.mark.parametrize("master_bits", [32, 24, 16])
+def test_decay_below_the_weights_resolution_adds_up(backend, master_bits):
+    storage = Storage(torch.bfloat16, "fp32", master_bits)
+    mean = mean_after_1000_steps(storage, 0.0, lr=1e-3, weight_decay=0.1, backend=backend)
+    assert mean == pytest.approx(0.9048, abs=1e-3)
+
+
+@pytest.mark.long_run
+@each_moment_format
+def test_second_moment_keeps_decaying(backend, moments):
+    weight = filled((128, 128), 0.0)
+    optimizer = adam([weight], moments=moments, backend=backend)
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    weight.grad[:, 1:] = 0
+    for _ in range(1000):
+        optimizer.step()
+    others = decoded(optimizer, "exp_avg_sq")[:, 1:]
+    assert others.mean().item() == pytest.approx(3.68e-4, rel=0.03)
+
+
+@each_moment_format
+def test_fp16_gradients_neither_underflow_nor_overflow(backend, moments):
+    lr = 2**-6
+    weight = filled((32, 128), 1.0, torch.float16)
+    weight.grad = torch.tensor([0, 1e-4, 1, 6e4], dtype=torch.float16).repeat(32, 32)
+    optimizer = adam([weight], lr=lr, moments=moments, backend=backend)
+    idle = weight.grad == 0
+
+    optimizer.step()
+    moved = 1 - optimizer.master_weight(weight)
+    torch.testing.assert_close(moved, lr * (~idle).float(), rtol=1e-3, atol=0)
+
+    for _ in range(9):
+        optimizer.step()
+    moved = 1 - optimizer.master_weight(weight)
+    assert moved.isfinite().all()
+    assert (moved[idle] == 0).all()
+    for column in (1, 2, 3):
+        mean = moved[:, column::4].mean().item()
+        assert mean == pytest.approx(10 * lr, rel=max(DRIFT[moments], 1e-3))
+
+
+def largest_step(optimizer, gradients):
+    (weight,) = weights_of(optimizer)
+    largest = 0.0
+    for grad in gradients:
+        before = weight.detach().clone()
+        weight.grad = grad
+        optimizer.step()
+        assert weight.isfinite().all()
+        largest = max(largest, (weight - before).abs().max().item())
+    return largest / optimizer.param_groups[0]["lr"]
+
+
+@each_moment_format
+def test_mixed_magnitudes_in_a_block_keep_steps_bounded(backend, moments):
+    (weight,) = make_weights([(32, 128)])
+    start = weight.detach().clone()
+    grad = torch.tensor([1, -1, 1e-6, 0]).repeat(32, 32)
+    optimizer = adam([weight], moments=moments, backend=backend)
+    gradients = [grad] * 20 + [torch.zeros_like(grad)] * 10 + [-grad] * 10
+    assert 0.9 < largest_step(optimizer, gradients) <= LARGEST_STEP
+    assert_same_bits(weight[:, 3::4], start[:, 3::4])
+
+
+@pytest.mark.long_run
+@each_moment_format
+def test_rarely_seen_embedding_rows_keep_steps_bounded(backend, moments):
+    # Row r is seen every 2**r steps and the last half never; magnitudes span six decades.
+    rows = torch.arange(16)
+    (weight,) = make_weights([(16, 256)])
+    start = weight.detach().clone()
+    magnitudes = torch.logspace(0, -6, 64).repeat(4)
+    gradients = (
+        gradient(weight, step) * magnitudes * ((step % 2**rows == 0) & (rows < 8))[:, None]
+        for step in range(1, 201)
+    )
+    optimizer = adam([weight], moments=moments, backend=backend)
+    assert 0.9 < largest_step(optimizer, gradients) <= LARGEST_STEP
+    assert_same_bits(weight[8:], start[8:])
+
+
+@each_moment_format
+@pytest.mark.parametrize(("size", "eps"), [(1e-7, 1e-8), (1e-15, 1e-20), (1e15, 1e-8)])
+def test_step_size_does_not_depend_on_the_gradients_scale(backend, moments, size, eps):
+    def rms_of_last_step(optimizer):
+        (weight,) = weights_of(train(optimizer, 14, scale=size))
+        before = weight.detach().clone()
+        train(optimizer, 1, start=14, scale=size)
+        return (weight - before).square().mean().sqrt().item()
+
+    ours = adam([filled(MATRIX, 0.0)], eps=eps, moments=moments, backend=backend)
+    theirs = torch.optim.Adam([filled(MATRIX, 0.0)], eps=eps, foreach=False)
+    assert rms_of_last_step(ours) == pytest.approx(rms_of_last_step(theirs), rel=0.05)
+
+
+@each_moment_format
+@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf, 1e12, 3e38])
+@pytest.mark.parametrize("rule", ["AdamW", "SGD"])
+def test_one_bad_gradient_costs_at_most_its_own_weight(backend, rule, moments, poison):
+    def neighbours_after(value):
+        weight = filled(MATRIX, 0.0)
+        optimizer = build(rule, [weight], moments=moments, skip_nonfinite=False, backend=backend)
+        for step in range(8):
+            weight.grad = gradient(weight, step)
+            if step == 2:
+                weight.grad[0, 0] = value
+            optimizer.step()
+        return weight.detach().flatten()[1:]
+
+    clean, spoiled = neighbours_after(1.0), neighbours_after(poison)
+    assert spoiled.isfinite().all()
+    assert_same_bits(spoiled[127:], clean[127:])
+    # The rest of the block may lose precision, but must still go roughly the right way.
+    assert drift(spoiled[:127], clean[:127], torch.zeros(127)) < 1
+
+
+@pytest.mark.parametrize("rule", ["Lamb", "Lion"])
+@pytest.mark.parametrize("moments", ["fp32", "int8"])
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_one_nonfinite_gradient_does_not_spread(backend, rule, moments, poison):
+    (weight,) = make_weights([MATRIX])
+    optimizer = build(rule, [weight], moments=moments, skip_nonfinite=False, backend=backend)
+    weight.grad = gradient(weight, 0)
+    weight.grad[0, 0] = poison
+    optimizer.step()
+    before = weight.detach().clone()
+    train(optimizer, 1, start=1)
+    assert weight.flatten()[1:].isfinite().all()
+    assert (weight != before).float().mean() > 0.99
+
+
+@each_moment_format
+@pytest.mark.parametrize("rule", ["AdamW", "SGD", "Lamb"])
+def test_compact_moments_stay_near_the_fp32_run(backend, rule, moments):
+    shapes = [MATRIX, (5, 3, 20, 20), (33000,), (1100, 4)]
+    compact = train(build(rule, make_weights(shapes), moments=moments, backend=backend), 8)
+    exact = train(build(rule, make_weights(shapes), backend=backend), 8)
+    for triple in zip(weights_of(compact), weights_of(exact), make_weights(shapes), strict=True):
+        assert drift(*triple) <= DRIFT[moments]
+
+
+@each_moment_format
+def test_amsgrad_maximum_neither_creeps_up_nor_decays(backend, moments):
+    weight = filled(MATRIX, 0.0)
+    optimizer = adam([weight], betas=(0.9, 0.5), amsgrad=True, moments=moments, backend=backend)
+    first = decoded(train(optimizer, 1), "max_exp_avg_sq").clone()
+    train(optimizer, 30, scale=0.0)
+    torch.testing.assert_close(decoded(optimizer, "max_exp_avg_sq"), first, rtol=0.01, atol=0)
+
+
+@each_random_rounding
+def test_replicas_agree_and_leave_torchs_generator_alone(backend, storage):
+    def replica(torch_seed):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(torch_seed)
+            before = torch.get_rng_state()
+            optimizer = train(build_stored("AdamW", storage, backend), 3)
+            assert torch.equal(torch.get_rng_state(), before)
+        return optimizer
+
+    assert_same_run(replica(1), replica(2))
+
+
+@each_random_rounding
+def test_equal_tensors_and_equal_rows_get_different_noise(backend, storage):
+    twins = [filled(MATRIX, 1.0, storage.dtype) for _ in range(3)]
+    groups = [{"params": twins[:2]}, {"params": twins[2:]}]
+    optimizer = leanstep.AdamW(groups, backend=backend, **storage.options)
+    for step in range(4):
+        for twin in twins:
+            twin.grad = normal(MATRIX[1], step, storage.dtype).repeat(MATRIX[0], 1)
+        optimizer.step()
+    first, second, in_other_group = (optimizer.master_weight(twin) for twin in twins)
+    assert not torch.equal(first, second)
+    assert not torch.equal(first, in_other_group)
+    assert len(first.unique(dim=0)) == len(first)
