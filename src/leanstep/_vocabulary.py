@@ -42,6 +42,7 @@ class Storage(Enum):
     I8 = (8, Type.I32, True)
     U8 = (8, Type.I32, False)
     U4 = (4, Type.I32, False)  # the first of two goes in the low half; each row starts a new byte
+    U1 = (1, Type.I32, False)  # likewise: the first of eight goes in the lowest bit
 
     def __init__(self, bits: int, loads_as: Type, signed: bool) -> None:
         self.bits = bits

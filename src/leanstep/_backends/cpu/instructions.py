@@ -118,6 +118,9 @@ class Access:
     # LLVM takes vectors of i4 apart lane by lane, so a byte's halves are moved by shifts.
 
     def _unpack(self, storage: Storage, packed: str) -> tuple[str, str]:
+        if storage is Storage.U1:
+            octets, bits = vector("i8", self._lanes // 8), vector("i1", self._lanes)
+            return self._code.let(f"bitcast {octets} {packed} to {bits}"), bits
         assert storage is Storage.U4
         code, half = self._code, self._lanes // 2
         pairs, fields = vector("i16", half), vector("i8", self._lanes)
@@ -128,6 +131,10 @@ class Access:
         return code.let(f"bitcast {pairs} {x} to {fields}"), fields
 
     def _pack(self, storage: Storage, value: str) -> str:
+        if storage is Storage.U1:
+            octets, bits = vector("i8", self._lanes // 8), vector("i1", self._lanes)
+            x = self._code.let(f"trunc {vector('i32', self._lanes)} {value} to {bits}")
+            return self._code.let(f"bitcast {bits} {x} to {octets}")
         assert storage is Storage.U4
         code, half = self._code, self._lanes // 2
         pairs, fields = vector("i16", half), vector("i8", self._lanes)
