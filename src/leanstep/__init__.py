@@ -10,6 +10,7 @@ from leanstep._optimizers.lamb import Lamb
 from leanstep._optimizers.lion import Lion
 from leanstep._optimizers.options import Options
 from leanstep._optimizers.sgd import SGD
+from leanstep._optimizers.trainer import for_trainer
 
 __all__ = [
     "SGD",
@@ -20,5 +21,6 @@ __all__ = [
     "Optimizer",
     "Options",
     "create_optimizer",
+    "for_trainer",
     "param_groups",
 ]

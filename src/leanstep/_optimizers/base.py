@@ -7,7 +7,7 @@ import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
@@ -33,6 +33,9 @@ from leanstep._optimizers.stepper import (
 )
 from leanstep._rules.base import Rule
 from leanstep._state import convert
+
+if TYPE_CHECKING:
+    from leanstep._optimizers.backward import StepInBackward
 
 
 @contextlib.contextmanager
@@ -66,6 +69,7 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper = Stepper()
         self._guard = Guard()
         self._verdict = Verdict()
+        self._in_backward: StepInBackward | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         self._guard.synchronize(self.param_groups)
@@ -109,6 +113,8 @@ class Optimizer(torch.optim.Optimizer):
             raise
         for member in added:
             apply_accum_dtype(member)
+        if self._in_backward is not None:
+            self._in_backward._watch(added)
 
     def _refuse_stray_keys(self, group: Group) -> None:
         known = ("params", "param_names", loading.VERSION_KEY, *INITIAL_COUNTERS, *self.defaults)
@@ -126,8 +132,19 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        (self._in_backward or self)._step()
         return loss
+
+    def step_in_backward(self) -> StepInBackward:
+        """From now on, ``backward()`` updates each weight as its gradient arrives, and frees that.
+
+        The results are those of `step`, which may still be called. The handle has ``remove()``, and
+        ``accumulate()`` for micro-batches. Options that need all gradients at once raise.
+        """
+        from leanstep._optimizers.backward import StepInBackward
+
+        self._in_backward = StepInBackward(self)
+        return self._in_backward
 
     # The step is compiled already. Traced, it would be compiled again for every learning rate.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
