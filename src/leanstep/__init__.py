@@ -3,6 +3,7 @@
 The names below are the public interface. Modules whose names begin with an underscore are not.
 """
 
+from leanstep._checkpoint.paddle import load_paddle
 from leanstep._optimizers.adam import Adam, AdamW
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.groups import create_optimizer, param_groups
@@ -22,5 +23,6 @@ __all__ = [
     "Options",
     "create_optimizer",
     "for_trainer",
+    "load_paddle",
     "param_groups",
 ]

@@ -104,6 +104,18 @@ def master_weight(member: Member, state: Mapping[str, Any]) -> Tensor:
     return master
 
 
+def split_master(member: Member, master: Tensor, seed: int) -> tuple[Tensor, State]:
+    """The inverse of `master_weight`: a value to copy into the parameter, and its residuals."""
+    weight = member.layout.weight
+    if not weight.residuals:
+        return master, {}
+    residuals = {b.name: zeros(member, member.layout.slots[b.name], None) for b in weight.residuals}
+    visible = torch.empty_like(member.param)
+    tensors = {_MASTER: master.to(visible.device, torch.float32), WEIGHT: visible, **residuals}
+    _run(member, _encoding(weight), tensors, {SEED: seed, ROUNDING_ID: member.number})
+    return visible, residuals
+
+
 def _counter(value: Any, device: torch.device, share: bool) -> Tensor:
     if not isinstance(value, Tensor):
         return upload(int(value), torch.int64, device)
@@ -141,6 +153,12 @@ def _recoding(source: MomentLayout, target: MomentLayout) -> Program:
 def _decoding(weight: WeightFormat) -> Program:
     dtype = torch.promote_types(weight.dtype, torch.float32)
     return Program({Buffer(_MASTER, FLOAT_STORAGE[dtype]): weight.decode()})
+
+
+@cache
+def _encoding(weight: WeightFormat) -> Program:
+    master = Buffer(_MASTER, FLOAT_STORAGE[torch.float32]).load()
+    return Program(weight.encode(master, NoiseSource(constant(-1, Type.F64)).slot(0)))
 
 
 def _run(
