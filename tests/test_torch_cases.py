@@ -23,9 +23,9 @@ for info in optim_db:
         # Asking for a GPU's adds the tensor lr and betas; the tensors stay on the CPU.
         valid = [case.kwargs for case in info.optim_inputs_func(device="cuda")]
         invalid = [
-            (vars_.params, vars_.kwargs, vars_.desc, case.error_type, case.error_regex)
+            (given.params, given.kwargs, given.desc, case.error_type, case.error_regex)
             for case in info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
-            for vars_ in [case.optimizer_error_input]
+            for given in [case.optimizer_error_input]
         ]
         cases[info.name] = valid, invalid
 torch.save(cases, sys.argv[1])
@@ -34,6 +34,10 @@ torch.save(cases, sys.argv[1])
 # Where we differ on purpose: the error that we raise instead, or None if we take the input.
 DIFFERENCES = {
     "a param group cannot have duplicate parameters": ValueError,
+    # These are limits of torch's own kernels.
+    "lr as Tensor doesn't work with foreach & not capturable": None,
+    r"betas\[0\] as a Tensor is not supported for capturable=False and foreach=True": None,
+    "betas must be either both floats or both Tensors": None,
 }
 
 pytestmark = pytest.mark.parametrize("rule", ["Adam", "AdamW", "SGD"])
