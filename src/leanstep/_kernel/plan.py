@@ -34,6 +34,8 @@ class Verdict(NamedTuple):
 
     skipped: Tensor | None = None
     grad_norm: Tensor | None = None
+    clipping_norms: Tensor | None = None
+    """The norm that each stepped parameter was clipped by, if its group clips."""
 
 
 class Plan:
@@ -104,7 +106,7 @@ class Plan:
                 site.run(bucket, bucket.passes.update, feeds[bucket])
             site.count_step(skip)
         torch.autograd.graph.increment_version(self._written)
-        return Verdict(skip, None if norms is None else norms.reported)
+        return Verdict(skip) if norms is None else Verdict(skip, norms.reported, norms.clipping)
 
     def _put(self, name: str, value: Tensor | None) -> None:
         if value is not None:
