@@ -7,6 +7,7 @@ value has no say in its block's scale.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from leanstep._vocabulary import (
     block_max,
     block_sum,
     clamp,
+    constant,
     maximum,
     minimum,
     select,
@@ -31,6 +33,9 @@ from leanstep._vocabulary import (
 
 _OCTAVE = 1 << 23
 _ONE = 127 * _OCTAVE
+
+ROOT_UNIT = 2.0**63 * 4 / 3
+"""What `rough_root` counts in, chosen so that the root of 1 is 1."""
 
 
 class Encoded(NamedTuple):
@@ -107,34 +112,47 @@ class Linear(Codec):
     """Signed integers times the block's scale, for first moments."""
 
     relative: bool = False
-    """Whether it is given the moment divided by a root of the second moment."""
+    """Whether it is given the moment divided by the `rough_root` of the second moment."""
     scaled = True
 
     def decode(self, codes: Value, scale: Value) -> Value:
         if not self.storage.signed:
             spare = 32 - self.storage.bits
             codes = (codes << spare).shift_signed(spare)
-        return codes.to(Type.F32) * scale
+        return codes.to(Type.F32) * (scale * ROOT_UNIT if self.relative else scale)
 
     def encode(self, x: Value, noise: Noise) -> Encoded:
+        unit = ROOT_UNIT if self.relative else 1.0
         largest_code = 2 ** (self.storage.bits - 1) - 1
         # No sound ratio comes near 2^12: one that does has lost its second moment.
-        limit = _ONE + 12 * _OCTAVE if self.relative else F32_INFINITY
-        x = select((x.bits() & MAGNITUDE) < limit, x, 0)
-        top = maximum(block_max(x.bits() & MAGNITUDE).as_float(), 2.0**-100)
-        # In 65536ths of a code, and a hair short so that rounding cannot pass the largest code.
-        fine = (x * ((largest_code * 65536 - 4) / top)).to(Type.I32)
+        limit = constant(2.0**12 * unit if self.relative else math.inf, Type.F32)
+        is_sound = (x.bits() & MAGNITUDE) < limit.bits()
+        x = select(is_sound, x, 0)
+        jitter = noise(24)
+        if self.storage.bits > 4:
+            top = maximum(block_max(x.bits() & MAGNITUDE).as_float(), 2.0**-90 * unit)
+        else:
+            # Among so few codes the one extra negative one counts: the longer side gets it.
+            above = maximum(block_max(x.bits()), 0).as_float()
+            below = maximum(block_max(x.bits() ^ INT_MIN), 0).as_float()
+            longer = maximum(above, below) * (largest_code / (largest_code + 1))
+            top = maximum(maximum(longer, minimum(above, below)), 2.0**-90 * unit)
+            top = select(above > below, 0 - top, top)
+            # Mirrored along with the codes, so that successive errors still cancel.
+            jitter = jitter ^ ((above > below).to(Type.I32) * 0xFFFFFF)
+        # With 24 bits of fraction, and a hair short so that rounding cannot pass the last code.
+        fine = (x * (largest_code * (2**24 - 8) / top)).to(Type.I32)
         if not self.relative:
             # Beside a spike, a small value must not now and then be rounded up to the spike's size.
-            fine = select((fine > 1024) | (fine < -1024), fine, 0)
-        return Encoded((fine + noise(16)).shift_signed(16), top * (1 / largest_code))
+            fine = select((fine > 2**18) | (fine < -(2**18)), fine, 0)
+        return Encoded((fine + jitter).shift_signed(24), top * (1 / (largest_code * unit)))
 
 
 class Logarithmic(Codec):
     """The float's own bits, shifted: a log grid for second moments, with no float arithmetic.
 
     Each block takes the finest spacing, 2^shift, that spans its non-zero values. Grid points are
-    multiples of the spacing, so they stay put from step to step and an unchanged value gains no
+    whole spacings from a fixed anchor, so they stay put from step to step and an unchanged value gains no
     noise. The scale is the largest code's value, with the shift in its five lowest bits. Code 0 is
     zero, and nothing else rounds to it.
     """
@@ -144,6 +162,9 @@ class Logarithmic(Codec):
     _FINEST_SHIFT = 8
     _COARSEST_SHIFT = 24
     _LIMIT = 252 * _OCTAVE  # leaves room to round up
+    # A third of an octave, so no grid has a point near a power of two. There the spacing halves,
+    # and values would decay past such a point too quickly.
+    _ANCHOR = 0x2AAA00
 
     @property
     def _largest_code(self) -> int:
@@ -155,8 +176,7 @@ class Logarithmic(Codec):
         return select(codes > 0, maximum(base + (codes << shift), 0), 0).as_float()
 
     def encode(self, x: Value, noise: Noise) -> Encoded:
-        bits = x.bits() & MAGNITUDE
-        bits = select(bits < self._LIMIT, bits, 0)
+        bits = select(x < constant(self._LIMIT, Type.I32).as_float(), x.bits(), 0)
         gaps = self._largest_code - 1
         reach = gaps << self._COARSEST_SHIFT
         spans_all_floats = reach > self._LIMIT
@@ -164,22 +184,24 @@ class Logarithmic(Codec):
         # Subtracting from INT_MIN reverses the order and sends zeros to the bottom.
         bottom = INT_MIN - block_max(INT_MIN - bits)
 
-        spacing = maximum((top - bottom).to(Type.F32) * (1 / gaps), 2.0**self._FINEST_SHIFT)
+        # Erring low: values already on a grid must get that grid again.
+        spacing = maximum((top - bottom).to(Type.F32) * (0.999 / gaps), 2.0**self._FINEST_SHIFT)
         shift = ((spacing.bits() + (_OCTAVE - 1)) >> 23) - 127
-        fits = _shift_up(top, shift) - (bottom >> shift) < gaps + 1
+        fits = self._grid_above(top, shift) - (gaps << shift) < bottom + 1
         shift = minimum(select(fits, shift, shift + 1), self._COARSEST_SHIFT)
-        highest = _shift_up(top, shift)
-        base = highest - self._largest_code
+        highest = self._grid_above(top, shift)
+        base = highest - (self._largest_code << shift)
 
-        kept = bits if spans_all_floats else clamp(bits, (base + 1) << shift, top)
-        jitter = noise(self._COARSEST_SHIFT) >> (self._COARSEST_SHIFT - shift)
-        codes = select(bits > 0, ((kept + jitter) >> shift) - base, 0)
-        scale = ((highest << shift) | shift).as_float()
+        kept = bits
+        if not spans_all_floats:
+            kept = select(bits > 0, clamp(bits, base + (1 << shift), top), 0)
+        codes = maximum((kept + noise(shift) - base).shift_signed(shift), 0)
+        scale = (highest | shift).as_float()
         return Encoded(codes, scale, None if spans_all_floats else maximum(kept, bits).as_float())
 
-
-def _shift_up(bits: Value, shift: Value) -> Value:
-    return (bits + ((1 << shift) - 1)) >> shift
+    def _grid_above(self, bits: Value, shift: Value) -> Value:
+        below_spacing = (1 << shift) - 1
+        return ((bits - self._ANCHOR + below_spacing) & (below_spacing ^ -1)) + self._ANCHOR
 
 
 def _top_without_spike(magnitude: Value, reach: int) -> Value:
@@ -196,8 +218,8 @@ def _top_without_spike(magnitude: Value, reach: int) -> Value:
 
 
 def rough_root(x: Value) -> Value:
-    """sqrt(x) within 7%, in two integer operations. Never zero."""
-    return ((x.bits() >> 1) + _ONE // 2).as_float()
+    """sqrt(x) / ROOT_UNIT within 9%, in one integer operation."""
+    return (x.bits() >> 1).as_float()
 
 
 FP64 = Plain("fp64", torch.float64, Storage.F64)

@@ -7,6 +7,7 @@ weight overwritten from outside still rounds to what was written.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -53,8 +54,11 @@ class WeightFormat:
         if RESIDUAL_LOW in self.residuals:
             code = code + RESIDUAL_LOW.load()
         master = HALVES[self.dtype].to_float(code)
-        # A stale residual beside a new zero or infinity would spell a NaN.
-        return select(master.equals(master), master, visible)
+        # Beside a new zero or infinity, a stale residual could spell a NaN.
+        master = select(master.equals(master), master, visible)
+        if self.dtype == torch.float16:  # whose infinity is so near that a step could come back
+            return select(abs(visible) < math.inf, master, visible)
+        return master
 
     def encode(self, weight: Value, noise: Noise) -> dict[Buffer, Value]:
         if self.dtype not in HALVES:

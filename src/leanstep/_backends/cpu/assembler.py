@@ -86,6 +86,11 @@ class Assembler:
         everywhere = f"{vector('i32', lanes)} zeroinitializer"
         return self.let(f"shufflevector {type} {first}, {type} poison, {everywhere}")
 
+    def shuffle(self, element: str, lanes: int, value: str, picks: list[int]) -> str:
+        """The lanes of `value` that `picks` names; a pick beyond the last gives zero."""
+        type, mask = vector(element, lanes), f"{vector('i32', len(picks))} {literal('i32', picks)}"
+        return self.let(f"shufflevector {type} {value}, {type} zeroinitializer, {mask}")
+
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:
         body, after = self._label(), self._label()

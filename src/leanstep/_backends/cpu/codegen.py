@@ -11,7 +11,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from leanstep._backends.cpu.assembler import Assembler, literal, suffix, vector
-from leanstep._backends.cpu.instructions import ELEMENT, Access, compute, spell_constant
+from leanstep._backends.cpu.instructions import (
+    ELEMENT,
+    Access,
+    as_load,
+    as_store,
+    compute,
+    spell_constant,
+)
 from leanstep._backends.cpu.stages import Stages
 from leanstep._backends.table import Column
 from leanstep._kernel.program import Program
@@ -275,9 +282,10 @@ class _Writer:
             if node.level is Level.ELEMENT and self.stages.of[node] < stage:
                 values[node] = self._recall(node, in_tile, lanes)
         for node in self.stages.nodes(stage, Level.ELEMENT):
-            if node.op == "load":
-                pointer = self._advance(node.attribute, segment.pointers[node.attribute], at)
-                values[node] = access.load(node.attribute.storage, pointer)
+            if stage == 0 and (load := as_load(node)):
+                buffer, shift = load
+                pointer = self._advance(buffer, segment.pointers[buffer], at)
+                values[node] = access.load(buffer.storage, pointer, shift)
             elif node.op == "index":
                 start = code.let(f"trunc i64 {code.i64('add', segment.first_index, at)} to i32")
                 first, ramp = code.splat("i32", start, lanes), literal("i32", list(range(lanes)))
@@ -290,7 +298,8 @@ class _Writer:
         for buffer, node in self.program.stores.items():
             if not buffer.per_block and self.stages.of[node] == stage:
                 pointer = self._advance(buffer, segment.pointers[buffer], at)
-                access.store(buffer.storage, values[node], pointer)
+                source, shift = as_store(buffer, node)
+                access.store(buffer.storage, values[source], pointer, shift)
         for node, pointer in partial.items():
             term = access.keep_valid("i32", values[node.args[0]], REDUCTION_IDENTITY[node.op])
             self._accumulate(_REDUCTIONS[node.op], "i32", term, pointer)

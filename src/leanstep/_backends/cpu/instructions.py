@@ -7,7 +7,7 @@ import struct
 import numpy as np
 
 from leanstep._backends.cpu.assembler import Assembler, suffix, vector
-from leanstep._vocabulary import Storage, Type, Value
+from leanstep._vocabulary import Buffer, Storage, Type, Value
 
 ELEMENT = {Type.BOOL: "i1", Type.I32: "i32", Type.F32: "float", Type.F64: "double"}
 
@@ -61,8 +61,32 @@ def compute(code: Assembler, node: Value, args: list[str], lanes: int) -> str:
     return code.let(f"{op} {operand} {args[0]}, {args[1]}")
 
 
+# A shift by whole bytes next to a widening load or a narrowing store is a single shuffle.
+
+
+def as_load(node: Value) -> tuple[Buffer, int] | None:
+    """The buffer that `node` merely loads, and the shift to give `Access.load`."""
+    if node.op == "load":
+        return node.attribute, 0
+    shift = _constant_shift(node, "shl")
+    if shift in (16, 24) and node.args[0].op == "load":
+        buffer = node.args[0].attribute
+        return (buffer, shift) if shift + buffer.storage.bits == 32 else None
+    return None
+
+
+def as_store(buffer: Buffer, node: Value) -> tuple[Value, int]:
+    """The value and the shift to give `Access.store`."""
+    shift, bits = _constant_shift(node, "shr", "sar"), buffer.storage.bits
+    return (node.args[0], shift) if shift and bits >= 8 and shift % bits == 0 else (node, 0)
+
+
+def _constant_shift(node: Value, *ops: str) -> int:
+    return node.args[1].attribute if node.op in ops and node.args[1].op == "constant" else 0
+
+
 class Access:
-    """Loads and stores of `lanes` elements, of which only the first `valid` exist if it is given."""
+    """Loads and stores of `lanes` elements; if `valid` is given, only so many of them exist."""
 
     def __init__(self, code: Assembler, lanes: int, valid: str | None = None) -> None:
         self._code, self._lanes, self._valid = code, lanes, valid
@@ -75,7 +99,7 @@ class Access:
         padding = code.splat(element, filler, self._lanes)
         return code.let(f"select {mask}, {type} {value}, {type} {padding}")
 
-    def load(self, storage: Storage, pointer: str) -> str:
+    def load(self, storage: Storage, pointer: str, shift: int = 0) -> str:
         code, lanes = self._code, self._lanes
         item, per_item = _item(storage)
         type = vector(item, lanes // per_item)
@@ -88,17 +112,35 @@ class Access:
             value = code.call(type, function, ("ptr", pointer), ("i32", "1"), mask, filler)
         if storage.loads_as is not Type.I32:
             return value
+        if shift:
+            count = 32 // storage.bits
+            picks = [
+                lane if part == count - 1 else lanes
+                for lane in range(lanes)
+                for part in range(count)
+            ]
+            spread = code.shuffle(item, lanes, value, picks)
+            return code.let(
+                f"bitcast {vector(item, len(picks))} {spread} to {vector('i32', lanes)}"
+            )
         if per_item > 1:
             value, type = self._unpack(storage, value)
         widen = "sext" if storage.signed else "zext"
         return code.let(f"{widen} {type} {value} to {vector('i32', lanes)}")
 
-    def store(self, storage: Storage, value: str, pointer: str) -> None:
+    def store(self, storage: Storage, value: str, pointer: str, shift: int = 0) -> None:
         code, lanes = self._code, self._lanes
         item, per_item = _item(storage)
         type = vector(item, lanes // per_item)
         if per_item > 1:
             value = self._pack(storage, self.keep_valid("i32", value, 0))
+        elif shift:
+            count = 32 // storage.bits
+            parts = code.let(
+                f"bitcast {vector('i32', lanes)} {value} to {vector(item, count * lanes)}"
+            )
+            picks = list(range(shift // storage.bits, count * lanes, count))
+            value = code.shuffle(item, count * lanes, parts, picks)
         elif storage.loads_as is Type.I32:
             value = code.let(f"trunc {vector('i32', lanes)} {value} to {type}")
         if self._valid is None:

@@ -7,7 +7,7 @@ from leanstep._vocabulary import REDUCTION_IDENTITY, Level, Value
 
 
 class Stages:
-    """A value is computed in the first stage that has its inputs, and carried to later users."""
+    """Says in which stage each value is computed, and which must be carried to a later one."""
 
     def __init__(self, program: Program) -> None:
         self._nodes = program.nodes
@@ -17,14 +17,21 @@ class Stages:
             self.of[node] = latest + (node.op in REDUCTION_IDENTITY)
         self.count = max(self.of.values()) + 1
 
-        self.carried = {
-            arg
-            for node in program.nodes
-            for arg in node.args
-            if arg.level is Level.ELEMENT
-            and node.level is Level.ELEMENT
-            and self.of[node] > self.of[arg]
-        }
+        # Putting work off until it is needed leaves fewer values to carry. Loads stay first,
+        # ahead of every store.
+        needed_in = {node: self.of[node] for node in (*program.stores.values(), *program.sums)}
+        self.carried: set[Value] = set()
+        for node in reversed(program.nodes):
+            if node.level is Level.ELEMENT and node.op != "load":
+                self.of[node] = needed_in[node]
+            stage = self.of[node] - (node.op in REDUCTION_IDENTITY)
+            for arg in node.args:
+                needed_in[arg] = min(stage, needed_in.get(arg, stage))
+        for node in program.nodes:
+            stage = self.of[node] - (node.op in REDUCTION_IDENTITY)
+            self.carried.update(
+                arg for arg in node.args if arg.level is Level.ELEMENT and self.of[arg] < stage
+            )
 
     def nodes(self, stage: int, level: Level) -> list[Value]:
         return [node for node in self._nodes if node.level is level and self.of[node] == stage]
