@@ -1,0 +1,47 @@
+"""``leanstep convert``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from leanstep._checkpoint.loading import FORMAT_VERSION, VERSION_KEY
+from leanstep._cli import files
+from leanstep._cli.output import size
+from leanstep._cli.saved import SavedOptimizer, blaming, saved_optimizers
+
+
+def convert(source: Path, target: Path, formats: tuple[str, str], weights: Path | None) -> None:
+    """Write `source` with every optimizer's moments in `formats`, and all else as it is."""
+    checkpoint = files.read(source)
+    size_before = source.stat().st_size
+    shapes = files.read_shapes(weights) if weights else files.tensor_shapes(checkpoint)
+    optimizers = saved_optimizers(checkpoint, source)
+    for optimizer in optimizers:
+        with blaming(optimizer.place):
+            _recode(optimizer, formats, shapes)
+    files.write(checkpoint, target)
+    for optimizer in optimizers:
+        print(f"{optimizer.place}: {optimizer.rule}, moments now {'/'.join(formats)}")
+    print(f"wrote {target}: {size(target.stat().st_size)}, from {size(size_before)}")
+
+
+def _recode(
+    optimizer: SavedOptimizer, formats: tuple[str, str], shapes: Sequence[tuple[str, files.Shape]]
+) -> None:
+    for parameter in optimizer.parameters:
+        parameter = parameter.with_shape_from(shapes)
+        if not parameter.knows_shape:
+            raise ValueError(
+                f"the int4 moments of parameter {parameter.member.label or parameter.key!r} do "
+                "not record its shape, and no one weight tells it; pass --weights FILE, or load "
+                "the checkpoint into an optimizer with the moments you want"
+            )
+        # Integer formats have no code for these, so converting would hide the damage.
+        for key in parameter.non_finite():
+            raise ValueError(f"{key!r} of {parameter.member.name} holds inf or NaN")
+        optimizer.state_dict["state"][parameter.key] = parameter.recoded(formats)
+    # No other option is added to a torch checkpoint: on loading, it would replace the user's own.
+    moments = formats[0] if formats[0] == formats[1] else formats
+    for group in optimizer.state_dict["param_groups"]:
+        group.update({"moments": moments, VERSION_KEY: FORMAT_VERSION})

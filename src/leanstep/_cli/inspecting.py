@@ -1,0 +1,78 @@
+"""``leanstep inspect``."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from leanstep._checkpoint.loading import VERSION_KEY
+from leanstep._cli import files
+from leanstep._cli.output import size, table
+from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
+from leanstep._kernel.member import STEP
+from leanstep._kernel.views import real_view
+
+_FINDINGS_SHOWN = 10
+
+
+def inspect(path: Path, each_tensor: bool) -> bool:
+    """Describe every optimizer in a checkpoint, and return whether all its state is finite."""
+    checkpoint = files.read(path)
+    weights = files.tensor_shapes(checkpoint)
+    reports, is_finite = [], True
+    for optimizer in saved_optimizers(checkpoint, path):
+        with blaming(optimizer.place):
+            parameters = [p.with_shape_from(weights) for p in optimizer.parameters]
+            findings = [
+                f"non-finite: {count:,} in {key!r} of {parameter.member.name}"
+                for parameter in parameters
+                for key, count in parameter.non_finite().items()
+            ]
+            is_finite = is_finite and not findings
+            if len(findings) > _FINDINGS_SHOWN and not each_tensor:
+                more = len(findings) - _FINDINGS_SHOWN
+                findings[_FINDINGS_SHOWN:] = [f"and {more:,} more, which --tensors lists"]
+            lines = [*_heading(optimizer), *_table(parameters, each_tensor)]
+        reports.append("\n".join([*lines, *(findings or ["non-finite: none"])]))
+    print("\n\n".join(reports))
+    return is_finite
+
+
+def _heading(optimizer: SavedOptimizer) -> list[str]:
+    groups = optimizer.state_dict["param_groups"]
+    first = groups[0]
+    form = f"leanstep format {first[VERSION_KEY]}" if VERSION_KEY in first else "torch's format"
+    lines = [f"{optimizer.place}: {optimizer.rule}, {form}"]
+    counts = [int(p.entry[STEP]) for p in optimizer.parameters if STEP in p.entry]
+    ends = dict.fromkeys([min(counts), max(counts)] if counts else [])
+    lines.append(f"steps: {' to '.join(f'{end:,}' for end in ends) or 'none counted'}")
+    if first.get("skipped_steps"):
+        lines.append(f"skipped steps: {first['skipped_steps']:,}")
+    if first.get("loss_scale") == "dynamic":
+        lines.append(f"dynamic loss scale: {first.get('dynamic_scale')}")
+    if stateless := sum(len(group["params"]) for group in groups) - len(optimizer.parameters):
+        lines.append(f"tensors without state: {stateless:,}")
+    return lines
+
+
+def _table(parameters: Sequence[SavedParameter], each_tensor: bool) -> list[str]:
+    if not parameters:
+        return []
+    alike: dict[tuple[str, ...], list[SavedParameter]] = defaultdict(list)
+    for parameter in parameters:
+        member = parameter.member
+        name = (member.label or member.number) if each_tensor else member.group
+        masters = str(member.layout.weight.bits) if member.layout.weight.residuals else "-"
+        alike[str(name), parameter.formats, masters].append(parameter)
+    alike["all", "", ""] = list(parameters)
+
+    first = "parameter" if each_tensor else "group"
+    rows = [[first, "moments", "master bits", "tensors", "parameters", "state", "bytes each"]]
+    for key, part in alike.items():
+        elements = sum(real_view(parameter.member.param).numel() for parameter in part)
+        total = sum(parameter.bytes for parameter in part)
+        about = "" if all(parameter.knows_shape for parameter in part) else "~"
+        shares = [f"{about}{elements:,}", f"{total / elements:.2f}"] if elements else ["-", "-"]
+        rows.append([*key, f"{len(part):,}", shares[0], size(total), shares[1]])
+    return [table(rows, text_columns=2)]

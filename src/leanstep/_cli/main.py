@@ -1,0 +1,101 @@
+"""Parses the command line, and turns a refusal into one line and an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from leanstep._cli.bench import bench
+from leanstep._cli.converting import convert
+from leanstep._cli.inspecting import inspect
+from leanstep._cli.output import Refusal
+from leanstep._formats.moments import MOMENT_FORMATS
+from leanstep._optimizers.options import read_formats
+
+REFUSED, NOT_FINITE, INTERRUPTED, PIPE_CLOSED = 1, 3, 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status = _run(arguments)
+        sys.stdout.flush()
+    except Refusal as refusal:
+        print(f"leanstep: {' '.join(str(refusal).splitlines())}", file=sys.stderr)
+        return REFUSED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as `head`, has left, and Python would flush once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    return status
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.command == "bench":
+        bench(arguments.device, arguments.millions, arguments.rounds, arguments.threads)
+    elif arguments.command == "convert":
+        convert(arguments.source, arguments.target, arguments.moments, arguments.weights)
+    elif not inspect(arguments.file, arguments.tensors):
+        return NOT_FINITE
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="leanstep", description="Time leanstep's optimizers, and work on their checkpoints."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    add = command("bench", "time each setting beside torch, and show its memory").add_argument
+    add("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
+    add("--millions", type=_positive(float), help="of parameters (default: distilgpt2's 82)")
+    add("--rounds", type=_positive(int), default=10, help="timed steps of each (default: 10)")
+    add("--threads", type=_positive(int), help="on the CPU (default: torch's choice)")
+
+    add = command("inspect", "show formats, bytes, steps and non-finite state").add_argument
+    add("file", type=Path, metavar="FILE", help="a checkpoint written by torch.save")
+    add("--tensors", action="store_true", help="give each parameter a line")
+
+    add = command("convert", "store a checkpoint's moments in another format").add_argument
+    add("source", type=Path, metavar="IN", help="a checkpoint written by torch.save")
+    add("target", type=Path, metavar="OUT", help="replaced only once it is whole; may be IN")
+    add(
+        "--moments",
+        type=_moments,
+        required=True,
+        metavar="FORMAT",
+        help=f"one of {', '.join(MOMENT_FORMATS)}, or FIRST,SECOND",
+    )
+    add(
+        "--weights",
+        type=Path,
+        metavar="FILE",
+        help="the model's weights, to tell the shapes of int4 moments if IN has none",
+    )
+    return parser
+
+
+def _positive(kind: type[float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+        return kind(text)
+
+    positive_number.__name__ = kind.__name__  # argparse names the type in its errors
+    return positive_number
+
+
+def _moments(text: str) -> tuple[str, str]:
+    try:
+        return read_formats(text.split(",") if "," in text else text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -1,0 +1,31 @@
+"""What the commands print: refusals, sizes and tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+class Refusal(Exception):
+    """A command cannot go on. The message is one line for the user."""
+
+
+def first_sentence(error: BaseException) -> str:
+    """torch's errors go on with advice for programmers."""
+    return str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+
+
+def size(count: float) -> str:
+    for unit, power in (("GB", 9), ("MB", 6), ("kB", 3)):
+        if count >= 10**power:
+            return f"{count / 10**power:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
+    """The first columns are text, and go to the left; the rest are numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = [str.ljust if index < text_columns else str.rjust for index in range(len(widths))]
+    return "\n".join(
+        "  ".join(side(cell, width) for side, cell, width in zip(sides, row, widths, strict=True))
+        for row in rows
+    )

@@ -1,0 +1,200 @@
+"""An optimizer's saved state, read without its model.
+
+The core checks and converts state against parameters, so each entry gets a stand-in that has the
+parameter's shape and no memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import leanstep
+from leanstep._checkpoint import loading
+from leanstep._cli.files import Shape, contents, is_optimizer_state
+from leanstep._cli.output import Refusal, first_sentence
+from leanstep._formats.moments import MOMENT_FORMATS
+from leanstep._formats.weights import RESIDUAL_DTYPES
+from leanstep._kernel.member import Member
+from leanstep._kernel.views import real_shape
+from leanstep._optimizers.options import RULE_OPTIONS, kernel_seed, read_formats
+from leanstep._state.convert import conformed
+from leanstep._state.recognize import StateError, recognize
+
+_CODES_IN_A_BYTE = 8 // min(formats.first.storage.bits for formats in MOMENT_FORMATS.values())
+
+
+@dataclass(frozen=True)
+class SavedParameter:
+    key: Any
+    """Its key in the saved `state`."""
+    member: Member
+    entry: Mapping[str, Any]
+    seed: int
+    knows_shape: bool
+    """Packed moments tell the number of rows, but their length only to within one."""
+
+    @property
+    def formats(self) -> str:
+        codecs = recognize(self.member, self.entry).codecs
+        return "/".join(codec.name for _, codec in codecs) or "none"
+
+    @property
+    def bytes(self) -> int:
+        return sum(value.nbytes for value in self.entry.values() if isinstance(value, Tensor))
+
+    def recoded(self, formats: tuple[str, str]) -> dict[str, Any]:
+        """The entry as an optimizer with these formats would hold it after loading it."""
+        member = replace(self.member, structure=replace(self.member.structure, formats=formats))
+        return conformed(member, self.entry, self.seed, share=True)
+
+    def non_finite(self) -> dict[str, int]:
+        """How many decoded values are inf or NaN, under each key that has any."""
+        tensors = {**self.entry, **self.recoded(("fp32", "fp32"))}
+        counts = {
+            key: value.numel() - int(value.isfinite().sum())
+            for key, value in tensors.items()
+            if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+        }
+        return {key: count for key, count in counts.items() if count}
+
+    def with_shape_from(self, weights: Sequence[tuple[str, Shape]]) -> SavedParameter:
+        """Takes the shape of the weight with its name, or else the only shape that fits."""
+        if self.knows_shape:
+            return self
+        named = {shape for name, shape in weights if name == self.member.label}
+        for shapes in (named, {shape for _, shape in weights}):
+            members = [_with_shape(self.member, shape) for shape in shapes]
+            fitting = [member for member in members if _fits(member, self.entry)]
+            if len(fitting) == 1:
+                return replace(self, member=fitting[0], knows_shape=True)
+        return self
+
+
+@dataclass(frozen=True)
+class SavedOptimizer:
+    place: str
+    """The file, and the keys that lead to the state dict in it."""
+    rule: str
+    state_dict: dict[str, Any]
+    parameters: list[SavedParameter]
+    """Those that have state."""
+
+
+@contextlib.contextmanager
+def blaming(place: str) -> Iterator[None]:
+    """Nothing in a file can be trusted to have the type, size or value that it should."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise Refusal(f"{place}: {error}") from error
+    except (RuntimeError, MemoryError, OverflowError) as error:
+        raise Refusal(f"{place}: {first_sentence(error)}") from error
+
+
+def saved_optimizers(checkpoint: object, path: Path) -> list[SavedOptimizer]:
+    found = []
+    for keys, value in contents(checkpoint):
+        if is_optimizer_state(value):
+            place = str(path) + "".join(f"[{key!r}]" for key in keys)
+            with blaming(place):
+                found.append(_read_optimizer(place, value))
+    if not found:
+        raise Refusal(f"{path} holds no optimizer: no dict in it has 'state' and 'param_groups'")
+    return found
+
+
+def _read_optimizer(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
+    saved_groups = state_dict["param_groups"]
+    if not (
+        isinstance(saved_groups, list | tuple)
+        and saved_groups
+        and all(isinstance(group, dict) and "params" in group for group in saved_groups)
+    ):
+        raise ValueError("'param_groups' is not a list of groups, each with its 'params'")
+    for group in saved_groups:
+        loading.check_version(group)
+    optimizer_class = _optimizer_class(saved_groups[0])
+    optimizer = optimizer_class(
+        {"params": [torch.empty(()) for _ in g["params"]], "master_bits": g.get("master_bits", 32)}
+        for g in saved_groups
+    )
+    groups = loading.merged_groups(optimizer.param_groups, state_dict)
+    keys = [key for group in saved_groups for key in group["params"]]
+
+    parameters = []
+    for key, member in zip(keys, optimizer._reader.read(groups).members(), strict=True):
+        entry = state_dict["state"].get(key, {})
+        member = replace(member, label=key if isinstance(key, str) else member.label)
+        member, knows_shape = _stand_in(member, entry if isinstance(entry, Mapping) else {})
+        seed = kernel_seed(groups[0]["seed"])
+        parameters.append(SavedParameter(key, member, entry, seed, knows_shape))
+    formats = [
+        read_formats(group.get("moments")) if loading.VERSION_KEY in group else None
+        for group in saved_groups
+    ]
+    loading.saved_entries([parameter.member for parameter in parameters], state_dict, formats)
+
+    rule = optimizer_class.__name__
+    if optimizer_class is leanstep.Adam:
+        decoupled = saved_groups[0].get("decoupled_weight_decay")
+        rule = "Adam or AdamW" if decoupled is None else "AdamW" if decoupled else "Adam"
+    stateful = [p for p in parameters if any(value is not None for value in p.entry.values())]
+    return SavedOptimizer(place, rule, state_dict, stateful)
+
+
+def _optimizer_class(group: Mapping[str, Any]) -> Any:
+    """A state dict does not name its class, but each class saves its own set of options."""
+    public = [getattr(leanstep, name) for name in sorted(leanstep.__all__)]
+    loaders = {cls: cls for cls in public if inspect.isclass(cls)}
+    loaders |= {torch.optim.Adam: leanstep.Adam, torch.optim.SGD: leanstep.SGD}
+    for saver, loader in loaders.items():
+        if issubclass(loader, leanstep.Optimizer) and loader is not leanstep.Optimizer:
+            options = inspect.signature(saver).parameters
+            if RULE_OPTIONS.intersection(options) == RULE_OPTIONS.intersection(group):
+                return loader
+    raise ValueError("this is the state of neither leanstep nor torch's AdamW, Adam or SGD")
+
+
+def _stand_in(member: Member, entry: Mapping[str, Any]) -> tuple[Member, bool]:
+    """`member` with a parameter that `entry` could belong to, and whether its shape is certain."""
+    residuals = [buffer.name for buffer in RESIDUAL_DTYPES if buffer.name in entry]
+    keys = [*residuals, *(moment.key for moment in member.structure.rule.moments)]
+    tensors = [entry[key] for key in keys if isinstance(entry.get(key), Tensor)]
+    # Of the weight's dtype, state shows only whether it is wider or narrower than fp32.
+    dtype = torch.bfloat16 if residuals or member.structure.master_bits == 16 else torch.float32
+    for tensor in tensors:
+        dtype = tensor.dtype if tensor.dtype == torch.float64 or tensor.is_complex() else dtype
+    member = replace(member, param=torch.empty(0, dtype=dtype))
+    if not tensors:
+        return member, True
+
+    own = [_with_shape(member, real_shape(tensor)) for tensor in tensors]
+    for candidate in own:
+        if _fits(candidate, entry):
+            return candidate, True
+    if tensors[0].dim() == 2:
+        rows, width = tensors[0].shape
+        if _fits(unpacked := _with_shape(member, (rows, width * _CODES_IN_A_BYTE)), entry):
+            return unpacked, False
+    return own[0], True  # the checks that follow say what is wrong
+
+
+def _with_shape(member: Member, shape: Shape) -> Member:
+    shape = shape[:-1] if member.param.is_complex() else shape
+    return replace(member, param=torch.empty((), dtype=member.param.dtype).expand(shape))
+
+
+def _fits(member: Member, entry: Mapping[str, Any]) -> bool:
+    try:
+        recognize(member, entry)
+    except StateError:
+        return False
+    return True
