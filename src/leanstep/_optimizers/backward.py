@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import warnings
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from leanstep._kernel.bucket import Work
 from leanstep._kernel.member import Member
@@ -35,13 +36,34 @@ class _Pass:
         self.verdicts: dict[int, Verdict] = {}
 
 
+class _Hook:
+    """The garbage collector cannot see through a hook, so a strong one would leak the model."""
+
+    def __init__(self, owner: StepInBackward, param: Tensor) -> None:
+        self.owner = weakref.ref(owner)
+        self.remove = param.register_post_accumulate_grad_hook(self).remove
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, param: Tensor) -> None:
+        if (owner := self.owner()) is not None:
+            owner._on_gradient(param)
+        else:
+            self.remove()
+            warnings.warn(
+                "backward() no longer updates the weights of an optimizer that was dropped while "
+                "step_in_backward() was on. Keep it or the handle, or call remove() first",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
 class StepInBackward:
     """What `Optimizer.step_in_backward` returns. In a ``with`` block, it is removed at the end."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._lock = threading.RLock()  # autograd has a thread for each device
-        self._hooks: dict[Tensor, RemovableHandle] = {}
+        self._hooks: dict[Tensor, _Hook] = {}
         self._steppers: defaultdict[int, Stepper] = defaultdict(Stepper)
         self._pass: _Pass | None = None
         self._accumulating = False
@@ -55,7 +77,7 @@ class StepInBackward:
         _refuse_whole_step_needs(settings)
         for member in settings.members():
             hooks = member.param._post_accumulate_grad_hooks or {}
-            if any(isinstance(getattr(h, "__self__", None), type(self)) for h in hooks.values()):
+            if any(isinstance(hook, _Hook) and hook.owner() for hook in hooks.values()):
                 raise RuntimeError(
                     f"step_in_backward() is already on for {member.name}; call remove() on the "
                     "handle that it returned"
@@ -68,8 +90,9 @@ class StepInBackward:
 
     def remove(self) -> None:
         """Go back to ordinary steps."""
-        for hook in (*self._hooks.values(), self._load_hook):
+        for hook in self._hooks.values():
             hook.remove()
+        self._load_hook.remove()
         self._hooks.clear()
         self._steppers.clear()
         if self._optimizer._in_backward is self:
@@ -97,10 +120,9 @@ class StepInBackward:
             can_train = (param.is_floating_point() or param.is_complex()) and param.is_leaf
             if param not in self._hooks and can_train and not param.is_inference():
                 param.requires_grad_(True)
-                self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
+                self._hooks[param] = _Hook(self, param)
                 param.requires_grad_(trainable)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_gradient(self, param: Tensor) -> None:
         if self._accumulating or param.grad is None:
             return
@@ -131,7 +153,9 @@ class StepInBackward:
         _refuse_whole_step_needs(settings)
         current = _Pass(settings)
         self._check_parameters(list(current.members.values()), settings)
-        current.call = engine.BackwardCall(self._check_graph, self._end)
+        if not self._graph_is_checked:
+            self._check_graph()
+        current.call = engine.BackwardCall(self._end)
         self._pass = current
 
     def _check_parameters(self, members: list[Member], settings: Settings) -> None:
@@ -148,16 +172,14 @@ class StepInBackward:
             self._checked = ids
 
     def _check_graph(self) -> None:
-        if self._graph_is_checked:
-            return
-        graph = engine.current_graph()
-        if engine.is_under_grad_scaler(graph):
+        roots = engine.running_roots()
+        if engine.is_under_grad_scaler(roots):
             raise RuntimeError(
                 "step_in_backward() cannot work with a GradScaler, which unscales and checks "
                 "gradients after backward(). Use bf16, or a fixed loss_scale with "
                 "skip_nonfinite=False"
             )
-        self._reentrant |= engine.has_reentrant_checkpoint(graph)
+        self._reentrant |= engine.has_reentrant_checkpoint(roots)
         self._graph_is_checked = True
 
     def _update(self, current: _Pass, key: int) -> None:

@@ -1,15 +1,22 @@
-"""What a gradient hook can learn from the autograd engine about the ``backward()`` that runs it."""
+"""What a gradient hook can learn about the ``backward()`` that runs it.
+
+The autograd engine tells hooks neither the graph nor the enclosing call; the Python stack has both.
+"""
 
 from __future__ import annotations
 
 import gc
-import inspect
+import sys
+import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, _engine_run_backward
 from torch.utils.hooks import RemovableHandle
 
 _CUSTOM_BACKWARD_CODE = {
@@ -20,10 +27,10 @@ _CUSTOM_BACKWARD_CODE = {
 class BackwardCall:
     """The user's call of ``backward()``. Reentrant checkpointing nests further calls inside it.
 
-    Make it in a hook. `on_start` runs in the user's call as soon as possible, `on_end` at its end.
+    Make it in a hook. `on_end` runs when the user's call has computed every gradient.
     """
 
-    def __init__(self, on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
+    def __init__(self, on_end: Callable[[], None]) -> None:
         self._task: int | None = None
         hooks: list[RemovableHandle] = []
 
@@ -33,18 +40,16 @@ class BackwardCall:
         def join(_gradients: object = None) -> None:
             for hook in hooks:
                 hook.remove()
-            if self._task is None:
-                self._task = torch._C._current_graph_task_id()
-                torch.autograd.Variable._execution_engine.queue_callback(end)
-                on_start()
+            self._task = torch._C._current_graph_task_id()
+            torch.autograd.Variable._execution_engine.queue_callback(end)
 
         # Only the engine holds `end`, and it drops its callbacks when a backward pass fails.
         self._end = weakref.ref(end)
-        if (enclosing := _enclosing_node()) is None:
-            join()
+        if enclosing := _first_arguments([sys._getframe()], _CUSTOM_BACKWARD_CODE):
+            # A callback queued now would end with the nested call, so the next outer node does it.
+            hooks += [node.register_prehook(join) for node in _following(enclosing[-1])]
         else:
-            following = [node for node, _ in enclosing.next_functions if node is not None]
-            hooks += [node.register_prehook(join) for node in following]
+            join()
 
     @property
     def abandoned(self) -> bool:
@@ -56,36 +61,44 @@ class BackwardCall:
         return torch._C._current_graph_task_id() != self._task
 
 
-def _enclosing_node() -> Node | None:
-    """The outermost custom function whose ``backward`` is running on this thread."""
-    node, frame = None, inspect.currentframe()
-    while frame is not None:
-        if frame.f_code in _CUSTOM_BACKWARD_CODE:
-            node = frame.f_locals["self"]
-        frame = frame.f_back
-    return node
+def _first_arguments(stacks: Iterable[FrameType], functions: Collection[CodeType]) -> list[Any]:
+    """The first argument of each running call of `functions`, from the innermost call outwards."""
+    frames = (frame for top in stacks for frame, _ in traceback.walk_stack(top))
+    return [f.f_locals[f.f_code.co_varnames[0]] for f in frames if f.f_code in functions]
 
 
-def current_graph() -> list[Node]:
-    """All nodes of the running backward pass, the loss's first."""
-    with torch.autograd.set_multithreading_enabled(False):
-        return list(torch._C._current_graph_task_execution_order())  # type: ignore[attr-defined]
+def _following(node: Node) -> set[Node]:
+    return {following for following, _ in node.next_functions if following is not None}
 
 
-def has_reentrant_checkpoint(graph: list[Node]) -> bool:
+def running_roots() -> set[Node]:
+    """Where the running backward passes began. An accelerator's hooks run on another thread."""
+    calls = _first_arguments(sys._current_frames().values(), [_engine_run_backward.__code__])
+    roots = (x.grad_fn if isinstance(x, Tensor) else x.node for losses in calls for x in losses)
+    return {root for root in roots if root is not None}
+
+
+def has_reentrant_checkpoint(roots: set[Node]) -> bool:
     """Goes by name, since libraries have checkpoint functions of their own."""
-    custom = (node for node in graph if isinstance(node, BackwardCFunction))
-    return any("checkpoint" in type(node).__name__.lower() for node in custom)
+    seen, waiting = set(roots), list(roots)
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, BackwardCFunction) and "checkpoint" in type(node).__name__.lower():
+            return True
+        new = _following(node) - seen
+        seen |= new
+        waiting += new
+    return False
 
 
-def is_under_grad_scaler(graph: list[Node]) -> bool:
-    """A GradScaler leaves no mark on a loss but a product, so one that is in use is searched for."""
+def is_under_grad_scaler(roots: set[Node]) -> bool:
+    """A GradScaler leaves only a product on the loss, so one that is in use is searched for."""
 
     def scaler_in_use() -> bool:
         scalers = (x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler))
         return any(scaler.is_enabled() and scaler._scale is not None for scaler in scalers)
 
-    if graph[0].name() != "MulBackward0" or not scaler_in_use():
+    if not (any(root.name() == "MulBackward0" for root in roots) and scaler_in_use()):
         return False
     gc.collect()
     return scaler_in_use()

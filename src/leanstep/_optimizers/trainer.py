@@ -32,7 +32,7 @@ class TrainingArguments(Protocol):
 
 def for_trainer(
     args: TrainingArguments, name: str = "adamw", **options: Any
-) -> tuple[Any, dict[str, Any]]:
+) -> tuple[type[Optimizer], dict[str, Any]]:
     """The value for ``Trainer(optimizer_cls_and_kwargs=...)``.
 
     The learning rate, betas, eps and weight decay come from `args`. Trainer sorts the parameters
@@ -47,13 +47,15 @@ def for_trainer(
         raise TypeError(f"expected the Trainer's TrainingArguments, not {type(args).__name__}")
     optimizer_class = _find_optimizer(name)
 
-    # Trainer calls this when training starts; a hyperparameter search edits `args` before that.
-    def build(params: ParamsT, **options: Any) -> Optimizer:
-        _refuse_conflicts(args, options)
-        return optimizer_class(params, **_hyperparameters(args, optimizer_class), **options)
+    class FromArguments(Optimizer):
+        """Trainer wants a class. `args` is read late, since a hyperparameter search edits it."""
 
-    build([{"params": []}], **options)  # a bad option is reported at the line that has it
-    return build, options
+        def __new__(cls, params: ParamsT, **options: Any) -> Any:
+            _refuse_conflicts(args, options)
+            return optimizer_class(params, **_hyperparameters(args, optimizer_class), **options)
+
+    FromArguments.__new__(FromArguments, [{"params": []}], **options)  # report bad options now
+    return FromArguments, options
 
 
 def _hyperparameters(

@@ -1,0 +1,409 @@
+"""step_in_backward() gives the ordinary step's bits while holding one gradient at a time."""
+
+import copy
+import gc
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import (
+    LEAN,
+    PLAIN,
+    assert_same_bits,
+    assert_same_run,
+    build,
+    each_rule_and_storage,
+    filled,
+    normal,
+    unchanged,
+    weights_of,
+)
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import leanstep
+
+WORDS, WIDTH = 70, 64  # every matrix is large enough for int8
+
+
+class Net(nn.Module):
+    """The embedding is tied to the head. `order` lists the layers to run, perhaps one twice."""
+
+    def __init__(self, dtype=torch.float32, order=(0, 1, 2), reentrant=None, inside=("layers",)):
+        super().__init__()
+        self.table = nn.Parameter(normal((WORDS, WIDTH), 0) / 8)
+        self.matrices = nn.ParameterList(normal((WIDTH, WIDTH), 1 + i) / 8 for i in range(3))
+        self.biases = nn.ParameterList(normal((WIDTH,), 4 + i) for i in range(3))
+        self.order, self.reentrant, self.inside = order, reentrant, inside
+        self.to(dtype)
+
+    def part(self, name, function, *inputs):
+        if self.reentrant is None or name not in self.inside:
+            return function(*inputs)
+        return checkpoint(function, *inputs, use_reentrant=self.reentrant)
+
+    def layer(self, x, i):
+        return torch.tanh(x @ self.matrices[i].float()) + self.biases[i].float()
+
+    def forward(self, batch):
+        words = torch.randint(WORDS, (9,), generator=torch.Generator().manual_seed(batch))
+        start = torch.zeros(WIDTH, requires_grad=True)
+        x = self.part("embedding", lambda x: x + self.table.float()[words[:-1]], start)
+        for i in self.order:
+            x = self.part("layers", self.layer, x, i)
+        return F.cross_entropy(self.part("head", lambda x: x @ self.table.float().T, x), words[1:])
+
+
+def make(rule="AdamW", storage=PLAIN, net=None, **options):
+    model = Net(storage.dtype, **(net or {}))
+    groups = leanstep.param_groups(model, 0.1)
+    return model, build(rule, groups, lr=0.01, **storage.options, **options)
+
+
+def run(model, optimizer, batches=range(3)):
+    for batch in batches:
+        optimizer.zero_grad()
+        optimizer.scale(model(batch)).backward()
+        optimizer.step()
+
+
+def compare(*arguments, loop=run, **options):
+    """Run `loop` with and without the hooks, and return the model and optimizer that had them."""
+    ordinary, hooked = make(*arguments, **options), make(*arguments, **options)
+    hooked[1].step_in_backward()
+    loop(*ordinary)
+    loop(*hooked)
+    assert_same_run(hooked[1], ordinary[1])
+    assert all(param.grad is None for param in weights_of(hooked[1]))
+    assert hooked[1].last_step.grad_norm == pytest.approx(ordinary[1].last_step.grad_norm)
+    return hooked
+
+
+def most_gradients_alive(model, batch):
+    """Counted by weak references, so that a gradient kept anywhere shows."""
+    seen, counts = [], []
+
+    def count(grad):
+        seen.append(weakref.ref(grad.untyped_storage()))
+        counts.append(sum(ref() is not None for ref in seen))
+
+    hooks = [param.register_hook(count) for param in model.biases]
+    model(batch).backward()
+    for hook in hooks:
+        hook.remove()
+    return max(counts)
+
+
+@each_rule_and_storage
+def test_equals_the_ordinary_step(rule, storage):
+    compare(rule, storage)
+
+
+def test_equals_the_ordinary_step_on_each_backend(backend):
+    compare("AdamW", LEAN, backend=backend)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_grad_value": 0.01},
+        {"max_grad_norm": 0.1, "clip_scope": "tensor", "skip_nonfinite": False},
+        {"loss_scale": 1024.0, "skip_nonfinite": False},
+        {"lr_ratio": lambda param: 1 + float(param.detach().flatten()[0]) ** 2},
+        {"accum_dtype": torch.float64},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_options_that_need_one_gradient_at_a_time(options):
+    compare("SGD", **options)
+
+
+def test_each_gradient_is_freed_before_the_next():
+    model, optimizer = make()
+    assert most_gradients_alive(model, 0) == 3
+    optimizer.zero_grad()
+    optimizer.step_in_backward()
+    assert [most_gradients_alive(model, batch) for batch in range(2)] == [1, 1]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 1, 0, 2, 1)], ids=["distinct", "shared"])
+@pytest.mark.parametrize("inside", ["layers", "embedding", "head", "embedding layers head"])
+def test_checkpointing(reentrant, order, inside):
+    compare("AdamW", LEAN, {"reentrant": reentrant, "order": order, "inside": inside.split()})
+
+
+@pytest.mark.parametrize(("reentrant", "expected"), [(False, [1, 1, 1]), (True, [3, 1, 1])])
+def test_only_reentrant_checkpointing_holds_gradients_and_only_once(reentrant, expected):
+    model, optimizer = make(net={"reentrant": reentrant})
+    optimizer.step_in_backward()
+    assert [most_gradients_alive(model, batch) for batch in range(3)] == expected
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_nested_reentrant_checkpoints():
+    def loop(model, optimizer):
+        for batch in range(3):
+            optimizer.zero_grad()
+            dummy = torch.zeros((), requires_grad=True)
+            checkpoint(lambda x, b=batch: x + model(b), dummy, use_reentrant=True).backward()
+            optimizer.step()
+
+    compare(net={"reentrant": True, "order": (0, 1, 0)}, loop=loop)
+
+
+def test_a_weight_that_becomes_shared_across_reentrant_checkpoints_raises():
+    model, optimizer = make(net={"reentrant": True})
+    optimizer.step_in_backward()
+    run(model, optimizer)
+    model.order = (0, 1, 0)
+    with pytest.raises(RuntimeError, match=r"'\w+\.0'.*more gradient.*use_reentrant=False"):
+        model(0).backward()
+
+
+@pytest.mark.parametrize("calls_step", [True, False])
+def test_scheduler(calls_step):
+    def loop(model, optimizer):
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=6)
+        for batch in range(5):
+            model(batch).backward()
+            if calls_step or model.table.grad is not None:
+                optimizer.step()
+                optimizer.zero_grad()
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                schedule.step()
+
+    compare(loop=loop)
+
+
+def test_closure():
+    def loop(model, optimizer):
+        for batch in range(3):
+            optimizer.zero_grad()
+            optimizer.step(lambda batch=batch: model(batch).backward())
+
+    compare(loop=loop)
+
+
+@pytest.mark.parametrize("reentrant", [None, True])
+@pytest.mark.parametrize("last_is_accumulated", [False, True])
+def test_micro_batches(reentrant, last_is_accumulated):
+    """Layer 2 has a gradient only in the first micro-batch."""
+    settings = ("AdamW", LEAN, {"reentrant": reentrant})
+    model, optimizer = make(*settings, accum_dtype=torch.float32)
+    reference_model, reference = make(*settings, accum_dtype=torch.float32)
+    handle = optimizer.step_in_backward()
+    for step in range(3):
+        for micro, order in enumerate([(0, 1, 2), (0,), (0, 1)]):
+            model.order = reference_model.order = order
+            reference_model(3 * step + micro).backward()
+            with handle.accumulate(micro < 2 or last_is_accumulated):
+                model(3 * step + micro).backward()
+        reference.step()
+        reference.zero_grad()
+        if last_is_accumulated:
+            optimizer.step()
+        assert_same_run(optimizer, reference)
+        assert all(param.grad is None for param in model.parameters())
+
+
+def test_accumulating_without_saying_so_raises():
+    model, optimizer = make()
+    optimizer.step_in_backward()
+    model(0).backward()
+    model(1).backward()
+    with pytest.raises(RuntimeError, match=r"ran 2 times.*accumulate"):
+        optimizer.step()
+
+
+def test_parameters_that_are_unused_frozen_thawed_or_added():
+    def train(hooked):
+        model = Net(order=(0, 1))
+        model.table.requires_grad_(False)
+        integers = nn.Parameter(torch.zeros(2, dtype=torch.int8), requires_grad=False)
+        optimizer = leanstep.AdamW([model.table, integers, *model.matrices])
+        if hooked:
+            optimizer.step_in_backward()
+        assert not model.table.requires_grad
+        changes = [
+            lambda: None,
+            lambda: (model.requires_grad_(False), model.table.requires_grad_(True)),
+            lambda: (
+                optimizer.add_param_group({"params": model.biases, "lr": 0.1}),
+                model.requires_grad_(False),
+                model.biases.requires_grad_(True),
+            ),
+        ]
+        for batch, change in enumerate(changes):
+            change()
+            model.zero_grad()
+            model(batch).backward()
+            if not hooked:
+                optimizer.step()
+        return optimizer
+
+    assert_same_run(train(hooked=True), train(hooked=False))
+
+
+def test_sparse_gradients():
+    def train(hooked):
+        table = nn.Embedding.from_pretrained(normal((9, 4), 0), freeze=False, sparse=True)
+        optimizer = leanstep.AdamW(table.parameters(), lazy=True)
+        if hooked:
+            optimizer.step_in_backward()
+        run(lambda batch: table(torch.tensor([batch, 5, 5])).square().sum(), optimizer)
+        return optimizer
+
+    assert_same_run(train(hooked=True), train(hooked=False))
+
+
+def test_resuming_and_switching_on_and_off():
+    reference_model, reference = make("AdamW", LEAN)
+    run(reference_model, reference, range(7))
+
+    first_model, first = make("AdamW", LEAN)
+    run(first_model, first, [0])
+    first.zero_grad()
+    first.step_in_backward()
+    run(first_model, first, [1, 2])
+
+    model, optimizer = make("AdamW", LEAN)
+    with optimizer.step_in_backward():
+        run(model, optimizer, [99])
+        model.load_state_dict(first_model.state_dict())
+        optimizer.load_state_dict(first.state_dict())
+        run(model, optimizer, [3, 4])
+    run(model, optimizer, [5, 6])
+    assert model.table.grad is not None
+    assert_same_run(optimizer, reference)
+
+
+def test_a_copy_takes_ordinary_steps():
+    model, optimizer = make()
+    optimizer.step_in_backward()
+    run(model, optimizer)
+    copied_model, copied = copy.deepcopy((model, optimizer))
+    with unchanged(copied), unchanged(optimizer):
+        copied_model(3).backward()
+    copied.step()
+    model(3).backward()
+    assert_same_run(optimizer, copied)
+
+
+def test_a_dropped_optimizer_is_freed_and_says_so():
+    model, optimizer = make()
+    optimizer.step_in_backward()
+    run(model, optimizer)
+    alive = weakref.ref(optimizer)
+    del optimizer
+    gc.collect()
+    assert alive() is None
+    with pytest.warns(RuntimeWarning, match="dropped"):
+        model(0).backward()
+    assert model.table.grad is not None
+
+
+def test_the_pass_after_a_failed_one_is_a_step_of_its_own():
+    first, last = filled((2,), 1.0), filled((2,), 1.0)
+    optimizer = leanstep.SGD([first, last], lr=1.0)
+    optimizer.step_in_backward()
+    hidden = first * 2
+    hidden.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (hidden + last).sum().backward()
+    optimizer.param_groups[0]["lr"] = 0.5
+    (first * 2 + last).sum().backward()
+    assert (first.tolist(), last.tolist()) == ([0, 0], [-0.5, -0.5])
+
+
+def test_autograd_grad_takes_no_step():
+    model, optimizer = make()
+    optimizer.step_in_backward()
+    with unchanged(optimizer):
+        torch.autograd.grad(model(0), list(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"max_grad_norm": 1.0}, "global norm"),
+        ({"max_grad_norm": 1.0, "clip_scope": "group", "skip_nonfinite": False}, "group norm"),
+        ({"max_grad_norm": 1.0, "clip_scope": "tensor"}, "skip_nonfinite=False"),
+        ({"skip_nonfinite": True}, "skip a whole step"),
+        ({"loss_scale": "dynamic"}, "dynamic"),
+        ({"loss_scale": 8.0}, "skip_nonfinite=False"),
+    ],
+)
+def test_options_that_need_all_gradients_raise(options, reason):
+    model, optimizer = make(**options)
+    with pytest.raises(ValueError, match=reason):
+        optimizer.step_in_backward()
+    with unchanged(optimizer):
+        model(0).backward()
+
+    model, optimizer = make()
+    optimizer.step_in_backward()
+    for group in optimizer.param_groups:
+        group.update(options)
+    with unchanged(optimizer), pytest.raises(ValueError, match=reason):
+        model(0).backward()
+
+
+def test_turning_it_on_twice_raises():
+    model, optimizer = make()
+    handle = optimizer.step_in_backward()
+    for second in (optimizer, leanstep.SGD(model.biases)):
+        with pytest.raises(RuntimeError, match="already on"):
+            second.step_in_backward()
+    handle.remove()
+    optimizer.step_in_backward()
+    handle.remove()  # the old handle has no say over the new one
+    run(model, optimizer)
+    assert model.table.grad is None
+
+
+def test_parameters_on_the_same_memory_raise_before_any_update():
+    first = filled((4,), 1.0)
+    second = nn.Parameter(first.data)
+    with (
+        leanstep.SGD([first, second]).step_in_backward(),
+        pytest.raises(ValueError, match="share memory"),
+    ):
+        (first + second).sum().backward()
+    assert_same_bits(first.detach(), torch.ones(4))
+
+
+@pytest.mark.parametrize("net", [{}, {"reentrant": True, "inside": ["head"]}])
+def test_grad_scaler_raises_before_any_update(net):
+    model, optimizer = make(net=net)
+    optimizer.step_in_backward()
+    scaler = torch.amp.GradScaler("cpu")
+    with unchanged(optimizer), pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.scale(model(0)).backward()
+
+
+def test_a_disabled_grad_scaler_is_harmless():
+    def loop(model, optimizer):
+        scaler = torch.amp.GradScaler("cpu", enabled=False)
+        scaler.scale(model(0) * 0.5).backward()
+        scaler.step(optimizer)
+
+    compare(loop=loop)
+
+
+def test_distributed_training_raises_whichever_comes_first():
+    model, early = make()
+    early.step_in_backward()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        with unchanged(early), pytest.raises(RuntimeError, match="DDP"):
+            wrapped(0).backward()
+        with pytest.raises(RuntimeError, match="DDP"):
+            make()[1].step_in_backward()
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,290 @@
+"""leanstep inside the real Trainer, Accelerate and Lightning, on tiny models built here."""
+
+import re
+
+import finetune
+import lightning
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from peft import PeftModel
+from support import (
+    LEAN,
+    PLAIN,
+    assert_same_bits,
+    assert_same_run,
+    plain_and_lean,
+    unchanged,
+    weights_of,
+)
+from tiny_gpt import TinyGPT
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
+)
+
+import leanstep
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+
+VOCABULARY = 70
+TOKENS = torch.randint(VOCABULARY, (12, 8), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate keeps its settings in a singleton."""
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def gpt2(dtype=torch.float32):
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=VOCABULARY, n_positions=8, n_embd=64, n_layer=1, n_head=2)
+    config.bos_token_id = config.eos_token_id = 0
+    return GPT2LMHeadModel(config).to(dtype)
+
+
+def arguments(folder, **changes):
+    defaults = {
+        "max_steps": 4,
+        "per_device_train_batch_size": 2,
+        "learning_rate": 0.01,
+        "save_strategy": "no",
+        "use_cpu": True,
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+    return TrainingArguments(folder, **defaults | changes)
+
+
+def trained(model, args, optimizer=None, resume=None):
+    examples = [{"input_ids": row, "labels": row} for row in TOKENS]
+    trainer = Trainer(model, args, train_dataset=examples, optimizer_cls_and_kwargs=optimizer)
+    trainer.train(resume)
+    return trainer.optimizer.optimizer
+
+
+def flat(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def test_trainer_matches_its_own_adamw(tmp_path):
+    """Every value is far from its default, and eps is large enough for clipping to matter."""
+    values = {"adam_beta1": 0.5, "adam_beta2": 0.6, "adam_epsilon": 1e-3, "weight_decay": 0.5}
+    args = arguments(tmp_path, optim="adamw_torch", max_grad_norm=0.3, warmup_steps=2, **values)
+    ours, theirs = gpt2(), gpt2()
+    setting = leanstep.for_trainer(args)
+    args.learning_rate = 0.02  # as a hyperparameter search does
+    assert type(trained(ours, args, setting)) is leanstep.AdamW
+    assert type(trained(theirs, args)) is torch.optim.AdamW
+    torch.testing.assert_close(flat(ours), flat(theirs), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(("in_trainer", "in_optimizer"), [(0.25, None), (0, 0.25)])
+def test_trainer_clips_once_on_either_side(tmp_path, in_trainer, in_optimizer):
+    args = arguments(tmp_path, max_steps=1, learning_rate=1.0, max_grad_norm=in_trainer)
+    model = gpt2()
+    trained(model, args, leanstep.for_trainer(args, "sgd", max_grad_norm=in_optimizer))
+    assert float((flat(model) - flat(gpt2())).norm()) == pytest.approx(0.25, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("storage", "lora"), [(PLAIN, False), (LEAN, False), (LEAN, True)], ids=str
+)
+def test_trainer_resumes_exactly(tmp_path, storage, lora):
+    args = arguments(tmp_path, save_strategy="steps", save_steps=2, gradient_accumulation_steps=2)
+
+    def train(resume=None):
+        model = finetune.with_lora(gpt2(storage.dtype)) if lora else gpt2(storage.dtype)
+        return trained(model, args, leanstep.for_trainer(args, **storage.options), resume)
+
+    whole = train()
+    assert_same_run(train(str(tmp_path / "checkpoint-2")), whole)
+    assert {int(entry["step"]) for entry in whole.state.values()} == {4}
+
+
+def test_trainer_continues_a_run_of_its_own_adamw(tmp_path):
+    args = arguments(tmp_path, save_strategy="steps", save_steps=2, adam_epsilon=1e-4)
+    ours, theirs = gpt2(), gpt2()
+    trained(theirs, args)
+    trained(ours, args, leanstep.for_trainer(args), str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(flat(ours), flat(theirs), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"lr": 0.1}, ValueError, "learning_rate"),
+        ({"betas": (0.9, 0.9)}, ValueError, "adam_beta1"),
+        ({"eps": 0.1}, ValueError, "adam_epsilon"),
+        ({"weight_decay": 0.1}, ValueError, "set weight_decay there"),
+        ({"max_grad_norm": 1.0}, ValueError, "max_grad_norm=0"),
+        ({"loss_scale": 8.0}, ValueError, "fp16=True"),
+        ({"moments": "int3"}, ValueError, "int8"),
+        ({"moment": "int8"}, TypeError, "nearest is 'moments'"),
+        ({"name": "adamax"}, ValueError, "adamw"),
+    ],
+)
+def test_for_trainer_refuses_what_would_be_ignored_or_doubled(tmp_path, options, error, message):
+    with pytest.raises(error, match=message):
+        leanstep.for_trainer(arguments(tmp_path), **options)
+
+
+def test_for_trainer_wants_the_arguments_first():
+    with pytest.raises(TypeError, match="TrainingArguments, not str"):
+        leanstep.for_trainer("adamw")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_step_in_backward_with_transformers_checkpointing(reentrant):
+    def train(hooked):
+        model = gpt2().train()
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        optimizer = leanstep.create_optimizer(model, moments="int8")
+        if hooked:
+            optimizer.step_in_backward()
+        for batch in TOKENS.split(4):
+            model(batch, labels=batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return optimizer
+
+    assert_same_run(train(hooked=True), train(hooked=False))
+
+
+def small_setup(storage):
+    model = TinyGPT(layers=1, width=32).to(storage.dtype)
+    optimizer = leanstep.create_optimizer(model, lr=0.01, **storage.options)
+    return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.8)
+
+
+def plain_loop(storage, micro_batches=1, clip=None):
+    model, optimizer, schedule = small_setup(storage)
+    for batches in TOKENS.view(-1, micro_batches, 1, 8):
+        for batch in batches:
+            (model(batch) / micro_batches).backward()
+        if clip:
+            torch.nn.utils.clip_grad_norm_(weights_of(optimizer), clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    return optimizer
+
+
+@plain_and_lean
+def test_accelerate_equals_a_plain_loop_across_a_resume(tmp_path, storage):
+    def train(rows, load=None):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model, optimizer, schedule = accelerator.prepare(*small_setup(storage))
+        if load:
+            accelerator.load_state(load)
+        for batch in rows.split(1):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch))
+                optimizer.step()
+                schedule.step()
+                optimizer.zero_grad()
+        accelerator.save_state(tmp_path)
+        return optimizer.optimizer
+
+    train(TOKENS[:6])
+    assert_same_run(train(TOKENS[6:], load=tmp_path), plain_loop(storage, micro_batches=2))
+
+
+def test_accelerate_reports_a_step_that_its_scaler_skipped():
+    accelerator = Accelerator(cpu=True)
+    accelerator.scaler = torch.amp.GradScaler("cpu")  # it makes one itself only on a GPU
+    model, optimizer, _ = accelerator.prepare(*small_setup(PLAIN))
+    with unchanged(optimizer):
+        accelerator.backward(model(TOKENS) * torch.inf)
+        optimizer.step()
+    assert optimizer.step_was_skipped
+    optimizer.zero_grad()
+    accelerator.backward(model(TOKENS))
+    optimizer.step()
+    assert not optimizer.step_was_skipped
+    assert {int(entry["step"]) for entry in optimizer.state.values()} == {1}
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, storage, in_backward=False):
+        super().__init__()
+        self.model, self.optimizer, self.schedule = small_setup(storage)
+        if in_backward:
+            self.optimizer.step_in_backward()
+
+    def training_step(self, batch):
+        return self.model(batch)
+
+    def configure_optimizers(self):
+        return [self.optimizer], [{"scheduler": self.schedule, "interval": "step"}]
+
+
+def fit(module, rows, epochs=1, resume=None, **options):
+    quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=epochs, **dict.fromkeys(quiet, False), **options
+    )
+    trainer.fit(module, torch.utils.data.DataLoader(rows), ckpt_path=resume, weights_only=True)
+    return trainer
+
+
+@plain_and_lean
+def test_lightning_equals_a_plain_loop_across_a_resume(tmp_path, storage):
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
+    fit(Module(storage), TOKENS[:6], **options).save_checkpoint(tmp_path / "half.ckpt")
+    resumed = Module(storage)
+    fit(resumed, TOKENS[6:], epochs=2, resume=tmp_path / "half.ckpt", **options)
+    assert_same_run(resumed.optimizer, plain_loop(storage, micro_batches=2, clip=0.5))
+
+
+def test_lightning_with_step_in_backward():
+    module = Module(LEAN, in_backward=True)
+    fit(module, TOKENS)
+    assert_same_run(module.optimizer, plain_loop(LEAN))
+
+
+@pytest.fixture
+def example_arguments(tmp_path):
+    """A model in a folder, with a token for each word of a short text."""
+    words = ["the", "cat", "sat", "on", "a", "mat"]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "the"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
+    gpt2().save_pretrained(tmp_path / "model")
+    (tmp_path / "text").write_text((" ".join(words) + "\n") * 30, encoding="utf-16")
+    paths = [f"--{name}={tmp_path / name}" for name in ("model", "text", "out")]
+    return [*paths, "--context=8", "--steps=5", "--lr=0.01"]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_example_learns_and_saves(tmp_path, capsys, example_arguments, lora):
+    finetune.main([*example_arguments, *["--lora"] * lora])
+    losses = re.search(r"loss: ([\d.]+) before, ([\d.]+) after", capsys.readouterr().out)
+    assert float(losses[2]) < float(losses[1]) - 0.1
+    if lora:
+        saved = PeftModel.from_pretrained(gpt2(), tmp_path / "out").merge_and_unload()
+        assert_same_bits(saved.lm_head.weight, gpt2().lm_head.weight)
+    else:
+        saved = GPT2LMHeadModel.from_pretrained(tmp_path / "out")
+    assert not torch.equal(flat(saved), flat(gpt2()))
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--text=missing.txt", "cannot read"),
+        ("--context=100", "too short"),
+        ("--context=9", "at most 8"),
+        ("--moments=int3", "moments must be"),
+    ],
+)
+def test_the_example_explains_bad_input(example_arguments, argument, message):
+    with pytest.raises(SystemExit, match=message):
+        finetune.main([*example_arguments, argument])
