@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
 
-from leanstep._backends.base import Backend, UnavailableError
+from leanstep._backends.base import Backend, Launch, UnavailableError
 from leanstep._backends.eager import TorchBackend
+from leanstep._kernel.job import Job
+from leanstep._kernel.program import Program
 
 
 def _load_cpu(device: torch.device) -> Backend:
@@ -22,11 +24,23 @@ def _load_cpu(device: torch.device) -> Backend:
     return CpuBackend()
 
 
+def _load_triton(device: torch.device) -> Backend:
+    if device.type not in ("cuda", "cpu"):
+        raise UnavailableError("it runs on CUDA and ROCm tensors only")
+    try:
+        from leanstep._backends.triton_kernels.launch import TritonBackend
+        from leanstep._backends.triton_kernels.runtime import runtime_for
+    except (ImportError, OSError) as error:
+        raise UnavailableError(f"Triton cannot be loaded ({error})") from error
+    return TritonBackend(runtime_for(device), checks=device.type == "cuda")
+
+
 _LOADERS: dict[str, Callable[[torch.device], Backend]] = {
     "cpu": _load_cpu,
+    "triton": _load_triton,
     "torch": lambda device: TorchBackend(),
 }
-_FUSED_BACKEND = {"cpu": "cpu"}
+_FUSED_BACKEND = {"cpu": "cpu", "cuda": "triton"}
 
 BACKEND_NAMES = ("auto", *_LOADERS)
 
@@ -42,9 +56,28 @@ def select_backend(name: str, device: torch.device) -> Backend:
     reason = "there is no fused back end for this device"
     if device.type in _FUSED_BACKEND:
         try:
-            return select_backend(_FUSED_BACKEND[device.type], device)
+            return _Preferred(select_backend(_FUSED_BACKEND[device.type], device))
         except RuntimeError as error:
             reason = str(error)
+    return _fall_back(device, reason)
+
+
+class _Preferred:
+    """A fused back end, until it turns down a kernel. Launches that it has prepared go on."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self.name = backend, backend.name
+
+    def prepare(self, program: Program, jobs: Sequence[Job], device: torch.device) -> Launch:
+        try:
+            return self._backend.prepare(program, jobs, device)
+        except UnavailableError as error:
+            self._backend = _fall_back(device, str(error))
+            self.name = self._backend.name
+        return self._backend.prepare(program, jobs, device)
+
+
+def _fall_back(device: torch.device, reason: str) -> Backend:
     warnings.warn(
         f"leanstep uses its slower 'torch' back end on {device}: {reason}",
         RuntimeWarning,

@@ -1,0 +1,1 @@
+"""The `triton` back end: programs printed as Triton kernels, for CUDA and ROCm."""

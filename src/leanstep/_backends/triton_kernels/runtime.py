@@ -1,0 +1,140 @@
+"""Turns printed source into kernels: compiled for a GPU, or interpreted on the CPU."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime.jit import JITFunction
+
+from leanstep._backends.base import UnavailableError
+
+_OLDEST_TRITON = (3, 6)
+_THREADS = 128
+
+# What printed source calls besides `tl`. `triton.jit`, and so `tl.sum` and `tl.max`, fix on import
+# whether they are compiled or interpreted; without them, one process can have both kinds.
+_HELPERS = {
+    "plus": "(a, b): return tl.add(a, b, sanitize_overflow=False)",
+    "larger": "(a, b): return tl.maximum(a, b)",
+    "root": "(x): return tl.sqrt_rn(x)",
+}
+# For AMD, Triton 3.6 builds sqrt_rn from an estimate that takes subnormals for zero.
+_HIP_HELPERS = _HELPERS | {"root": "(x): return tl.sqrt(x.to(tl.float64)).to(tl.float32)"}
+
+
+class Runtime(Protocol):
+    chunk: int
+    """About how many elements one program takes."""
+
+    def active(self) -> AbstractContextManager[object]:
+        """The context in which to compile and launch."""
+
+    def kernel(self, name: str, source: str) -> Callable[..., Any]:
+        """A call `(grid, *arguments, **tiles)`, which compiles when it is first made."""
+
+    def tiles(self, most_segments: int) -> tuple[int, int]:
+        """Segments in a tile, with vectors and without, if no chunk has over `most_segments`."""
+
+
+class Compiled:
+    """Nothing is tuned by trial, since a trial would repeat an update."""
+
+    chunk = 1 << 13
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def active(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self._device)  # Triton takes the current device, and its stream
+
+    def kernel(self, name: str, source: str) -> Callable[..., Any]:
+        target = triton.runtime.driver.active.get_current_target()
+        function = _compiled_function(name, source, target.backend)
+        options = {"num_warps": _THREADS // target.warp_size, "enable_fp_fusion": False}
+        if target.backend == "cuda":
+            options["enable_reflect_ftz"] = False  # or square roots would lose subnormals
+
+        return lambda grid, *arguments, **tiles: function[grid](*arguments, **tiles, **options)
+
+    def tiles(self, most_segments: int) -> tuple[int, int]:
+        # Without vectors each element has its own address and scales, which take registers.
+        return 8, 2
+
+
+class Interpreted:
+    """Each operation is a call into numpy, so a program takes its whole chunk in one tile."""
+
+    chunk = 1 << 16
+
+    def active(self) -> AbstractContextManager[object]:
+        return np.errstate(all="ignore")  # an overflow is a result like any other
+
+    def kernel(self, name: str, source: str) -> Callable[..., Any]:
+        function = _interpreted_function(name, source)
+        return lambda grid, *arguments, **tiles: function[grid](*arguments, **tiles)
+
+    def tiles(self, most_segments: int) -> tuple[int, int]:
+        # From 8 up, padding with zeros leaves the order of numpy's sums as it is.
+        tile = min(max(8, triton.next_power_of_2(most_segments)), 1024)
+        return tile, tile
+
+
+def runtime_for(device: torch.device) -> Runtime:
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        oldest = ".".join(map(str, _OLDEST_TRITON))
+        raise UnavailableError(f"it needs Triton {oldest} or newer, not {triton.__version__}")
+    if device.type == "cuda":
+        return Compiled(device)
+    if not triton.knobs.runtime.interpret:
+        raise UnavailableError("it takes CPU tensors only under TRITON_INTERPRET=1")
+    return Interpreted()
+
+
+def _define(name: str, source: str, helpers: dict[str, Any]) -> Any:
+    # Triton reads a function's source back through `linecache`.
+    filename = f"<leanstep {name} {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    namespace = {"__name__": __name__, "tl": tl, **helpers}
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace[name]
+
+
+@cache
+def _compiled_function(name: str, source: str, backend: str) -> Any:
+    helpers = {
+        helper: JITFunction(_define(helper, f"def {helper}{rest}\n", {}))
+        for helper, rest in (_HIP_HELPERS if backend == "hip" else _HELPERS).items()
+    }
+    function = _define(name, source, {**helpers, "power": libdevice.pow})
+    # So that one compilation serves every size and address.
+    arguments = [
+        argument
+        for argument in function.__code__.co_varnames[: function.__code__.co_argcount]
+        if argument not in function.__annotations__
+    ]
+    return JITFunction(function, do_not_specialize=arguments)
+
+
+@cache
+def _interpreted_function(name: str, source: str) -> Any:
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    def power(base: Any, exponent: Any) -> Any:
+        # The interpreter has no libdevice, and numpy's vector pow is not the C library's.
+        handle = interpreter_builder.binary_op(base.handle, exponent.handle, np.float_power)
+        return tl.tensor(handle, base.type if base.shape else exponent.type)
+
+    # The interpreter knows these two by identity, and takes any other an element at a time.
+    helpers = {"plus": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
+    helpers |= {"power": power, "root": lambda x: tl.sqrt_rn(x)}  # `tl` is patched for each launch
+    return InterpretedFunction(_define(name, source, helpers))
