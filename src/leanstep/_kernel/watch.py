@@ -6,15 +6,21 @@ that runs in C.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from operator import ge
+from operator import ge, is_
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 from torch._C._dynamo.guards import TensorGuards
 
 from leanstep._backends.table import bytes_needed
+
+
+def identical(found: Iterable[object], known: Sequence[object]) -> bool:
+    """Whether these are the very same objects. `==` would compare the values of tensors."""
+    end = (identical,)
+    return all(map(is_, chain(found, end), chain(known, end)))
 
 
 def addresses(tensors: Sequence[Tensor]) -> list[int]:
@@ -71,19 +77,17 @@ class StateWatch:
     ) -> None:
         self._keys = list(params)
         self._entries = [state[param] for param in params]
-        self._values = list(self._current_values())  # held, so that no id is used again
-        self._value_ids = list(map(id, self._values))
+        self._values = list(self._current_values())
         self._covers_most = 2 * len(params) > len(state)
         self._all = list(chain(state, state.values())) if self._covers_most else self._entries
-        self._all_ids = list(map(id, self._all))
         self._tensors, self._addresses = tensors, addresses(tensors)
 
     def matches(self, state: Mapping[Tensor, Any]) -> bool:
         # Hashing a tensor is a Python call, so walking the whole dict beats looking most of it up.
         found = chain(state, state.values()) if self._covers_most else map(state.get, self._keys)
         return (
-            list(map(id, found)) == self._all_ids
-            and list(map(id, self._current_values())) == self._value_ids
+            identical(found, self._all)
+            and identical(self._current_values(), self._values)
             and addresses(self._tensors) == self._addresses
         )
 

@@ -1,8 +1,9 @@
 """Writes a program as one LLVM function, which every worker thread runs.
 
-A worker takes chunks from a shared counter and walks each in *tiles* of a few segments (see
-`Tables`). Each stage runs over the whole tile before the next begins, and per-block values are
-computed for the tile's blocks side by side. So no loop waits for a reduction that it has just fed.
+A worker takes a batch of chunks from a shared counter, and walks each chunk in *tiles* of a few
+segments (see `Tables`). Each stage runs over the whole tile before the next begins, and per-block
+values are computed for the tile's blocks side by side. So no loop waits for a reduction that it has
+just fed.
 """
 
 from __future__ import annotations
@@ -36,13 +37,14 @@ _REDUCTIONS = {"block_max": "smax", "block_sum": "add"}
 class Argument(IntEnum):
     """The function's one argument points to these, as int64."""
 
-    NEXT_CHUNK = 0
-    CHUNK_COUNT = 8  # a cache line away from the contended counter
+    NEXT_BATCH = 0
+    BATCH_COUNT = 8  # a cache line away from the contended counter
     CHUNKS = 9
     JOBS = 10
     JOB_COUNT = 11
     SCALARS = 12
     SUMS = 13
+    BATCH_BOUNDS = 14
 
 
 def segment_length(program: Program) -> int:
@@ -88,10 +90,13 @@ class _Writer:
             if node.level is Level.BLOCK:  # a short tile leaves some lanes unwritten
                 code.store(vector(_kept_as(node), self.tile), "zeroinitializer", pointer)
         with code.forever():
-            chunk = code.let("atomicrmw add ptr %arguments, i64 1 monotonic")
-            with code.when(code.i64("icmp sge", chunk, self._argument(Argument.CHUNK_COUNT))):
+            batch = code.let("atomicrmw add ptr %arguments, i64 1 monotonic")
+            with code.when(code.i64("icmp sge", batch, self._argument(Argument.BATCH_COUNT))):
                 code.do("ret void\nunreached:")
-            self._chunk(chunk)
+            bounds = code.offset("i64", self._argument(Argument.BATCH_BOUNDS, "ptr"), batch)
+            first, stop = (code.load_at("i64", bounds, side) for side in range(2))
+            with code.loop(code.i64("sub", stop, first)) as done:
+                self._chunk(code.i64("add", first, done))
         # Without these LLVM would halve the vectors on Intel's AVX-512 processors.
         attributes = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
         return code.module(f"void @{FUNCTION}(ptr %arguments)", attributes)
@@ -238,7 +243,7 @@ class _Writer:
         }
         whole = code.i64("and", segment.length, -lanes)
         with code.loop(whole, lanes) as at:
-            if stage == 0:
+            if stage == 0 and self.stages.count > 1 and not self.compact:
                 self._prefetch(segment, at)
             self._run_vector(stage, segment, at, Access(code, lanes), dict(shared), partial)
         with code.when(code.i64("icmp slt", whole, segment.length)):
@@ -255,9 +260,8 @@ class _Writer:
                 Access(code, 1).store(buffer.storage, value, segment.pointers[buffer])
 
     def _prefetch(self, segment: _Segment, at: str) -> None:
+        """Stages read memory in bursts. A single steady loop does better left to the hardware."""
         code = self.code
-        if self.compact:  # the next row is elsewhere
-            return
         ahead = code.i64("add", at, _PREFETCH_ELEMENTS)
         for buffer, pointer in segment.pointers.items():
             if not buffer.per_block:

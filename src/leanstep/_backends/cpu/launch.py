@@ -6,16 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from leanstep._backends.base import Feed, Launch
 from leanstep._backends.cpu.codegen import CHUNK, Argument, segment_length
 from leanstep._backends.cpu.jit import Kernel, Target, compile_kernel, host_target
 from leanstep._backends.cpu.threads import run_on_threads
-from leanstep._backends.table import Tables
+from leanstep._backends.table import Column, Tables
 from leanstep._kernel.job import Job
 from leanstep._kernel.program import Program
 
+_SHARES, _LARGEST_SHARE = 256, 4 * CHUNK
 _PARALLEL_FROM = 1 << 15  # fewer elements do not repay waking the other threads
 
 
@@ -28,6 +30,18 @@ class CpuBackend:
     def prepare(self, program: Program, jobs: Sequence[Job], device: torch.device) -> Launch:
         tables = Tables(program, jobs, device, segment_length(program), CHUNK)
         return _Launch(program, compile_kernel(program, jobs[0].compact, self._target), tables)
+
+
+def _batch_bounds(tables: Tables, segment: int) -> NDArray[np.int64]:
+    """Where each worker's share of chunks begins, and the last one ends.
+
+    Neighbouring chunks are usually neighbours in memory, so what one prefetches the next can use.
+    """
+    owners, _, segments = tables.chunks.T
+    sizes = segments * np.minimum(tables.jobs[owners, Column.ROW_LENGTH], segment)
+    share = int(np.clip(tables.elements // _SHARES, CHUNK // 4, _LARGEST_SHARE))
+    starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // share, prepend=-1))
+    return np.append(starts, len(sizes)).astype(np.int64)
 
 
 class _Launch:
@@ -43,7 +57,9 @@ class _Launch:
 
         self._arguments = arguments = np.zeros(max(Argument) + 1, dtype=np.int64)
         self._arguments_address = arguments.ctypes.data
-        arguments[Argument.CHUNK_COUNT] = len(tables.chunks)
+        self._batch_bounds = _batch_bounds(tables, segment_length(program))
+        arguments[Argument.BATCH_BOUNDS] = self._batch_bounds.ctypes.data
+        arguments[Argument.BATCH_COUNT] = len(self._batch_bounds) - 1
         arguments[Argument.CHUNKS] = tables.chunks.ctypes.data
         arguments[Argument.JOBS] = tables.jobs.ctypes.data
         arguments[Argument.JOB_COUNT] = len(tables.jobs)
@@ -58,7 +74,7 @@ class _Launch:
             if feed.addresses != self._fed_addresses:
                 tables.jobs[:, tables.fed_column] = self._fed_addresses = feed.addresses
 
-        self._arguments[Argument.NEXT_CHUNK] = 0
+        self._arguments[Argument.NEXT_BATCH] = 0
         self._arguments[Argument.SCALARS] = scalars.data_ptr()
         # Always the whole team: OpenMP would end and restart threads to fit a smaller one.
         threads = torch.get_num_threads() if tables.elements >= _PARALLEL_FROM else 1
