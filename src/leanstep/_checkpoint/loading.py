@@ -8,17 +8,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from leanstep._formats.layout import MomentLayout
+import torch
+
+from leanstep._checkpoint.resharding import check_placement
+from leanstep._distributed.sharding import local_part
+from leanstep._formats.floats import FLOAT_STORAGE
+from leanstep._formats.layout import MomentLayout, scale_key
 from leanstep._formats.weights import RESIDUAL_HIGH
 from leanstep._kernel.member import STEP, Member
 from leanstep._state.convert import managed_keys
-from leanstep._state.recognize import StateError, recognize
+from leanstep._state.recognize import StateError, recognize_saved
 
 FORMAT_VERSION = 1
 VERSION_KEY = "format_version"
 
 FROM_CONSTRUCTOR = ("params", "moments", "master_bits", "backend")
 _OF_TORCH_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+
+_DTYPES = {str(dtype): dtype for dtype in FLOAT_STORAGE}
 
 Group = dict[str, Any]
 
@@ -54,7 +61,15 @@ def merged_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> lis
             )
         kept = (*FROM_CONSTRUCTOR, *_OF_TORCH_IMPLEMENTATION)
         merged.append(group | copy.deepcopy({k: v for k, v in saved.items() if k not in kept}))
+        if isinstance(name := merged[-1]["accum_dtype"], str):
+            merged[-1]["accum_dtype"] = _DTYPES.get(name, name)
     return merged
+
+
+def saved_group(group: Group) -> Group:
+    """torch gathers and offloads only tensors, numbers and strings, so a dtype goes by its name."""
+    dtype = group["accum_dtype"]
+    return group | {"accum_dtype": dtype and str(dtype)}
 
 
 def saved_entries(
@@ -91,7 +106,8 @@ def saved_entries(
 
 
 def _check_entry(member: Member, entry: Mapping[str, Any], formats: tuple[str, str] | None) -> None:
-    stored = recognize(member, entry)
+    stored = recognize_saved(member, entry)
+    check_placement(member, entry)
     moments = member.structure.rule.moments
     for moment in moments:
         if entry.get(moment.key) is None:
@@ -112,6 +128,17 @@ def _check_entry(member: Member, entry: Mapping[str, Any], formats: tuple[str, s
                 moment.key,
                 f"is held as {found}, but the checkpoint was saved as {expected}: it was cast on "
                 f"the way. Load it into an optimizer with moments={formats}",
+            )
+    # So does a checkpoint that names no format and has no scales. A step sets every scale.
+    scales = entry.get(scale_key(moments[0].key)) if moments else None
+    if scales is not None and not (scales.is_meta or member.structure.lazy) and int(entry[STEP]):
+        scales = local_part(scales)
+        if scales.numel() and not scales.view(torch.int32).any():
+            raise StateError(
+                member,
+                moments[0].key,
+                "has taken steps, but its scales are all zero: unscaled moments were cast on the "
+                "way. Pass the checkpoint to load_state_dict(), which converts it",
             )
 
 

@@ -77,6 +77,10 @@ class MomentLayout:
                 slots.append(Slot(scale, torch.float32))
         return {slot.buffer.name: slot for slot in slots}
 
+    @property
+    def blocked(self) -> bool:
+        return any(codec.scaled for _, codec in self.codecs)
+
     def as_plain(self, dtype: torch.dtype) -> MomentLayout:
         """The same moments in float32 or float64."""
         codec = FP64 if dtype == torch.float64 else MOMENT_FORMATS["fp32"].first
@@ -135,7 +139,7 @@ class Layout:
 
     @cached_property
     def blocked(self) -> bool:
-        return any(codec.scaled for _, codec in self.moments.codecs)
+        return self.moments.blocked
 
 
 @lru_cache(maxsize=4096)

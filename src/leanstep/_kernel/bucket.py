@@ -12,13 +12,13 @@ from torch import Tensor
 from leanstep._backends import select_backend
 from leanstep._backends.base import Feed, Launch
 from leanstep._formats.weights import WEIGHT
-from leanstep._kernel.job import Job
+from leanstep._kernel.job import Job, Piece, Region
 from leanstep._kernel.member import Member, real_dtype
 from leanstep._kernel.passes import Recipe, trace
 from leanstep._kernel.program import Program
 from leanstep._kernel.sparse import as_sparse_rows
 from leanstep._kernel.staging import RowLaunch, StagedLaunch
-from leanstep._kernel.views import Order, job_for, real_view, why_unreadable
+from leanstep._kernel.views import Order, real_view, why_unreadable
 from leanstep._kernel.watch import GradientWatch
 
 
@@ -38,6 +38,14 @@ class BucketKey(NamedTuple):
     """Whether the gradients' statistics are needed."""
 
 
+class Part(NamedTuple):
+    """Some blocks of a 1-D parameter."""
+
+    weight: Tensor
+    offset: int
+    """Where they begin among the elements that have state here."""
+
+
 class Work(NamedTuple):
     """One parameter's part in a step."""
 
@@ -47,12 +55,23 @@ class Work(NamedTuple):
     key: BucketKey
 
     @classmethod
-    def of(cls, member: Member, state: Mapping[str, Any], grad: Tensor) -> Work:
-        _check_gradient(member, grad)
-        structure = member.structure
+    def of(
+        cls, member: Member, state: Mapping[str, Any], grad: Tensor, part: Part | None = None
+    ) -> Work:
+        """`grad` is a plain tensor, for the member's shard or else for `part`."""
+        if part is None:
+            check_gradient(member, grad)
+        structure, region = member.structure, member.region
         order = None if grad.is_sparse else member.order
         tensors = {key: real_view(state[key], order) for key in member.layout.slots}
-        tensors[WEIGHT] = real_view(member.param, order)
+        tensors[WEIGHT] = real_view(member.local, order) if part is None else part.weight
+        if part is not None:
+            piece = Piece(0, 1, part.offset, len(part.weight))
+            for name, slot in member.layout.slots.items():
+                tensors[name] = tensors[name].view(-1)[slice(*piece.span(slot.buffer, 0))]
+            region = Region((piece.length,), region.first_index + part.offset)
+        elif not member.layout.stochastic:
+            region = Region(region.shape)  # no position matters, so the rows may run together
         if grad.is_sparse:
             route = _sparse_route(member)
         elif grad.is_conj() or grad.is_neg():
@@ -64,11 +83,11 @@ class Work(NamedTuple):
         recipe = Recipe(structure.rule, member.layout, grad_dtype, structure.treatment)
         measured = structure.checks or structure.treatment.clips
         key = BucketKey(recipe, member.param.device, route, structure.backend, measured)
-        return cls(member, job_for(member.param, tensors), order, key)
+        return cls(member, region.job(tensors), order, key)
 
 
-def _check_gradient(member: Member, grad: Tensor) -> None:
-    param = member.param
+def check_gradient(member: Member, grad: Tensor) -> None:
+    param = member.local
     reason = why_unreadable(grad._values() if grad.is_sparse else grad)
     if grad.shape != param.shape:
         reason = f"has shape {tuple(grad.shape)}"
@@ -78,6 +97,8 @@ def _check_gradient(member: Member, grad: Tensor) -> None:
         reason = f"has dtype {grad.dtype}, but the parameter has {param.dtype}"
     elif grad.is_sparse and grad.sparse_dim() == 0:
         reason = "is a sparse tensor with no sparse dimension"
+    elif grad.is_sparse and member.sharding is not None:
+        reason = "is sparse, which a DTensor's cannot be"
     if reason:
         raise ValueError(f"the gradient of {member.name} {reason}")
 

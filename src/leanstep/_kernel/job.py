@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from leanstep._formats.layout import as_rows
 from leanstep._vocabulary import BLOCK, Buffer
 
 
@@ -37,6 +38,19 @@ class Job:
         if self.row_ids is not None or self.index_pitch != self.row_length:
             return self
         return Job(self.tensors, 1, self.elements, self.elements, self.first_index)
+
+
+class Region(NamedTuple):
+    """The elements of a parameter that some tensors cover: all of them, unless it is sharded."""
+
+    shape: tuple[int, ...]
+    first_index: int = 0
+    index_pitch: int | None = None
+    """The row length of the whole parameter, if that is longer than the region's."""
+
+    def job(self, tensors: Mapping[str, Tensor]) -> Job:
+        rows, row_length = as_rows(self.shape)
+        return Job(tensors, rows, row_length, self.index_pitch or row_length, self.first_index)
 
 
 class Piece(NamedTuple):

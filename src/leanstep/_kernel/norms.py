@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from leanstep._distributed.peers import Peers
 from leanstep._kernel.member import Member, Structure
 from leanstep._kernel.passes import RANGE_SHIFT
 from leanstep._kernel.site import upload
@@ -33,8 +34,9 @@ class NormFinder:
         structures: Sequence[Structure],
         scope: str,
         device: torch.device,
+        peers: Peers,
     ) -> None:
-        self._scope = scope
+        self._scope, self._peers = scope, peers
         groups = [member.group for member in members]
         self._groups = upload(groups, torch.int64, device)
         self._sizes = upload([groups.count(g) for g in range(len(structures))], torch.int64, device)
@@ -52,14 +54,20 @@ class NormFinder:
         """`squares` has an entry for each member, in the order of their groups."""
         # Unlike index_add, this adds in a fixed order on every device.
         by_group = torch.segment_reduce(squares, "sum", lengths=self._sizes, unsafe=True, initial=0)
-        everything, counted = _norm(torch.stack([by_group.sum(0), by_group[self._counted].sum(0)]))
+        if self._scope == "group":
+            by_group = self._peers.add_up_groups(by_group)
+        everything, counted = by_group[:, 0, 2].sum(), by_group[self._counted].sum(0)
+        if self._scope != "group" and self._peers.group is not None:
+            both = self._peers.add_up(torch.stack([everything.expand_as(counted), counted]))
+            everything, counted = both[0, 0, 0], both[1]
+        counted = _norm(counted)
         if self._scope == "global":
             clipping = counted[1].expand(len(squares))
         elif self._scope == "group":
             clipping = _norm(by_group[:, 1])[self._groups]
         else:
             clipping = _norm(squares[:, 1])
-        return Norms(everything[0].isfinite(), counted[0], clipping)
+        return Norms(everything.isfinite(), counted[0], clipping)
 
 
 def _norm(squares: Tensor) -> Tensor:

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import Feed, control_device
+from leanstep._distributed.peers import Peers
+from leanstep._distributed.seams import Portion, Seams
+from leanstep._distributed.sums import ShardSums
 from leanstep._formats.weights import WEIGHT
 from leanstep._kernel.bucket import Bucket, BucketKey, Work
 from leanstep._kernel.member import Hyperparameters, Member, Structure
@@ -39,7 +42,11 @@ class Verdict(NamedTuple):
 
 
 class Plan:
-    """Steps `members`, which have the gradients `grads` and whose state fits their layouts."""
+    """Steps `members`, which have the gradients `grads` and whose state fits their layouts.
+
+    Gradients are plain tensors: for a DTensor, the local part. Building a plan and feeding it take
+    no collective, so each rank does that whenever it needs to.
+    """
 
     def __init__(
         self,
@@ -49,9 +56,17 @@ class Plan:
         structures: Sequence[Structure],
         hyperparameter_names: Sequence[str],
         clip_scope: str,
+        peers: Peers,
     ) -> None:
-        self._params = [member.param for member in members]
-        works = [Work.of(m, state[m.param], grad) for m, grad in zip(members, grads, strict=True)]
+        self._weights = [member.local for member in members]
+        self._seams = Seams(members, grads) if any(m.has_seams for m in members) else None
+        portions = [Portion(number, None) for number in range(len(members))]
+        if self._seams is not None:
+            portions, grads = self._seams.portions, self._seams.feed(grads) or ()
+        works = [
+            Work.of(members[number], state[members[number].param], grad, part)
+            for (number, part, _), grad in zip(portions, grads, strict=True)
+        ]
         _refuse_shared_memory(works)
 
         alike: dict[BucketKey, list[int]] = defaultdict(list)
@@ -68,20 +83,40 @@ class Plan:
 
         self.device = next(iter(by_device), torch.device("cpu"))
         """Where decisions about the whole step are taken."""
-        self._places = {b: upload(n, torch.int64, self.device) for b, n in self._numbers.items()}
+        self._places, self._summed_at = {}, {}
+        for bucket, numbers in self._numbers.items():
+            own = [portions[number] for number in numbers]
+            # What another rank counts is added to a spare row.
+            places = [
+                [p.number for p in own],
+                [p.number if p.counts else len(members) for p in own],
+            ]
+            self._places[bucket], self._summed_at[bucket] = upload(places, torch.int64, self.device)
+        self._shard_sums = None
+        if any(member.sharding for member in members):
+            self._shard_sums = ShardSums([member.sharding for member in members], self.device)
+            peers.refuse_overlap(self._shard_sums.ranks)
         self._checks = any(structure.checks for structure in structures)
         measures = self._checks or any(structure.treatment.clips for structure in structures)
-        self._norms = NormFinder(members, structures, clip_scope, self.device) if measures else None
+        self._norms = None
+        if measures:
+            self._norms = NormFinder(members, structures, clip_scope, self.device, peers)
 
         written_state = [state[m.param][key] for m in members for key in m.layout.slots]
-        self._written = [*self._params, *written_state]
-        self._weight_watch = WeightWatch(self._params)
-        self._state_watch = StateWatch(state, self._params, written_state)
+        params = [member.param for member in members]
+        shards = [member.local for member in members if member.sharding]
+        self._written = [*params, *shards, *written_state]
+        self._weight_watch = WeightWatch(self._weights)
+        self._state_watch = StateWatch(state, params, written_state)
 
     def feed(self, grads: Sequence[Tensor], state: Mapping[Tensor, Any]) -> Feeds | None:
         """Take a step's gradients, changing nothing. None means that the plan is out of date."""
-        if not (self._weight_watch.matches(self._params) and self._state_watch.matches(state)):
+        if not (self._weight_watch.matches(self._weights) and self._state_watch.matches(state)):
             return None
+        if self._seams is not None:
+            if (portions := self._seams.feed(grads)) is None:
+                return None
+            grads = portions
         feeds = {}
         for bucket, numbers in self._numbers.items():
             feed = bucket.feed(list(map(grads.__getitem__, numbers)))
@@ -91,6 +126,10 @@ class Plan:
         return feeds
 
     def run(self, feeds: Feeds, groups: Sequence[Hyperparameters], scaling: Scaling) -> Verdict:
+        # First, while the checks have these objects in the cache and the kernel has not evicted them.
+        torch.autograd.graph.increment_version(self._written)
+        if self._seams is not None:
+            self._seams.exchange()
         for site in self._sites:
             site.begin(groups)
         self._put(UNSCALE, scaling.unscale)
@@ -105,7 +144,8 @@ class Plan:
             for bucket in site.buckets:
                 site.run(bucket, bucket.passes.update, feeds[bucket])
             site.count_step(skip)
-        torch.autograd.graph.increment_version(self._written)
+        if self._seams is not None:
+            self._seams.write_back()
         return Verdict(skip) if norms is None else Verdict(skip, norms.reported, norms.clipping)
 
     def _put(self, name: str, value: Tensor | None) -> None:
@@ -116,15 +156,14 @@ class Plan:
     def _measure_gradients(self, feeds: Feeds) -> Norms | None:
         if self._norms is None:
             return None
-        shape = (len(self._params), *SQUARES_SHAPE)
-        squares = torch.zeros(shape, dtype=torch.float64, device=self.device)
+        squares = {}
         measured = [(s, bucket) for s in self._sites for bucket in s.buckets if bucket.key.measured]
         for site, bucket in measured:
             sums = site.run(bucket, bucket.passes.statistics, feeds[bucket])
             assert sums is not None
             clamps = bucket.key.recipe.treatment.clamps
-            squares[self._places[bucket]] = self._norms.squares(sums, clamps)
-        norms = self._norms.find(squares)
+            squares[bucket] = self._norms.squares(sums, clamps)
+        norms = self._norms.find(self._over_whole_tensors(squares, SQUARES_SHAPE))
         for site, bucket in measured:
             if bucket.key.recipe.treatment.clips:
                 site.put_for(bucket, GRAD_NORM, norms.clipping[self._places[bucket]])
@@ -132,13 +171,28 @@ class Plan:
 
     def _take_totals(self, feeds: Feeds) -> None:
         """Run the passes that give rules their whole-tensor sums."""
+        totals, sites = {}, {}
         for site in self._sites:
             for bucket in site.buckets:
                 if bucket.passes.totals is not None:
                     sums = site.run(bucket, bucket.passes.totals, feeds[bucket])
                     assert sums is not None
-                    for name, total in zip(bucket.passes.total_names, sums.T, strict=True):
-                        site.put_for(bucket, name, total)
+                    totals[bucket], sites[bucket] = sums, site
+        if totals and self._shard_sums is not None:
+            (count,) = {len(bucket.passes.total_names) for bucket in totals}
+            whole = self._over_whole_tensors(totals, (count,))
+            totals = {bucket: whole[self._places[bucket]] for bucket in totals}
+        for bucket, sums in totals.items():
+            for name, total in zip(bucket.passes.total_names, sums.T, strict=True):
+                sites[bucket].put_for(bucket, name, total)
+
+    def _over_whole_tensors(self, sums: dict[Bucket, Tensor], shape: tuple[int, ...]) -> Tensor:
+        """The buckets' sums as an entry of `shape` for each member, over all its shards."""
+        table = torch.zeros(len(self._weights) + 1, *shape, dtype=torch.float64, device=self.device)
+        for bucket, own in sums.items():
+            # A member has two terms at most, its inside and one seam, so their order cannot matter.
+            table.index_add_(0, self._summed_at[bucket], own.to(self.device).expand(-1, *shape))
+        return table[:-1] if self._shard_sums is None else self._shard_sums.complete(table[:-1])
 
 
 def _refuse_shared_memory(works: Sequence[Work]) -> None:

@@ -59,9 +59,14 @@ class Site:
             self.put(ROUNDING_ID, upload(ids, torch.float64, device))
 
         # Each parameter's count becomes a view of one vector, which a single operation advances.
-        self._steps = torch.stack([entry[STEP] for entry in entries])
-        for entry, count in zip(entries, self._steps, strict=True):
+        distinct = {id(entry): entry for entry in entries}
+        self._steps = torch.stack([entry[STEP] for entry in distinct.values()])
+        for entry, count in zip(distinct.values(), self._steps, strict=True):
             entry[STEP] = count
+        self._step_places: Tensor | None = None
+        if len(distinct) < len(entries):  # a parameter with seams has several columns
+            places = {key: place for place, key in enumerate(distinct)}
+            self._step_places = upload([places[id(e)] for e in entries], torch.int64, device)
 
     def put(self, name: str, value: Tensor) -> None:
         """Set a scalar for all parameters, or for each, if any program reads it."""
@@ -81,7 +86,8 @@ class Site:
             stale = True
         if stale:
             self._hyperparameter_rows.copy_(self._by_group.index_select(0, self._groups).T)
-        self.put(STEPS_TAKEN, self._steps)
+        places = self._step_places
+        self.put(STEPS_TAKEN, self._steps if places is None else self._steps[places])
 
     def run(self, bucket: Bucket, program: Program, feed: Feed) -> Tensor | None:
         scalars = self._columns[bucket].index_select(0, self._program_rows[program])

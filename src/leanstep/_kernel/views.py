@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.table import has_memory
-from leanstep._formats.layout import as_rows
-from leanstep._kernel.job import Job
+from leanstep._kernel.job import Job, Region
 
 Order = tuple[int, ...] | None
 """A permutation of dimensions, or None for the tensor's own."""
@@ -37,8 +36,7 @@ def memory_order(tensor: Tensor) -> Order:
 
 
 def job_for(param: Tensor, tensors: Mapping[str, Tensor]) -> Job:
-    rows, row_length = as_rows(real_shape(param))
-    return Job(tensors, rows, row_length, row_length)
+    return Region(real_shape(param)).job(tensors)
 
 
 def why_unreadable(tensor: Tensor) -> str | None:

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from leanstep._backends.base import control_device
-from leanstep._checkpoint import loading
+from leanstep._checkpoint import loading, naming, resharding
 from leanstep._checkpoint.exporting import exported_group, exported_state
+from leanstep._distributed.peers import Peers, called_for_checkpoint
+from leanstep._distributed.sharding import is_dtensor
 from leanstep._kernel.member import Hyperparameters, Member
 from leanstep._kernel.plan import Scaling, Verdict
 from leanstep._kernel.views import real_view, why_unreadable
@@ -50,8 +52,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, own: Group, options: Mapping[str, Any]) -> None:
         defaults = {**own, **shared.DEFAULTS}
-        shared.refuse_unknown_keywords(type(self).__name__, options, defaults)
+        owner = type(self).__name__
+        shared.refuse_unknown_keywords(owner, options, [*defaults, shared.PROCESS_GROUP])
         defaults |= options
+        self._peers = Peers.of(owner, defaults.pop(shared.PROCESS_GROUP, None))
         shared.scheduled(defaults["lr"], "lr", "learning rate")
         self.defaults = defaults
         self._reset_runtime()
@@ -65,7 +69,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _reset_runtime(self) -> None:
         """Make all that is derived from the groups and the state, and so is never saved."""
-        self._reader = SettingsReader(self._read_rule, list(self.defaults))
+        self._reader = SettingsReader(self._read_rule, list(self.defaults), self._peers)
         self._stepper = Stepper()
         self._guard = Guard()
         self._verdict = Verdict()
@@ -73,10 +77,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._guard.synchronize(self.param_groups)
-        return super().__getstate__()
+        return super().__getstate__() | ({"_peers": self._peers} if self._peers.exist else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self.__dict__.setdefault("_peers", Peers())
         self._reset_runtime()
         for member in self._settings().members():
             apply_accum_dtype(member)
@@ -154,7 +159,7 @@ class Optimizer(torch.optim.Optimizer):
             params = [param for group in groups for param in group["params"]]
             is_first = not self.state
             plan, feeds = self._stepper.prepare(params, settings.members, settings, self.state)
-            if is_first and _only_initializes(settings, params):
+            if _only_initializes(settings, params, is_first):
                 return
             self._verdict = plan.run(feeds, settings.numbers, self._scaling(plan.device))
             if self._verdict.skipped is not None:
@@ -182,8 +187,9 @@ class Optimizer(torch.optim.Optimizer):
             if param.requires_grad or param.grad is not None
         )
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def scale(self, loss: Tensor) -> Tensor:
-        """`loss` times the loss scale, to call ``backward()`` on; without a scale, `loss` itself."""
+        """`loss` times the loss scale, to call ``backward()`` on; with no scale, `loss` itself."""
         scale = self._guard.scale(self.param_groups, control_device(loss.device))
         if scale is None:
             return loss
@@ -227,21 +233,50 @@ class Optimizer(torch.optim.Optimizer):
         member = next((m for m in settings.members() if m.param is param), None)
         if member is None:
             raise ValueError("master_weight() was given a tensor that is not in this optimizer")
-        if reason := why_unreadable(real_view(param)):
+        if reason := why_unreadable(real_view(member.local)):
             raise ValueError(f"{member.name} {reason}")
         with outside_autograd():
             return convert.master_weight(member, self.state.get(param, {}))
 
     def state_dict(self) -> dict[str, Any]:
-        """The exact state, as plain tensors and numbers. As in torch, the tensors are not copies."""
-        self._conformed_members()
+        """The exact state, as plain tensors and numbers. As in torch, the tensors are not copies.
+
+        The state of a DTensor comes as DTensors, and every rank of its mesh must make the call.
+        """
+        members = self._conformed_members()
         self._guard.synchronize(self.param_groups)
-        state_dict = super().state_dict()
-        state_dict["state"] = {
-            key: dict(entry) if isinstance(entry, dict) else entry
-            for key, entry in state_dict["state"].items()
-        }
-        return state_dict
+        seed = shared.kernel_seed(self.param_groups[0]["seed"])
+
+        def as_saved(_: object, live: dict[str, Any]) -> dict[str, Any]:
+            state = live["state"].copy()
+            with outside_autograd():
+                for member in members:
+                    if member.number in state:
+                        entry = state[member.number]
+                        state[member.number] = resharding.saved_entry(member, entry, seed)
+            groups = list(map(loading.saved_group, live["param_groups"]))
+            return {"state": state, "param_groups": groups}
+
+        # First in line, so that the user's hooks see what is saved.
+        with self.register_state_dict_post_hook(as_saved, prepend=True):
+            return super().state_dict()
+
+    def sharded_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """The exact state by the model's names, for ``torch.distributed.checkpoint``.
+
+        Nothing is gathered. Every rank must make the call.
+        """
+        self._peers.mirror(self.param_groups, to_wrapper=False)
+        members = self._settings().members()
+        names = naming.parameter_names(model, members)
+        common = (loading.VERSION_KEY, *shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS)
+        return naming.by_name(self.state_dict(), members, names, common)
+
+    def load_sharded_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any]) -> None:
+        """Load what `sharded_state_dict` gave, as `load_state_dict` does but matching by name."""
+        members = self._settings().members()
+        names = naming.parameter_names(model, members)
+        self.load_state_dict(naming.by_group(state_dict, members, names, self.param_groups))
 
     def export_state_dict(self) -> dict[str, Any]:
         """A decoded copy of the state, which the matching ``torch.optim`` class loads."""
@@ -288,20 +323,27 @@ class Optimizer(torch.optim.Optimizer):
             for member, entry in zip(members, entries, strict=True):
                 old_state.pop(member.param, None)
                 if any(value is not None for value in entry.values()):
-                    state[member.param] = convert.conformed(member, entry, seed, share=False)
+                    state[member.param] = resharding.loaded_entry(member, entry, seed)
                 apply_accum_dtype(member)
         state.update(copy.deepcopy(loading.unowned_entries(state_dict)))
         for group, merged in zip(self.param_groups, groups, strict=True):
             group.update(merged)
         self._guard.adopt(self.param_groups)
+        self._peers.mirror(self.param_groups, to_wrapper=True)
 
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
 
-def _only_initializes(settings: Settings, params: list[Tensor]) -> bool:
+def _only_initializes(settings: Settings, params: list[Tensor], is_first: bool) -> bool:
     """torch's distributed checkpoints make state appear by a step at lr 0 on zero gradients."""
     if any(isinstance(g["lr"], Tensor) or g["lr"] != 0 for g in settings.numbers):
+        return False
+    if settings.peers.exist or any(map(is_dtensor, params)):
+        # One rank's zeros say nothing of the others', and they cannot be asked: a rank that
+        # already has state is not called at all.
+        return called_for_checkpoint()
+    if not is_first:
         return False
     grads = [param.grad for param in params if param.grad is not None]
     return not any(grad.is_sparse or real_view(grad).any() for grad in grads)

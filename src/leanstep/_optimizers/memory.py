@@ -108,7 +108,7 @@ def _measure(member: Member, entry: Mapping[str, Any]) -> TensorMemory:
         name=member.label or str(member.number),
         group=member.group,
         shape=tuple(member.param.shape),
-        elements=real_view(member.param).numel(),
+        elements=real_view(member.local).numel(),
         moments=tuple(codec.name for _, codec in layout.moments.codecs),
         master_bits=layout.weight.bits,
         by_kind=by_kind,

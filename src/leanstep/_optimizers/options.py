@@ -6,7 +6,7 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from leanstep._kernel.member import Hyperparameters, Structure
 from leanstep._kernel.norms import CLIP_SCOPES
 from leanstep._kernel.passes import Treatment
 from leanstep._rules.base import Rule
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 Group: TypeAlias = dict[str, Any]
 Betas: TypeAlias = tuple[float, float] | tuple[Tensor, Tensor]
@@ -42,6 +45,8 @@ class Options(TypedDict, total=False):
         accum_dtype: The dtype in which gradients accumulate.
         seed: The seed of stochastic rounding.
         backend: Which kernels run the step.
+        process_group: Ranks whose optimizers hold the model's other parameters, as under ZeRO or in
+            a pipeline. Norms and skips then cover all of them. DDP and DTensors need none.
         foreach: Accepted for torch's sake: every step is multi-tensor.
         fused: Accepted for torch's sake: every step is fused.
         capturable: Accepted for torch's sake: every step can be captured.
@@ -60,6 +65,7 @@ class Options(TypedDict, total=False):
     accum_dtype: torch.dtype | None
     seed: int
     backend: Literal["auto", "cpu", "triton", "torch"]
+    process_group: ProcessGroup | None
     foreach: bool | None
     fused: bool | None
     capturable: bool
@@ -85,6 +91,9 @@ DEFAULTS: Options = {
     "differentiable": False,
 }
 
+PROCESS_GROUP = "process_group"
+"""The one option that is not kept in the groups, since it cannot be saved."""
+
 WHOLE_OPTIMIZER = ("clip_scope", "loss_scale", "skip_nonfinite", "seed", "backend")
 """Every group carries these, so that they are saved, and all must agree."""
 
@@ -104,6 +113,8 @@ def refuse_unknown_keywords(owner: str, given: Collection[str], known: Collectio
 
 def refuse_stray_keys(owner: str, group: Mapping[str, Any], known: Collection[str]) -> None:
     """Groups may carry a scheduler's or user's own keys, but not what was meant as an option."""
+    if PROCESS_GROUP in group:
+        raise ValueError(f"{PROCESS_GROUP} is a keyword of {owner}, and no option of a group")
     for name in group:
         if name not in known and isinstance(name, str):
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.85)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from leanstep._distributed.peers import Peers
 from leanstep._kernel.member import Hyperparameters, Member, Structure
 from leanstep._optimizers.options import WHOLE_OPTIMIZER, Group, read_shared, scheduled
 from leanstep._rules.base import Rule
@@ -24,6 +25,7 @@ class Settings:
     groups: Sequence[Group]
     structures: list[Structure]
     numbers: list[Hyperparameters]
+    peers: Peers = field(default_factory=Peers)
 
     def members(self, first_group: int = 0) -> list[Member]:
         members: list[Member] = []
@@ -41,23 +43,28 @@ class Settings:
 class SettingsReader:
     """Checks a group again only when one of its options has changed."""
 
-    def __init__(self, read_rule: ReadRule, option_names: Sequence[str]) -> None:
-        self._read_rule = read_rule
+    def __init__(
+        self, read_rule: ReadRule, option_names: Sequence[str], peers: Peers | None = None
+    ) -> None:
+        self._read_rule, self._peers = read_rule, peers or Peers()
         self._names = [name for name in option_names if name != "lr"]
         self._seen: dict[int, tuple[list[Any], Structure, Hyperparameters]] = {}
 
     def read(self, groups: Sequence[Group], *, has_scaler: bool = False) -> Settings:
         any_clips = any(group["max_grad_norm"] is not None for group in groups)
-        settings = Settings(groups, [], [])
+        settings = Settings(groups, [], [], self._peers)
         for index, group in enumerate(groups):
             _check_agreement(group, groups[0])
             context = [any_clips, has_scaler, len(group["params"])]
             fingerprint = context + [_frozen(group[name]) for name in self._names]
             if index not in self._seen or self._seen[index][0] != fingerprint:
                 rule, own = self._read_rule(group)
+                self._peers.refuse_ratios_by_position(group["lr_ratio"])
                 structure, shared = read_shared(
                     group, rule, any_clips=any_clips, has_scaler=has_scaler
                 )
+                if structure.checks or (any_clips and group["clip_scope"] != "tensor"):
+                    self._peers.require()
                 self._seen[index] = fingerprint, structure, own | shared
             _, structure, numbers = self._seen[index]
             lr = scheduled(group["lr"], "lr", "learning rate", _SCHEDULER_ROUNDING)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, MutableMapping, Sequence
 from itertools import compress
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from leanstep._backends import select_backend
+from leanstep._distributed.gradients import LocalGradients
+from leanstep._distributed.sharding import is_dtensor
+from leanstep._formats.layout import scale_key
 from leanstep._kernel.member import Member, real_dtype
 from leanstep._kernel.plan import Feeds, Plan
 from leanstep._kernel.views import why_unwritable
@@ -26,6 +29,7 @@ _GRAD = attrgetter("grad")
 class Stepper:
     def __init__(self) -> None:
         self._plan: Plan | None = None
+        self._local: LocalGradients | None = None  # only if there are DTensors
         self._built_for: list[object] = []
         self._params: Sequence[Tensor] = ()  # held, so that no id is used again
 
@@ -49,12 +53,15 @@ class Stepper:
             settings.structures,
             scope,
         ]
+        local = None
         if self._plan is not None and situation == self._built_for:
-            feeds = self._plan.feed(grads, state)
+            if self._local is not None and self._local.is_current:
+                local = self._local.read(grads)
+            feeds = None if self._local and not local else self._plan.feed(local or grads, state)
             if feeds is not None:
                 return self._plan, feeds
 
-        self._plan = None  # frees replaced tensors before new ones are made
+        self._plan = self._local = None  # frees replaced tensors before new ones are made
         everyone = members()
         stepping = list(compress(everyone, present))
         refuse_duplicates(everyone)
@@ -62,9 +69,15 @@ class Stepper:
         before = set(state)
         try:
             conform_state(everyone, settings, state)
-            grads = [_GRAD(member.param) for member in stepping]  # accum_dtype may have cast them
+            cast = [_GRAD(member.param) for member in stepping]  # by accum_dtype
+            if any(member.sharding for member in stepping):
+                self._local = LocalGradients(stepping)
+                # Reading may take a collective, and other ranks may have kept their plans.
+                grads = local if local and all(map(is_, cast, grads)) else self._local.read(cast)
+            else:
+                grads = cast
             names = list(settings.numbers[0])
-            plan = Plan(stepping, grads, state, settings.structures, names, scope)
+            plan = Plan(stepping, grads, state, settings.structures, names, scope, settings.peers)
             feeds = plan.feed(grads, state)
         except Exception:
             for param in state.keys() - before:
@@ -84,7 +97,7 @@ def refuse_duplicates(members: Sequence[Member]) -> None:
 
 def _check_weights(members: Sequence[Member]) -> None:
     for member in members:
-        if reason := why_unwritable(member.param):
+        if reason := why_unwritable(member.local):
             raise ValueError(f"{member.name} {reason}")
         select_backend(member.structure.backend, member.param.device)
 
@@ -99,10 +112,31 @@ def conform_state(members: Sequence[Member], settings: Settings, state: AllState
     for member in members:
         param = member.param
         if param.requires_grad or param.grad is not None or state.get(param):
-            entry = conformed(member, _unless_meta(member, state.get(param, {})), seed, share=True)
+            old = _unless_meta(member, state.get(param, {}))
+            if member.sharding is not None and old:
+                _check_sharded_state(member, old)
+            entry = conformed(member, old, seed, share=True)
             state[param].clear()
             state[param].update(entry)
         apply_accum_dtype(member)
+
+
+def _check_sharded_state(member: Member, entry: dict[str, Any]) -> None:
+    """Refuse what only loading can convert: that takes collectives, and a rank may be alone."""
+    assert member.sharding is not None
+    if any(map(is_dtensor, entry.values())):
+        raise ValueError(
+            f"the state of {member.name} holds DTensors, but must hold local tensors; put saved "
+            "state back with load_state_dict()"
+        )
+    held = [moment.key for moment in member.structure.rule.moments if moment.key in entry]
+    was_blocked = any(scale_key(key) in entry for key in held)
+    is_split_vector = len(member.sharding.shape) == 1 and member.sharding.splits_blocks
+    if held and is_split_vector and was_blocked != member.layout.blocked:
+        raise ValueError(
+            f"sharded {member.name} cannot change between scaled and unscaled moments in place; "
+            "load the state dict into an optimizer with the new format"
+        )
 
 
 def _unless_meta(member: Member, entry: dict[str, Any]) -> dict[str, Any]:

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from leanstep._formats.layout import Slot
+from leanstep._kernel.job import Region
 from leanstep._kernel.member import Member
-from leanstep._kernel.views import Order, real_shape, real_view, why_unwritable
+from leanstep._kernel.views import Order, real_view, why_unwritable
 
 _HUGE_PAGE = 2 << 20
 
 
-def zeros(member: Member, slot: Slot, order: Order) -> Tensor:
+def zeros(member: Member, slot: Slot, order: Order, region: Region | None = None) -> Tensor:
     param = member.param
-    shape = slot.shape(real_shape(param))
+    shape = slot.shape((region or member.region).shape)
     order = order or tuple(range(len(shape)))
     tensor = torch.empty_permuted(shape, order, dtype=slot.dtype, device=param.device)
     _ask_for_huge_pages(tensor)

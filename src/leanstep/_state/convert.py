@@ -18,11 +18,12 @@ from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.layout import MomentLayout, Slot, scale_key
 from leanstep._formats.noise import ROUNDING_ID, SEED, NoiseSource
 from leanstep._formats.weights import RESIDUAL_DTYPES, WEIGHT, WeightFormat
+from leanstep._kernel.job import Region
 from leanstep._kernel.member import STEP, Member
 from leanstep._kernel.program import Program
 from leanstep._kernel.site import upload
 from leanstep._kernel.staging import StagedLaunch
-from leanstep._kernel.views import job_for, real_view
+from leanstep._kernel.views import real_view
 from leanstep._state.allocate import is_usable, zeros
 from leanstep._state.recognize import recognize
 from leanstep._vocabulary import Buffer, Type, constant, scalar
@@ -75,7 +76,7 @@ def conformed(member: Member, state: Mapping[str, Any], seed: int, *, share: boo
             STEP: int(result[STEP]),
             ROUNDING_ID: int(result.get(ROUNDING_ID, 0)),
         }
-        _recode(member, state, stored, result, layout.moments, scalars)
+        recode(member, member.region, state, stored, result, layout.moments, scalars)
 
     for key in [key for key in state if key not in managed_keys(member)]:
         result[key] = state[key] if share else copy.deepcopy(state[key])
@@ -86,8 +87,14 @@ def decoded_moments(member: Member, state: Mapping[str, Any], dtype: torch.dtype
     """The moments as new tensors of float32 or float64, complex if the parameter is."""
     plain = member.layout.moments.as_plain(dtype)
     result = {key: zeros(member, slot, None) for key, slot in plain.slots.items()}
-    _recode(member, state, member.layout.moments, result, plain, {})
-    return result
+    recode(member, member.region, state, member.layout.moments, result, plain, {})
+    return {key: member.like_weight(member.own_elements(tensor)) for key, tensor in result.items()}
+
+
+def plain_moments(member: Member) -> MomentLayout:
+    """A layout that holds the member's moments without loss."""
+    layout = member.layout
+    return layout.moments.as_plain(torch.promote_types(layout.weight.dtype, torch.float32))
 
 
 def master_weight(member: Member, state: Mapping[str, Any]) -> Tensor:
@@ -98,22 +105,26 @@ def master_weight(member: Member, state: Mapping[str, Any]) -> Tensor:
         weight, residuals=tuple(takewhile(lambda b: b.name in state, weight.residuals))
     )
     dtype = torch.promote_types(weight.dtype, torch.float32)
-    master = zeros(member, Slot(Buffer(_MASTER, FLOAT_STORAGE[dtype]), dtype), None)
-    tensors = {b.name: state[b.name].to(member.param.device) for b in weight.residuals}
-    _run(member, _decoding(weight), {WEIGHT: member.param, _MASTER: master, **tensors}, {})
-    return master
+    master = zeros(member, Slot(Buffer(_MASTER, FLOAT_STORAGE[dtype]), dtype), None, member.shard)
+    tensors = {WEIGHT: member.local, _MASTER: master}
+    for buffer in weight.residuals:
+        tensors[buffer.name] = member.own_elements(state[buffer.name]).to(member.param.device)
+    _run(member, member.shard, _decoding(weight), tensors, {})
+    return member.like_weight(master)
 
 
 def split_master(member: Member, master: Tensor, seed: int) -> tuple[Tensor, State]:
     """The inverse of `master_weight`: a value to copy into the parameter, and its residuals."""
-    weight = member.layout.weight
+    weight, slots, shard = member.layout.weight, member.layout.slots, member.shard
+    if member.sharding is not None:
+        master = member.sharding.box.of(master)
     if not weight.residuals:
-        return master, {}
-    residuals = {b.name: zeros(member, member.layout.slots[b.name], None) for b in weight.residuals}
-    visible = torch.empty_like(member.param)
+        return member.like_weight(master), {}
+    residuals = {b.name: zeros(member, slots[b.name], None, shard) for b in weight.residuals}
+    visible = torch.empty_like(member.local)
     tensors = {_MASTER: master.to(visible.device, torch.float32), WEIGHT: visible, **residuals}
-    _run(member, _encoding(weight), tensors, {SEED: seed, ROUNDING_ID: member.number})
-    return visible, residuals
+    _run(member, shard, _encoding(weight), tensors, {SEED: seed, ROUNDING_ID: member.number})
+    return member.like_weight(visible), {k: member.like_weight(r) for k, r in residuals.items()}
 
 
 def _counter(value: Any, device: torch.device, share: bool) -> Tensor:
@@ -124,20 +135,22 @@ def _counter(value: Any, device: torch.device, share: bool) -> Tensor:
     return value.detach().reshape(()).to(device, torch.int64, copy=True)
 
 
-def _recode(
+def recode(
     member: Member,
+    region: Region,
     source: Mapping[str, Any],
     source_layout: MomentLayout,
     target: Mapping[str, Any],
     target_layout: MomentLayout,
     scalars: Mapping[str, int],
 ) -> None:
+    """Write the moments of `source` into the tensors of `target`. Both cover `region`."""
     if target_layout.codecs:
         tensors = {
             _SOURCE + key: source[key].to(member.param.device) for key in source_layout.slots
         }
         tensors |= {key: target[key] for key in target_layout.slots}
-        _run(member, _recoding(source_layout, target_layout), tensors, scalars)
+        _run(member, region, _recoding(source_layout, target_layout), tensors, scalars)
 
 
 @cache
@@ -162,10 +175,14 @@ def _encoding(weight: WeightFormat) -> Program:
 
 
 def _run(
-    member: Member, program: Program, tensors: Mapping[str, Tensor], scalars: Mapping[str, int]
+    member: Member,
+    region: Region,
+    program: Program,
+    tensors: Mapping[str, Tensor],
+    scalars: Mapping[str, int],
 ) -> None:
     device = member.param.device
-    job = job_for(member.param, {name: real_view(tensor) for name, tensor in tensors.items()})
+    job = region.job({name: real_view(tensor) for name, tensor in tensors.items()})
     backend = select_backend(member.structure.backend, device)
     column = upload(
         [scalars[name] for name in program.scalars], torch.float64, control_device(device)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep._distributed.sharding import is_dtensor, local_part, why_unusable
 from leanstep._formats.layout import MomentLayout, Slot, scale_key
 from leanstep._formats.moments import FP64, MOMENT_FORMATS, TORCH_FP16, Codec
 from leanstep._formats.noise import ROUNDING_ID
@@ -27,21 +28,35 @@ class StateError(ValueError):
 
 def recognize(member: Member, state: Mapping[str, Any]) -> MomentLayout:
     """The layout of those of the rule's moments that `state` holds. Checks all the rest too."""
+    return _recognize(member, state, member.region.shape)
+
+
+def recognize_saved(member: Member, state: Mapping[str, Any]) -> MomentLayout:
+    """The same for saved state, whose tensors have the shapes of the whole parameter's."""
+    return _recognize(member, state, real_shape(member.param))
+
+
+def residual_slots(state: Mapping[str, Any]) -> dict[str, Slot]:
+    return {b.name: Slot(b, dtype) for b, dtype in RESIDUAL_DTYPES.items() if b.name in state}
+
+
+def _recognize(member: Member, state: Mapping[str, Any], shape: tuple[int, ...]) -> MomentLayout:
     held = [m for m in member.structure.rule.moments if state.get(m.key) is not None]
     for moment in held:
         if moment.scaled_by is not None and moment.scaled_by not in held:
             raise StateError(member, moment.scaled_by.key, "is missing")
-    layout = MomentLayout.of({moment: _codec(member, moment, state) for moment in held})
-    residuals = {b.name: Slot(b, dtype) for b, dtype in RESIDUAL_DTYPES.items() if b.name in state}
-    for key, slot in {**layout.slots, **residuals}.items():
-        _check_slot(member, key, slot, state.get(key))
+    layout = MomentLayout.of({moment: _codec(member, moment, state, shape) for moment in held})
+    for key, slot in (layout.slots | residual_slots(state)).items():
+        _check_slot(member, key, slot, state.get(key), slot.shape(shape))
     for key in _COUNTER_LIMITS:
         if key in state:
             _check_counter(member, key, state[key])
     return layout
 
 
-def _codec(member: Member, moment: Moment, state: Mapping[str, Any]) -> Codec:
+def _codec(
+    member: Member, moment: Moment, state: Mapping[str, Any], shape: tuple[int, ...]
+) -> Codec:
     tensor = state[moment.key]
     if not isinstance(tensor, Tensor):
         raise StateError(member, moment.key, f"is a {type(tensor).__name__}, not a tensor")
@@ -54,21 +69,26 @@ def _codec(member: Member, moment: Moment, state: Mapping[str, Any]) -> Codec:
         raise StateError(member, moment.key, f"has a scale, but is stored as {tensor.dtype}")
 
     def fit(codec: Codec) -> tuple[bool, bool]:
-        shape = Slot(Buffer(moment.key, codec.storage), codec.dtype).shape(real_shape(member.param))
-        return codec.scaled == has_scale, shape == real_shape(tensor)
+        slot = Slot(Buffer(moment.key, codec.storage), codec.dtype)
+        return codec.scaled == has_scale, slot.shape(shape) == real_shape(tensor)
 
     return max(candidates, key=fit)
 
 
-def _check_slot(member: Member, key: str, slot: Slot, tensor: object) -> None:
+def _check_slot(
+    member: Member, key: str, slot: Slot, tensor: object, shape: tuple[int, ...]
+) -> None:
     if not isinstance(tensor, Tensor):
         problem = "is missing" if tensor is None else f"is a {type(tensor).__name__}, not a tensor"
         raise StateError(member, key, problem)
-    shape = slot.shape(real_shape(member.param))
     if real_shape(tensor) != shape:
         raise StateError(member, key, f"has shape {tuple(tensor.shape)}, where {shape} is needed")
     if tensor.dtype.to_real() != slot.dtype:
         raise StateError(member, key, f"has dtype {tensor.dtype}, where {slot.dtype} is needed")
+    if is_dtensor(tensor) and member.sharding is not None:
+        if reason := why_unusable(tensor, shape, real_shape(local_part(tensor))):
+            raise StateError(member, key, reason)
+        tensor = local_part(tensor)
     if not member.param.is_meta and (reason := why_unreadable(tensor)):
         raise StateError(member, key, reason)
 

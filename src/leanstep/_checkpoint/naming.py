@@ -1,0 +1,94 @@
+"""State dicts keyed by the model's names, so that ranks with other parameters can merge theirs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from leanstep._checkpoint.loading import Group
+from leanstep._kernel.member import Member
+
+_WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module")
+_ENTRIES = ("state", "options", "common")
+
+
+def parameter_names(model: nn.Module, members: Sequence[Member]) -> list[str]:
+    """Each member's first name in the model, as if no DDP, compile or checkpoint wrapper were."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    names: dict[int, str] = {}
+
+    def visit(module: nn.Module, prefix: str) -> None:
+        for name, param in module.named_parameters(recurse=False):
+            names.setdefault(id(param), prefix + name)
+        is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel)
+        for name, child in module.named_children():
+            visit(child, prefix if is_wrapper or name in _WRAPPED_MODULES else f"{prefix}{name}.")
+
+    visit(model, "")
+    for member in members:
+        if id(member.param) not in names:
+            raise ValueError(
+                f"{member.name} is not in the model. Build the optimizer after sharding; and since "
+                "FSDP swaps parameters in forward(), call reshard() if no backward() followed"
+            )
+    return [names[id(member.param)] for member in members]
+
+
+def by_name(
+    state_dict: Mapping[str, Any],
+    members: Sequence[Member],
+    names: Sequence[str],
+    common: Collection[str],
+) -> dict[str, Any]:
+    """Options are tuples of pairs. Of a dict, torch restores only keys that it is asked for."""
+    groups, state, options = state_dict["param_groups"], {}, {}
+    for member, name in zip(members, names, strict=True):
+        if member.number in state_dict["state"]:
+            state[name] = state_dict["state"][member.number]
+        group = groups[member.group] | {"lr_ratio": member.lr_ratio}
+        left_out = ("params", "param_names", *common)
+        options[name] = tuple(item for item in group.items() if item[0] not in left_out)
+    shared = tuple((key, groups[0][key]) for key in common)
+    return dict(zip(_ENTRIES, (state, options, shared), strict=True))
+
+
+def by_group(
+    named: Mapping[str, Any],
+    members: Sequence[Member],
+    names: Sequence[str],
+    groups: Sequence[Group],
+) -> dict[str, Any]:
+    """What `by_name` made, as an ordinary state dict for these groups."""
+    if not (isinstance(named, Mapping) and all(key in named for key in _ENTRIES)):
+        raise ValueError(
+            f"a sharded state dict has the entries {_ENTRIES}; for one from state_dict(), use "
+            "load_state_dict()"
+        )
+    common = dict(named["common"])
+    saved: list[Group] = [{"moments": g["moments"], **common, "params": []} for g in groups]
+    ratios: list[list[float]] = [[] for _ in groups]
+    for member, name in zip(members, names, strict=True):
+        if name not in named["options"]:
+            raise ValueError(f"the checkpoint has nothing for parameter {name!r}")
+        options, group = dict(named["options"][name]), saved[member.group]
+        ratios[member.group].append(options.pop("lr_ratio"))
+        for key, value in options.items() if group["params"] else ():
+            if _comparable(value) != _comparable(group.get(key)):
+                raise ValueError(
+                    f"{group['params'][0]!r} and {name!r} are in one group, but were saved with "
+                    f"{key}={group.get(key)!r} and {value!r}"
+                )
+        group.update(options)
+        group["params"].append(name)
+    for group, found in zip(saved, ratios, strict=True):
+        if found:
+            group["lr_ratio"] = found if len(set(found)) > 1 else found[0]
+    state = {name: named["state"][name] for name in names if name in named["state"]}
+    return {"state": state, "param_groups": saved}
+
+
+def _comparable(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor) else value

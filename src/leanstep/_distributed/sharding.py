@@ -1,0 +1,182 @@
+"""Which part of a DTensor this rank holds."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor
+
+from leanstep._formats.layout import Slot, as_rows
+from leanstep._vocabulary import BLOCK
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+
+
+def is_dtensor(value: object) -> TypeGuard[DTensor]:
+    # The module takes a second to import, and until somebody has there can be no DTensor.
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """The plain tensor that this rank holds of any tensor, once it has arrived."""
+    if not is_dtensor(tensor):
+        return tensor
+    local: Any = tensor._local_tensor
+    return local.trigger_wait() if hasattr(local, "trigger_wait") else local  # type: ignore[no-any-return]
+
+
+class Box(NamedTuple):
+    """A rectangular part of a tensor."""
+
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def of(self, whole: Tensor) -> Tensor:
+        """A complex tensor lacks the last dimension, which is never cut."""
+        spans = [slice(offset, offset + size) for offset, size in zip(*self, strict=True)]
+        return whole[tuple(spans[: whole.dim()])]
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How a real tensor of `shape` lies on a mesh, cut as `torch.chunk` cuts."""
+
+    mesh: DeviceMesh
+    placements: tuple[Any, ...]
+    shape: tuple[int, ...]
+
+    @cached_property
+    def cut_dims(self) -> dict[int, int]:
+        """For each mesh dimension that cuts the tensor, the dimension that it cuts."""
+        return {
+            mesh_dim: placement.dim
+            for mesh_dim, placement in enumerate(self.placements)
+            if hasattr(placement, "dim") and self.mesh.size(mesh_dim) > 1
+        }
+
+    @cached_property
+    def _cutting_order(self) -> tuple[list[list[int]], set[int]]:
+        """The mesh dimensions that cut each dimension, coarsest first; and those cut into combs."""
+        orders: list[list[int]] = [[] for _ in self.shape]
+        interleaved = set()
+        for mesh_dim, dim in reversed(self.cut_dims.items()):
+            # FSDP over tensor parallelism cuts second, and says so by the number of earlier parts.
+            order, earlier = orders[dim], getattr(self.placements[mesh_dim], "split_factor", 1)
+            parts = [math.prod(map(self.mesh.size, order[:n])) for n in range(len(order) + 1)]
+            if earlier not in parts:
+                interleaved.add(dim)
+            order.insert(parts.index(earlier) if earlier in parts else 0, mesh_dim)
+        return orders, interleaved
+
+    @property
+    def interleaved(self) -> set[int]:
+        """Dimensions of which a rank holds several runs. `box` then stands for a part as large."""
+        return self._cutting_order[1]
+
+    def runs(self, dim: int) -> list[range]:
+        """The parts that a dimension is cut into, in order."""
+        runs = [range(self.shape[dim])]
+        for count in map(self.mesh.size, self._cutting_order[0][dim]):
+            runs = [_chunk(run, count, index) for run in runs for index in range(count)]
+        return runs
+
+    @cached_property
+    def box(self) -> Box:
+        runs = []
+        for size, order in zip(self.shape, self._cutting_order[0], strict=True):
+            run = range(size)
+            for mesh_dim in order:
+                run = _chunk(run, self.mesh.size(mesh_dim), self.mesh.get_local_rank(mesh_dim))
+            runs.append(run)
+        return Box(tuple(run.start for run in runs), tuple(map(len, runs)))
+
+    @property
+    def first_index(self) -> int:
+        """Where the part begins, counting along rows. Parts of a row get runs that never meet."""
+        offsets, sizes = self.box
+        return sum(
+            offset * math.prod(sizes[1:dim]) * math.prod(self.shape[dim + 1 :])
+            for dim, offset in enumerate(offsets)
+        )
+
+    @cached_property
+    def row_cuts(self) -> list[int]:
+        """The mesh dimensions that cut through rows."""
+        return [mesh_dim for mesh_dim, dim in self.cut_dims.items() if dim or len(self.shape) == 1]
+
+    @property
+    def row_groups(self) -> list[ProcessGroup]:
+        """Between them, these groups reach every rank that holds another part of our rows."""
+        return [self.mesh.get_group(mesh_dim) for mesh_dim in self.row_cuts]
+
+    @property
+    def splits_blocks(self) -> bool:
+        """False if rows are whole, or cut into equal runs of whole blocks. All ranks agree."""
+        if not self.row_cuts:
+            return False
+        dim = min(1, len(self.shape) - 1)
+        parts = math.prod(map(self.mesh.size, self.row_cuts))
+        return bool(
+            {self.cut_dims[mesh_dim] for mesh_dim in self.row_cuts} - {dim}
+            or self.shape[dim] % parts
+            or as_rows(self.shape)[1] // parts % BLOCK
+        )
+
+    def for_slot(self, slot: Slot) -> Sharding:
+        """How a state tensor of this parameter is saved: its rows go where the weight's do."""
+        if slot.elementwise:
+            return self
+        from torch.distributed.tensor import Replicate, Shard
+
+        def placement(mesh_dim: int) -> Any:
+            own = self.placements[mesh_dim]
+            if mesh_dim not in self.cut_dims:
+                return Replicate()
+            if mesh_dim not in self.row_cuts:
+                return own
+            if hasattr(own, "split_factor") and not self.splits_blocks:
+                return type(own)(1, split_factor=own.split_factor)
+            return Shard(1)
+
+        placements = tuple(map(placement, range(self.mesh.ndim)))
+        return Sharding(self.mesh, placements, slot.shape(self.shape))
+
+    def wrap(self, local: Tensor) -> DTensor:
+        """A DTensor on the memory of `local`. `from_local` would move offloaded state."""
+        from torch.distributed.tensor import DTensor
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+        shape = torch.Size(self.shape[:-1] if local.is_complex() else self.shape)
+        strides = torch.empty(shape, device="meta").stride()
+        meta = TensorMeta(shape, strides, local.dtype)
+        spec = DTensorSpec(self.mesh, self.placements, tensor_meta=meta)
+        return DTensor(local, spec, requires_grad=False)
+
+
+def _chunk(run: range, count: int, index: int) -> range:
+    size = -(-len(run) // count)
+    return run[index * size : (index + 1) * size]
+
+
+def why_unusable(tensor: DTensor, shape: Sequence[int], local_shape: Sequence[int]) -> str | None:
+    """What keeps a DTensor of these real shapes from being a weight or state, if anything."""
+    mesh, placements = tensor.device_mesh, tuple(tensor.placements)
+    if mesh.get_coordinate() is None:
+        return "lies on a mesh without this rank; give each rank only the parameters that it holds"
+    if not all(placement.is_replicate() or hasattr(placement, "dim") for placement in placements):
+        return f"has placements {placements}, but can only be sharded or replicated"
+    expected = Sharding(mesh, placements, tuple(shape)).box.shape
+    if tuple(local_shape) != expected:
+        return (
+            f"has a local shard of shape {tuple(local_shape)}, where {placements} give {expected}"
+        )
+    return None
