@@ -10,6 +10,7 @@ from leanstep._optimizers.groups import create_optimizer, param_groups
 from leanstep._optimizers.lamb import Lamb
 from leanstep._optimizers.lion import Lion
 from leanstep._optimizers.options import Options
+from leanstep._optimizers.qadam import QAdam
 from leanstep._optimizers.sgd import SGD
 from leanstep._optimizers.trainer import for_trainer
 
@@ -21,6 +22,7 @@ __all__ = [
     "Lion",
     "Optimizer",
     "Options",
+    "QAdam",
     "create_optimizer",
     "for_trainer",
     "load_paddle",

@@ -1,0 +1,103 @@
+"""The kernels of a compressed exchange, traced from a wire format.
+
+Every element has one owner among the ranks. The others `send` it their gradient; the owner will
+`average` theirs with its own, which never travels and so loses nothing; all `receive` the result.
+Each rank thus rounds an element once, and one buffer serves as error feedback for both legs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from leanstep._formats.floats import FLOAT_STORAGE, HALVES, load_float
+from leanstep._formats.layout import MomentLayout
+from leanstep._formats.wire import Context, Packet, WireFormat, octave_of
+from leanstep._kernel.passes import GRAD, SKIP
+from leanstep._kernel.program import Program
+from leanstep._vocabulary import Buffer, Storage, Type, Value, scalar, select
+
+FEEDBACK_DTYPE = torch.bfloat16
+
+OCTAVE = Buffer("octave", Storage.U8)
+FEEDBACK = "feedback"
+PENDING = "pending"
+"""The feedback as it will be if the step is taken."""
+
+# Scalars.
+TURN = "turn"
+LOSS_SCALE = "loss_scale"
+CHAINED = "chained"
+"""Whether the gradient holds an earlier exchange's result, whose remainder is still pending."""
+CLIP_FACTOR = "clip_factor"
+
+OUTGOING, AVERAGE = "outgoing", "average"
+
+
+def incoming(peer: int) -> str:
+    return f"incoming{peer}"
+
+
+def message_buffers(name: str, wire: WireFormat) -> tuple[Buffer, Buffer]:
+    return Buffer(f"{name}.codes", wire.storage), Buffer(f"{name}.scale", Storage.I16, True)
+
+
+class ExchangePasses(NamedTuple):
+    send: Program
+    average: Program
+    receive: Program
+
+
+@cache
+def trace_exchange(wire: WireFormat, dtype: torch.dtype, ranks: int) -> ExchangePasses:
+    context = Context(OCTAVE.load(), scalar(TURN).to(Type.F32))
+    loss_scale = scalar(LOSS_SCALE)
+
+    def read(name: str) -> Value:
+        packet = Packet(*(buffer.load() for buffer in message_buffers(name, wire)))
+        return wire.decode(packet, context)
+
+    def write(name: str, x: Value, weight: int) -> Program:
+        packet = wire.encode(x, context)
+        remainder = (x - wire.decode(packet, context)) * context.unit * (weight / loss_scale)
+        stores = dict(zip(message_buffers(name, wire), packet, strict=True))
+        return Program(stores | _store(PENDING, FEEDBACK_DTYPE, remainder))
+
+    pending, settled = (load_float(name, FEEDBACK_DTYPE) for name in (PENDING, FEEDBACK))
+    feedback = select(scalar(CHAINED) > 0, pending, settled) * loss_scale
+    own = (load_float(GRAD, dtype).to(Type.F32) + feedback) / context.unit
+    total = _sum([own, *(read(incoming(peer)) for peer in range(ranks - 1))])
+    return ExchangePasses(
+        send=write(OUTGOING, own, 1),
+        # What the average loses comes back as one rank's share of the next one.
+        average=write(AVERAGE, total * (1 / ranks), ranks),
+        receive=Program(_store(GRAD, dtype, read(AVERAGE) * context.unit)),
+    )
+
+
+@cache
+def trace_octaves(second_moment: MomentLayout) -> Program:
+    (value,) = second_moment.decode().values()
+    return Program({OCTAVE: octave_of(value)})
+
+
+@cache
+def trace_settling() -> Program:
+    feedback = load_float(PENDING, FEEDBACK_DTYPE) * scalar(CLIP_FACTOR)
+    return Program(_store(FEEDBACK, FEEDBACK_DTYPE, feedback), skip=scalar(SKIP) > 0)
+
+
+def _store(name: str, dtype: torch.dtype, x: Value) -> dict[Buffer, Value]:
+    buffer = Buffer(name, FLOAT_STORAGE[dtype])
+    if dtype in HALVES:
+        return {buffer: (HALVES[dtype].to_code(x) + 0x8000) >> 16}
+    return {buffer: x.to(buffer.storage.loads_as)}
+
+
+def _sum(terms: Sequence[Value]) -> Value:
+    """Pairwise, which keeps the trace shallow on any number of ranks."""
+    half = len(terms) // 2
+    return _sum(terms[:half]) + _sum(terms[half:]) if half else terms[0]

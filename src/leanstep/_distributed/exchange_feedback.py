@@ -1,0 +1,136 @@
+"""Error feedback: what rounding has kept back of this rank's gradients, to be sent later."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from leanstep._backends import select_backend
+from leanstep._distributed import compress_passes as passes
+from leanstep._distributed.compress import Entry, Kernel, shaped_like
+from leanstep._kernel.job import Job
+from leanstep._kernel.member import Member
+from leanstep._kernel.passes import SKIP
+from leanstep._kernel.site import upload
+from leanstep._kernel.views import memory_order, real_view, why_unreadable, why_unwritable
+from leanstep._state.recognize import StateError
+
+_PREFIX = "error_feedback_"
+RANKS = "exchange_ranks"
+
+
+def feedback_key(rank: int) -> str:
+    """Checkpoint tools take tensors under one key for replicas, and would keep only one rank's."""
+    return f"{_PREFIX}{rank}"
+
+
+def feedback_keys(entry: Mapping[str, Any]) -> list[str]:
+    return [key for key in entry if isinstance(key, str) and key.startswith(_PREFIX)]
+
+
+def check_saved_feedback(member: Member, entry: Mapping[str, Any]) -> None:
+    for key in feedback_keys(entry):
+        saved, count = entry[key], entry.get(RANKS)
+        if not isinstance(saved, Tensor) or saved.shape != member.param.shape:
+            raise StateError(member, key, "must be a tensor of the parameter's shape")
+        if reason := why_unreadable(saved):
+            raise StateError(member, key, reason)
+        if not saved.isfinite().all():
+            raise StateError(member, key, "holds inf or NaN")
+        if not (isinstance(count, Tensor) and count.numel() == 1):
+            raise StateError(member, RANKS, "must be a tensor of one number")
+
+
+def claim_feedback(member: Member, entry: MutableMapping[str, Any], rank: int, ranks: int) -> bool:
+    """Leave in `entry` just this rank's feedback. Returns whether it had to start from zero."""
+    kept = entry.get(feedback_key(rank))
+    if kept is not None and int(entry[RANKS]) != ranks:
+        kept = None
+    drop_feedback(entry)
+    weight = real_view(member.param)
+    feedback = kept
+    if feedback is None or not fits(member, feedback):
+        feedback = shaped_like(
+            weight, weight.new_zeros(weight.numel(), dtype=passes.FEEDBACK_DTYPE)
+        )
+        if kept is not None:
+            feedback.copy_(kept)
+    entry[feedback_key(rank)], entry[RANKS] = feedback, torch.tensor(ranks, device="cpu")
+    return kept is None
+
+
+def drop_feedback(entry: MutableMapping[str, Any]) -> None:
+    for key in (*feedback_keys(entry), RANKS):
+        entry.pop(key, None)
+
+
+def fits(member: Member, feedback: Tensor) -> bool:
+    return (
+        (feedback.dtype, feedback.device) == (passes.FEEDBACK_DTYPE, member.param.device)
+        and why_unwritable(feedback) is None
+        and _in_weight_order(member, feedback).is_contiguous()
+    )
+
+
+def flat_feedback(member: Member, feedback: Tensor) -> Tensor:
+    return _in_weight_order(member, feedback).view(-1)
+
+
+def _in_weight_order(member: Member, tensor: Tensor) -> Tensor:
+    return real_view(tensor, memory_order(real_view(member.param)))
+
+
+def settling_kernel(entries: Sequence[Entry]) -> Kernel:
+    """Turns a bucket's pending feedback into state. Its scalars have a value for each entry."""
+    program, device = passes.trace_settling(), entries[0].grad.device
+    jobs = [
+        Job({passes.FEEDBACK: e.feedback, passes.PENDING: e.pending}, 1, len(e.grad), len(e.grad))
+        for e in entries
+    ]
+    launch = select_backend(entries[0].member.structure.backend, device).prepare(
+        program, jobs, device
+    )
+    return Kernel(program, launch, len(jobs), device)
+
+
+def settling_scalars(
+    entries: Sequence[Entry], skipped: Tensor, clip_factors: Tensor
+) -> dict[str, Tensor]:
+    """`clip_factors` has a value for every parameter of the optimizer."""
+    device = clip_factors.device
+    numbers = upload([entry.member.number for entry in entries], torch.int64, device)
+    # DDP throws away the average of a parameter that no rank has used.
+    unused = upload([entry.member.param.grad is None for entry in entries], torch.bool, device)
+    return {SKIP: unused | skipped, passes.CLIP_FACTOR: clip_factors[numbers]}
+
+
+class Unsettled:
+    """Whether an exchange's result is still in ``.grad``, waiting for a step.
+
+    If no step comes before the next exchange, the gradients were either thrown away, as by a
+    GradScaler, or are being added to. Only a look at them as the next backward pass begins tells.
+    """
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._hooks: list[RemovableHandle] = []
+
+    def clear(self) -> None:
+        self.is_set = False
+        self._stop_watching()
+
+    def watch(self, params: Sequence[Tensor]) -> None:
+        def look(_grad: Tensor) -> None:
+            self._stop_watching()
+            self.is_set = any(param.grad is not None and bool(param.grad.any()) for param in params)
+
+        if self.is_set and not self._hooks:
+            self._hooks = [param.register_hook(look) for param in params if param.requires_grad]
+
+    def _stop_watching(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
