@@ -27,3 +27,12 @@ def is_capturing(device: torch.device) -> bool:
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture(device: torch.device, work: str) -> None:
+    """For work that must happen once, and not again at every replay."""
+    if is_capturing(device):
+        raise RuntimeError(
+            f"the optimizer must first {work}, which cannot be part of a CUDA graph. Take an "
+            "ordinary step just before the capture, with the same options and kinds of gradients"
+        )

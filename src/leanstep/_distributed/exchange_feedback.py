@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from leanstep._backends import select_backend
+from leanstep._backends.transfer import upload
 from leanstep._distributed import compress_passes as passes
 from leanstep._distributed.compress import Entry, Kernel, shaped_like
 from leanstep._kernel.job import Job
 from leanstep._kernel.member import Member
 from leanstep._kernel.passes import SKIP
-from leanstep._kernel.site import upload
 from leanstep._kernel.views import memory_order, real_view, why_unreadable, why_unwritable
 from leanstep._state.recognize import StateError
 

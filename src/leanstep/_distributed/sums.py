@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from leanstep._backends.transfer import upload
 from leanstep._distributed.collectives import add_up
 from leanstep._distributed.sharding import Sharding
-from leanstep._kernel.site import upload
 
 Ranks = frozenset[int]
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from leanstep._backends.transfer import upload
 from leanstep._distributed.peers import Peers
 from leanstep._kernel.member import Member, Structure
 from leanstep._kernel.passes import RANGE_SHIFT
-from leanstep._kernel.site import upload
 
 CLIP_SCOPES = ("global", "group", "tensor")
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import Feed, control_device
+from leanstep._backends.transfer import upload
 from leanstep._distributed.peers import Peers
 from leanstep._distributed.seams import Portion, Seams
 from leanstep._distributed.sums import ShardSums
@@ -19,7 +20,7 @@ from leanstep._kernel.bucket import Bucket, BucketKey, Work
 from leanstep._kernel.member import Hyperparameters, Member, Structure
 from leanstep._kernel.norms import SQUARES_SHAPE, NormFinder, Norms
 from leanstep._kernel.passes import GRAD_NORM, SKIP, UNSCALE
-from leanstep._kernel.site import Site, upload
+from leanstep._kernel.site import Site
 from leanstep._kernel.watch import StateWatch, WeightWatch
 
 Feeds = dict[Bucket, Feed]

@@ -9,17 +9,12 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import Feed
+from leanstep._backends.transfer import is_capturing, upload
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._kernel.bucket import Bucket
 from leanstep._kernel.member import STEP, Hyperparameters
 from leanstep._kernel.passes import LR_RATIO, STEPS_TAKEN
 from leanstep._kernel.program import Program
-
-
-def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host numbers on a device, without waiting for the work queued there."""
-    tensor = torch.tensor(values, dtype=dtype, device="cpu")
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 class Site:
@@ -42,6 +37,7 @@ class Site:
         self._groups = upload([member.group for member in members], torch.int64, device)
         self._numbers: list[list[float]] = []
         self._by_group = self._table.new_empty(0)
+        self._is_in_graph = False
 
         self._columns = dict(
             zip(buckets, self._table.split([len(b.works) for b in buckets], dim=1), strict=True)
@@ -78,7 +74,9 @@ class Site:
 
     def begin(self, groups: Sequence[Hyperparameters]) -> None:
         numbers = [[0.0 if isinstance(x, Tensor) else x for x in g.values()] for g in groups]
-        stale = numbers != self._numbers
+        # A graph brings its own numbers, and any replay may have overwritten the table with them.
+        self._is_in_graph |= is_capturing(self.device)
+        stale = self._is_in_graph or numbers != self._numbers
         if stale:
             self._numbers, self._by_group = numbers, upload(numbers, torch.float64, self.device)
         for group, column, tensor in _device_tensors(groups):

@@ -316,7 +316,7 @@ class Optimizer(torch.optim.Optimizer):
         entries = loading.saved_entries(members, state_dict, formats)
 
         # One parameter's old state is freed before the next one's is made.
-        self._stepper = Stepper()
+        self._stepper.discard_plan()
         old_state, state = dict(self.state), defaultdict[Tensor, Any](dict)
         self.state, seed = state, shared.kernel_seed(groups[0]["seed"])
         with outside_autograd():

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from leanstep._backends.transfer import is_capturing, refuse_capture, upload
 from leanstep._kernel.plan import Verdict
-from leanstep._kernel.site import upload
 from leanstep._optimizers.options import Group, number
 
 INITIAL_COUNTERS = {
@@ -67,11 +67,12 @@ class Guard:
         if setting is None:
             return None
         if setting == "dynamic":
-            return self._on(device, groups)[0]
+            return self._on(device, groups)[0].to(device)
         return torch.full((), float(setting), dtype=torch.float64, device=device)
 
     def record(self, groups: Sequence[Group], skipped: Tensor) -> None:
         counters = self._on(skipped.device, groups)
+        skipped = skipped.to(counters.device)
         scale, steady, total, in_a_row, at_lowest = counters.unbind()
         if groups[0]["loss_scale"] == "dynamic":
             at_lowest = (at_lowest + (scale <= _LOWEST_SCALE)) * skipped
@@ -93,24 +94,26 @@ class Guard:
 
     def adopt(self, groups: Sequence[Group]) -> None:
         """Take the groups' numbers. In place, since a captured graph may hold the tensor."""
+        refuse_capture(self._counters.device, "take up an edited loss scale or skip count")
         self._published, self._in_flight = read_counters(groups[0]), None
         self._counters.copy_(upload(self._published, torch.float64, self._counters.device))
 
     def _on(self, device: torch.device, groups: Sequence[Group]) -> Tensor:
-        if self._published is None and self._counters.device != device:
-            self._counters = torch.empty_like(self._counters, device=device)
+        """The counters. They stay on the first GPU that asks, since a graph may hold them."""
+        if self._counters.is_cpu and device.type != "cpu":
+            refuse_capture(device, "set up its loss scale and skip counts")
+            self._counters = upload(self._counters.tolist(), torch.float64, device)
         if [groups[0][name] for name in INITIAL_COUNTERS] != self._published:
             self.adopt(groups)
-        self._counters = self._counters.to(device)
         return self._counters
 
     def _latest_known(self) -> list[float] | None:
         counters = self._counters
         if counters.is_cpu:
             return counters.tolist()
+        if is_capturing(counters.device):
+            return None
         with torch.cuda.device(counters.device):
-            if torch.cuda.is_current_stream_capturing():
-                return None
             if self._in_flight is not None and not self._in_flight[1].query():
                 return None
             arrived = None if self._in_flight is None else self._in_flight[0].tolist()

@@ -14,12 +14,12 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from leanstep._backends.base import control_device
+from leanstep._backends.transfer import upload
 from leanstep._checkpoint import loading
 from leanstep._distributed import exchange_feedback as feedback
 from leanstep._distributed.exchange import Exchange, Round, averaged_parameters, check_model
 from leanstep._formats.wire import WIRE_FORMATS
 from leanstep._kernel.member import STEP, Hyperparameters, Member
-from leanstep._kernel.site import upload
 from leanstep._optimizers.base import Optimizer, outside_autograd
 from leanstep._optimizers.options import (
     Betas,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, MutableMapping, Sequence
 from itertools import compress
 from operator import attrgetter, is_
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends import select_backend
+from leanstep._backends.transfer import is_capturing, refuse_capture
 from leanstep._distributed.gradients import LocalGradients
 from leanstep._distributed.sharding import is_dtensor
 from leanstep._formats.layout import scale_key
@@ -32,6 +34,17 @@ class Stepper:
         self._local: LocalGradients | None = None  # only if there are DTensors
         self._built_for: list[object] = []
         self._params: Sequence[Tensor] = ()  # held, so that no id is used again
+        self._captured: set[Plan] = set()  # held, since a graph follows their tables of addresses
+
+    def discard_plan(self) -> None:
+        if self._plan in self._captured:
+            warnings.warn(
+                "the optimizer's state, parameters or options have changed since step() was "
+                "captured in a CUDA graph; capture it again, or replays will use the old ones",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self._plan = self._local = None
 
     def prepare(
         self,
@@ -59,9 +72,13 @@ class Stepper:
                 local = self._local.read(grads)
             feeds = None if self._local and not local else self._plan.feed(local or grads, state)
             if feeds is not None:
+                if is_capturing(self._plan.device):
+                    self._captured.add(self._plan)
                 return self._plan, feeds
 
-        self._plan = self._local = None  # frees replaced tensors before new ones are made
+        for device in {param.device for param in params}:
+            refuse_capture(device, "build its state and tables")
+        self.discard_plan()  # frees replaced tensors before new ones are made
         everyone = members()
         stepping = list(compress(everyone, present))
         refuse_duplicates(everyone)
@@ -141,13 +158,14 @@ def _check_sharded_state(member: Member, entry: dict[str, Any]) -> None:
 
 def _unless_meta(member: Member, entry: dict[str, Any]) -> dict[str, Any]:
     """State made for a model that was still on the meta device holds nothing to keep."""
-    made_on_meta = any(isinstance(value, Tensor) and value.is_meta for value in entry.values())
+    held = [entry[key] for key in member.layout.slots if isinstance(entry.get(key), Tensor)]
+    made_on_meta = held and all(tensor.is_meta for tensor in held)
     return {} if made_on_meta and not member.param.is_meta else entry
 
 
 def apply_accum_dtype(member: Member) -> None:
     param, dtype = member.param, member.structure.accum_dtype
-    if dtype is None or not (param.requires_grad and param.is_leaf):
+    if dtype is None or not (param.is_leaf and (param.is_floating_point() or param.is_complex())):
         return
     if param.is_complex():
         dtype = torch.promote_types(dtype, torch.complex32)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from leanstep._backends import select_backend
 from leanstep._backends.base import control_device
+from leanstep._backends.transfer import upload
 from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.layout import MomentLayout, Slot, scale_key
 from leanstep._formats.noise import ROUNDING_ID, SEED, NoiseSource
@@ -21,7 +22,6 @@ from leanstep._formats.weights import RESIDUAL_DTYPES, WEIGHT, WeightFormat
 from leanstep._kernel.job import Region
 from leanstep._kernel.member import STEP, Member
 from leanstep._kernel.program import Program
-from leanstep._kernel.site import upload
 from leanstep._kernel.staging import StagedLaunch
 from leanstep._kernel.views import real_view
 from leanstep._state.allocate import is_usable, zeros

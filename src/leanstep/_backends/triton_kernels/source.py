@@ -158,7 +158,7 @@ class _Sweep(_Text):
         return max(1, self._vector * buffer.storage.bits // 8)
 
     def _aligned(self) -> str:
-        """Whether every vector of the chunk is aligned, and lies all inside or all outside a row."""
+        """Whether every vector of the chunk is aligned, and none hangs over the end of a row."""
         stray = [
             f"(address{self._numbers[buffer]} & {self._vector_bytes(buffer) - 1})"
             for buffer in self._streamed
