@@ -16,6 +16,7 @@ from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.layout import MomentLayout, scale_key
 from leanstep._formats.weights import RESIDUAL_HIGH
 from leanstep._kernel.member import STEP, Member
+from leanstep._kernel.sparse import as_sparse_rows
 from leanstep._state.convert import managed_keys
 from leanstep._state.recognize import StateError, recognize_saved
 
@@ -88,6 +89,7 @@ def saved_entries(
     for member, entry in zip(members, entries, strict=True):
         if not isinstance(entry, Mapping):
             raise ValueError(f"the saved state of {member.name} is not a dict")
+        entries[member.number] = entry = _densified(member, entry)
         if any(value is not None for value in entry.values()):
             _check_entry(member, entry, saved_formats[member.group])
     if any(
@@ -103,6 +105,16 @@ def saved_entries(
             stacklevel=4,
         )
     return entries
+
+
+def _densified(member: Member, entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    """torch's SGD keeps a sparse momentum for sparse gradients."""
+    return {
+        key: as_sparse_rows(value, member.name).to_dense()
+        if isinstance(value, torch.Tensor) and value.is_sparse and value.sparse_dim()
+        else value
+        for key, value in entry.items()
+    }
 
 
 def _check_entry(member: Member, entry: Mapping[str, Any], formats: tuple[str, str] | None) -> None:

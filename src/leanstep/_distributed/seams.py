@@ -19,7 +19,7 @@ from leanstep._distributed.sharding import Sharding
 from leanstep._kernel.bucket import Part, check_gradient
 from leanstep._kernel.member import Member
 from leanstep._kernel.views import real_view
-from leanstep._kernel.watch import GradientWatch
+from leanstep._kernel.watch import watch
 from leanstep._vocabulary import BLOCK
 
 
@@ -54,7 +54,7 @@ class Seams:
             assert member.sharding is not None
             key = (member.param.device, *member.sharding.row_groups)
             alike[key].append((number, member.sharding))
-        self._watch = GradientWatch([grads[number] for number in self._numbers])
+        self._watch = watch([grads[number] for number in self._numbers])
 
         for (device, *groups), vectors in alike.items():
             seams = [(n, start) for n, sharding in vectors for start in _seam_starts(sharding)]

@@ -19,7 +19,7 @@ from leanstep._kernel.program import Program
 from leanstep._kernel.sparse import as_sparse_rows
 from leanstep._kernel.staging import RowLaunch, StagedLaunch
 from leanstep._kernel.views import Order, real_view, why_unreadable
-from leanstep._kernel.watch import GradientWatch
+from leanstep._kernel.watch import watch
 
 
 class Route(Enum):
@@ -119,7 +119,7 @@ class Bucket:
         self.works, self.key = works, works[0].key
         self.passes = trace(self.key.recipe)
         sparse = self.key.route in (Route.DENSIFIED, Route.ROWS)
-        self._watch = None if sparse else GradientWatch(grads)
+        self._watch = None if sparse else watch(grads)
         self._sparse_kinds = list(map(_sparse_kind, grads)) if sparse else None
         # Compiled now, so that a failure comes before any weight has changed.
         programs = [self.passes.update, self.passes.totals]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from leanstep._formats.layout import Layout
 from leanstep._formats.noise import NoiseSource
 from leanstep._kernel.program import Program
 from leanstep._rules.base import Rule, Step
-from leanstep._vocabulary import Type, Value, clamp, constant, maximum, scalar, select
+from leanstep._vocabulary import Buffer, Type, Value, clamp, constant, maximum, scalar, select
 
 GRAD = "grad"
 
@@ -69,15 +70,37 @@ def trace(recipe: Recipe) -> Passes:
     new_weight = recipe.rule.update(step)
 
     noise = NoiseSource(step.count)
-    stores = layout.weight.encode(new_weight, noise.slot(0))
-    stores |= layout.moments.encode(step.moments, noise)
+    weight_stores = layout.weight.encode(new_weight, noise.slot(0))
+    moment_stores = layout.moments.encode(step.moments, noise)
     skip = scalar(SKIP) > 0 if treatment.may_skip else None
+    sums = tuple(step.sums.values())
+    if sums and _can_store_early(layout, moment_stores, weight_stores, step.sums):
+        # The update then reads the new moments back, and not the old ones and the gradient.
+        totals = Program(moment_stores, sums, skip)
+        known = {value: buffer.load() for buffer, value in moment_stores.items()}
+        update = Program(weight_stores, skip=skip, known=known)
+    else:
+        totals = Program(sums=sums, skip=skip)
+        update = Program(weight_stores | moment_stores, skip=skip)
     return Passes(
         statistics=_statistics(recipe.grad_dtype, treatment.unscales, treatment.clamps),
-        totals=Program(sums=tuple(step.sums.values()), skip=skip) if step.sums else None,
+        totals=totals if sums else None,
         total_names=tuple(step.sums),
-        update=Program(stores, skip=skip),
+        update=update,
     )
+
+
+def _can_store_early(
+    layout: Layout,
+    moments: dict[Buffer, Value],
+    weight: dict[Buffer, Value],
+    totals: Collection[str],
+) -> bool:
+    """Whether the pass that takes the sums can already store the moments, without loss."""
+    lossless = not any(codec.stochastic for _, codec in layout.moments.codecs)
+    stand_ins = {value: constant(0, value.type) for value in moments.values()}
+    needs_old_moments = not moments.keys().isdisjoint(Program(weight, known=stand_ins).buffers)
+    return lossless and not needs_old_moments and set(totals).isdisjoint(Program(moments).scalars)
 
 
 def _unscaled(dtype: torch.dtype, unscales: bool, at_least: Type = Type.F32) -> Value:

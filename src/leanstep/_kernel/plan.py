@@ -21,7 +21,7 @@ from leanstep._kernel.member import Hyperparameters, Member, Structure
 from leanstep._kernel.norms import SQUARES_SHAPE, NormFinder, Norms
 from leanstep._kernel.passes import GRAD_NORM, SKIP, UNSCALE
 from leanstep._kernel.site import Site
-from leanstep._kernel.watch import StateWatch, WeightWatch
+from leanstep._kernel.watch import StateWatch, watch
 
 Feeds = dict[Bucket, Feed]
 
@@ -107,12 +107,14 @@ class Plan:
         params = [member.param for member in members]
         shards = [member.local for member in members if member.sharding]
         self._written = [*params, *shards, *written_state]
-        self._weight_watch = WeightWatch(self._weights)
+        self._weight_watch = watch(self._weights)
         self._state_watch = StateWatch(state, params, written_state)
 
     def feed(self, grads: Sequence[Tensor], state: Mapping[Tensor, Any]) -> Feeds | None:
         """Take a step's gradients, changing nothing. None means that the plan is out of date."""
-        if not (self._weight_watch.matches(self._weights) and self._state_watch.matches(state)):
+        if not (
+            self._weight_watch.matches_in_place(self._weights) and self._state_watch.matches(state)
+        ):
             return None
         if self._seams is not None:
             if (portions := self._seams.feed(grads)) is None:

@@ -13,6 +13,7 @@ class Program:
     Args:
         stores: What to write. Every load sees the buffers as they were before the pass.
         sums: F64 values to add up over each tensor.
+        known: Values to take from elsewhere instead of computing them.
         skip: A per-tensor condition under which nothing is written and the sums are zero.
     """
 
@@ -21,7 +22,9 @@ class Program:
         stores: Mapping[Buffer, Value] | None = None,
         sums: Sequence[Value] = (),
         skip: Value | None = None,
+        known: Mapping[Value, Value] | None = None,
     ) -> None:
+        self._known = known or {}
         self._visited: dict[Value, Value] = {}
         self._distinct: dict[tuple[object, ...], Value] = {}
         self.stores = {buffer: self._intern(value) for buffer, value in (stores or {}).items()}
@@ -42,6 +45,7 @@ class Program:
         """Whether it matters where rows and blocks begin."""
 
     def _intern(self, value: Value) -> Value:
+        value = self._known.get(value, value)
         if value not in self._visited:
             args = tuple(self._intern(arg) for arg in value.args)
             key = (value.op, value.type, args, repr(value.attribute))  # repr tells 0.0 from -0.0

@@ -1,20 +1,20 @@
-"""Notices, cheaply enough for every step, that the tensors behind a plan have changed.
-
-A step over a thousand small tensors spends as long here as in its kernel, so each check is a loop
-that runs in C.
-"""
+"""Notices, cheaply enough for every step, that the tensors behind a plan have changed."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from itertools import chain
-from operator import ge, is_
+from operator import is_
 from typing import Any
 
-from torch import Tensor, UntypedStorage
-from torch._C._dynamo.guards import TensorGuards
+import numpy as np
+from torch import Tensor
 
+from leanstep._backends.base import UnavailableError
 from leanstep._backends.table import bytes_needed
+from leanstep._kernel.views import why_unreadable
 
 
 def identical(found: Iterable[object], known: Sequence[object]) -> bool:
@@ -23,50 +23,76 @@ def identical(found: Iterable[object], known: Sequence[object]) -> bool:
     return all(map(is_, chain(found, end), chain(known, end)))
 
 
-def addresses(tensors: Sequence[Tensor]) -> list[int]:
-    return list(map(Tensor.data_ptr, tensors))
-
-
-class KindWatch:
-    """Class, dtype, device, layout, shape and strides of some dense tensors; not the tensors."""
+class TensorWatch:
+    """The dtype, device, shape and strides of some dense tensors. It does not hold the tensors."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._kinds = list(map(_kind, tensors))
+        self.addresses = list(map(Tensor.data_ptr, tensors))
 
     def matches(self, tensors: Sequence[Tensor]) -> bool:
-        return bool(self._guards.check(*tensors))
-
-
-class WeightWatch:
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        self._kinds, self._addresses = KindWatch(weights), addresses(weights)
-
-    def matches(self, weights: Sequence[Tensor]) -> bool:
-        return self._kinds.matches(weights) and addresses(weights) == self._addresses
-
-
-class GradientWatch:
-    """Gradients may move, but must stay of their kind and have their memory."""
-
-    def __init__(self, grads: Sequence[Tensor]) -> None:
-        self._kinds = KindWatch(grads)
-        self._bytes = list(map(bytes_needed, grads))
-        self._offsets = list(map(Tensor.storage_offset, grads))
-        self.addresses = addresses(grads)
-
-    def matches(self, grads: Sequence[Tensor]) -> bool:
-        if not self._kinds.matches(grads):
+        """Whether these are of the same kinds and have their memory. If so, notes where it is."""
+        if any(map(why_unreadable, tensors)) or list(map(_kind, tensors)) != self._kinds:
             return False
-        now = addresses(grads)
-        if now != self.addresses:
-            offsets = list(map(Tensor.storage_offset, grads))
-            if offsets != self._offsets:
-                self._offsets, self._bytes = offsets, list(map(bytes_needed, grads))
-            sizes = map(UntypedStorage.nbytes, map(Tensor.untyped_storage, grads))
-            if not all(map(ge, sizes, self._bytes)):
-                return False
-            self.addresses = now
+        if (addresses := list(map(Tensor.data_ptr, tensors))) != self.addresses:
+            self.addresses = addresses
         return True
+
+    def matches_in_place(self, tensors: Sequence[Tensor]) -> bool:
+        before = self.addresses
+        unmoved = self.matches(tensors) and self.addresses is before
+        self.addresses = before
+        return unmoved
+
+
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    lazy = tensor.is_conj(), tensor.is_neg()
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), lazy
+
+
+class _CompiledWatch(TensorWatch):
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        from leanstep._backends.cpu.census import Census
+
+        self._census = Census(list(tensors))
+        facts = self._census.take(list(tensors))
+        self._digests = facts.kinds.tobytes()
+        self._item_bytes = np.array([tensor.element_size() for tensor in tensors], dtype=np.int64)
+        needed = np.array(list(map(bytes_needed, tensors)), dtype=np.int64)
+        self._is_empty = needed == 0
+        self._extents = needed - facts.storage_offsets * self._item_bytes
+        self.addresses = facts.addresses.tolist()
+
+    def matches(self, tensors: Sequence[Tensor]) -> bool:
+        facts = self._census.take(tensors if type(tensors) is list else list(tensors))
+        if facts.kinds.tobytes() != self._digests:
+            return False
+        room = facts.storage_bytes - facts.storage_offsets * self._item_bytes
+        if not (((room >= self._extents) & (facts.addresses != 0)) | self._is_empty).all():
+            return False
+        if (addresses := facts.addresses.tolist()) != self.addresses:
+            self.addresses = addresses
+        return True
+
+
+@cache
+def _watch_class() -> type[TensorWatch]:
+    try:
+        _CompiledWatch([])
+    except (ImportError, OSError):
+        return TensorWatch  # without llvmlite, which the choice of a back end reports
+    except UnavailableError as error:
+        warnings.warn(
+            f"leanstep checks tensors from Python, which slows steps on many small ones: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return TensorWatch
+    return _CompiledWatch
+
+
+def watch(tensors: Sequence[Tensor]) -> TensorWatch:
+    return _watch_class()(tensors)
 
 
 class StateWatch:
@@ -80,15 +106,15 @@ class StateWatch:
         self._values = list(self._current_values())
         self._covers_most = 2 * len(params) > len(state)
         self._all = list(chain(state, state.values())) if self._covers_most else self._entries
-        self._tensors, self._addresses = tensors, addresses(tensors)
+        self._tensors, self._watch = tensors, watch(tensors)
 
     def matches(self, state: Mapping[Tensor, Any]) -> bool:
         # Hashing a tensor is a Python call, so walking the whole dict beats looking most of it up.
         found = chain(state, state.values()) if self._covers_most else map(state.get, self._keys)
         return (
-            identical(found, self._all)
+            self._watch.matches_in_place(self._tensors)
+            and identical(found, self._all)
             and identical(self._current_values(), self._values)
-            and addresses(self._tensors) == self._addresses
         )
 
     def _current_values(self) -> chain[Any]:

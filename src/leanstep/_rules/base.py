@@ -35,7 +35,7 @@ class Step:
         return scalar(hyperparameter)
 
     def total(self, x: Value) -> Value:
-        """The sum of `x` over the whole parameter. It costs one more pass, which only reads."""
+        """The sum of `x` over the whole parameter. It costs one more pass."""
         name = f"sum{len(self.sums)}"
         self.sums[name] = x.to(Type.F64)
         return scalar(name)

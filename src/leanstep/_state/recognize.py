@@ -45,6 +45,11 @@ def _recognize(member: Member, state: Mapping[str, Any], shape: tuple[int, ...])
     for moment in held:
         if moment.scaled_by is not None and moment.scaled_by not in held:
             raise StateError(member, moment.scaled_by.key, "is missing")
+    # A moment that an option adds may start late, but Adam's two and their count go together.
+    for moment in member.structure.rule.moments:
+        for key in (moment.key, STEP) if moment.scaled_by in held else ():
+            if state.get(key) is None:
+                raise StateError(member, key, "is missing")
     layout = MomentLayout.of({moment: _codec(member, moment, state, shape) for moment in held})
     for key, slot in (layout.slots | residual_slots(state)).items():
         _check_slot(member, key, slot, state.get(key), slot.shape(shape))

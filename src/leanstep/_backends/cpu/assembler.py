@@ -78,6 +78,10 @@ class Assembler:
     def store(self, type: str, value: str | int, pointer: str) -> None:
         self.do(f"store {type} {value}, ptr {pointer}, align 1")
 
+    def prefetch(self, pointer: str) -> None:
+        hints = (("i32", "0"), ("i32", "3"), ("i32", "1"))  # read, keep, data
+        self.call("void", "llvm.prefetch.p0", ("ptr", pointer), *hints)
+
     def splat(self, element: str, value: str | int, lanes: int) -> str:
         if lanes == 1:
             return str(value)

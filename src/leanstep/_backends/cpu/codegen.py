@@ -267,9 +267,7 @@ class _Writer:
             if not buffer.per_block:
                 start = self._advance(buffer, pointer, ahead)
                 for line in range(0, self.lanes * buffer.storage.bits // 8, _CACHE_LINE):
-                    address = ("ptr", code.offset("i8", start, line))
-                    hints = (("i32", "0"), ("i32", "3"), ("i32", "1"))  # read, keep, data
-                    code.call("void", "llvm.prefetch.p0", address, *hints)
+                    code.prefetch(code.offset("i8", start, line))
 
     def _run_vector(
         self,

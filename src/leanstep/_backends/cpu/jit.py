@@ -48,14 +48,14 @@ class Kernel:
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def optimized_module(program: Program, compact: frozenset[str], target: Target) -> tuple[Any, Any]:
-    """The program as an LLVM module, and the machine that turns it into code for `target`."""
+def optimized_module(text: str, target: Target) -> tuple[Any, Any]:
+    """IR as an LLVM module, and the machine that turns it into code for `target`."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True
     )
-    module = llvm.parse_assembly(write_module(program, compact, target.lanes))
+    module = llvm.parse_assembly(text)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     # The code is already vectors; these would only lengthen it and the wait for it.
@@ -69,7 +69,11 @@ def optimized_module(program: Program, compact: frozenset[str], target: Target) 
 
 @cache
 def compile_kernel(program: Program, compact: frozenset[str], target: Target) -> Kernel:
+    return compile_module(write_module(program, compact, target.lanes), target)
+
+
+def compile_module(text: str, target: Target) -> Kernel:
     with _LOCK:
-        engine = llvm.create_mcjit_compiler(*optimized_module(program, compact, target))
+        engine = llvm.create_mcjit_compiler(*optimized_module(text, target))
         engine.finalize_object()
         return Kernel(engine.get_function_address(FUNCTION), engine)
