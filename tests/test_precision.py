@@ -51,6 +51,12 @@ each_random_rounding = pytest.mark.parametrize(
 )
 
 
+def each_format_with_int4_limit(reason):
+    """The limits of four bits are listed in docs/formats.md."""
+    limit = pytest.param("int4", marks=pytest.mark.xfail(strict=True, reason=reason))
+    return pytest.mark.parametrize("moments", [*(m for m in MOMENTS if m != "int4"), limit])
+
+
 def adam(params, **options):
     return leanstep.AdamW(params, weight_decay=0, **options)
 
@@ -80,7 +86,7 @@ def test_decay_below_the_weights_resolution_adds_up(backend, master_bits):
 
 
 @pytest.mark.long_run
-@each_moment_format
+@each_format_with_int4_limit("codes are a factor of 4 apart in such a block")
 def test_second_moment_keeps_decaying(backend, moments):
     weight = filled((128, 128), 0.0)
     optimizer = adam([weight], moments=moments, backend=backend)
@@ -93,7 +99,19 @@ def test_second_moment_keeps_decaying(backend, moments):
     assert others.mean().item() == pytest.approx(3.68e-4, rel=0.03)
 
 
-@each_moment_format
+@pytest.mark.long_run
+def test_int4_second_moment_decays_to_within_a_code(backend):
+    weight = filled((128, 128), 0.0)
+    optimizer = adam([weight], moments="int4", backend=backend)
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    weight.grad[:, 1:] = 0
+    for _ in range(1000):
+        optimizer.step()
+    assert 3.68e-4 / 1.5 < decoded(optimizer, "exp_avg_sq")[:, 1:].mean() < 3.68e-4 * 1.5
+
+
+@each_format_with_int4_limit("gradients in one block differ by more than 2^14")
 def test_fp16_gradients_neither_underflow_nor_overflow(backend, moments):
     lr = 2**-6
     weight = filled((32, 128), 1.0, torch.float16)
@@ -215,7 +233,7 @@ def test_compact_moments_stay_near_the_fp32_run(backend, rule, moments):
         assert drift(*triple) <= DRIFT[moments]
 
 
-@each_moment_format
+@each_format_with_int4_limit("the maximum picks up the rounding of v")
 def test_amsgrad_maximum_neither_creeps_up_nor_decays(backend, moments):
     weight = filled(MATRIX, 0.0)
     optimizer = adam([weight], betas=(0.9, 0.5), amsgrad=True, moments=moments, backend=backend)

@@ -89,6 +89,8 @@ def bytes_needed(tensor: Tensor) -> int:
     """How far into its storage a strided tensor reaches."""
     if tensor.numel() == 0:
         return 0
+    if tensor.is_contiguous():
+        return int(tensor.storage_offset()) * tensor.element_size() + tensor.nbytes
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
 

@@ -149,12 +149,12 @@ class Linear(Codec):
 
 
 class Logarithmic(Codec):
-    """The float's own bits, shifted: a log grid for second moments, with no float arithmetic.
+    """The float's own bits, shifted: a log grid for second moments.
 
     Each block takes the finest spacing, 2^shift, that spans its non-zero values. Grid points are
-    whole spacings from a fixed anchor, so they stay put from step to step and an unchanged value gains no
-    noise. The scale is the largest code's value, with the shift in its five lowest bits. Code 0 is
-    zero, and nothing else rounds to it.
+    whole spacings from a fixed anchor, so they stay put from step to step and an unchanged value
+    gains no noise. The scale is the largest code's value, with the shift in its five lowest bits.
+    Code 0 is zero, and nothing else rounds to it.
     """
 
     scaled = True

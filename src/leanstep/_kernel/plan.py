@@ -129,7 +129,7 @@ class Plan:
         return feeds
 
     def run(self, feeds: Feeds, groups: Sequence[Hyperparameters], scaling: Scaling) -> Verdict:
-        # First, while the checks have these objects in the cache and the kernel has not evicted them.
+        # First, while the checks still have these objects in the cache.
         torch.autograd.graph.increment_version(self._written)
         if self._seams is not None:
             self._seams.exchange()

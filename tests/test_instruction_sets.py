@@ -1,0 +1,70 @@
+"""The CPU kernels on other processors than this one."""
+
+import platform
+import re
+
+import pytest
+import torch
+from support import STORAGES, assert_same_run, build_stored, train
+
+from leanstep._backends import select_backend
+from leanstep._backends.cpu import threads
+from leanstep._backends.cpu.codegen import write_module
+from leanstep._backends.cpu.jit import Target, host_target, optimized_module
+from leanstep._formats.layout import choose_layout
+from leanstep._kernel.passes import Recipe, Treatment, trace
+from leanstep._rules.adam import Adam
+
+ON_X86 = platform.machine() in ("x86_64", "AMD64")
+AVX512 = "+avx512f,+avx512bw,+avx512vl,+avx512dq"
+
+
+@pytest.mark.skipif(not ON_X86, reason="runs x86-64 code")
+@pytest.mark.parametrize(
+    ("cpu", "storage"),
+    [("x86-64", storage) for storage in STORAGES[:3] + STORAGES[4:7]]
+    + [("x86-64-v3", STORAGES[4])],
+    ids=str,
+)
+def test_older_x86_processors_give_the_same_bits(monkeypatch, cpu, storage):
+    if cpu == "x86-64-v3" and "+avx2" not in host_target().features:
+        pytest.skip("this processor has no AVX2")
+    expected = train(build_stored("AdamW", storage, "torch", max_grad_norm=1e9), 3)
+    backend = select_backend("cpu", torch.device("cpu"))
+    monkeypatch.setattr(backend, "_target", Target(host_target().triple, cpu, ""))
+    assert_same_run(train(build_stored("AdamW", storage, "cpu", max_grad_norm=1e9), 3), expected)
+
+
+@pytest.mark.parametrize("moments", ["fp32", "fp16", "int8", "int4"])
+@pytest.mark.parametrize(
+    ("target", "vector_root"),
+    [
+        (Target("x86_64-unknown-linux-gnu", "skylake-avx512", AVX512), r"vsqrtps\s+%zmm"),
+        (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), r"fsqrt\s+v\d+\.4s"),
+    ],
+    ids=["avx512", "aarch64"],
+)
+def test_kernels_compile_to_vector_code(target, vector_root, moments):
+    rule = Adam(decay="decoupled", amsgrad=False, bias_correction=True)
+    layout = choose_layout((64, 256), torch.bfloat16, rule.moments, (moments, moments), 24)
+    program = trace(Recipe(rule, layout, torch.bfloat16, Treatment())).update
+    module, machine = optimized_module(write_module(program, frozenset(), target.lanes), target)
+    assembly = machine.emit_assembly(module)
+    assert re.search(vector_root, assembly)
+    # A fused multiply-add rounds once, and would make results depend on the processor.
+    assert not re.search(r"vfn?m(add|sub)|\bfml[as]\b|\bfn?m(add|sub)\b", assembly)
+
+
+def test_plain_threads_stand_in_for_openmp(monkeypatch):
+    def run():
+        return train(build_stored("Lamb", STORAGES[4], "cpu", shapes=[(700, 300)]), 2)
+
+    expected = run()
+    monkeypatch.setattr(threads, "openmp_parallel", lambda: None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert_same_run(run(), expected)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="other builds of torch may lack OpenMP")
+def test_torchs_own_thread_pool_is_found():
+    assert threads.openmp_parallel() is not None
