@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check -c constraints.txt
 
-.PHONY: help demo test test-slow lint bench drift peers
+.PHONY: help demo test test-slow lint bench drift study peers
 .SILENT:
 .NOTPARALLEL:
 
@@ -14,7 +14,8 @@ help:
 	echo "make lint       check style, format and types"
 	echo "make bench      measure speed and memory beside the targets (ARGS=--help lists the rows)"
 	echo "make drift      measure each format's drift from fp32 AdamW"
-	echo "make peers      install bitsandbytes and torchao for the two benchmarks to compare with"
+	echo "make study      train to the end in every format and compare the losses (half an hour)"
+	echo "make peers      install bitsandbytes and torchao for the benchmarks to compare with"
 
 demo: .venv/.has-demo
 	$(BIN)/python examples/demo.py $(if $(value TEXT),--text '$(subst ','\'',$(value TEXT))') $(ARGS)
@@ -36,6 +37,9 @@ bench: .venv/.has-leanstep
 
 drift: .venv/.has-leanstep
 	$(BIN)/python benchmarks/drift.py $(ARGS)
+
+study: .venv/.has-demo
+	$(BIN)/python benchmarks/convergence.py $(ARGS)
 
 peers: .venv/.has-peers
 
