@@ -54,7 +54,7 @@ class ExchangePasses(NamedTuple):
 @cache
 def trace_exchange(wire: WireFormat, dtype: torch.dtype, ranks: int) -> ExchangePasses:
     context = Context(OCTAVE.load(), scalar(TURN).to(Type.F32))
-    loss_scale = scalar(LOSS_SCALE)
+    unit, loss_scale = wire.unit(context), scalar(LOSS_SCALE)
 
     def read(name: str) -> Value:
         packet = Packet(*(buffer.load() for buffer in message_buffers(name, wire)))
@@ -62,19 +62,19 @@ def trace_exchange(wire: WireFormat, dtype: torch.dtype, ranks: int) -> Exchange
 
     def write(name: str, x: Value, weight: int) -> Program:
         packet = wire.encode(x, context)
-        remainder = (x - wire.decode(packet, context)) * context.unit * (weight / loss_scale)
+        remainder = (x - wire.decode(packet, context)) * unit * (weight / loss_scale)
         stores = dict(zip(message_buffers(name, wire), packet, strict=True))
         return Program(stores | _store(PENDING, FEEDBACK_DTYPE, remainder))
 
     pending, settled = (load_float(name, FEEDBACK_DTYPE) for name in (PENDING, FEEDBACK))
     feedback = select(scalar(CHAINED) > 0, pending, settled) * loss_scale
-    own = (load_float(GRAD, dtype).to(Type.F32) + feedback) / context.unit
+    own = (load_float(GRAD, dtype).to(Type.F32) + feedback) / unit
     total = _sum([own, *(read(incoming(peer)) for peer in range(ranks - 1))])
     return ExchangePasses(
         send=write(OUTGOING, own, 1),
         # What the average loses comes back as one rank's share of the next one.
         average=write(AVERAGE, total * (1 / ranks), ranks),
-        receive=Program(_store(GRAD, dtype, read(AVERAGE) * context.unit)),
+        receive=Program(_store(GRAD, dtype, read(AVERAGE) * unit)),
     )
 
 

@@ -97,7 +97,7 @@ class Exchange:
         model = self._model()
         if model is not None and _tolerates_uneven_inputs(model):
             raise RuntimeError(
-                "QAdam cannot run under DDP's join(): a rank that has stopped stepping would decode "
+                "QAdam cannot run under DDP's join(): a rank that no longer steps would decode "
                 "with an old variance. Give all ranks equally many batches"
             )
         self._pipeline, round = Pipeline(), self._begin()
@@ -115,7 +115,7 @@ class Exchange:
         }
 
     def _check_agreement(self, round: Round) -> None:
-        """Ranks in different phases would send messages of different sizes, which gloo aborts on."""
+        """Ranks in different phases would send messages of unequal size, which gloo aborts on."""
         numbers = [int(round.steps), round.warmup_steps, round.bits]
         ours = torch.tensor(numbers, device=self.params[0].device)
         everyone = [torch.empty_like(ours) for _ in range(self.ranks)]

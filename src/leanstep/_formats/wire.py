@@ -25,8 +25,6 @@ from leanstep._vocabulary import (
 
 _SMALLEST = 2.0**-100  # a block below this is sent as zeros, which keeps subnormals out
 _BF16_NAN = 0x7FC0
-_UNIT_RANGE = 12
-"""Octaves of the second moment. Far smaller units would let one element take a block's scale."""
 
 
 def octave_of(second_moment: Value) -> Value:
@@ -47,12 +45,6 @@ class Context(NamedTuple):
         """Whether an element has never had a gradient."""
         return self.octave.equals(0)
 
-    @property
-    def unit(self) -> Value:
-        """The root of the second moment over the block's largest, roughly; 1 where dormant."""
-        below = minimum(block_max(self.octave) - self.octave, _UNIT_RANGE)
-        return (((2 * 127) - select(self.dormant, 0, below)) << 22).as_float()
-
 
 class Packet(NamedTuple):
     codes: Value
@@ -66,6 +58,9 @@ class WireFormat(ABC):
     storage: Storage
     lag: float
     """By how many steps, roughly, two legs of error feedback delay a gradient."""
+    unit_octaves: int
+    """How far below its block's largest a unit can be. If an element with a small unit gets an
+    ordinary gradient, it raises the block's scale, and the noise of all the others with it."""
 
     @abstractmethod
     def _quantize(self, x: Value, top: Value, context: Context) -> Packet: ...
@@ -73,6 +68,11 @@ class WireFormat(ABC):
     @abstractmethod
     def _level(self, codes: Value, context: Context) -> Value:
         """What a code stands for, in multiples of the scale."""
+
+    def unit(self, context: Context) -> Value:
+        """The root of the second moment over the block's largest, roughly; 1 where dormant."""
+        below = minimum(block_max(context.octave) - context.octave, 2 * self.unit_octaves)
+        return ((2 * 127 - select(context.dormant, 0, below)) << 22).as_float()
 
     def encode(self, x: Value, context: Context) -> Packet:
         magnitude = x.bits() & MAGNITUDE
@@ -120,7 +120,7 @@ class Signs(WireFormat):
 
 
 WIRE_FORMATS: dict[int, WireFormat] = {
-    8: Bytes(Storage.I8, lag=0),
+    8: Bytes(Storage.I8, lag=0, unit_octaves=6),
     # A leg passes 2 / pi of a Gaussian at once and keeps the rest: 0.57 steps, more with tails.
-    1: Signs(Storage.U1, lag=1.5),
+    1: Signs(Storage.U1, lag=1.5, unit_octaves=2),
 }

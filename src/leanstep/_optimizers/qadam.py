@@ -173,8 +173,8 @@ class QAdam(Optimizer):
                 else f"the state was saved on {max(lost_from)} ranks"
             )
             warnings.warn(
-                f"QAdam reset the error feedback of rank {rank} of {ranks}, since {cause}. Moments, "
-                "step counts and master weights are kept; the run goes on, but not bit for bit",
+                f"QAdam reset the error feedback of rank {rank} of {ranks}, since {cause}. All "
+                "other state is kept; the run goes on, but not bit for bit",
                 stacklevel=3,
             )
 
@@ -255,7 +255,7 @@ class QAdam(Optimizer):
         return factors
 
     def export_state_dict(self) -> dict[str, Any]:
-        """A decoded copy of the state, with which ``torch.optim.AdamW`` takes steps of equal size."""
+        """A decoded copy of the state, with which torch's AdamW takes steps of equal size."""
         exported = super().export_state_dict()
         for group in exported["param_groups"]:
             beta2, warmup_steps = float(group["betas"][1]), group.pop("warmup_steps")

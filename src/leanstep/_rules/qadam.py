@@ -38,7 +38,9 @@ class QAdam(Rule):
         before = step.moments[EXP_AVG]
         m = step.moments[EXP_AVG] = beta1 * before + (1 - beta1) * grad
         # Error feedback delivers gradients late, and momentum that lags makes training oscillate.
-        m = m + select(is_frozen, step["lag"], 0) * (m - before)
+        lag = select(is_frozen, step["lag"], 0)
+        rebias = select(is_frozen, momentum_correction / (1 - beta1 ** (step.count - 1)), 0)
+        m = (1 + lag) * m - lag * rebias * before
 
         share = _refreshed_share(step)
         kept = select(is_frozen, 1 - share, beta2)
