@@ -59,7 +59,7 @@ def gathered(tree):
 
 
 class Setup(NamedTuple):
-    """An optimizer over seeded weights. `how` places all of them, or is a list with one for each."""
+    """An optimizer over seeded weights. `how` places all of them, or lists one for each."""
 
     rule: str = "AdamW"
     storage: object = PLAIN

@@ -155,6 +155,8 @@ class Sharding:
         from torch.distributed.tensor import DTensor
         from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
+        if local.storage_offset():  # async_save fails on such a DTensor
+            local = local.clone()
         shape = torch.Size(self.shape[:-1] if local.is_complex() else self.shape)
         strides = torch.empty(shape, device="meta").stride()
         meta = TensorMeta(shape, strides, local.dtype)
