@@ -1,28 +1,24 @@
 """Peak memory of whole training steps, with and without step_in_backward().
 
-Each row trains a GPT in a fresh process. The figure is how far the process's resident memory rose
+Each run trains a transformer in a fresh process. The figure is how far its resident memory rose
 from before the model was built: weights, gradients, state, activations and the allocator's waste.
 """
 
 import argparse
 import multiprocessing
-import statistics
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
 from process_memory import Peak, available_bytes
 from report import describe_machine
+from torch import nn
 
 import leanstep
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-from tiny_gpt import Corpus, TinyGPT, load_text
-
-STEPS = 4
+LAYERS, WIDTH, HEADS = 12, 768, 4
+STEPS = 3
 NEEDED_BYTES = 3 << 30
 
 # The weights' dtype, leanstep's options or None for torch's fused AdamW, and micro-batches a step.
@@ -36,74 +32,51 @@ ROWS = {
 }
 
 
-def train(row: str, in_backward: bool, layers: int, width: int) -> tuple[int, float]:
-    """The number of parameters, and the seconds of a typical step."""
+def train(row: str, in_backward: bool, tokens: int, layers: int, width: int) -> int:
+    """Returns the number of parameters."""
     dtype, options, micro_batches = ROWS[row]
-    torch.set_default_dtype(dtype)
-    model = TinyGPT(layers, width)
-    torch.set_default_dtype(torch.float32)
+    sizes = (width, HEADS, 4 * width)
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(*sizes, dtype=dtype) for _ in range(layers)))
     if options is None:
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     else:
         optimizer = leanstep.AdamW(model.parameters(), **options)
     handle = optimizer.step_in_backward() if in_backward else None
-    batches, seconds = Corpus(load_text()).batches(size=1), []
     for _ in range(STEPS):
-        start = time.perf_counter()
         for remaining in reversed(range(micro_batches)):
+            inputs, targets = torch.randn(2, tokens, width, dtype=dtype)
             with handle.accumulate(remaining > 0) if handle else nullcontext():
-                # The model casts its weights up. Kept for the backward pass, those copies would
-                # outweigh all that is measured here, so they are made again when needed.
-                with torch.autograd.graph.saved_tensors_hooks(uncast, lambda make: make()):
-                    loss = model(next(batches))
-                loss.backward()
+                nn.functional.mse_loss(model(inputs), targets).backward()
         optimizer.step()
         optimizer.zero_grad()
-        seconds.append(time.perf_counter() - start)
-    return sum(param.numel() for param in model.parameters()), statistics.median(seconds[1:])
+    return sum(param.numel() for param in model.parameters())
 
 
-def uncast(tensor: torch.Tensor):
-    """A function that returns `tensor`; if that is a cast weight, without holding on to it."""
-    base = tensor if tensor._base is None else tensor._base
-    if base.grad_fn is None or base.grad_fn.name() != "ToCopyBackward0":
-        kept = tensor.detach()
-        return lambda: kept
-    weight, shape, strides = (
-        base.grad_fn.next_functions[0][0].variable,
-        tensor.shape,
-        tensor.stride(),
-    )
-    return lambda: weight.detach().float().as_strided(shape, strides)
-
-
-def measure(row: str, in_backward: bool, layers: int, width: int) -> tuple[int, int, float]:
-    train(row, in_backward, layers=1, width=128)  # libraries and kernels load once, at any size
+def measure(row: str, in_backward: bool, tokens: int) -> tuple[int, int]:
+    torch.manual_seed(0)
+    train(row, in_backward, tokens, 1, 128)  # libraries and kernels load once, at any size
     with Peak() as peak:
-        parameters, seconds = train(row, in_backward, layers, width)
-    return peak.growth, parameters, seconds
+        parameters = train(row, in_backward, tokens, LAYERS, WIDTH)
+    return peak.growth, parameters
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=12, help="default: %(default)s")
-    parser.add_argument("--width", type=int, default=768, help="default: %(default)s")
-    arguments = parser.parse_args()
+    parser.add_argument("--tokens", type=int, default=32, help="per batch (default: %(default)s)")
+    tokens = parser.parse_args().tokens
+    if tokens < 1:
+        parser.error("--tokens must be at least 1")
     if available_bytes() < NEEDED_BYTES:
         sys.exit(f"error: this needs Linux and {NEEDED_BYTES >> 30} GiB of free memory")
 
     print(describe_machine())
-    print(f"{'':38}{'Step':>13}{'Peak MB':>9}{'Bytes/parameter':>17}{'Seconds':>9}")
+    print(f"{'':38}{'Step':>13}{'Peak MB':>9}{'Bytes/parameter':>17}")
     for row, (_, options, _) in ROWS.items():
         for in_backward in (False,) if options is None else (False, True):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                job = process.submit(measure, row, in_backward, arguments.layers, arguments.width)
-                peak, parameters, seconds = job.result()
-            print(
-                f"{row:38}{'in backward' if in_backward else 'ordinary':>13}{peak / 1e6:9.0f}"
-                f"{peak / parameters:17.2f}{seconds:9.2f}",
-                flush=True,
-            )
+                peak, parameters = process.submit(measure, row, in_backward, tokens).result()
+            step = "in backward" if in_backward else "ordinary"
+            print(f"{row:38}{step:>13}{peak / 1e6:9.0f}{peak / parameters:17.2f}", flush=True)
     print(f"{parameters:,} parameters")
 
 

@@ -353,6 +353,11 @@ def test_options_that_need_all_gradients_raise(options, reason):
         model(0).backward()
 
 
+def test_qadam_raises():
+    with pytest.raises(TypeError, match="QAdam"):
+        make("QAdam")[1].step_in_backward()
+
+
 def test_turning_it_on_twice_raises():
     model, optimizer = make()
     handle = optimizer.step_in_backward()

@@ -3,6 +3,7 @@
 import re
 
 import finetune
+import huggingface_hub.constants
 import lightning
 import pytest
 import torch
@@ -37,10 +38,11 @@ TOKENS = torch.randint(VOCABULARY, (12, 8), generator=torch.Generator().manual_s
 
 
 @pytest.fixture(autouse=True)
-def fresh_accelerate():
-    """Accelerate keeps its settings in a singleton."""
+def isolated(monkeypatch):
+    # peft imports bitsandbytes where it is installed, which looks online for kernels.
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     yield
-    AcceleratorState._reset_state(reset_partial_state=True)
+    AcceleratorState._reset_state(reset_partial_state=True)  # a singleton
 
 
 def gpt2(dtype=torch.float32):

@@ -73,6 +73,11 @@ class StepInBackward:
         self._reentrant = False
         self._arrives_whole: dict[int, bool] = {}
 
+        if type(optimizer)._step is not Optimizer._step:
+            raise TypeError(
+                f"step_in_backward() cannot work with {type(optimizer).__name__}, whose step does "
+                "more than update each parameter"
+            )
         settings = optimizer._settings()
         _refuse_whole_step_needs(settings)
         for member in settings.members():
