@@ -83,7 +83,8 @@ class Work(NamedTuple):
         recipe = Recipe(structure.rule, member.layout, grad_dtype, structure.treatment)
         measured = structure.checks or structure.treatment.clips
         key = BucketKey(recipe, member.param.device, route, structure.backend, measured)
-        return cls(member, region.job(tensors), order, key)
+        # Through `.data`, no write counts as a new version; the plan counts the real ones.
+        return cls(member, region.job({name: t.data for name, t in tensors.items()}), order, key)
 
 
 def check_gradient(member: Member, grad: Tensor) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, compress, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -103,15 +103,29 @@ class Plan:
         if measures:
             self._norms = NormFinder(members, structures, clip_scope, self.device, peers)
 
-        written_state = [state[m.param][key] for m in members for key in m.layout.slots]
+        own_state = [[state[m.param][key] for key in m.layout.slots] for m in members]
+        written_state = list(chain.from_iterable(own_state))
+        self._written_by_member = [
+            [m.param, *own] for m, own in zip(members, own_state, strict=True)
+        ]
         params = [member.param for member in members]
         shards = [member.local for member in members if member.sharding]
         self._written = [*params, *shards, *written_state]
+        self._present: list[bool] | None = None
         self._weight_watch = watch(self._weights)
         self._state_watch = StateWatch(state, params, written_state)
 
-    def feed(self, grads: Sequence[Tensor], state: Mapping[Tensor, Any]) -> Feeds | None:
-        """Take a step's gradients, changing nothing. None means that the plan is out of date."""
+    def feed(
+        self,
+        grads: Sequence[Tensor],
+        state: Mapping[Tensor, Any],
+        present: list[bool] | None = None,
+    ) -> Feeds | None:
+        """Take a step's gradients, changing nothing. None means that the plan is out of date.
+
+        Members that are not `present` sit the step out. That needs unsharded members that may skip.
+        """
+        self._present = present
         if not (
             self._weight_watch.matches_in_place(self._weights) and self._state_watch.matches(state)
         ):
@@ -130,33 +144,48 @@ class Plan:
 
     def run(self, feeds: Feeds, groups: Sequence[Hyperparameters], scaling: Scaling) -> Verdict:
         # First, while the checks still have these objects in the cache.
-        torch.autograd.graph.increment_version(self._written)
+        absent, written = None, self._written
+        if self._present is not None:
+            absent = ~upload(self._present, torch.bool, self.device)
+            written = list(chain.from_iterable(compress(self._written_by_member, self._present)))
+        torch.autograd.graph.increment_version(written)
         if self._seams is not None:
             self._seams.exchange()
         for site in self._sites:
             site.begin(groups)
-        self._put(UNSCALE, scaling.unscale)
+            if scaling.unscale is not None:
+                site.put(UNSCALE, scaling.unscale)
         skip = None if scaling.found_inf is None else scaling.found_inf.to(self.device)
-        norms = self._measure_gradients(feeds)
+        norms = self._measure_gradients(feeds, absent)
         if norms is not None and self._checks:
             skip = ~norms.finite if skip is None else skip | ~norms.finite
-        self._put(SKIP, skip)
+        skips = {site: self._skips_at(site, skip, absent) for site in self._sites}
+        for site, flags in skips.items():
+            if flags is not None:
+                site.put(SKIP, flags)
 
         self._take_totals(feeds)
         for site in self._sites:
             for bucket in site.buckets:
                 site.run(bucket, bucket.passes.update, feeds[bucket])
-            site.count_step(skip)
+            site.count_step(skips[site])
         if self._seams is not None:
             self._seams.write_back()
-        return Verdict(skip) if norms is None else Verdict(skip, norms.reported, norms.clipping)
+        if norms is None:
+            return Verdict(skip)
+        clipping = norms.clipping
+        if self._present is not None:
+            places = [place for place, here in enumerate(self._present) if here]
+            clipping = clipping[upload(places, torch.int64, self.device)]
+        return Verdict(skip, norms.reported, clipping)
 
-    def _put(self, name: str, value: Tensor | None) -> None:
-        if value is not None:
-            for site in self._sites:
-                site.put(name, value)
+    def _skips_at(self, site: Site, skip: Tensor | None, absent: Tensor | None) -> Tensor | None:
+        if absent is None:
+            return skip
+        own = absent[torch.cat([self._places[bucket] for bucket in site.buckets])]
+        return own if skip is None else own | skip
 
-    def _measure_gradients(self, feeds: Feeds) -> Norms | None:
+    def _measure_gradients(self, feeds: Feeds, absent: Tensor | None) -> Norms | None:
         if self._norms is None:
             return None
         squares = {}
@@ -166,7 +195,10 @@ class Plan:
             assert sums is not None
             clamps = bucket.key.recipe.treatment.clamps
             squares[bucket] = self._norms.squares(sums, clamps)
-        norms = self._norms.find(self._over_whole_tensors(squares, SQUARES_SHAPE))
+        whole = self._over_whole_tensors(squares, SQUARES_SHAPE)
+        norms = self._norms.find(
+            whole if absent is None else whole.masked_fill(absent[:, None, None], 0)
+        )
         for site, bucket in measured:
             if bucket.key.recipe.treatment.clips:
                 site.put_for(bucket, GRAD_NORM, norms.clipping[self._places[bucket]])

@@ -92,6 +92,7 @@ class Site:
         return bucket.launches[program].run(scalars, feed)
 
     def count_step(self, skip: Tensor | None) -> None:
+        """`skip` is one flag, or one for each parameter."""
         self._steps += 1 if skip is None else ~skip.to(self.device)
 
 

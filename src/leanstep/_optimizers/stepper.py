@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, MutableMapping, Sequence
-from itertools import compress
 from operator import attrgetter, is_
 from typing import Any
 
@@ -19,6 +18,7 @@ from leanstep._formats.layout import scale_key
 from leanstep._kernel.member import Member, real_dtype
 from leanstep._kernel.plan import Feeds, Plan
 from leanstep._kernel.views import why_unwritable
+from leanstep._optimizers.attendance import Attendance
 from leanstep._optimizers.options import kernel_seed
 from leanstep._optimizers.settings import Settings
 from leanstep._state.convert import conformed
@@ -32,6 +32,7 @@ class Stepper:
     def __init__(self) -> None:
         self._plan: Plan | None = None
         self._local: LocalGradients | None = None  # only if there are DTensors
+        self._attendance: Attendance | None = None
         self._built_for: list[object] = []
         self._params: Sequence[Tensor] = ()  # held, so that no id is used again
         self._captured: set[Plan] = set()  # held, since a graph follows their tables of addresses
@@ -56,21 +57,22 @@ class Stepper:
         """Check everything and take the gradients of `params`, whose members are made on demand."""
         all_grads = list(map(_GRAD, params))
         present = [grad is not None for grad in all_grads]
-        grads = list(compress(all_grads, present))
         scope = settings.groups[0]["clip_scope"]
         sizes = [len(group["params"]) for group in settings.groups]
         situation: list[object] = [
             list(map(id, params)),
-            present,
             sizes,
             settings.structures,
             scope,
         ]
         local = None
-        if self._plan is not None and situation == self._built_for:
+        attendance = self._attendance if situation == self._built_for else None
+        grads, real = attendance.gradients(params, all_grads) if attendance else ([], None)
+        if self._plan is not None and attendance is not None and attendance.admits(present):
             if self._local is not None and self._local.is_current:
                 local = self._local.read(grads)
-            feeds = None if self._local and not local else self._plan.feed(local or grads, state)
+            stale = self._local and not local
+            feeds = None if stale else self._plan.feed(local or grads, state, real)
             if feeds is not None:
                 if is_capturing(self._plan.device):
                     self._captured.add(self._plan)
@@ -80,13 +82,14 @@ class Stepper:
             refuse_capture(device, "build its state and tables")
         self.discard_plan()  # frees replaced tensors before new ones are made
         everyone = members()
-        stepping = list(compress(everyone, present))
+        attendance = Attendance.after(attendance, everyone, present)
+        stepping = attendance.members(everyone)
         refuse_duplicates(everyone)
         _check_weights(stepping)
         before = set(state)
         try:
             conform_state(everyone, settings, state)
-            cast = [_GRAD(member.param) for member in stepping]  # by accum_dtype
+            cast, real = attendance.gradients(params, list(map(_GRAD, params)))  # by accum_dtype
             if any(member.sharding for member in stepping):
                 self._local = LocalGradients(stepping)
                 # Reading may take a collective, and other ranks may have kept their plans.
@@ -95,13 +98,14 @@ class Stepper:
                 grads = cast
             names = list(settings.numbers[0])
             plan = Plan(stepping, grads, state, settings.structures, names, scope, settings.peers)
-            feeds = plan.feed(grads, state)
+            feeds = plan.feed(grads, state, real)
         except Exception:
             for param in state.keys() - before:
                 del state[param]
             raise
         assert feeds is not None
         self._plan, self._built_for, self._params = plan, situation, params
+        self._attendance = attendance
         return plan, feeds
 
 

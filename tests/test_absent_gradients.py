@@ -1,0 +1,83 @@
+"""Parameters that have a gradient in some steps only, as experts and dropped layers do."""
+
+import random
+
+import pytest
+import torch
+from support import (
+    MATRIX,
+    assert_same_run,
+    build_stored,
+    each_rule,
+    gradient,
+    make_weights,
+    plain_and_lean,
+    weights_of,
+)
+
+import leanstep
+from leanstep._optimizers import stepper
+
+SHAPES = [MATRIX, (7,), (3, 5), (2,)]
+
+
+def train_some(optimizer, steps=8, before_step=lambda: None):
+    choices = random.Random(0)
+    for step in range(steps):
+        for weight in weights_of(optimizer):
+            weight.grad = gradient(weight, step) if step == 0 or choices.random() < 0.5 else None
+        before_step()
+        optimizer.step()
+    return optimizer
+
+
+def test_they_follow_torch(backend):
+    ours = train_some(leanstep.AdamW(make_weights(SHAPES), lr=0.1, backend=backend))
+    theirs = train_some(torch.optim.AdamW(make_weights(SHAPES), lr=0.1, foreach=False))
+    torch.testing.assert_close(weights_of(ours), weights_of(theirs))
+    for mine, other in zip(weights_of(ours), weights_of(theirs), strict=True):
+        assert ours.state[mine]["step"] == theirs.state[other]["step"]
+
+
+@each_rule
+@plain_and_lean
+def test_a_kept_plan_gives_what_a_new_one_would(rule, storage):
+    kept, renewed = (
+        build_stored(rule, storage, "cpu", SHAPES, max_grad_norm=0.5) for _ in range(2)
+    )
+    train_some(kept)
+    train_some(renewed, before_step=lambda: setattr(renewed, "_stepper", stepper.Stepper()))
+    assert_same_run(kept, renewed)
+    assert kept.last_step.grad_norm == pytest.approx(renewed.last_step.grad_norm, rel=1e-12)
+
+
+def test_the_plan_is_kept(monkeypatch):
+    plans = []
+
+    class CountedPlan(stepper.Plan):
+        def __init__(self, *arguments):
+            plans.append(self)
+            super().__init__(*arguments)
+
+    monkeypatch.setattr(stepper, "Plan", CountedPlan)
+    train_some(leanstep.AdamW(make_weights(SHAPES)), steps=20)
+    assert len(plans) == 2
+
+
+def test_an_absent_weight_is_left_out_of_everything(backend):
+    absent, present = weights = make_weights([(4,), (2,)])
+    optimizer = leanstep.SGD(weights, max_grad_norm=1.0, backend=backend)
+    train_some(optimizer, steps=1)
+    with torch.no_grad():
+        absent.fill_(torch.inf)
+    version = absent._version
+    absent.grad, present.grad = None, torch.tensor([3.0, 4.0])
+    optimizer.step()
+    assert (optimizer.last_step.skipped, optimizer.last_step.grad_norm) == (False, 5.0)
+    assert absent._version == version
+
+    before = present.detach().clone()
+    present.grad[0] = torch.nan
+    optimizer.step()
+    assert optimizer.last_step.skipped
+    assert torch.equal(present, before)
