@@ -1,10 +1,19 @@
 """Fixtures and settings of the whole suite."""
 
+import zlib
+from collections import defaultdict
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from mirrored import Mirrored
 
-BACKENDS = ["cpu", "torch"]
+from leanstep import _backends
+
+BACKENDS = ["cpu", "triton", "torch"]
+BEYOND_THE_INTERPRETER = {
+    "test_more_elements_than_a_32_bit_index_reaches": "test_triton.py runs the last chunk alone",
+}
 
 pytest.register_assert_rewrite("support")
 
@@ -25,12 +34,66 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "long_run: takes hundreds of optimizer steps")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    """Without a GPU, "triton" takes one case of each test here and the rest in `make test-slow`."""
+    if torch.cuda.is_available():
+        return
+    cases = defaultdict(list)
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if "triton" in (given.get("backend"), given.get("compiled_backend")):
+            cases[item.path, item.originalname].append(item)
+    for (_, name), group in cases.items():
+        quick = group[zlib.crc32(name.encode()) % len(group)]  # spread over rules and formats
+        for item in group:
+            if name in BEYOND_THE_INTERPRETER:
+                item.add_marker(pytest.mark.skip(reason=BEYOND_THE_INTERPRETER[name]))
+            elif item is not quick or item.get_closest_marker("long_run"):
+                item.add_marker(pytest.mark.slow(reason="an interpreted step takes about 50 ms"))
+
+
+@pytest.fixture
+def fresh_backends():
+    _backends.select_backend.cache_clear()
+    yield
+    _backends.select_backend.cache_clear()
+
+
+@pytest.fixture
+def use_backend(monkeypatch, fresh_backends):
+    """Takes the object that backend="triton" is to stand for."""
+    return lambda backend: monkeypatch.setitem(_backends._LOADERS, "triton", lambda _: backend)
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(scope="session")
+def gpu_kernels():
+    gpu = torch.device("cuda", 0)
+    return Mirrored(_backends.select_backend("triton", gpu), gpu)
+
+
+def made_ready(request):
+    """The suite's tensors are on the CPU: "triton" takes them to a GPU, or else interprets."""
+    if request.param == "triton" and torch.cuda.is_available():
+        kernels = request.getfixturevalue("gpu_kernels")
+        request.getfixturevalue("use_backend")(kernels)
+    elif request.param == "triton":
+        request.getfixturevalue("interpreter")
+    return request.param
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
-    return request.param
+    return made_ready(request)
 
 
 @pytest.fixture(params=[name for name in BACKENDS if name != "torch"])
 def compiled_backend(request):
     """Every back end that generates code, for comparison with the one that does not."""
-    return request.param
+    return made_ready(request)

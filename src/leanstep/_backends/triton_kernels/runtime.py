@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import linecache
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, Protocol
 
@@ -20,6 +21,7 @@ from leanstep._backends.base import UnavailableError
 
 _OLDEST_TRITON = (3, 6)
 _THREADS = 128
+_INTERPRETER_LOCK = threading.Lock()  # it keeps the running program in global variables
 
 # What printed source calls besides `tl`. `triton.jit`, and so `tl.sum` and `tl.max`, fix on import
 # whether they are compiled or interpreted; without them, one process can have both kinds.
@@ -76,8 +78,10 @@ class Interpreted:
 
     chunk = 1 << 16
 
-    def active(self) -> AbstractContextManager[object]:
-        return np.errstate(all="ignore")  # an overflow is a result like any other
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with _INTERPRETER_LOCK, np.errstate(all="ignore"):  # an overflow is a result like any other
+            yield
 
     def kernel(self, name: str, source: str) -> Callable[..., Any]:
         function = _interpreted_function(name, source)

@@ -1,0 +1,314 @@
+"""Checks of the triton back end on one device, for `gpu.py` and the tests. Each raises if it fails.
+
+The usual reference is the torch back end on the CPU, which the rest of the tests vouch for.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+import leanstep
+
+CPU = torch.device("cpu")
+Action = Callable[[], object]
+
+# Whole blocks over several chunks, rows that allow no vectors, a long odd vector, and nothing.
+SHAPES = [(40, 512), (33, 130), (32771,), (0,)]
+LEAN = {"dtype": torch.bfloat16, "moments": "int8", "master_bits": 24}
+GUARDED = {**LEAN, "max_grad_norm": 1.0, "loss_scale": "dynamic"}
+
+CASES: dict[str, dict[str, Any]] = {
+    "AdamW, fp32": {},
+    "AdamW, fp64, AMSGrad": {"dtype": torch.float64, "amsgrad": True},
+    "AdamW, bf16, int8, 24 bits": LEAN,
+    "AdamW, bf16, int8, clip, loss scale": GUARDED,
+    "AdamW, bf16, bf16, 16 bits": {**LEAN, "moments": "bf16", "master_bits": 16},
+    "AdamW, fp16, fp16, 32 bits": {"dtype": torch.float16, "moments": "fp16"},
+    "Adam, fp32, int4, decay": {"rule": "Adam", "moments": "int4", "weight_decay": 0.1},
+    "SGD, bf16, clamp": {**LEAN, "rule": "SGD", "momentum": 0.9, "max_grad_value": 0.5},
+    "LAMB, bf16, int8, clip": {**LEAN, "rule": "Lamb", "max_grad_norm": 1.0},
+    "Lion, fp32, int8": {"rule": "Lion", "moments": "int8"},
+    "QAdam, fp32": {"rule": "QAdam", "warmup_steps": 1},
+}
+
+
+class NotHereError(Exception):
+    """The machine lacks what a check needs."""
+
+
+def normal(shape: tuple[int, ...], seed: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def shifted(tensor: Tensor, items: int) -> Tensor:
+    """A copy that starts `items` past an aligned address."""
+    return tensor.new_empty(items + tensor.numel())[items:].view(tensor.shape).copy_(tensor)
+
+
+def build(
+    devices: torch.device | list[torch.device],
+    backend: str,
+    rule: str = "AdamW",
+    dtype: torch.dtype = torch.float32,
+    **options: Any,
+) -> Optimizer:
+    devices = devices if isinstance(devices, list) else [devices]
+    weights = [
+        torch.nn.Parameter(normal(shape, n).to(devices[n % len(devices)], dtype))
+        for n, shape in enumerate(SHAPES)
+    ]
+    return getattr(leanstep, rule)(weights, backend=backend, **options)
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return optimizer.param_groups[0]["params"]
+
+
+def set_gradients(optimizer: Optimizer, step: int, shift: int = 0, scale: float = 1) -> None:
+    for n, weight in enumerate(weights_of(optimizer)):
+        gradient = normal(weight.shape, 100 * (step + 1) + n) * scale
+        weight.grad = shifted(gradient.to(weight.device, weight.dtype), shift)
+
+
+def train(optimizer: Optimizer, steps: range, shift: int = 0, scale: float = 1) -> Optimizer:
+    for step in steps:
+        set_gradients(optimizer, step, shift, scale)
+        optimizer.step()
+    return optimizer
+
+
+def assert_same(actual: Optimizer, expected: Optimizer) -> None:
+    """Weights and state are equal. Only float64 can show a device's own pow or order of sums."""
+    contents = [
+        {"weights": weights_of(optimizer), "state": optimizer.state_dict()["state"]}
+        for optimizer in (actual, expected)
+    ]
+    tolerance = 1e-12 if weights_of(actual)[0].dtype == torch.float64 else 0
+    torch.testing.assert_close(*contents, rtol=tolerance, atol=tolerance, check_device=False)
+
+
+def same_bits(device: torch.device, options: dict[str, Any]) -> None:
+    """The gradients move, in and out of alignment, and the last are all zero."""
+    ours, reference = build(device, "triton", **options), build(CPU, "torch", **options)
+    for optimizer in (ours, reference):
+        train(optimizer, range(1))
+        train(optimizer, range(1, 2), shift=1)
+        train(optimizer, range(2, 3), scale=0)
+    assert_same(ours, reference)
+
+
+def subnormal_moments(device: torch.device) -> None:
+    """Squares of these gradients are subnormal, which a GPU may be told to take for zero."""
+    ours, reference = (
+        train(build(*where, eps=1e-30), range(2), scale=1e-19)
+        for where in ((device, "triton"), (CPU, "torch"))
+    )
+    assert_same(ours, reference)
+
+
+def close_to_torch(device: torch.device) -> None:
+    ours = build(device, "triton")
+    theirs = torch.optim.AdamW(copy.deepcopy(weights_of(ours)), foreach=False)
+    torch.testing.assert_close(*(weights_of(train(o, range(3))) for o in (ours, theirs)))
+
+
+def fallback(device: torch.device) -> None:
+    ours, reference = (train(build(d, "torch", **GUARDED), range(2)) for d in (device, CPU))
+    assert_same(ours, reference)
+
+
+def overflow(device: torch.device) -> None:
+    ours, reference = build(device, "triton", **GUARDED), build(CPU, "torch", **GUARDED)
+    for optimizer in (ours, reference):
+        train(optimizer, range(1))
+        weights_of(optimizer)[2].grad[-1] = torch.inf
+        optimizer.step()
+        train(optimizer, range(1, 2))
+    assert (ours.skipped_steps, ours.loss_scale) == (1, 2.0**15)
+    assert_same(ours, reference)
+
+
+def strides_and_sparse_rows(device: torch.device) -> None:
+    def run(device: torch.device, backend: str) -> Optimizer:
+        values = normal((40, 512), 0).to(device, torch.bfloat16)
+        weights = [shifted(values, 3), values.t().contiguous().t(), values.clone()]
+        options = {"moments": "int8", "master_bits": 24, "lazy": True, "backend": backend}
+        optimizer = leanstep.AdamW(list(map(torch.nn.Parameter, weights)), **options)
+        for step in range(2):
+            set_gradients(optimizer, step)
+            table = weights_of(optimizer)[2]
+            table.grad[step::3] = 0
+            table.grad = table.grad.to_sparse(1)
+            optimizer.step()
+        return optimizer
+
+    assert_same(run(device, "triton"), run(CPU, "torch"))
+
+
+def resume(device: torch.device) -> None:
+    original = train(build(CPU, "torch", **LEAN), range(2))
+    resumed = build(device, "triton", **LEAN)
+    resumed.load_state_dict(original.state_dict())
+    for target, source in zip(weights_of(resumed), weights_of(original), strict=True):
+        target.detach().copy_(source)
+    assert_same(train(resumed, range(2, 3)), train(original, range(2, 3)))
+    exported = (optimizer.export_state_dict()["state"] for optimizer in (resumed, original))
+    torch.testing.assert_close(*exported, rtol=0, atol=0, check_device=False)
+
+
+def repeatable_sums(device: torch.device) -> None:
+    """The norm keeps all 64 bits from run to run, wherever the gradients lie."""
+    optimizer = build(device, "triton", **GUARDED)
+    norms = set()
+    for shift in (0, 0, 1, 4):
+        for weight in weights_of(optimizer):
+            # A wide range, or float64 would add these squares exactly in any order.
+            gradient = (4 * normal(weight.shape, 1)).exp()
+            weight.grad = shifted(gradient.to(device, weight.dtype), shift)
+        optimizer.step()
+        norms.add(optimizer.last_step.grad_norm * optimizer.loss_scale)
+    assert len(norms) == 1, norms
+
+
+def _need_gpu(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise NotHereError("needs a GPU")
+
+
+@contextmanager
+def _waiting_is_an_error() -> Iterator[None]:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def no_synchronisation(device: torch.device) -> None:
+    _need_gpu(device)
+    for options in ({}, GUARDED, CASES["LAMB, bf16, int8, clip"]):
+        train(build(device, "triton", **options), range(1))  # a new kernel's trial does wait
+        optimizer = build(device, "triton", **options)
+        for step in range(3):
+            set_gradients(optimizer, step, shift=step)
+            optimizer.param_groups[0]["lr"] /= 2
+            with _waiting_is_an_error():
+                optimizer.step()
+
+
+def current_stream(device: torch.device) -> None:
+    _need_gpu(device)
+    ours = train(build(device, "triton", **LEAN), range(1))
+    set_gradients(ours, 1, scale=0.5)
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**9)  # a kernel on another stream would see the halved gradients
+        for weight in weights_of(ours):
+            weight.grad *= 2
+        ours.step()
+    stream.synchronize()
+    assert_same(ours, train(build(CPU, "torch", **LEAN), range(2)))
+
+
+def _capture(action: Action) -> Action:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        action()
+    return graph.replay
+
+
+def graph_capture(device: torch.device, capture: Callable[[Action], Action] = _capture) -> None:
+    """Replays follow a tensor lr and skip an overflow, with ordinary steps between them."""
+    if capture is _capture:
+        _need_gpu(device)
+    lr = torch.tensor(2.0**-7, device=device)
+    ours = train(build(device, "triton", lr=lr, **GUARDED), range(1))
+    reference = train(build(CPU, "torch", lr=2.0**-7, **GUARDED), range(1))
+    eager_gradients = [weight.grad for weight in weights_of(ours)]
+    set_gradients(ours, 0, shift=1)
+    graph_gradients = [weight.grad for weight in weights_of(ours)]
+    replay = capture(ours.step)
+
+    # A graph keeps the numbers that it was captured with, whatever ordinary steps use.
+    by_graph, by_hand = (replay, graph_gradients, 0.01), (ours.step, eager_gradients, 0.5)
+    for step, (run, gradients, decay) in enumerate([by_graph, by_hand, by_graph] * 2, start=1):
+        set_gradients(reference, step)
+        if step == 3:
+            weights_of(reference)[0].grad[0, 0] = torch.nan
+        for weight, held, source in zip(
+            weights_of(ours), gradients, weights_of(reference), strict=True
+        ):
+            weight.grad = held.copy_(source.grad)
+        lr.fill_(2.0**-step)
+        ours.param_groups[0]["weight_decay"] = by_hand[2]
+        reference.param_groups[0].update(lr=2.0**-step, weight_decay=decay)
+        run()
+        reference.step()
+    assert ours.skipped_steps == 1
+    assert_same(ours, reference)
+
+
+def several_gpus(device: torch.device) -> None:
+    _need_gpu(device)
+    if torch.cuda.device_count() < 2:
+        raise NotHereError("needs two GPUs")
+    devices = [torch.device("cuda", 1), torch.device("cuda", 0)]
+    ours = train(build(devices, "triton", **GUARDED), range(2))
+    assert_same(ours, train(build(CPU, "torch", **GUARDED), range(2)))
+
+
+def gpu_and_cpu(device: torch.device) -> None:
+    _need_gpu(device)
+    ours = train(build([device, CPU], "auto", **GUARDED), range(2))
+    assert_same(ours, train(build(CPU, "torch", **GUARDED), range(2)))
+
+
+def past_32_bits(device: torch.device, limit: int = 2**31) -> None:
+    """A long vector and a matrix, each of more than `limit` elements."""
+    if limit == 2**31:
+        _need_gpu(device)
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info(device)[0] < 13e9:
+            raise NotHereError("needs 13 GB free")
+    for shape in ((limit + 257,), (limit // 1024 + 1, 1024)):
+        weight = torch.zeros(shape, dtype=torch.bfloat16, device=device, requires_grad=True)
+        weight.grad, flat = torch.zeros_like(weight), weight.detach().view(-1)
+        marks = [0, limit - 1, limit, len(flat) - 1]
+        for mark in marks:
+            weight.grad.view(-1)[mark] = 2
+        options = {"moments": "int8", "master_bits": 16, "max_grad_norm": 2.0}
+        optimizer = leanstep.SGD([weight], lr=1, momentum=0.5, backend="triton", **options)
+        optimizer.step()
+        optimizer.step()
+        assert optimizer.last_step.grad_norm == 4
+        assert all(abs(float(flat[mark]) + 2.5) < 0.03 for mark in marks)
+        assert sum(int(piece.count_nonzero()) for piece in flat.split(2**26)) == len(marks)
+        del weight, flat, optimizer
+
+
+CHECKS: dict[str, Callable[[torch.device], None]] = {
+    **{
+        f"Same bits: {name}": functools.partial(same_bits, options=options)
+        for name, options in CASES.items()
+    },
+    "Subnormal moments": subnormal_moments,
+    "Close to torch.optim.AdamW": close_to_torch,
+    "The torch back end on the device": fallback,
+    "An overflow skips the step": overflow,
+    "Strides and sparse rows": strides_and_sparse_rows,
+    "Resume from a CPU checkpoint": resume,
+    "Sums repeat exactly": repeatable_sums,
+    "No synchronisation": no_synchronisation,
+    "The current stream": current_stream,
+    "Graph capture": graph_capture,
+    "Two GPUs": several_gpus,
+    "A GPU and the CPU": gpu_and_cpu,
+    "Past 2^31 elements": past_32_bits,
+}

@@ -1,0 +1,51 @@
+"""The checks of `benchmarks/gpu.py`, on a GPU where there is one and interpreted everywhere."""
+
+import gpu
+import pytest
+import torch
+from gpu_checks import CASES, CHECKS, CPU, NotHereError, past_32_bits
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
+
+REPEATS_THE_SUITE = pytest.mark.slow(reason="the suite covers these formats in the interpreter")
+INTERPRETED = [
+    pytest.param(name, marks=[REPEATS_THE_SUITE] if name.partition(": ")[2] in CASES else [])
+    for name in CHECKS
+]
+
+
+def run(name, device):
+    try:
+        CHECKS[name](device)
+    except NotHereError as reason:
+        pytest.skip(str(reason))
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_the_gpu(name):
+    run(name, torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("name", INTERPRETED)
+def test_in_the_interpreter(name, interpreter):
+    run(name, CPU)
+
+
+def test_the_check_of_huge_tensors_at_a_small_size(interpreter):
+    past_32_bits(CPU, limit=2**15)
+
+
+def test_benchmark_rehearsal_prints_every_row(interpreter, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["gpu.py", "--interpret", "--no-checks", "--no-peers"])
+    assert gpu.main() == 0
+    table = capsys.readouterr().out
+    assert all(f"  {label}  " in table for label, *_ in gpu.SUBJECTS)
+
+
+def test_benchmark_times_nothing_after_a_failed_check(interpreter, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["gpu.py", "--interpret"])
+    monkeypatch.setattr(gpu, "CHECKS", {"Broken": lambda device: 1 / 0})
+    assert gpu.main() == 1
+    table = capsys.readouterr().out
+    assert "FAILED" in table and " ms" not in table

@@ -1,0 +1,121 @@
+"""Graph capture, with a recorder on the CPU in the place of CUDA's."""
+
+import sys
+
+import pytest
+import torch
+from gpu_checks import CPU, GUARDED, build, graph_capture, set_gradients, train
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from leanstep._backends import transfer
+from leanstep._optimizers import settings
+
+pytest.importorskip("triton")
+
+from leanstep._backends.triton_kernels.launch import TritonBackend
+from leanstep._backends.triton_kernels.runtime import Interpreted
+
+aten = torch.ops.aten
+
+
+class Graph(TorchDispatchMode):
+    """As in CUDA, a capture writes nothing and may read nothing, and a replay runs no host code."""
+
+    recording = None
+
+    def __init__(self, action):
+        super().__init__()
+        self.work = []
+        Graph.recording = self
+        try:
+            with self:
+                action()
+        finally:
+            Graph.recording = None
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        def run():
+            return operation(*args, **(kwargs or {}))
+
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        assert operation is aten.index.Tensor or not waits & {*operation.tags}, operation
+        if operation._schema.is_mutable:
+            self.work.append(run)
+            return args[0]
+        result = run()
+        if operation is aten.lift_fresh.default:  # host numbers, which a replay uploads again
+            numbers = result.clone()
+            self.work.append(lambda: result.copy_(numbers))
+        elif isinstance(result, Tensor) and not operation.is_view:
+            self.work.append(lambda: result.copy_(run()))
+        return result
+
+    def __call__(self):
+        for run in self.work:
+            run()
+
+
+class Recordable(Interpreted):
+    def kernel(self, name, source):
+        kernel = super().kernel(name, source)
+
+        def launch(*args, **tiles):
+            def run():
+                with self.active():
+                    kernel(*args, **tiles)
+
+            if Graph.recording is None:
+                kernel(*args, **tiles)
+            else:
+                Graph.recording.work.append(run)
+
+        return launch
+
+
+@pytest.fixture(autouse=True)
+def cpu_as_a_gpu(monkeypatch, use_backend):
+    use_backend(TritonBackend(Recordable(), checks=False))
+    original, checked = transfer.is_capturing, settings.scheduled
+    for name, module in list(sys.modules.items()):
+        if name.startswith("leanstep.") and vars(module).get("is_capturing") is original:
+            monkeypatch.setattr(module, "is_capturing", lambda device: Graph.recording is not None)
+    # On a GPU a tensor lr is passed on unread.
+    monkeypatch.setattr(
+        settings, "scheduled", lambda lr, *rest: lr if torch.is_tensor(lr) else checked(lr, *rest)
+    )
+
+
+def warmed_up(**options):
+    return train(build(CPU, "triton", "SGD", **options), range(1))
+
+
+def test_replays_follow_a_tensor_lr_between_ordinary_steps():
+    graph_capture(CPU, Graph)
+
+
+def test_a_first_step_cannot_be_captured():
+    optimizer = build(CPU, "triton")
+    set_gradients(optimizer, 0)
+    with pytest.raises(RuntimeError, match="ordinary step just before the capture"):
+        Graph(optimizer.step)
+    assert not optimizer.state
+
+
+def test_an_edited_loss_scale_is_not_captured_to_be_restored_at_every_replay():
+    optimizer = warmed_up(**GUARDED)
+    optimizer.param_groups[0]["dynamic_scale"] = 4.0
+    with pytest.raises(RuntimeError, match="edited loss scale"):
+        Graph(optimizer.step)
+
+
+@pytest.mark.parametrize("change", ["load", "options"])
+def test_a_change_that_leaves_a_graph_behind_warns(change):
+    optimizer = warmed_up()
+    Graph(optimizer.step)
+    with pytest.warns(RuntimeWarning, match="capture it again"):
+        if change == "load":
+            optimizer.load_state_dict(optimizer.state_dict())
+        else:
+            optimizer.param_groups[0]["momentum"] = 0.9
+            optimizer.step()
