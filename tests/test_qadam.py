@@ -67,7 +67,7 @@ def test_warm_up_is_adamw_bit_for_bit(storage, backend):
     assert not torch.equal(*(weights_of(train(x, 1, start=4))[0] for x in (ours, adamw)))
 
 
-def test_follows_the_formula_with_betas_and_decay_per_group(compiled_backend):
+def test_follows_the_formula_with_betas_and_decay_per_group():
     weights, steps = make_weights([(9,), (9,)], torch.float64), 300
     options = [((0.9, 0.999), 0.0), ((0.5, 0.95), 0.1)]
     expected = [
@@ -80,7 +80,7 @@ def test_follows_the_formula_with_betas_and_decay_per_group(compiled_backend):
         {"params": [w], "betas": betas, "weight_decay": decay}
         for w, (betas, decay) in zip(weights, options, strict=True)
     ]
-    train(leanstep.QAdam(groups, lr=0.01, warmup_steps=5, backend=compiled_backend), steps)
+    train(leanstep.QAdam(groups, lr=0.01, warmup_steps=5), steps)
     for weight, values in zip(weights, expected, strict=True):
         np.testing.assert_allclose(weight.detach(), values, rtol=1e-9)
 

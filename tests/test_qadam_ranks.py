@@ -22,7 +22,12 @@ from support import (
     snapshot,
     unchanged,
 )
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -109,6 +114,7 @@ class Run:
         ours, everyone = snapshot(self.optimizer), [None] * dist.get_world_size()
         for entry in ours["state"].values():
             del entry[f"error_feedback_{dist.get_rank()}"]
+            del entry[f"feedback_step_{dist.get_rank()}"]
         dist.all_gather_object(everyone, ours)
         assert_same_bits(ours, everyone[0])
 
@@ -167,6 +173,7 @@ def check_conservation(bits, storage, options):
         (2, 8, LEAN, {"ddp": {"transposed": True}}),
         (2, 8, Storage(torch.float16, "fp16"), {}),
         (2, 8, Storage(torch.float64), {}),
+        (2, 1, LEAN, {"moments": "int4"}),
     ],
     ids=str,
 )
@@ -278,6 +285,21 @@ def test_step_size_and_decay_are_the_same_in_both_phases(bits):
     on_ranks(2, check_steady_run, bits)
 
 
+def check_lag():
+    """A gradient that flips is answered sooner at 1 bit, by the documented 1.5 steps."""
+    run = Run(ddp={"shapes": [(128,)]}, lr=1)
+    for sign in (1, 1, 1, 1, -1):
+        before = run.weights[0].detach().clone()
+        run.step([torch.full((128,), float(sign))])
+    momentum = 1 - 2 * 0.1 / (1 - 0.9**5)
+    expected = torch.full((128,), momentum + 1.5 * (momentum - 1))
+    torch.testing.assert_close(before - run.weights[0], expected, rtol=0, atol=1e-4)
+
+
+def test_one_bit_momentum_looks_ahead():
+    on_ranks(2, check_lag)
+
+
 def check_skipping(bits, value):
     run = Run(bits)
     for step in range(7):
@@ -383,7 +405,7 @@ def check_resume(bits, storage):
         resumed.train(7, stop).assert_same(whole)
 
     late = Run.__new__(Run)
-    late.model = wrapped(storage, transposed=False)
+    late.model = wrapped(storage)
     late.optimizer = leanstep.QAdam(late.model.parameters(), **storage.options)
     late.load(saved).optimizer.attach(late.model)
     late.train(7, stop).assert_same(whole)
@@ -414,6 +436,39 @@ def check_distributed_checkpoint(folder):
 
 def test_torchs_distributed_checkpoint_keeps_every_ranks_feedback(tmp_path):
     on_ranks(2, check_distributed_checkpoint, tmp_path)
+
+
+def check_save_by_name(folder):
+    run = Run().train(5)
+    dcp.save(run.optimizer.sharded_state_dict(run.model), checkpoint_id=folder)
+
+
+def check_load_by_name(folder):
+    run = Run()
+    state = run.optimizer.sharded_state_dict(run.model)
+    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    with pytest.warns(UserWarning, match="saved on 2 ranks"):
+        run.optimizer.load_sharded_state_dict(run.model, state)
+    run.train(7, 5).assert_replicated()
+    assert run.optimizer.state[run.weights[0]]["step"] == 7
+
+
+def test_a_sharded_checkpoint_continues_on_more_ranks(tmp_path):
+    on_ranks(2, check_save_by_name, tmp_path)
+    on_ranks(3, check_load_by_name, tmp_path)
+
+
+def check_broadcast():
+    run, resumed = Run().train(5), Run()
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    saved = get_state_dict(run.model, run.optimizer)[1] if dist.get_rank() == 0 else {}
+    with pytest.warns(UserWarning, match="another rank") if dist.get_rank() else nullcontext():
+        set_optimizer_state_dict(resumed.model, resumed.optimizer, saved, options=options)
+    resumed.train(7, 5).assert_replicated()
+
+
+def test_a_broadcast_of_rank_zeros_state_warns_the_other_ranks():
+    on_ranks(2, check_broadcast)
 
 
 def saved_after(steps):
@@ -474,6 +529,11 @@ def check_refusals():
         attach(model).attach(wrapped())
     with pytest.raises(ValueError, match="sparse gradients"):
         attach(DistributedDataParallel(torch.nn.Embedding(3, 3, sparse=True)))
+
+    model = wrapped()
+    model.module.weights[0].requires_grad_(False)
+    with pytest.raises(ValueError, match="frozen after DDP"):
+        attach(model)
 
     sharded = fully_shard(torch.nn.Linear(4, 4))
     with pytest.raises(ValueError, match="is sharded"):

@@ -58,6 +58,8 @@ class Exchange:
         self._pending: dict[Tensor, Tensor] = {}
         self._unsettled = Unsettled()
         self._ranks_agree = False
+        self._members: dict[int, Member] = {}
+        self._scalars: dict[str, Tensor] = {}
         self.forget()
 
         def qadam_hook(_state, bucket):  # type: ignore[no-untyped-def]  # DDP refuses strings
@@ -108,10 +110,11 @@ class Exchange:
             self._steps_seen = int(round.steps)
         self._round = round if self._steps_seen >= round.warmup_steps else None
         self._members = {id(member.param): member for member in round.members}
+        one = torch.ones((), device=round.steps.device)
         self._scalars = {
             passes.TURN: 1 - 2 * (round.steps % 2),
-            passes.LOSS_SCALE: torch.ones(()) if round.loss_scale is None else round.loss_scale,
-            passes.CHAINED: torch.tensor(self._unsettled.is_set),
+            passes.LOSS_SCALE: one if round.loss_scale is None else round.loss_scale,
+            passes.CHAINED: one * self._unsettled.is_set,
         }
 
     def _check_agreement(self, round: Round) -> None:
@@ -185,7 +188,9 @@ def _tolerates_uneven_inputs(model: DistributedDataParallel) -> bool:
 
 
 def averaged_parameters(model: DistributedDataParallel) -> list[Tensor]:
-    return [param for param in model._module_parameters if param.requires_grad]
+    """Those that were trainable when the model was wrapped, which only its buckets know."""
+    buckets = model.reducer._get_zeros_like_grad_buckets()
+    return [param for bucket in buckets for param in bucket.parameters()]
 
 
 def check_model(model: DistributedDataParallel) -> None:
@@ -200,8 +205,10 @@ def check_model(model: DistributedDataParallel) -> None:
             and module.weight.requires_grad
             for module in model.modules()
         ),
-        "complex parameters": any(param.is_complex() for param in averaged_parameters(model)),
+        "complex parameters": any(param.is_complex() for param in model.parameters()),
     }
     for what, is_used in unsupported.items():
         if is_used:
             raise ValueError(f"QAdam cannot exchange the gradients of a DDP model with {what}")
+    if not all(param.requires_grad for param in averaged_parameters(model)):
+        raise ValueError("a parameter was frozen after DDP wrapped the model; freeze it before")

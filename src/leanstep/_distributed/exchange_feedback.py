@@ -14,12 +14,12 @@ from leanstep._backends.transfer import upload
 from leanstep._distributed import compress_passes as passes
 from leanstep._distributed.compress import Entry, Kernel, shaped_like
 from leanstep._kernel.job import Job
-from leanstep._kernel.member import Member
+from leanstep._kernel.member import STEP, Member
 from leanstep._kernel.passes import SKIP
 from leanstep._kernel.views import memory_order, real_view, why_unreadable, why_unwritable
 from leanstep._state.recognize import StateError
 
-_PREFIX = "error_feedback_"
+_PREFIX, _STAMP_PREFIX = "error_feedback_", "feedback_step_"
 RANKS = "exchange_ranks"
 
 
@@ -28,47 +28,60 @@ def feedback_key(rank: int) -> str:
     return f"{_PREFIX}{rank}"
 
 
-def feedback_keys(entry: Mapping[str, Any]) -> list[str]:
-    return [key for key in entry if isinstance(key, str) and key.startswith(_PREFIX)]
+def _keys(entry: Mapping[str, Any], *prefixes: str) -> list[str]:
+    return [key for key in entry if isinstance(key, str) and key.startswith(prefixes)]
 
 
 def check_saved_feedback(member: Member, entry: Mapping[str, Any]) -> None:
-    for key in feedback_keys(entry):
-        saved, count = entry[key], entry.get(RANKS)
+    for key in _keys(entry, _PREFIX):
+        saved = entry[key]
         if not isinstance(saved, Tensor) or saved.shape != member.param.shape:
             raise StateError(member, key, "must be a tensor of the parameter's shape")
         if reason := why_unreadable(saved):
             raise StateError(member, key, reason)
         if not saved.isfinite().all():
             raise StateError(member, key, "holds inf or NaN")
-        if not (isinstance(count, Tensor) and count.numel() == 1):
-            raise StateError(member, RANKS, "must be a tensor of one number")
+    if _keys(entry, _PREFIX, RANKS):
+        for key in (RANKS, *_keys(entry, _STAMP_PREFIX)):
+            if not (isinstance(entry.get(key), Tensor) and entry[key].numel() == 1):
+                raise StateError(member, key, "must be a tensor of one number")
 
 
 def claim_feedback(member: Member, entry: MutableMapping[str, Any], rank: int, ranks: int) -> bool:
     """Leave in `entry` just this rank's feedback. Returns whether it had to start from zero."""
     kept = entry.get(feedback_key(rank))
-    if kept is not None and int(entry[RANKS]) != ranks:
+    stamp = entry.get(f"{_STAMP_PREFIX}{rank}", -1)
+    if kept is not None and (int(entry[RANKS]), int(stamp)) != (ranks, int(entry[STEP])):
         kept = None
     drop_feedback(entry)
     weight = real_view(member.param)
     feedback = kept
-    if feedback is None or not fits(member, feedback):
+    if feedback is None or not _fits(member, feedback):
         feedback = shaped_like(
             weight, weight.new_zeros(weight.numel(), dtype=passes.FEEDBACK_DTYPE)
         )
         if kept is not None:
             feedback.copy_(kept)
     entry[feedback_key(rank)], entry[RANKS] = feedback, torch.tensor(ranks, device="cpu")
+    stamp_feedback(entry, rank)
     return kept is None
 
 
+def stamp_feedback(entry: MutableMapping[str, Any], rank: int) -> None:
+    """Note the step that the feedback belongs to, before saving.
+
+    A loader that fills in only rank 0's keys leaves this rank's as they were, stamp included.
+    """
+    if feedback_key(rank) in entry:
+        entry[f"{_STAMP_PREFIX}{rank}"] = entry[STEP].clone()
+
+
 def drop_feedback(entry: MutableMapping[str, Any]) -> None:
-    for key in (*feedback_keys(entry), RANKS):
-        entry.pop(key, None)
+    for key in _keys(entry, _PREFIX, _STAMP_PREFIX, RANKS):
+        del entry[key]
 
 
-def fits(member: Member, feedback: Tensor) -> bool:
+def _fits(member: Member, feedback: Tensor) -> bool:
     return (
         (feedback.dtype, feedback.device) == (passes.FEEDBACK_DTYPE, member.param.device)
         and why_unwritable(feedback) is None

@@ -18,6 +18,7 @@ from leanstep._backends.transfer import upload
 from leanstep._checkpoint import loading
 from leanstep._distributed import exchange_feedback as feedback
 from leanstep._distributed.exchange import Exchange, Round, averaged_parameters, check_model
+from leanstep._distributed.sharding import is_dtensor
 from leanstep._formats.wire import WIRE_FORMATS
 from leanstep._kernel.member import STEP, Hyperparameters, Member
 from leanstep._optimizers.base import Optimizer, outside_autograd
@@ -144,7 +145,8 @@ class QAdam(Optimizer):
         _check_coverage(members, averaged_parameters(model))
         _check_skipping(self.param_groups)
         self._exchange = Exchange(model, self._begin_round)
-        self._reader = SettingsReader(self._read_rule, list(self.defaults))  # the lag has changed
+        # A new reader, since the old one remembers a rule without lag.
+        self._reader = SettingsReader(self._read_rule, list(self.defaults), self._peers)
         self._claim_feedback()
 
     def _claim_feedback(self) -> None:
@@ -191,6 +193,7 @@ class QAdam(Optimizer):
         averaged = set(map(id, self._exchange.params))
         for member in members:
             if id(member.param) in averaged and key not in self.state.get(member.param, ()):
+                self._stamp_feedback()
                 self._claim_feedback()
                 self._exchange.forget()
                 break
@@ -253,6 +256,21 @@ class QAdam(Optimizer):
             places = upload([member.number for member in stepped], torch.int64, device)
             factors[places] = (upload(limits, torch.float64, device) / norms).clamp(max=1)
         return factors
+
+    def _stamp_feedback(self) -> None:
+        if self._exchange is not None:
+            with outside_autograd():
+                for param in self._exchange.params:
+                    feedback.stamp_feedback(self.state.get(param, {}), self._exchange.rank)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._stamp_feedback()
+        return super().__getstate__()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The exact state, with this rank's error feedback. An exact resume needs every rank's."""
+        self._stamp_feedback()
+        return super().state_dict()
 
     def export_state_dict(self) -> dict[str, Any]:
         """A decoded copy of the state, with which torch's AdamW takes steps of equal size."""
@@ -328,7 +346,7 @@ def _check_skipping(groups: Sequence[Group]) -> None:
 
 def _refuse_shards(members: Sequence[Member]) -> None:
     for member in members:
-        if hasattr(member.param, "device_mesh") or hasattr(member.param, "_fsdp_flattened"):
+        if is_dtensor(member.param) or hasattr(member.param, "_fsdp_flattened"):
             raise ValueError(
                 f"{member.name} is sharded, but QAdam needs a whole replica on every rank: use "
                 "DistributedDataParallel, or leanstep.AdamW"
