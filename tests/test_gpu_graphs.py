@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from gpu_checks import CPU, GUARDED, build, graph_capture, set_gradients, train
+from gpu_checks import CPU, GUARDED, assert_same, build, graph_capture, set_gradients, train
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -92,6 +92,17 @@ def warmed_up(**options):
 
 def test_replays_follow_a_tensor_lr_between_ordinary_steps():
     graph_capture(CPU, Graph)
+
+
+def test_a_graph_and_ordinary_steps_each_keep_their_own_numbers():
+    ours, reference = warmed_up(lr=0.5), warmed_up(lr=0.5)
+    replay = Graph(ours.step)
+    ours.param_groups[0]["lr"] = 0.125
+    for run, lr in [(ours.step, 0.125), (replay, 0.5), (ours.step, 0.125)]:
+        run()
+        reference.param_groups[0]["lr"] = lr
+        reference.step()
+    assert_same(ours, reference)
 
 
 def test_a_first_step_cannot_be_captured():
