@@ -7,7 +7,6 @@ import argparse
 import os
 import socket
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -49,11 +48,11 @@ def sharded(shapes: list[Shape], dtype: torch.dtype, mesh: DeviceMesh, dim: int 
     return model
 
 
-def report(what: str, value: float, target: float, detail: Callable[[], str]) -> None:
+def report(what: str, value: float, target: float, detail: str) -> None:
     values = [torch.zeros(()) for _ in range(dist.get_world_size())]
     dist.all_gather(values, torch.tensor(value))
     if dist.get_rank() == torch.stack(values).argmax():
-        print(f"  {what:<34}{value:6.3f}  {verdict(value, target):<17}{detail()}", flush=True)
+        print(f"  {what:<34}{value:6.3f}  {verdict(value, target):<17}{detail}", flush=True)
     dist.barrier()
 
 
@@ -75,7 +74,7 @@ def time_step(name: str, mesh: DeviceMesh) -> None:
     rounds = 200 if shapes is SMALL else 30
     timings = interleave(steps, rounds=rounds, prepare=lambda _: dist.barrier())
     times = [f"{1e3 * timings.median(contender):.2f}" for contender in ("dtensor", "plain")]
-    report(name, timings.ratio("dtensor", "plain"), 1.15, lambda: " against ".join(times) + " ms")
+    report(name, timings.ratio("dtensor", "plain"), 1.15, " against ".join(times) + " ms")
 
 
 def measure_state(mesh: DeviceMesh) -> None:
@@ -83,9 +82,7 @@ def measure_state(mesh: DeviceMesh) -> None:
     whole = [nn.Parameter(torch.empty(s, dtype=torch.bfloat16, device="meta")) for s in shapes]
     total = leanstep.AdamW(whole, **LEAN).memory().total
     own = leanstep.AdamW(sharded(shapes, torch.bfloat16, mesh).parameters(), **LEAN).memory().total
-    report(
-        "lean", own * mesh.size() / total, 1.05, lambda: f"{own / 1e6:.1f} of {total / 1e6:.1f} MB"
-    )
+    report("lean", own * mesh.size() / total, 1.05, f"{own / 1e6:.1f} of {total / 1e6:.1f} MB")
 
 
 def measure_loading(name: str, dim: int, mesh: DeviceMesh, directory: Path) -> None:
@@ -103,7 +100,7 @@ def measure_loading(name: str, dim: int, mesh: DeviceMesh, directory: Path) -> N
     optimizer = leanstep.AdamW(model.parameters(), **LEAN)
     with Peak() as peak:
         optimizer.load_sharded_state_dict(model, loaded)
-    report(name, peak.growth / size, 1.2, lambda: f"{peak.growth / 1e6:.1f} MB")
+    report(name, peak.growth / size, 1.2, f"{peak.growth / 1e6:.1f} MB")
 
 
 def run_rank(rank: int, arguments: argparse.Namespace, directory: Path) -> None:

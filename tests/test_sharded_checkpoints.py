@@ -153,7 +153,7 @@ def test_full_state_dicts(broadcast):
 
 def convert(source, target):
     """Load a state dict directly, with no tool in between."""
-    model, optimizer = target.build()
+    _, optimizer = target.build()
     optimizer.load_state_dict(train(source.build()[1], 2).state_dict())
     return gathered(optimizer.state_dict()["state"])
 
@@ -182,6 +182,11 @@ def load_and_decode(setup, path):
     return gathered(optimizer.export_state_dict()["state"])
 
 
+def stored_root(v):
+    """First moments are stored relative to a multiple of this: the float with half of v's bits."""
+    return (v.view(torch.int32) // 2).view(torch.float32)
+
+
 def assert_within_one_code(actual, expected, bits):
     """Against the coarsest grid that a row's values could have been given."""
     for key, entry in expected.items():
@@ -190,11 +195,9 @@ def assert_within_one_code(actual, expected, bits):
         octaves = v.log2().amax(1, keepdim=True) - v.log2().amin(1, keepdim=True)
         spacing = 2 ** (octaves / (2**bits - 3)).log2().ceil()
         assert ((new_v / v).log2().abs() <= spacing / torch.tensor(2.0).log()).all()
-        ratio, new_ratio = m / v.sqrt(), new_m / new_v.sqrt()
-        top = ratio.abs().amax(1, keepdim=True)
-        # The stored ratio is by a root that is up to 6.1% too large.
-        assert ((new_ratio - ratio).abs() <= top * (1.07 / (2 ** (bits - 1) - 1) + 0.062)).all()
-        assert float((new_ratio - ratio).norm() / ratio.norm()) < 2.0 ** (2 - bits)
+        ratio, new_ratio = m / stored_root(v), new_m / stored_root(new_v)
+        code = ratio.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
+        assert ((new_ratio - ratio).abs() <= 1.001 * code).all()
 
 
 @pytest.mark.parametrize(("moments", "bits"), [("int8", 8), ("int4", 4)])

@@ -92,6 +92,13 @@ def test_a_mix_of_plain_and_sharded_parameters(scope):
     assert_as_one_process(2, Setup("SGD", PLAIN, how=how, options=options))
 
 
+@pytest.mark.parametrize(("ranks", "how"), [(3, "rows"), (4, "rows twice")])
+def test_vectors_cut_at_every_kind_of_place(ranks, how):
+    lengths = [0, 1, 3, 127, 128, 129, 191, 192, 255, 256, 257, 381, 382, 384, 385, 511, 512, 1000]
+    setup = Setup("Lamb", Storage(torch.float32, "fp16"), [(n,) for n in lengths], how, CLIP)
+    assert_as_one_process(ranks, setup)
+
+
 def test_the_torch_back_end():
     options = {"backend": "torch", **CLIP}
     assert_as_one_process(2, Setup("Lamb", INT4, SHAPES[1:], options=options), steps=2)

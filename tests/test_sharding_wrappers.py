@@ -13,7 +13,7 @@ from ranks import on_ranks
 from sharded import Setup, gathered, mesh, run, set_gradients, train
 from support import LEAN, PLAIN, assert_same_bits, build, gradient, normal, weights_of
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -155,11 +155,36 @@ def test_a_model_that_starts_on_the_meta_device():
     on_ranks(2, sharded_after_the_optimizer_was_made_on_meta)
 
 
+def under_the_first_fsdp(use_orig_params):
+    alone, batch = make_model(torch.float32), normal((2, 34), 0)
+    model = FullyShardedDataParallel(
+        copy.deepcopy(alone), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+    )
+    for each in (alone, model):
+        each(batch).sum().backward()
+    world = dist.group.WORLD
+    for rule, options in [("SGD", CLIP), ("Lamb", {"process_group": world})]:
+        with pytest.raises(ValueError, match="Use fully_shard"):
+            build(rule, model.parameters(), **options).step()
+    optimizer = leanstep.SGD(model.parameters(), process_group=world, **CLIP)
+    optimizer.step()
+    expected = nn.utils.get_total_norm([param.grad for param in alone.parameters()])
+    assert optimizer.last_step.grad_norm == pytest.approx(float(expected))
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_flat_shards_give_no_partial_norm(use_orig_params):
+    on_ranks(2, under_the_first_fsdp, use_orig_params)
+
+
 def under_zero(setup):
     model = setup.build()[0]
     make = partial(build, setup.rule, process_group=dist.group.WORLD)
     options = setup.storage.options | setup.options
-    return model, ZeroRedundancyOptimizer(model.parameters(), make, **options)
+    groups = [
+        {"params": list(model), "param_names": [name for name, _ in model.named_parameters()]}
+    ]
+    return model, ZeroRedundancyOptimizer(groups, make, **options)
 
 
 def train_under_zero(setup, steps):

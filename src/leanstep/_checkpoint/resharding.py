@@ -29,7 +29,7 @@ from leanstep._state.allocate import zeros
 from leanstep._state.convert import State, conformed, plain_moments, recode
 from leanstep._state.recognize import StateError, recognize_saved, residual_slots
 
-_PIECE = 1 << 18  # elements; bounds the scratch memory
+_PIECE = 1 << 16  # elements; bounds the scratch memory
 
 
 def saved_entry(member: Member, entry: Mapping[str, Any], seed: int) -> State:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from operator import is_
 from typing import TYPE_CHECKING, Any
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-def _local_parts(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+def _local_parts(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    return map(getattr, tensors, repeat("_local_tensor"), tensors)
 
 
 class LocalGradients:
@@ -31,7 +31,7 @@ class LocalGradients:
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
         self._params = [member.param for member in members]
-        self._weights = _local_parts(self._params)
+        self._weights = list(_local_parts(self._params))
         self._matching_specs: list[Any] | None = None
 
     @property
@@ -43,7 +43,7 @@ class LocalGradients:
         """A collective if any gradient is placed otherwise than its parameter."""
         specs = list(map(getattr, grads, repeat("_spec"), repeat(None)))
         if specs == self._matching_specs:
-            local = _local_parts(grads)
+            local = list(_local_parts(grads))
             return local if {*map(type, local)} == {Tensor} else list(map(local_part, grads))
 
         misplaced: dict[int, Any] = {}

@@ -69,7 +69,7 @@ class Peers:
 
     def mirror(self, groups: Sequence[dict[str, Any]], *, to_wrapper: bool) -> None:
         """ZeRO has its own copy of the groups, which schedulers edit and every step applies."""
-        wrapper = self._wrapper and self._wrapper()
+        wrapper = None if self._wrapper is None else self._wrapper()
         if wrapper is not None:
             pair = (groups, wrapper.param_groups)
             wrapper._sync_param_groups(*(pair if to_wrapper else reversed(pair)))

@@ -102,6 +102,13 @@ class Plan:
         self._norms = None
         if measures:
             self._norms = NormFinder(members, structures, clip_scope, self.device, peers)
+        by_tensor = clip_scope == "tensor" and any(s.treatment.clips for s in structures)
+        if (
+            by_tensor
+            or (measures and peers.group is None)
+            or any(b.passes.totals for b in self._numbers)
+        ):
+            _refuse_flat_shards(members)
 
         own_state = [[state[m.param][key] for key in m.layout.slots] for m in members]
         written_state = list(chain.from_iterable(own_state))
@@ -109,8 +116,7 @@ class Plan:
             [m.param, *own] for m, own in zip(members, own_state, strict=True)
         ]
         params = [member.param for member in members]
-        shards = [member.local for member in members if member.sharding]
-        self._written = [*params, *shards, *written_state]
+        self._written = [*params, *written_state]
         self._present: list[bool] | None = None
         self._weight_watch = watch(self._weights)
         self._state_watch = StateWatch(state, params, written_state)
@@ -228,6 +234,16 @@ class Plan:
             # A member has two terms at most, its inside and one seam, so their order cannot matter.
             table.index_add_(0, self._summed_at[bucket], own.to(self.device).expand(-1, *shape))
         return table[:-1] if self._shard_sums is None else self._shard_sums.complete(table[:-1])
+
+
+def _refuse_flat_shards(members: Sequence[Member]) -> None:
+    """The first FSDP hands out pieces of tensors as plain ones, so their norms would be partial."""
+    for member in members:
+        if hasattr(member.param, "_fsdp_flattened") and torch.distributed.get_world_size() > 1:
+            raise ValueError(
+                f"{member.name} is a piece that FullyShardedDataParallel cut, so its norm is not "
+                "the tensor's. Use fully_shard; or, for a global norm and skipping, process_group="
+            )
 
 
 def _refuse_shared_memory(works: Sequence[Work]) -> None:

@@ -115,16 +115,14 @@ def master_weight(member: Member, state: Mapping[str, Any]) -> Tensor:
 
 def split_master(member: Member, master: Tensor, seed: int) -> tuple[Tensor, State]:
     """The inverse of `master_weight`: a value to copy into the parameter, and its residuals."""
-    weight, slots, shard = member.layout.weight, member.layout.slots, member.shard
-    if member.sharding is not None:
-        master = member.sharding.box.of(master)
+    weight, slots = member.layout.weight, member.layout.slots
     if not weight.residuals:
-        return member.like_weight(master), {}
-    residuals = {b.name: zeros(member, slots[b.name], None, shard) for b in weight.residuals}
-    visible = torch.empty_like(member.local)
+        return master, {}
+    residuals = {b.name: zeros(member, slots[b.name], None) for b in weight.residuals}
+    visible = torch.empty_like(member.param)
     tensors = {_MASTER: master.to(visible.device, torch.float32), WEIGHT: visible, **residuals}
-    _run(member, shard, _encoding(weight), tensors, {SEED: seed, ROUNDING_ID: member.number})
-    return member.like_weight(visible), {k: member.like_weight(r) for k, r in residuals.items()}
+    _run(member, member.shard, _encoding(weight), tensors, {SEED: seed, ROUNDING_ID: member.number})
+    return visible, residuals
 
 
 def _counter(value: Any, device: torch.device, share: bool) -> Tensor:
