@@ -61,7 +61,7 @@ def judged(ratio: float, target: float | None) -> str:
     return f"{ratio:6.2f}x {note:<16}"
 
 
-def compare(steps: int) -> None:
+def compare(steps: int, unshaped: bool) -> None:
     corpus, costs = Corpus(load_text()), {}
     for method in METHODS:
         measure(method, corpus, steps=3, warmup_steps=2)  # compiles the kernels
@@ -75,7 +75,9 @@ def compare(steps: int) -> None:
             f"{METHODS[method]:<26}{cost.step_bytes / 1e3:7.0f} kB",
             judged(exact.step_bytes / cost.step_bytes, FEWER_BYTES.get(method)),
             f"{cost.step_seconds * 1e3:6.1f} ms",
-            judged(exact.step_seconds / cost.step_seconds, FASTER.get(method)),
+            judged(
+                exact.step_seconds / cost.step_seconds, None if unshaped else FASTER.get(method)
+            ),
             f"{cost.run_bytes / 1e6:6.1f} MB {exact.run_bytes / cost.run_bytes:5.2f}x",
             f"{cost.run_seconds:6.2f} s {exact.run_seconds / cost.run_seconds:5.2f}x",
             flush=True,
@@ -103,7 +105,7 @@ def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     print(describe_machine(), flush=True)
     for ranks in given.ranks:
-        on_ranks(ranks, compare, given.steps)
+        on_ranks(ranks, compare, given.steps, given.unshaped)
 
 
 if __name__ == "__main__":

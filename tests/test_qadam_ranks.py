@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import warnings
 from contextlib import nullcontext
 from datetime import timedelta
@@ -181,13 +182,15 @@ def test_no_gradient_is_lost_and_replicas_stay_equal(ranks, bits, storage, optio
     on_ranks(ranks, check_conservation, bits, storage, options)
 
 
-def check_back_ends(bits):
-    Run(bits, backend="cpu").train(5).assert_same(Run(bits, backend="torch").train(5))
+def check_back_ends(bits, other):
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        Run(bits, backend="cpu").train(5).assert_same(Run(bits, backend=other).train(5))
 
 
 @each_width
-def test_back_ends_agree(bits):
-    on_ranks(2, check_back_ends, bits)
+@pytest.mark.parametrize("other", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
+def test_back_ends_agree(bits, other):
+    on_ranks(2, check_back_ends, bits, other)
 
 
 def check_units(storage, transposed):
@@ -525,6 +528,8 @@ def check_refusals():
         attach(model, [*model.parameters(), *make_weights()])
     with pytest.raises(ValueError, match="skip_nonfinite=False"):
         attach(model, skip_nonfinite=False)
+    with pytest.raises(ValueError, match="accum_dtype"):
+        attach(wrapped(LEAN), accum_dtype=torch.float32)
     with pytest.raises(RuntimeError, match="attached already"):
         attach(model).attach(wrapped())
     with pytest.raises(ValueError, match="sparse gradients"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,9 @@ from leanstep._distributed.exchange_legs import Legs, Pipeline, compressed_legs,
 from leanstep._formats.wire import WIRE_FORMATS
 from leanstep._kernel.member import STEP, Member
 from leanstep._kernel.views import memory_order
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import GradBucket
 
 
 class Round(NamedTuple):
@@ -85,7 +88,7 @@ class Exchange:
                 prepared.settling.run(settling_scalars(prepared.entries, skipped, factors))
         self._unsettled.clear()
 
-    def _exchange(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def _exchange(self, bucket: GradBucket) -> Future[Tensor]:
         if bucket.index() == 0:
             self._start()
         future = self._pipeline.add(self._legs(bucket), bucket.buffer())
@@ -131,14 +134,14 @@ class Exchange:
             )
         self._ranks_agree = True
 
-    def _legs(self, bucket: dist.GradBucket) -> Legs:
+    def _legs(self, bucket: GradBucket) -> Legs:
         if bucket.buffer().is_sparse:
             raise ValueError("QAdam cannot exchange sparse gradients; use sparse=False")
         if self._round is None:
             return exact_legs(bucket.buffer(), self._group)
         return compressed_legs(self._prepare(bucket, self._round), self._scalars, self._group)
 
-    def _prepare(self, bucket: dist.GradBucket, round: Round) -> CompressedBucket:
+    def _prepare(self, bucket: GradBucket, round: Round) -> CompressedBucket:
         members = [self._members[id(param)] for param in bucket.parameters()]
         states = [round.state[member.param] for member in members]
         situation: list[object] = [
@@ -204,6 +207,10 @@ def check_model(model: DistributedDataParallel) -> None:
             and module.sparse
             and module.weight.requires_grad
             for module in model.modules()
+        ),
+        "an accum_dtype other than the weights' dtype, which DDP's buckets cannot hold": any(
+            param.requires_grad and param.grad_dtype not in (None, param.dtype)
+            for param in model.parameters()
         ),
         "complex parameters": any(param.is_complex() for param in model.parameters()),
     }

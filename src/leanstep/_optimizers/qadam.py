@@ -290,14 +290,14 @@ class QAdam(Optimizer):
         AdamW's state loads too, and its steps count towards the warm-up.
         """
         # Last in line, so that it sees what the user's hooks have made of the checkpoint.
-        with self.register_load_state_dict_pre_hook(QAdam._checked_checkpoint):
+        with self.register_load_state_dict_pre_hook(lambda _, saved: self._checked(saved)):
             super().load_state_dict(state_dict)
         self._warmup_in_force = self._common["warmup_steps"]
         if self._exchange is not None:
             self._exchange.forget()
             self._claim_feedback()
 
-    def _checked_checkpoint(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def _checked(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         groups = loading.merged_groups(self.param_groups, state_dict)
         _check_agreement(groups)
         if self._exchange is not None:
