@@ -163,11 +163,18 @@ class _Rows:
         offsets, shape = sharding.box
         return Box((0, *offsets[1:]), (len(whole), *shape[1:])).of(real_view(whole))
 
-    def joined(self, ours: Tensor, sharding: Sharding) -> Tensor:
-        ours = real_view(ours)
-        whole = ours.new_zeros((len(ours), *sharding.shape[1:]), device=self._device)
-        self.our_columns(whole, sharding).copy_(ours)
-        return overlay(whole, self._groups)
+    def joined(self, ours: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> State:
+        """All columns of several tensors, which travel together."""
+        keys = sorted(ours, key=lambda key: -real_view(ours[key]).itemsize)  # keeps each aligned
+        parts = [real_view(ours[key]) for key in keys]
+        shapes = [(self.whole.shape[0], *shardings[key].shape[1:]) for key in keys]
+        sizes = [math.prod(s) * part.itemsize for s, part in zip(shapes, parts, strict=True)]
+        buffer, whole = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._device), {}
+        for key, part, shape, raw in zip(keys, parts, shapes, buffer.split(sizes), strict=True):
+            whole[key] = raw.view(part.dtype).view(shape)
+            self.our_columns(whole[key], shardings[key]).copy_(part)
+        overlay(buffer, self._groups)
+        return whole
 
 
 def _in_blocks_of_whole(
@@ -182,7 +189,7 @@ def _in_blocks_of_whole(
     for rows in _Rows.of(member, sharding):
         codes = {key: rows.take(live[key]) for key in layout.slots}
         values = _recoded(member, rows.ours, codes, layout, plain, noise)
-        values = {key: rows.joined(value, sharding) for key, value in values.items()}
+        values = rows.joined(values, dict.fromkeys(values, sharding))
         for key, whole in _recoded(member, rows.whole, values, plain, layout, noise).items():
             rows.take(saved[key]).copy_(rows.our_columns(whole, shardings[key]))
     return saved
@@ -199,7 +206,7 @@ def _in_blocks_of_shard(
     shardings = {key: sharding.for_slot(slot) for key, slot in stored.slots.items()}
     live = {key: zeros(member, slot, member.order) for key, slot in layout.slots.items()}
     for rows in _Rows.of(member, sharding):
-        codes = {key: rows.joined(rows.take(saved[key]), shardings[key]) for key in stored.slots}
+        codes = rows.joined({key: rows.take(saved[key]) for key in stored.slots}, shardings)
         values = _recoded(member, rows.whole, codes, stored, plain, noise)
         values = {key: rows.our_columns(value, sharding) for key, value in values.items()}
         targets = {key: rows.take(tensor) for key, tensor in live.items()}
