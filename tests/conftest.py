@@ -14,6 +14,11 @@ BACKENDS = ["cpu", "triton", "torch"]
 BEYOND_THE_INTERPRETER = {
     "test_more_elements_than_a_32_bit_index_reaches": "test_triton.py runs the last chunk alone",
 }
+LONG_IN_THE_INTERPRETER = {
+    "test_any_layout_equals_torch",
+    "test_back_ends_agree_bit_for_bit",
+    "test_optimizers_step_side_by_side_in_python_threads",
+}
 
 pytest.register_assert_rewrite("support")
 
@@ -46,10 +51,12 @@ def pytest_collection_modifyitems(items):
             cases[item.path, item.originalname].append(item)
     for (_, name), group in cases.items():
         quick = group[zlib.crc32(name.encode()) % len(group)]  # spread over rules and formats
+        if name in LONG_IN_THE_INTERPRETER or quick.get_closest_marker("long_run"):
+            quick = None
         for item in group:
             if name in BEYOND_THE_INTERPRETER:
                 item.add_marker(pytest.mark.skip(reason=BEYOND_THE_INTERPRETER[name]))
-            elif item is not quick or item.get_closest_marker("long_run"):
+            elif item is not quick:
                 item.add_marker(pytest.mark.slow(reason="an interpreted step takes about 50 ms"))
 
 

@@ -3,15 +3,9 @@
 import gpu
 import pytest
 import torch
-from gpu_checks import CASES, CHECKS, CPU, NotHereError, past_32_bits
+from gpu_checks import CHECKS, CPU, NotHereError, past_32_bits
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
-
-REPEATS_THE_SUITE = pytest.mark.slow(reason="the suite covers these formats in the interpreter")
-INTERPRETED = [
-    pytest.param(name, marks=[REPEATS_THE_SUITE] if name.partition(": ")[2] in CASES else [])
-    for name in CHECKS
-]
 
 
 def run(name, device):
@@ -27,7 +21,7 @@ def test_on_the_gpu(name):
     run(name, torch.device("cuda", 0))
 
 
-@pytest.mark.parametrize("name", INTERPRETED)
+@pytest.mark.parametrize("name", CHECKS)
 def test_in_the_interpreter(name, interpreter):
     run(name, CPU)
 
