@@ -68,7 +68,7 @@ class Plan:
             Work.of(members[number], state[members[number].param], grad, part)
             for (number, part, _), grad in zip(portions, grads, strict=True)
         ]
-        _refuse_shared_memory(works)
+        refuse_shared_memory(works)
 
         alike: dict[BucketKey, list[int]] = defaultdict(list)
         for number, work in enumerate(works):
@@ -246,7 +246,7 @@ def _refuse_flat_shards(members: Sequence[Member]) -> None:
             )
 
 
-def _refuse_shared_memory(works: Sequence[Work]) -> None:
+def refuse_shared_memory(works: Sequence[Work]) -> None:
     """Two parameters on the same memory would be updated by two threads at once."""
     spans = []
     for number, work in enumerate(works):

@@ -31,7 +31,8 @@ def memory_order(tensor: Tensor) -> Order:
     """The order of dimensions that makes a permuted, gapless tensor contiguous."""
     if tensor.is_contiguous():
         return None
-    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+    strides = tensor.stride()
+    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
     return order if tensor.permute(order).is_contiguous() else None
 
 

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from leanstep._kernel.bucket import Work
 from leanstep._kernel.member import Member
-from leanstep._kernel.plan import Verdict, _refuse_shared_memory
+from leanstep._kernel.plan import Verdict, refuse_shared_memory
 from leanstep._optimizers import engine
 from leanstep._optimizers.base import Optimizer, outside_autograd
 from leanstep._optimizers.settings import Settings
-from leanstep._optimizers.stepper import Stepper, _check_weights, conform_state
+from leanstep._optimizers.stepper import Stepper, check_weights, conform_state
 
 
 class _Pass:
@@ -169,10 +169,10 @@ class StepInBackward:
         ids = [id(member.param) for member in trainable]
         if ids != self._checked:
             state = self._optimizer.state
-            _check_weights(trainable)
+            check_weights(trainable)
             with outside_autograd():
                 conform_state(members, settings, state)
-                _refuse_shared_memory([Work.of(m, state[m.param], m.param) for m in trainable])
+                refuse_shared_memory([Work.of(m, state[m.param], m.param) for m in trainable])
             self._watch(members)
             self._checked = ids
 

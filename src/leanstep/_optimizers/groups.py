@@ -89,7 +89,7 @@ def create_optimizer(
         >>> import torch
         >>> optimizer = create_optimizer(torch.nn.Linear(4, 4), "lamb", lr=2e-3, moments="int8")
     """
-    optimizer_class = _find_optimizer(name)
+    optimizer_class = find_optimizer(name)
     default_decay = inspect.signature(optimizer_class).parameters["weight_decay"].default
     groups = _make_groups(
         model,
@@ -103,7 +103,7 @@ def create_optimizer(
     return optimizer_class(groups, **options)
 
 
-def _find_optimizer(name: str) -> Callable[..., Optimizer]:
+def find_optimizer(name: str) -> Callable[..., Optimizer]:
     public = {key.lower(): getattr(leanstep, key) for key in leanstep.__all__}
     classes = {
         key: value

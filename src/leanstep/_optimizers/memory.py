@@ -63,23 +63,13 @@ class Memory:
         return dict(totals)
 
     def __str__(self) -> str:
-        alike: dict[tuple[str, ...], list[TensorMemory]] = {}
+        alike: dict[tuple[str, str, str], list[TensorMemory]] = {}
         for t in self.tensors:
             key = (str(t.group), "/".join(t.moments) or "none", str(t.master_bits))
             alike.setdefault(key, []).append(t)
         alike["all", "", ""] = list(self.tensors)
-        rows = [
-            [
-                "group",
-                "format",
-                "weight bits",
-                "tensors",
-                "parameters",
-                *_KINDS,
-                "total",
-                "per parameter",
-            ]
-        ]
+        counted = ("tensors", "parameters", *_KINDS, "total")
+        rows = [["group", "format", "weight bits", *counted, "per parameter"]]
         for key, tensors in alike.items():
             part = Memory(tuple(tensors))
             counts = [len(tensors), part.parameters, *part.by_kind.values(), part.total]

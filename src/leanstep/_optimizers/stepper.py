@@ -85,7 +85,7 @@ class Stepper:
         attendance = Attendance.after(attendance, everyone, present)
         stepping = attendance.members(everyone)
         refuse_duplicates(everyone)
-        _check_weights(stepping)
+        check_weights(stepping)
         before = set(state)
         try:
             conform_state(everyone, settings, state)
@@ -116,7 +116,7 @@ def refuse_duplicates(members: Sequence[Member]) -> None:
             raise ValueError(f"{member.name} is a duplicate of {seen[id(member.param)].name}")
 
 
-def _check_weights(members: Sequence[Member]) -> None:
+def check_weights(members: Sequence[Member]) -> None:
     for member in members:
         if reason := why_unwritable(member.local):
             raise ValueError(f"{member.name} {reason}")

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch.optim.optimizer import ParamsT
 
 from leanstep._optimizers.base import Optimizer
-from leanstep._optimizers.groups import _find_optimizer
+from leanstep._optimizers.groups import find_optimizer
 
 _SET_IN_ARGUMENTS = {
     "lr": "learning_rate",
@@ -45,7 +45,7 @@ def for_trainer(
     """
     if not hasattr(args, "adam_epsilon"):
         raise TypeError(f"expected the Trainer's TrainingArguments, not {type(args).__name__}")
-    optimizer_class = _find_optimizer(name)
+    optimizer_class = find_optimizer(name)
 
     class FromArguments(Optimizer):
         """Trainer wants a class. `args` is read late, since a hyperparameter search edits it."""
