@@ -10,7 +10,8 @@ from support import STORAGES, assert_same_run, build_stored, train
 from leanstep._backends import select_backend
 from leanstep._backends.cpu import threads
 from leanstep._backends.cpu.codegen import write_module
-from leanstep._backends.cpu.jit import Target, host_target, optimized_module
+from leanstep._backends.cpu.jit import optimized_module
+from leanstep._backends.cpu.target import Target, host_target
 from leanstep._formats.layout import choose_layout
 from leanstep._kernel.passes import Recipe, Treatment, trace
 from leanstep._rules.adam import Adam
@@ -20,18 +21,14 @@ AVX512 = "+avx512f,+avx512bw,+avx512vl,+avx512dq"
 
 
 @pytest.mark.skipif(not ON_X86, reason="runs x86-64 code")
-@pytest.mark.parametrize(
-    ("cpu", "storage"),
-    [("x86-64", storage) for storage in STORAGES[:3] + STORAGES[4:7]]
-    + [("x86-64-v3", STORAGES[4])],
-    ids=str,
-)
-def test_older_x86_processors_give_the_same_bits(monkeypatch, cpu, storage):
-    if cpu == "x86-64-v3" and "+avx2" not in host_target().features:
+@pytest.mark.parametrize("features", ["", "+avx2"], ids=["baseline", "avx2"])
+@pytest.mark.parametrize("storage", STORAGES[:3] + STORAGES[4:7], ids=str)
+def test_older_x86_processors_give_the_same_bits(monkeypatch, features, storage):
+    if features not in host_target().features:
         pytest.skip("this processor has no AVX2")
     expected = train(build_stored("AdamW", storage, "torch", max_grad_norm=1e9), 3)
     backend = select_backend("cpu", torch.device("cpu"))
-    monkeypatch.setattr(backend, "_target", Target(host_target().triple, cpu, ""))
+    monkeypatch.setattr(backend, "_target", Target(host_target().triple, "x86-64", features))
     assert_same_run(train(build_stored("AdamW", storage, "cpu", max_grad_norm=1e9), 3), expected)
 
 
@@ -48,7 +45,7 @@ def test_kernels_compile_to_vector_code(target, vector_root, moments):
     rule = Adam(decay="decoupled", amsgrad=False, bias_correction=True)
     layout = choose_layout((64, 256), torch.bfloat16, rule.moments, (moments, moments), 24)
     program = trace(Recipe(rule, layout, torch.bfloat16, Treatment())).update
-    module, machine = optimized_module(write_module(program, frozenset(), target.lanes), target)
+    module, machine = optimized_module(write_module(program, frozenset(), target), target)
     assembly = machine.emit_assembly(module)
     assert re.search(vector_root, assembly)
     # A fused multiply-add rounds once, and would make results depend on the processor.

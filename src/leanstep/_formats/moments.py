@@ -126,8 +126,7 @@ class Linear(Codec):
         largest_code = 2 ** (self.storage.bits - 1) - 1
         # No sound ratio comes near 2^12: one that does has lost its second moment.
         limit = constant(2.0**12 * unit if self.relative else math.inf, Type.F32)
-        is_sound = (x.bits() & MAGNITUDE) < limit.bits()
-        x = select(is_sound, x, 0)
+        x = select(abs(x) < limit, x, 0)
         jitter = noise(24)
         if self.storage.bits > 4:
             top = maximum(block_max(x.bits() & MAGNITUDE).as_float(), 2.0**-90 * unit)
@@ -173,7 +172,8 @@ class Logarithmic(Codec):
     def decode(self, codes: Value, scale: Value) -> Value:
         shift = scale.bits() & 31
         base = (scale.bits() & ~31) - (self._largest_code << shift)
-        return select(codes > 0, maximum(base + (codes << shift), 0), 0).as_float()
+        last_zero = maximum((0 - base).shift_signed(shift), 0)  # a grid can reach below zero
+        return select(codes > last_zero, base + (codes << shift), 0).as_float()
 
     def encode(self, x: Value, noise: Noise) -> Encoded:
         bits = select(x < constant(self._LIMIT, Type.I32).as_float(), x.bits(), 0)

@@ -1,7 +1,7 @@
-"""Random bits for stochastic rounding: a hash of seed, step, parameter, slot and element.
+"""Random bits for stochastic rounding: a function of seed, step, parameter, slot and element.
 
-Nothing is drawn from a generator, so a resumed run repeats and replicas agree. The hash is part of
-exact resume: changing it changes every stochastically rounded run.
+Nothing is drawn from a generator, so a resumed run repeats and replicas agree. The function is
+part of exact resume: changing it changes every stochastically rounded run.
 """
 
 from __future__ import annotations
@@ -25,24 +25,25 @@ _MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
 
 
 class NoiseSource:
-    """Hands each stored quantity its own slot of one hash per element.
+    """Hands each stored quantity its own slot of one word per element.
 
-    An element starts at a uniformly random point and moves on by a fixed stride each step. Its
-    bits then cover their range evenly over any run of steps, so rounding errors largely cancel,
-    where independent draws would let them pile up: about 30% less drift.
+    The word starts at a hash of seed and parameter, and moves on by fixed strides from element to
+    element and from step to step. Its bits then cover their range evenly over any run of either, so
+    rounding errors largely cancel, where independent draws would let them pile up. It also costs
+    one addition, where a hash for each element took a fifth of a bf16 step.
     """
 
     def __init__(self, step_count: Value) -> None:
         key = _mix(scalar(SEED).to(Type.I32) + _GOLDEN)
         key = _mix(key + scalar(ROUNDING_ID).to(Type.I32))
         self._steps = minimum(step_count, 2**31 - 1).to(Type.I32)
-        self._start = _round(element_index() * _GOLDEN + key, _MULTIPLIERS[0])
+        self._start = element_index() * _GOLDEN + key
 
     def slot(self, number: int) -> Noise:
         return partial(self._bits, number)
 
     def _bits(self, slot: int, count: int | Value) -> Value:
-        start = self._start if slot < 3 else _round(self._start + slot, _MULTIPLIERS[1])
+        start = self._start if slot < 3 else _mix(self._start + slot)
         word = start + self._steps * _STRIDE
         # Three slots share a word. They overlap only in bits that hardly decide anything.
         if slot == 0:
@@ -52,10 +53,7 @@ class NoiseSource:
         return word >> (32 - count)
 
 
-def _round(x: Value, multiplier: int) -> Value:
-    return (x ^ (x >> 16)) * multiplier
-
-
 def _mix(x: Value) -> Value:
-    x = _round(_round(x, _MULTIPLIERS[0]), _MULTIPLIERS[1])
+    for multiplier in _MULTIPLIERS:
+        x = (x ^ (x >> 16)) * multiplier
     return x ^ (x >> 16)

@@ -90,10 +90,29 @@ class Assembler:
         everywhere = f"{vector('i32', lanes)} zeroinitializer"
         return self.let(f"shufflevector {type} {first}, {type} poison, {everywhere}")
 
-    def shuffle(self, element: str, lanes: int, value: str, picks: list[int]) -> str:
-        """The lanes of `value` that `picks` names; a pick beyond the last gives zero."""
+    def with_constant(self, op: str, element: str, lanes: int, value: str, number: int) -> str:
+        return self.let(
+            f"{op} {vector(element, lanes)} {value}, {self.splat(element, number, lanes)}"
+        )
+
+    def shuffle(
+        self, element: str, lanes: int, value: str, picks: list[int], more: str = "zeroinitializer"
+    ) -> str:
+        """The lanes of `value` that `picks` names; picks beyond its last go on into `more`."""
         type, mask = vector(element, lanes), f"{vector('i32', len(picks))} {literal('i32', picks)}"
-        return self.let(f"shufflevector {type} {value}, {type} zeroinitializer, {mask}")
+        return self.let(f"shufflevector {type} {value}, {type} {more}, {mask}")
+
+    def split(self, element: str, lanes: int, value: str, width: int) -> list[str]:
+        starts = range(0, lanes, width)
+        return [self.shuffle(element, lanes, value, list(range(s, s + width))) for s in starts]
+
+    def join(self, element: str, width: int, parts: list[str]) -> str:
+        """The inverse of `split`, for a power of two of parts."""
+        if len(parts) == 1:
+            return parts[0]
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        wider = [self.shuffle(element, width, a, list(range(2 * width)), b) for a, b in pairs]
+        return self.join(element, 2 * width, wider)
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:

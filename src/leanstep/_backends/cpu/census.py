@@ -19,7 +19,8 @@ from torch import Tensor
 from leanstep._backends.base import UnavailableError
 from leanstep._backends.cpu.assembler import Assembler
 from leanstep._backends.cpu.codegen import FUNCTION
-from leanstep._backends.cpu.jit import Kernel, compile_module, host_target
+from leanstep._backends.cpu.jit import Kernel, compile_module
+from leanstep._backends.cpu.target import host_target
 
 _WORD = 8
 _RECORD_BYTES = 208  # at least as far as a TensorImpl's dispatch keys

@@ -8,22 +8,23 @@ just fed.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import IntEnum
 
+from leanstep._backends.cpu.access import Access, EvenOddAccess, as_load, as_store
 from leanstep._backends.cpu.assembler import Assembler, literal, suffix, vector
 from leanstep._backends.cpu.instructions import (
     ELEMENT,
-    Access,
-    as_load,
-    as_store,
     compute,
+    shift_in_avx2,
+    shifts_all_alike,
     spell_constant,
 )
 from leanstep._backends.cpu.stages import Stages
+from leanstep._backends.cpu.target import Target
+from leanstep._backends.cpu.tile import Segment, Tile
 from leanstep._backends.table import Column
 from leanstep._kernel.program import Program
-from leanstep._vocabulary import BLOCK, REDUCTION_IDENTITY, Buffer, Level, Value
+from leanstep._vocabulary import BLOCK, REDUCTION_IDENTITY, Level, Value
 
 FUNCTION = "run"
 CHUNK = 1 << 16
@@ -51,33 +52,26 @@ def segment_length(program: Program) -> int:
     return BLOCK if program.blocked else CHUNK
 
 
-def write_module(program: Program, compact: frozenset[str], lanes: int) -> str:
+def write_module(program: Program, compact: frozenset[str], target: Target) -> str:
     """`compact` is that of the jobs: if it is not empty, they list their rows."""
-    return _Writer(program, compact, lanes).write()
-
-
-@dataclass
-class _Segment:
-    """Where one segment of a tile lies."""
-
-    number: str
-    length: str
-    first_index: str
-    pointers: dict[Buffer, str]
+    return _Writer(program, compact, target).write()
 
 
 class _Writer:
-    def __init__(self, program: Program, compact: frozenset[str], lanes: int) -> None:
-        self.program, self.compact, self.lanes = program, compact, lanes
+    def __init__(self, program: Program, compact: frozenset[str], target: Target) -> None:
+        self.program, self.compact, self.target = program, compact, target
+        self.lanes = target.lanes
         self.stages = Stages(program)
         self.tile = _BLOCKS_PER_TILE if program.blocked else 1
         self.code = code = Assembler()
+        is_narrow = target.stops_at_avx2 and all(map(EvenOddAccess.takes, program.buffers))
+        self.whole = (EvenOddAccess if is_narrow else Access)(code, self.lanes)
+        # These outrun the hardware's prefetching. A loop that waits for memory is better without.
+        self.prefetches = (self.stages.count > 1 or is_narrow) and not compact
         self.uniform: dict[Value, str] = {}
         self.totals: dict[Value, str] = {}
 
         # What one loop over the tile leaves for the next.
-        self.places = {name: code.reserve(f"[{self.tile} x i64]") for name in ("length", "index")}
-        self.pointers = {buffer: code.reserve(f"[{self.tile} x ptr]") for buffer in program.buffers}
         self.kept = {
             node: code.reserve(f"[{self.tile * (BLOCK if carried else 1)} x {_kept_as(node)}]")
             for node in program.nodes
@@ -141,65 +135,21 @@ class _Writer:
                 self.uniform[node] = compute(code, node, [self.uniform[a] for a in node.args], 1)
 
     def _walk(self, job: str, first: str, count: str) -> None:
-        code, segment = self.code, segment_length(self.program)
-        row_length = code.load_at("i64", job, Column.ROW_LENGTH.value)
-        per_row = self._divide_up(row_length, segment)
-        row = code.variable("i64", code.i64("udiv", first, per_row))
-        column = code.variable("i64", code.i64("mul", code.i64("urem", first, per_row), segment))
+        code, length = self.code, segment_length(self.program)
+        tile = Tile(code, self.program, self.compact, job, first, size=self.tile, length=length)
         with code.loop(count, self.tile) as done:
             size = code.i64("min", code.i64("sub", count, done), self.tile)
             with code.loop(size) as number:
-                self._locate(job, number, code.load("i64", row), code.load("i64", column))
-                following = code.i64("add", code.load("i64", column), segment)
-                code.store("i64", following, column)
-                with code.when(code.i64("icmp sge", following, row_length)):
-                    code.store("i64", 0, column)
-                    code.store("i64", code.i64("add", code.load("i64", row), 1), row)
+                segment = tile.take(number)
+                for node in self.stages.nodes(0, Level.BLOCK):
+                    if node.op == "load":
+                        pointer = tile.pointer(node.attribute, segment)
+                        value = Access(code, 1).load(node.attribute.storage, pointer)
+                        self._keep(node, value, number, 1)
             for stage in range(self.stages.count):
                 self._compute_blocks(stage)
                 with code.loop(size) as number:
-                    self._run_segment(stage, self._segment(number))
-
-    def _divide_up(self, value: str, divisor: int) -> str:
-        return self.code.i64("udiv", self.code.i64("add", value, divisor - 1), divisor)
-
-    def _locate(self, job: str, number: str, row: str, column: str) -> None:
-        """Note where a segment lies in every buffer, and fetch its per-block values."""
-        code = self.code
-        row_length, first_index, pitch = (
-            code.load_at("i64", job, field.value)
-            for field in (Column.ROW_LENGTH, Column.FIRST_INDEX, Column.INDEX_PITCH)
-        )
-        listed_row = row
-        if self.compact:
-            listed_row = code.load_at("i64", code.load_at("ptr", job, Column.ROW_IDS.value), row)
-        length = code.i64("min", code.i64("sub", row_length, column), segment_length(self.program))
-        index = code.i64("add", code.i64("mul", listed_row, pitch), first_index)
-        for name, value in (("length", length), ("index", code.i64("add", index, column))):
-            code.store("i64", value, code.offset("i64", self.places[name], number))
-
-        pointers = {}
-        for position, buffer in enumerate(self.program.buffers):
-            width = self._divide_up(row_length, buffer.elements_per_item)
-            start = code.i64("mul", row if buffer.name in self.compact else listed_row, width)
-            base = code.load_at("ptr", job, len(Column) + position)
-            row_start = code.offset(f"[{buffer.item_bytes} x i8]", base, start)
-            pointers[buffer] = self._advance(buffer, row_start, column)
-            code.store("ptr", pointers[buffer], code.offset("ptr", self.pointers[buffer], number))
-        for node in self.stages.nodes(0, Level.BLOCK):
-            if node.op == "load":
-                value = Access(code, 1).load(node.attribute.storage, pointers[node.attribute])
-                self._keep(node, value, number, 1)
-
-    def _advance(self, buffer: Buffer, pointer: str, elements: str) -> str:
-        items = self.code.i64("udiv", elements, buffer.elements_per_item)
-        return self.code.offset(f"[{buffer.item_bytes} x i8]", pointer, items)
-
-    def _segment(self, number: str) -> _Segment:
-        code = self.code
-        length, index = (code.load_at("i64", place, number) for place in self.places.values())
-        pointers = {b: code.load_at("ptr", place, number) for b, place in self.pointers.items()}
-        return _Segment(number, length, index, pointers)
+                    self._run_segment(stage, tile, tile.segment(number))
 
     def _keep(self, node: Value, value: str, position: str | int, lanes: int) -> None:
         code, element = self.code, _kept_as(node)
@@ -225,14 +175,15 @@ class _Writer:
                 ]
                 self._keep(node, compute(self.code, node, args, self.tile), 0, self.tile)
 
-    def _per_segment(self, node: Value, segment: _Segment) -> str:
+    def _per_segment(self, node: Value, segment: Segment) -> str:
         return self.uniform.get(node) or self._recall(node, segment.number, 1)
 
-    def _run_segment(self, stage: int, segment: _Segment) -> None:
+    def _run_segment(self, stage: int, tile: Tile, segment: Segment) -> None:
         code, lanes = self.code, self.lanes
-        integers = vector("i32", lanes)
+        width = lanes // 2  # reductions take half the registers that way
+        integers = vector("i32", width)
         partial = {
-            node: code.variable(integers, code.splat("i32", REDUCTION_IDENTITY[node.op], lanes))
+            node: code.variable(integers, code.splat("i32", REDUCTION_IDENTITY[node.op], width))
             for node in self.stages.reductions_fed_by(stage)
         }
         # Whatever the stage does not use, LLVM drops.
@@ -243,36 +194,36 @@ class _Writer:
         }
         whole = code.i64("and", segment.length, -lanes)
         with code.loop(whole, lanes) as at:
-            if stage == 0 and self.stages.count > 1 and not self.compact:
-                self._prefetch(segment, at)
-            self._run_vector(stage, segment, at, Access(code, lanes), dict(shared), partial)
+            if stage == 0 and self.prefetches:
+                self._prefetch(tile, segment, at)
+            self._run_vector(stage, tile, segment, at, self.whole, dict(shared), partial)
         with code.when(code.i64("icmp slt", whole, segment.length)):
             tail = Access(code, lanes, code.i64("sub", segment.length, whole))
-            self._run_vector(stage, segment, whole, tail, dict(shared), partial)
+            self._run_vector(stage, tile, segment, whole, tail, dict(shared), partial)
 
         for node, pointer in partial.items():
-            function = f"llvm.vector.reduce.{_REDUCTIONS[node.op]}.{suffix('i32', lanes)}"
+            function = f"llvm.vector.reduce.{_REDUCTIONS[node.op]}.{suffix('i32', width)}"
             reduced = code.call("i32", function, (integers, code.load(integers, pointer)))
             self._keep(node, reduced, segment.number, 1)
         for buffer, node in self.program.stores.items():
             if buffer.per_block and self.stages.of[node] == stage:
                 value = self._per_segment(node, segment)
-                Access(code, 1).store(buffer.storage, value, segment.pointers[buffer])
+                Access(code, 1).store(buffer.storage, value, tile.pointer(buffer, segment))
 
-    def _prefetch(self, segment: _Segment, at: str) -> None:
-        """Stages read memory in bursts. A single steady loop does better left to the hardware."""
+    def _prefetch(self, tile: Tile, segment: Segment, at: str) -> None:
         code = self.code
         ahead = code.i64("add", at, _PREFETCH_ELEMENTS)
-        for buffer, pointer in segment.pointers.items():
+        for buffer in self.program.buffers:
             if not buffer.per_block:
-                start = self._advance(buffer, pointer, ahead)
+                start = tile.pointer(buffer, segment, ahead)
                 for line in range(0, self.lanes * buffer.storage.bits // 8, _CACHE_LINE):
                     code.prefetch(code.offset("i8", start, line))
 
     def _run_vector(
         self,
         stage: int,
-        segment: _Segment,
+        tile: Tile,
+        segment: Segment,
         at: str,
         access: Access,
         values: dict[Value, str],
@@ -286,35 +237,38 @@ class _Writer:
         for node in self.stages.nodes(stage, Level.ELEMENT):
             if stage == 0 and (load := as_load(node)):
                 buffer, shift = load
-                pointer = self._advance(buffer, segment.pointers[buffer], at)
+                pointer = tile.pointer(buffer, segment, at)
                 values[node] = access.load(buffer.storage, pointer, shift)
             elif node.op == "index":
                 start = code.let(f"trunc i64 {code.i64('add', segment.first_index, at)} to i32")
-                first, ramp = code.splat("i32", start, lanes), literal("i32", list(range(lanes)))
+                first, ramp = code.splat("i32", start, lanes), literal("i32", access.order)
                 values[node] = code.let(f"add {vector('i32', lanes)} {first}, {ramp}")
             else:
-                values[node] = compute(code, node, [values[arg] for arg in node.args], lanes)
+                is_special = self.target.stops_at_avx2 and shifts_all_alike(node)
+                emit = shift_in_avx2 if is_special else compute
+                values[node] = emit(code, node, [values[arg] for arg in node.args], lanes)
             if node in self.kept:
                 self._keep(node, values[node], in_tile, lanes)
 
         for buffer, node in self.program.stores.items():
             if not buffer.per_block and self.stages.of[node] == stage:
-                pointer = self._advance(buffer, segment.pointers[buffer], at)
+                pointer = tile.pointer(buffer, segment, at)
                 source, shift = as_store(buffer, node)
                 access.store(buffer.storage, values[source], pointer, shift)
         for node, pointer in partial.items():
             term = access.keep_valid("i32", values[node.args[0]], REDUCTION_IDENTITY[node.op])
-            self._accumulate(_REDUCTIONS[node.op], "i32", term, pointer)
+            for part in code.split("i32", lanes, term, lanes // 2):
+                self._accumulate(_REDUCTIONS[node.op], "i32", lanes // 2, part, pointer)
         for node, pointer in self.totals.items():
             if self.stages.of[node] == stage:
                 term = access.keep_valid("double", values[node], "0.0")
-                self._accumulate("fadd", "double", term, pointer)
+                self._accumulate("fadd", "double", lanes, term, pointer)
 
-    def _accumulate(self, op: str, element: str, term: str, pointer: str) -> None:
-        code, type = self.code, vector(element, self.lanes)
+    def _accumulate(self, op: str, element: str, lanes: int, term: str, pointer: str) -> None:
+        code, type = self.code, vector(element, lanes)
         so_far = code.load(type, pointer)
         if op == "smax":
-            function = f"llvm.smax.{suffix(element, self.lanes)}"
+            function = f"llvm.smax.{suffix(element, lanes)}"
             code.store(type, code.call(type, function, (type, so_far), (type, term)), pointer)
         else:
             code.store(type, code.let(f"{op} {type} {so_far}, {term}"), pointer)

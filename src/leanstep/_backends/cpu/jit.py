@@ -6,34 +6,15 @@ import ctypes
 import threading
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import llvmlite.binding as llvm
 
 from leanstep._backends.cpu.codegen import FUNCTION, write_module
+from leanstep._backends.cpu.target import Target
 from leanstep._kernel.program import Program
 
 _LOCK = threading.Lock()
-
-
-class Target(NamedTuple):
-    triple: str
-    cpu: str
-    features: str
-
-    @property
-    def lanes(self) -> int:
-        """Several registers' worth, so that one's square root overlaps another's other work."""
-        return 32 if "+avx512bw" in self.features else 16
-
-
-@cache
-def host_target() -> Target:
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then implies them
-        features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 @dataclass(frozen=True)
@@ -69,7 +50,7 @@ def optimized_module(text: str, target: Target) -> tuple[Any, Any]:
 
 @cache
 def compile_kernel(program: Program, compact: frozenset[str], target: Target) -> Kernel:
-    return compile_module(write_module(program, compact, target.lanes), target)
+    return compile_module(write_module(program, compact, target), target)
 
 
 def compile_module(text: str, target: Target) -> Kernel:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from leanstep._backends.base import Feed, Launch
 from leanstep._backends.cpu.codegen import CHUNK, Argument, segment_length
-from leanstep._backends.cpu.jit import Kernel, Target, compile_kernel, host_target
+from leanstep._backends.cpu.jit import Kernel, compile_kernel
+from leanstep._backends.cpu.target import Target, host_target
 from leanstep._backends.cpu.threads import run_on_threads
 from leanstep._backends.table import Column, Tables
 from leanstep._kernel.job import Job

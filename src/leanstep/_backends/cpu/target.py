@@ -1,0 +1,32 @@
+"""The processor that code is written for."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def lanes(self) -> int:
+        """Several registers' worth, so that one's square root overlaps another's other work."""
+        return 32 if "+avx512bw" in self.features else 16
+
+    @property
+    def stops_at_avx2(self) -> bool:
+        return "+avx2" in self.features and "+avx512bw" not in self.features
+
+
+@cache
+def host_target() -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then implies them
+        features = ""
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

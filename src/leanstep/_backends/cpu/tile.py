@@ -1,0 +1,106 @@
+"""Where the segments of a tile lie in a job's buffers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from leanstep._backends.cpu.assembler import Assembler
+from leanstep._backends.table import Column
+from leanstep._kernel.program import Program
+from leanstep._vocabulary import Buffer
+
+
+class _Spacing(NamedTuple):
+    """Buffers that agree in this hold an element at the same item."""
+
+    elements_per_item: int
+    is_compact: bool
+
+
+class Segment(NamedTuple):
+    number: str
+    """Its place in the tile."""
+    length: str
+    first_index: str
+    first_items: dict[_Spacing, str]
+
+
+class Tile:
+    """Walks a job from segment `first` on, `size` segments of `length` elements at a time."""
+
+    def __init__(
+        self,
+        code: Assembler,
+        program: Program,
+        compact: frozenset[str],
+        job: str,
+        first: str,
+        *,
+        size: int,
+        length: int,
+    ) -> None:
+        self._code, self._length = code, length
+        self._spacings = {
+            buffer: _Spacing(buffer.elements_per_item, buffer.name in compact)
+            for buffer in program.buffers
+        }
+        self._bases = {
+            buffer: code.load_at("ptr", job, len(Column) + position)
+            for position, buffer in enumerate(program.buffers)
+        }
+        self._row_length, self._first_index, self._pitch = (
+            code.load_at("i64", job, field.value)
+            for field in (Column.ROW_LENGTH, Column.FIRST_INDEX, Column.INDEX_PITCH)
+        )
+        self._row_ids = code.load_at("ptr", job, Column.ROW_IDS.value) if compact else None
+        per_row = self._divide_up(self._row_length, length)
+        self._row = code.variable("i64", code.i64("udiv", first, per_row))
+        self._column = code.variable(
+            "i64", code.i64("mul", code.i64("urem", first, per_row), length)
+        )
+
+        self._lengths, self._indices = (code.reserve(f"[{size} x i64]") for _ in range(2))
+        self._items = {
+            spacing: code.reserve(f"[{size} x i64]")
+            for spacing in dict.fromkeys(self._spacings.values())
+        }
+
+    def take(self, number: str) -> Segment:
+        """Make the job's next segment the tile's `number`."""
+        code = self._code
+        row, column = code.load("i64", self._row), code.load("i64", self._column)
+        listed_row = row if self._row_ids is None else code.load_at("i64", self._row_ids, row)
+        length = code.i64("min", code.i64("sub", self._row_length, column), self._length)
+        index = code.i64("add", code.i64("mul", listed_row, self._pitch), self._first_index)
+        noted = {self._lengths: length, self._indices: code.i64("add", index, column)}
+        for (per_item, is_compact), items in self._items.items():
+            width = self._divide_up(self._row_length, per_item)
+            start = code.i64("mul", row if is_compact else listed_row, width)
+            noted[items] = code.i64("add", start, code.i64("udiv", column, per_item))
+        for array, value in noted.items():
+            code.store("i64", value, code.offset("i64", array, number))
+
+        following = code.i64("add", column, self._length)
+        code.store("i64", following, self._column)
+        with code.when(code.i64("icmp sge", following, self._row_length)):
+            code.store("i64", 0, self._column)
+            code.store("i64", code.i64("add", row, 1), self._row)
+        return self.segment(number)
+
+    def segment(self, number: str) -> Segment:
+        code = self._code
+        return Segment(
+            number,
+            code.load_at("i64", self._lengths, number),
+            code.load_at("i64", self._indices, number),
+            {key: code.load_at("i64", items, number) for key, items in self._items.items()},
+        )
+
+    def pointer(self, buffer: Buffer, segment: Segment, element: str = "0") -> str:
+        code = self._code
+        within = code.i64("udiv", element, buffer.elements_per_item)
+        item = code.i64("add", segment.first_items[self._spacings[buffer]], within)
+        return code.offset(f"[{buffer.item_bytes} x i8]", self._bases[buffer], item)
+
+    def _divide_up(self, value: str, divisor: int) -> str:
+        return self._code.i64("udiv", self._code.i64("add", value, divisor - 1), divisor)
