@@ -122,6 +122,9 @@ def main(argv: list[str] | None = None) -> None:
     lean = run(label, model, optimizer, corpus, arguments.steps)
 
     print_table(baseline, lean)
+    print(
+        "A model this small fits the cache, so fixed costs fill its step; `make bench` times 82M."
+    )
     if baseline.history.final_loss > 1.05 * min(baseline.history.validation_loss.values()):
         print(
             "\nThe loss rose again: the model memorised this text. Try more text or fewer --steps."

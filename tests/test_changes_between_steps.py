@@ -245,6 +245,19 @@ def test_a_step_tells_autograd_that_the_weights_changed(backend):
         stale.backward()
 
 
+def test_a_step_tells_autograd_of_its_own_state_alone():
+    stepping, resting = (train(leanstep.AdamW(make_weights([MATRIX] * 2)), 1) for _ in range(2))
+    factor = torch.ones((), requires_grad=True)
+    stale, fresh = (
+        (factor * optimizer.state[weights_of(optimizer)[1]]["exp_avg_sq"]).sum()
+        for optimizer in (stepping, resting)
+    )
+    stepping.step()
+    fresh.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
 def test_freed_gradients_are_not_kept_alive(backend):
     optimizer = train(build_stored("AdamW", LEAN, backend, max_grad_norm=1.0), 2)
     storages = [weakref.ref(weight.grad.untyped_storage()) for weight in weights_of(optimizer)]

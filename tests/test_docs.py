@@ -3,30 +3,16 @@
 import doctest
 import re
 import shlex
-import subprocess
 import sys
 import types
-from pathlib import Path
 
 import pytest
 import torch
+from pages import PAGES, blocks, each_page_with
 from safetensors.torch import save_file
 
 import leanstep
 from leanstep._cli.main import main
-
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    fenced = re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
-    return [code for kind, code in fenced if language in (kind, None)]
-
-
-def each_page_with(language):
-    pages = [page for page in PAGES if blocks(page, language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
 @each_page_with(None)
@@ -69,32 +55,6 @@ def test_console_commands_run(page, tmp_path, monkeypatch):
         for program, *arguments in commands:
             assert program == "leanstep"
             assert main(arguments) == 0
-
-
-def shell_commands():
-    lines = (
-        line
-        for page in PAGES
-        for code in blocks(page, "sh")
-        for line in code.replace("\\\n", " ").splitlines()
-    )
-    return sorted({tuple(words) for line in lines if (words := shlex.split(line, comments=True))})
-
-
-@pytest.mark.parametrize("words", shell_commands(), ids=" ".join)
-def test_shell_commands_name_targets_scripts_and_flags_that_exist(words):
-    """Run in full they install, train or time for minutes; other tests run them in small."""
-    scripts = [position for position, word in enumerate(words) if word.endswith(".py")]
-    if words[0] == "make":
-        subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
-    elif scripts:
-        script = ROOT / words[scripts[0]]
-        assert script.is_file()
-        sources = "".join(path.read_text("utf-8") for path in script.parent.glob("*.py"))
-        for flag in (word for word in words[scripts[0] :] if word.startswith("--")):
-            assert f'"{flag.partition("=")[0]}"' in sources
-    else:
-        assert words[:2] == ("pip", "install")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -32,6 +32,16 @@ def test_older_x86_processors_give_the_same_bits(monkeypatch, features, storage)
     assert_same_run(train(build_stored("AdamW", storage, "cpu", max_grad_norm=1e9), 3), expected)
 
 
+@pytest.mark.skipif(not ON_X86, reason="runs x86-64 code")
+@pytest.mark.parametrize("storage", STORAGES[4:7], ids=str)
+def test_vectors_as_wide_as_for_avx512_give_the_same_bits(monkeypatch, storage):
+    expected = train(build_stored("AdamW", storage, "torch"), 3)
+    backend = select_backend("cpu", torch.device("cpu"))
+    monkeypatch.setattr(Target, "lanes", Target("", "", AVX512).lanes)
+    monkeypatch.setattr(backend, "_target", Target(host_target().triple, "x86-64-v2", ""))
+    assert_same_run(train(build_stored("AdamW", storage, "cpu"), 3), expected)
+
+
 @pytest.mark.parametrize("moments", ["fp32", "fp16", "int8", "int4"])
 @pytest.mark.parametrize(
     ("target", "vector_root"),

@@ -37,7 +37,7 @@ DIFFERENT = {
 @pytest.mark.parametrize("change", DIFFERENT)
 def test_another_kind_of_tensor_is_noticed(kind, change):
     first = torch.ones(3)
-    assert not kind([first, torch.ones(4, 4)]).matches([first, DIFFERENT[change]()])
+    assert kind([first, torch.ones(4, 4)]).locate([first, DIFFERENT[change]()]) is None
 
 
 @each_watch
@@ -46,8 +46,9 @@ def test_a_moved_tensor_matches_at_its_new_address(kind):
     watcher = kind([old, empty])
     assert watcher.matches_in_place([old, empty])
     assert not watcher.matches_in_place([new, empty])
-    assert watcher.matches([new, empty])
-    assert watcher.addresses[0] == new.data_ptr()
+    assert watcher.locate([new, empty])[0] == new.data_ptr()
+    assert not watcher.matches_in_place([new, empty])
+    assert watcher.locate([old, empty])[0] == old.data_ptr()
 
 
 def test_the_compiled_check_is_in_use():

@@ -100,7 +100,7 @@ class Seams:
 
     def feed(self, grads: Sequence[Tensor]) -> list[Tensor] | None:
         """A gradient for each portion, or None if the gradients have changed their kind."""
-        if not self._watch.matches([grads[number] for number in self._numbers]):
+        if self._watch.locate([grads[number] for number in self._numbers]) is None:
             return None
         for buffer, _ in self._buffers:
             buffer.zero_()

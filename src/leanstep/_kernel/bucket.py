@@ -135,10 +135,10 @@ class Bucket:
             if list(map(_sparse_kind, grads)) != self._sparse_kinds:
                 return None
             return Feed([as_sparse_rows(grad, work.member.name) for work, grad in pairs], [])
-        if not self._watch.matches(grads):
+        if (addresses := self._watch.locate(grads)) is None:
             return None
         if self.key.route is Route.DIRECT:
-            return Feed(grads, self._watch.addresses)
+            return Feed(grads, addresses)
         return Feed([real_view(grad, work.order) for work, grad in pairs], [])
 
     def _prepare(self, program: Program) -> Launch:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import chain, compress, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from leanstep._kernel.member import Hyperparameters, Member, Structure
 from leanstep._kernel.norms import SQUARES_SHAPE, NormFinder, Norms
 from leanstep._kernel.passes import GRAD_NORM, SKIP, UNSCALE
 from leanstep._kernel.site import Site
+from leanstep._kernel.versions import Versions
 from leanstep._kernel.watch import StateWatch, watch
 
 Feeds = dict[Bucket, Feed]
@@ -110,13 +111,9 @@ class Plan:
         ):
             _refuse_flat_shards(members)
 
-        own_state = [[state[m.param][key] for key in m.layout.slots] for m in members]
-        written_state = list(chain.from_iterable(own_state))
-        self._written_by_member = [
-            [m.param, *own] for m, own in zip(members, own_state, strict=True)
-        ]
+        self._versions = Versions(members, state)
+        written_state = [state[m.param][key] for m in members for key in m.layout.slots]
         params = [member.param for member in members]
-        self._written = [*params, *written_state]
         self._present: list[bool] | None = None
         self._weight_watch = watch(self._weights)
         self._state_watch = StateWatch(state, params, written_state)
@@ -149,12 +146,8 @@ class Plan:
         return feeds
 
     def run(self, feeds: Feeds, groups: Sequence[Hyperparameters], scaling: Scaling) -> Verdict:
-        # First, while the checks still have these objects in the cache.
-        absent, written = None, self._written
-        if self._present is not None:
-            absent = ~upload(self._present, torch.bool, self.device)
-            written = list(chain.from_iterable(compress(self._written_by_member, self._present)))
-        torch.autograd.graph.increment_version(written)
+        self._versions.advance(self._present)  # first, while the checks have the weights in cache
+        absent = None if self._present is None else ~upload(self._present, torch.bool, self.device)
         if self._seams is not None:
             self._seams.exchange()
         for site in self._sites:

@@ -9,11 +9,9 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from leanstep._backends.base import UnavailableError
-from leanstep._backends.table import bytes_needed
 from leanstep._kernel.views import why_unreadable
 
 
@@ -28,21 +26,17 @@ class TensorWatch:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._kinds = list(map(_kind, tensors))
-        self.addresses = list(map(Tensor.data_ptr, tensors))
+        self._first_addresses = list(map(Tensor.data_ptr, tensors))
 
-    def matches(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether these are of the same kinds and have their memory. If so, notes where it is."""
+    def locate(self, tensors: Sequence[Tensor]) -> list[int] | None:
+        """Where these are, if they are of the same kinds and have their memory."""
         if any(map(why_unreadable, tensors)) or list(map(_kind, tensors)) != self._kinds:
-            return False
-        if (addresses := list(map(Tensor.data_ptr, tensors))) != self.addresses:
-            self.addresses = addresses
-        return True
+            return None
+        return list(map(Tensor.data_ptr, tensors))
 
     def matches_in_place(self, tensors: Sequence[Tensor]) -> bool:
-        before = self.addresses
-        unmoved = self.matches(tensors) and self.addresses is before
-        self.addresses = before
-        return unmoved
+        addresses = self.locate(tensors)
+        return addresses is self._first_addresses or addresses == self._first_addresses
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:
@@ -55,24 +49,10 @@ class _CompiledWatch(TensorWatch):
         from leanstep._backends.cpu.census import Census
 
         self._census = Census(list(tensors))
-        facts = self._census.take(list(tensors))
-        self._digests = facts.kinds.tobytes()
-        self._item_bytes = np.array([tensor.element_size() for tensor in tensors], dtype=np.int64)
-        needed = np.array(list(map(bytes_needed, tensors)), dtype=np.int64)
-        self._is_empty = needed == 0
-        self._extents = needed - facts.storage_offsets * self._item_bytes
-        self.addresses = facts.addresses.tolist()
+        self._first_addresses = self._census.first_addresses
 
-    def matches(self, tensors: Sequence[Tensor]) -> bool:
-        facts = self._census.take(tensors if type(tensors) is list else list(tensors))
-        if facts.kinds.tobytes() != self._digests:
-            return False
-        room = facts.storage_bytes - facts.storage_offsets * self._item_bytes
-        if not (((room >= self._extents) & (facts.addresses != 0)) | self._is_empty).all():
-            return False
-        if (addresses := facts.addresses.tolist()) != self.addresses:
-            self.addresses = addresses
-        return True
+    def locate(self, tensors: Sequence[Tensor]) -> list[int] | None:
+        return self._census.locate(tensors if type(tensors) is list else list(tensors))
 
 
 @cache

@@ -57,9 +57,9 @@ def param_groups(
             through ``lr_ratio``, which only leanstep's optimizers read.
 
     Example:
-        >>> import torch
+        >>> import torch, leanstep
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
-        >>> [(group["name"], group["param_names"]) for group in param_groups(model, 0.1)]
+        >>> [(group["name"], group["param_names"]) for group in leanstep.param_groups(model, 0.1)]
         [('decay', ['0.weight']), ('no_decay', ['0.bias', '1.weight', '1.bias'])]
     """
     return _make_groups(model, weight_decay, no_decay, layer_decay, separate_biases=False)
@@ -86,8 +86,8 @@ def create_optimizer(
         **options: The optimizer's own, with its own defaults, ``weight_decay`` included.
 
     Example:
-        >>> import torch
-        >>> optimizer = create_optimizer(torch.nn.Linear(4, 4), "lamb", lr=2e-3, moments="int8")
+        >>> import torch, leanstep
+        >>> opt = leanstep.create_optimizer(torch.nn.Linear(4, 4), "lamb", lr=2e-3, moments="int8")
     """
     optimizer_class = find_optimizer(name)
     default_decay = inspect.signature(optimizer_class).parameters["weight_decay"].default

@@ -29,8 +29,8 @@ class Assembler:
         self._stack: list[str] = []
         self._lines: list[str] = []
 
-    def module(self, signature: str, attributes: str) -> str:
-        body = [*self._stack, *self._lines, "ret void"]
+    def module(self, signature: str, attributes: str, result: str = "void") -> str:
+        body = [*self._stack, *self._lines, f"ret {result}"]
         definition = [f"define {signature} nounwind {attributes} {{", *body, "}"]
         return "\n".join([*sorted(self._declarations), *definition])
 

@@ -1,4 +1,4 @@
-"""Describes a list of tensors in one compiled loop.
+"""Checks a list of tensors in one compiled loop.
 
 Asking Python for the same facts costs more than a step on small tensors does. The loop asks torch's
 stable C interface instead, and fetches each tensor's records into the cache a few turns ahead.
@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from leanstep._backends.base import UnavailableError
@@ -21,50 +20,66 @@ from leanstep._backends.cpu.assembler import Assembler
 from leanstep._backends.cpu.codegen import FUNCTION
 from leanstep._backends.cpu.jit import Kernel, compile_module
 from leanstep._backends.cpu.target import host_target
+from leanstep._backends.table import bytes_needed
 
 _WORD = 8
 _RECORD_BYTES = 208  # at least as far as a TensorImpl's dispatch keys
 _AHEAD = 4
 # This kind of call keeps the interpreter's lock, so no tensor can change or die meanwhile.
-_SIGNATURE = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int64, ctypes.c_void_p)
+_SIGNATURE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64, ctypes.c_void_p)
 _MIXER = 0x9E3779B97F4A7C15 - 2**64
 
 
-class Facts(NamedTuple):
-    """An entry for each tensor."""
+class _Change(IntEnum):
+    """From the least to the gravest."""
 
-    kinds: NDArray[np.int64]
-    addresses: NDArray[np.int64]
-    storage_bytes: NDArray[np.int64]
-    storage_offsets: NDArray[np.int64]
+    NONE = 0
+    MOVED = 1
+    UNFIT = 2
 
 
-class Fact(IntEnum):
-    """The rows of the loop's table: what it expects, then those of `Facts`."""
+class _Fact(IntEnum):
+    """The columns of the loop's table, which has a row for each tensor."""
 
     KEYS = 0
     """The dispatch keys, which tell device type, layout, subclasses and lazy negation apart."""
-    KIND = 1
-    """A 64-bit digest of dtype, device index, shape and strides; 0 if the keys were unexpected."""
-    ADDRESS = 2
-    STORAGE_BYTES = 3
-    STORAGE_OFFSET = 4
+    ITEM_BYTES = 1
+    EXTENT = 2
+    """The bytes from its first element to the end of its last."""
+    FIRST_KIND = 3
+    FIRST_ADDRESS = 4
+    KIND = 5
+    """A 64-bit digest of dtype, device index, shape and strides. From here on, the loop writes."""
+    ADDRESS = 6
 
 
 class Census:
-    """Takes the facts of lists like `tensors`, all of which must be dense and have their memory."""
+    """Compares lists with `tensors`, all of which must be dense and have their memory."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._function = _SIGNATURE(_compiled().address)
-        self._facts = np.zeros((len(Fact), len(tensors)), dtype=np.int64)
-        self._facts[Fact.KEYS] = np.array(list(map(_keys, tensors)), np.uint64).view(np.int64)
-        self._address, self._result = self._facts.ctypes.data, Facts(*self._facts[Fact.KIND :])
-
-    def take(self, tensors: list[Tensor]) -> Facts:
-        """The next call overwrites the result."""
-        assert type(tensors) is list and len(tensors) == self._facts.shape[1]
+        self._facts = facts = np.zeros((len(tensors), len(_Fact)), dtype=np.int64)
+        facts[:, _Fact.KEYS] = np.array(list(map(_keys, tensors)), np.uint64).view(np.int64)
+        facts[:, _Fact.ITEM_BYTES] = [tensor.element_size() for tensor in tensors]
+        facts[:, _Fact.EXTENT] = list(map(_extent, tensors))
+        self._address = facts.ctypes.data
         self._function(tensors, len(tensors), self._address)
-        return self._result
+        facts[:, _Fact.FIRST_KIND] = facts[:, _Fact.KIND]
+        facts[:, _Fact.FIRST_ADDRESS] = facts[:, _Fact.ADDRESS]
+        self.first_addresses: list[int] = facts[:, _Fact.ADDRESS].tolist()
+
+    def locate(self, tensors: list[Tensor]) -> list[int] | None:
+        """Their addresses; None if one is of another kind, or lacks the memory that it needs."""
+        assert type(tensors) is list and len(tensors) == len(self._facts)
+        change = self._function(tensors, len(tensors), self._address)
+        if change == _Change.NONE:
+            return self.first_addresses
+        return self._facts[:, _Fact.ADDRESS].tolist() if change == _Change.MOVED else None
+
+
+def _extent(tensor: Tensor) -> int:
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return max(0, bytes_needed(tensor) - start)
 
 
 def _keys(tensor: Tensor) -> int:
@@ -114,6 +129,7 @@ class _Writer:
         self.code, self.offsets = Assembler(), _find_offsets()
         self.library = ctypes.CDLL(torch._C.__file__)
         self.answer = self.code.reserve("i64")
+        self.gravest = self.code.variable("i64", _Change.NONE.value)
 
     def write(self) -> str:
         code = self.code
@@ -129,22 +145,31 @@ class _Writer:
 
             handle = self._handle(position)
             keys = code.load("i64", code.offset("i8", code.load("ptr", handle), self.offsets.keys))
-            code.store("i64", 0, self._cell(Fact.KIND, position))
+            row = code.offset(f"[{len(_Fact)} x i64]", "%facts", position)
+            is_strange = self._differs(keys, row, _Fact.KEYS)
+            self._report(_Change.UNFIT, is_strange)
             # Other keys could mean a tensor that has no strides or no storage to ask about.
-            with code.when(
-                code.i64("icmp eq", keys, code.load("i64", self._cell(Fact.KEYS, position)))
-            ):
-                self._describe(handle, position)
-        return code.module(f"void @{FUNCTION}(ptr %tensors, i64 %count, ptr %facts)", "")
+            with code.when(code.let(f"xor i1 {is_strange}, true")):
+                self._check_kind(handle, row)
+                self._check_memory(handle, row)
+        signature = f"i64 @{FUNCTION}(ptr %tensors, i64 %count, ptr %facts)"
+        return code.module(signature, "", f"i64 {code.load('i64', self.gravest)}")
 
     def _handle(self, position: str) -> str:
         get_item = _callee(ctypes.pythonapi, "PyList_GetItem")
         tensor = self.code.let(f"call ptr {get_item}(ptr %tensors, i64 {position})")
         return self.code.offset("i8", tensor, self.offsets.handle)
 
-    def _cell(self, fact: Fact, position: str) -> str:
-        row = self.code.i64("mul", "%count", fact.value)
-        return self.code.offset("i64", "%facts", self.code.i64("add", row, position))
+    def _differs(self, value: str, row: str, fact: _Fact) -> str:
+        return self.code.i64("icmp ne", value, self.code.load_at("i64", row, fact.value))
+
+    def _report(self, change: _Change, condition: str) -> None:
+        code = self.code
+        gravest = code.load("i64", self.gravest)
+        with code.when(
+            code.let(f"and i1 {condition}, {code.i64('icmp slt', gravest, change.value)}")
+        ):
+            code.store("i64", change.value, self.gravest)
 
     def _ask(self, handle: str, what: str, type: str = "i64") -> str:
         """Zero if torch has no answer."""
@@ -153,7 +178,7 @@ class _Writer:
         code.let(f"call i32 {getter}(ptr {handle}, ptr {self.answer})")
         return code.load(type, self.answer)
 
-    def _describe(self, handle: str, position: str) -> None:
+    def _check_kind(self, handle: str, row: str) -> None:
         code = self.code
         digest = code.variable("i64", 1)
 
@@ -167,10 +192,19 @@ class _Writer:
         with code.loop(self._ask(handle, "dim")) as dim:
             mix(code.load_at("i64", sizes, dim))
             mix(code.load_at("i64", strides, dim))
-        for fact, value in {
-            Fact.KIND: code.load("i64", digest),
-            Fact.ADDRESS: self._ask(handle, "data_ptr"),
-            Fact.STORAGE_BYTES: self._ask(handle, "storage_size"),
-            Fact.STORAGE_OFFSET: self._ask(handle, "storage_offset"),
-        }.items():
-            code.store("i64", value, self._cell(fact, position))
+        kind = code.load("i64", digest)
+        self._report(_Change.UNFIT, self._differs(kind, row, _Fact.FIRST_KIND))
+        code.store("i64", kind, code.offset("i64", row, _Fact.KIND.value))
+
+    def _check_memory(self, handle: str, row: str) -> None:
+        code, address = self.code, self._ask(handle, "data_ptr")
+        self._report(_Change.MOVED, self._differs(address, row, _Fact.FIRST_ADDRESS))
+        code.store("i64", address, code.offset("i64", row, _Fact.ADDRESS.value))
+        item_bytes, extent = (
+            code.load_at("i64", row, fact.value) for fact in (_Fact.ITEM_BYTES, _Fact.EXTENT)
+        )
+        with code.when(code.i64("icmp ne", extent, 0)):
+            start = code.i64("mul", self._ask(handle, "storage_offset"), item_bytes)
+            room = code.i64("sub", self._ask(handle, "storage_size"), start)
+            self._report(_Change.UNFIT, code.i64("icmp slt", room, extent))
+            self._report(_Change.UNFIT, code.i64("icmp eq", address, 0))

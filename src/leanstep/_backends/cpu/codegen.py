@@ -21,7 +21,7 @@ from leanstep._backends.cpu.instructions import (
 )
 from leanstep._backends.cpu.stages import Stages
 from leanstep._backends.cpu.target import Target
-from leanstep._backends.cpu.tile import Segment, Tile
+from leanstep._backends.cpu.tile import CACHE_LINE, Segment, Tile
 from leanstep._backends.table import Column
 from leanstep._kernel.program import Program
 from leanstep._vocabulary import BLOCK, REDUCTION_IDENTITY, Level, Value
@@ -31,7 +31,6 @@ CHUNK = 1 << 16
 
 _BLOCKS_PER_TILE = 8
 _PREFETCH_ELEMENTS = 1024
-_CACHE_LINE = 64
 _REDUCTIONS = {"block_max": "smax", "block_sum": "add"}
 
 
@@ -136,7 +135,9 @@ class _Writer:
 
     def _walk(self, job: str, first: str, count: str) -> None:
         code, length = self.code, segment_length(self.program)
-        tile = Tile(code, self.program, self.compact, job, first, size=self.tile, length=length)
+        tile = Tile(
+            code, self.program, self.compact, job, first, count, size=self.tile, length=length
+        )
         with code.loop(count, self.tile) as done:
             size = code.i64("min", code.i64("sub", count, done), self.tile)
             with code.loop(size) as number:
@@ -216,7 +217,7 @@ class _Writer:
         for buffer in self.program.buffers:
             if not buffer.per_block:
                 start = tile.pointer(buffer, segment, ahead)
-                for line in range(0, self.lanes * buffer.storage.bits // 8, _CACHE_LINE):
+                for line in range(0, self.lanes * buffer.storage.bits // 8, CACHE_LINE):
                     code.prefetch(code.offset("i8", start, line))
 
     def _run_vector(

@@ -9,6 +9,9 @@ from leanstep._backends.table import Column
 from leanstep._kernel.program import Program
 from leanstep._vocabulary import Buffer
 
+CACHE_LINE = 64
+_ROWS_AHEAD, _ELEMENTS_AHEAD = 4, 64
+
 
 class _Spacing(NamedTuple):
     """Buffers that agree in this hold an element at the same item."""
@@ -26,7 +29,7 @@ class Segment(NamedTuple):
 
 
 class Tile:
-    """Walks a job from segment `first` on, `size` segments of `length` elements at a time."""
+    """Walks `count` of a job's segments from `first` on, `size` of them at a time."""
 
     def __init__(
         self,
@@ -35,6 +38,7 @@ class Tile:
         compact: frozenset[str],
         job: str,
         first: str,
+        count: str,
         *,
         size: int,
         length: int,
@@ -54,6 +58,9 @@ class Tile:
         )
         self._row_ids = code.load_at("ptr", job, Column.ROW_IDS.value) if compact else None
         per_row = self._divide_up(self._row_length, length)
+        self._last_row = code.i64(
+            "udiv", code.i64("add", first, code.i64("sub", count, 1)), per_row
+        )
         self._row = code.variable("i64", code.i64("udiv", first, per_row))
         self._column = code.variable(
             "i64", code.i64("mul", code.i64("urem", first, per_row), length)
@@ -80,6 +87,8 @@ class Tile:
         for array, value in noted.items():
             code.store("i64", value, code.offset("i64", array, number))
 
+        if self._row_ids is not None:
+            self._prefetch_listed_row(self._row_ids, code.i64("add", row, _ROWS_AHEAD))
         following = code.i64("add", column, self._length)
         code.store("i64", following, self._column)
         with code.when(code.i64("icmp sge", following, self._row_length)):
@@ -101,6 +110,17 @@ class Tile:
         within = code.i64("udiv", element, buffer.elements_per_item)
         item = code.i64("add", segment.first_items[self._spacings[buffer]], within)
         return code.offset(f"[{buffer.item_bytes} x i8]", self._bases[buffer], item)
+
+    def _prefetch_listed_row(self, row_ids: str, row: str) -> None:
+        """The hardware cannot guess where a row begins, but follows it from there."""
+        code = self._code
+        listed_row = code.load_at("i64", row_ids, code.i64("min", row, self._last_row))
+        for buffer, (per_item, is_compact) in self._spacings.items():
+            if not is_compact:
+                item = code.i64("mul", listed_row, self._divide_up(self._row_length, per_item))
+                start = code.offset(f"[{buffer.item_bytes} x i8]", self._bases[buffer], item)
+                for line in range(0, buffer.width(_ELEMENTS_AHEAD) * buffer.item_bytes, CACHE_LINE):
+                    code.prefetch(code.offset("i8", start, line))
 
     def _divide_up(self, value: str, divisor: int) -> str:
         return self._code.i64("udiv", self._code.i64("add", value, divisor - 1), divisor)
