@@ -27,6 +27,7 @@ from support import (
     build_stored,
     clones,
     make_weights,
+    normal,
     train,
     weights_of,
 )
@@ -83,11 +84,15 @@ def assert_converted(converted, original, rule, moments):
         for _ in range(2)
     )
     direct.load_state_dict(original.state_dict())
-    assert_same_bits(converted["state"], direct.state_dict()["state"])
+    expected = copy.deepcopy(direct.state_dict()["state"])
+    for entry in expected.values() if moments == "fp32" else ():
+        entry["step"] = entry["step"].float()  # as torch needs it
+    assert_same_bits(converted["state"], expected)
     through_file.load_state_dict(converted)
     assert_same_run(train(through_file, 1, start=3), train(direct, 1, start=3))
 
 
+@pytest.mark.filterwarnings("ignore:.*the loss never got")
 def test_inspect_shows_formats_bytes_and_steps(run):
     torch.save(trained(loss_scale="dynamic").state_dict(), "a.pt")
     # Three bytes an element, two scales a block and two counters; fp32 for the small tensor.
@@ -333,3 +338,42 @@ def test_entry_points():
     command = [sys.executable, "-m", "leanstep", "inspect", "absent.pt"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+
+
+@pytest.mark.parametrize("path", ["fused", "foreach"])
+def test_torchs_fast_steps_continue_from_fp32(run, path):
+    def channels_last():
+        weight = make_weights([(8, 4, 3, 3)])[0].detach()
+        return [weight.to(memory_format=torch.channels_last).requires_grad_()]
+
+    def step(optimizer, number):
+        (weight,) = weights_of(optimizer)
+        weight.grad = torch.empty_like(weight).copy_(normal(weight.shape, number))
+        optimizer.step()
+
+    original = torch.optim.AdamW(channels_last(), **{path: True})
+    step(original, 0)
+    torch.save(original.state_dict(), "in.pt")
+    run("convert in.pt out.pt --moments fp32")
+    resumed = torch.optim.AdamW(clones(weights_of(original)))
+    resumed.load_state_dict(torch.load("out.pt"))
+    step(original, 1)
+    step(resumed, 1)
+    assert_same_bits(weights_of(resumed), weights_of(original))
+
+
+def test_damage_inside_a_tensor_is_refused(refused):
+    torch.save(train(build_stored("AdamW", PLAIN, "cpu"), 1).state_dict(), "in.pt")
+    data = bytearray(Path("in.pt").read_bytes())
+    data[len(data) // 3] ^= 1
+    Path("in.pt").write_bytes(data)
+    refused("convert in.pt out.pt --moments int8", "damaged")
+
+
+def test_a_file_without_checksums_opens(run):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(train(build_stored("AdamW", PLAIN, "cpu"), 1).state_dict(), "in.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert "steps: 1" in run("inspect in.pt")

@@ -12,6 +12,7 @@ import pytest
 import torch
 from support import assert_same_bits, decoded, drift, normal, train, unchanged
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import leanstep
 
@@ -359,3 +360,11 @@ def test_nothing_named_by_a_file_is_run(tmp_path):
     assert not (tmp_path / "made").exists()
     paths = write(tmp_path, weights, {"x": np.array([None])})
     assert_refused(*build(), paths, "array of dtype 'O8'")
+
+
+def test_a_checkpointed_square_linear_is_transposed():
+    plain, wrapped = Model(), Model()
+    wrapped.square = wrapped.again = checkpoint_wrapper(wrapped.square)
+    for model in (plain, wrapped):
+        leanstep.load_paddle(model, leanstep.AdamW(model.parameters()), *files("adamw_scheduler"))
+    assert torch.equal(wrapped.square.weight, plain.square.weight)

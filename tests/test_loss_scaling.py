@@ -167,6 +167,7 @@ def test_dynamic_scale_halves_on_overflow(backend):
 
 
 @pytest.mark.long_run
+@pytest.mark.filterwarnings("ignore:.*the loss never got")
 def test_dynamic_scale_doubles_after_2000_good_steps_across_a_resume():
     stopped = dynamic_sgd()
     for grad in [0.0] * 5 + [math.inf] + [0.0] * 1000:
@@ -193,6 +194,7 @@ def test_a_scale_that_can_fall_no_further_raises(backend):
             step_on(optimizer, math.nan)
 
 
+@pytest.mark.filterwarnings("ignore:.*the loss never got")
 def test_a_group_added_later_shares_the_current_scale():
     optimizer = dynamic_sgd()
     step_on(optimizer, math.inf)
@@ -203,3 +205,19 @@ def test_a_group_added_later_shares_the_current_scale():
     optimizer.step()
     assert late.tolist() == [-3, -4]
     assert (optimizer.loss_scale, optimizer.skipped_steps) == (32768, 1)
+
+
+def test_a_grad_scaler_beside_a_loss_scale_is_refused_for_fp32_gradients_too():
+    weight, scaler = torch.ones(2, requires_grad=True), torch.amp.GradScaler("cpu")
+    optimizer = leanstep.SGD([weight], loss_scale=1024)
+    scaler.scale(weight.sum()).backward()
+    with pytest.raises(ValueError, match="not both"):
+        scaler.step(optimizer)
+
+
+def test_a_dynamic_scale_that_the_loss_never_got_warns():
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = leanstep.SGD([weight], loss_scale="dynamic")
+    weight.sum().backward()
+    with pytest.warns(RuntimeWarning, match="never got"):
+        optimizer.step()

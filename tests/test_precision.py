@@ -268,3 +268,15 @@ def test_equal_tensors_and_equal_rows_get_different_noise(backend, storage):
     assert not torch.equal(first, second)
     assert not torch.equal(first, in_other_group)
     assert len(first.unique(dim=0)) == len(first)
+
+
+@pytest.mark.parametrize(("master_bits", "lr", "period"), [(24, 4e-6, 256), (16, 1e-3, 95)])
+def test_small_steps_at_a_fixed_period_reach_every_weight(master_bits, lr, period):
+    """Each is an eighth of the last bit, so 40 independent draws miss 0.4% of the weights."""
+    weight = filled((2, 1024), 1.5, torch.bfloat16)
+    optimizer = leanstep.SGD([weight], lr=lr, master_bits=master_bits)
+    weight.grad = torch.ones_like(weight)
+    for _ in range(40):
+        optimizer.step()
+        optimizer.state[weight]["step"] += period - 1
+    assert (optimizer.master_weight(weight) == 1.5).float().mean() < 0.05

@@ -594,3 +594,62 @@ def test_the_example_learns():
     first, second = on_ranks(2, run_example)
     assert first == second
     assert first[7] < 0.9 * first[2]
+
+
+def check_every_other_step():
+    run = Run(ddp={"find_unused_parameters": True})
+    start = run.weights[2].detach().clone()
+    for step in range(20):
+        grads = local_gradients(step)
+        grads[2] = normal(SHAPES[2], 0).sign() if step > WARMUP and step % 2 else None
+        run.step(grads)
+    assert ((start - run.weights[2]) * normal(SHAPES[2], 0).sign() > 0.01).all()
+
+
+def test_a_late_starter_used_in_every_other_step_learns():
+    on_ranks(2, check_every_other_step)
+
+
+def check_zeroed_gradients():
+    run = Run(ddp={"find_unused_parameters": True}).train(WARMUP + 3)
+    held = run.feedback().clone()
+    run.model.zero_grad(set_to_none=False)
+    run.backward([None, *local_gradients(9)[1:]])
+    run.optimizer.step()
+    assert held.any() and torch.equal(run.feedback(), held)
+
+
+def test_an_unused_parameter_with_a_zeroed_gradient_keeps_its_feedback():
+    on_ranks(2, check_zeroed_gradients)
+
+
+def check_large_fp16_gradients():
+    run = Run(storage=Storage(torch.float16))
+    for step in range(30):
+        run.step([(6e4 * grad).clamp(-6e4, 6e4) for grad in local_gradients(step)])
+    assert run.optimizer.skipped_steps == 0
+
+
+def test_coding_never_overflows_finite_fp16_gradients():
+    on_ranks(2, check_large_fp16_gradients)
+
+
+def check_state_without_this_ranks_feedback():
+    run, full = Run().train(WARMUP + 2), StateDictOptions(full_state_dict=True)
+    saved = [get_state_dict(run.model, run.optimizer, options=full)[1]]
+    dist.broadcast_object_list(saved)
+    fresh = Run()
+    with pytest.warns(match="another rank") if dist.get_rank() else nullcontext():
+        set_optimizer_state_dict(fresh.model, fresh.optimizer, saved[0], options=full)
+    fresh.load((run.model.state_dict(), fresh.optimizer.state_dict())).train(2).assert_replicated()
+
+    model = wrapped()
+    late = leanstep.QAdam(model.parameters(), warmup_steps=WARMUP)
+    for entry in late.state_dict()["state"].values():
+        entry["step"].fill_(WARMUP + 2)  # as a distributed checkpoint would
+    with pytest.warns(match="only after attach"):
+        late.attach(model)
+
+
+def test_a_state_without_this_ranks_feedback_continues_and_says_so():
+    on_ranks(2, check_state_without_this_ranks_feedback)

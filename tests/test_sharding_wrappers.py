@@ -306,3 +306,24 @@ def misuse_a_process_group():
 
 def test_a_process_group_is_never_dropped_silently():
     on_ranks(1, misuse_a_process_group)
+
+
+def resume_zero_with_empty_groups(directory):
+    def started():
+        model = DistributedDataParallel(nn.Linear(8, 8))
+        groups = [{"params": [param]} for param in model.parameters()]
+        return model, ZeroRedundancyOptimizer(groups, leanstep.AdamW, lr=1.0)
+
+    model, zero = started()
+    for group, lr in zip(zero.param_groups, (0.5, 0.25), strict=True):
+        group["lr"] = lr
+    dcp.save(zero.optim.sharded_state_dict(model), checkpoint_id=directory)
+    model, zero = started()
+    loaded = zero.optim.sharded_state_dict(model)
+    dcp.load(loaded, checkpoint_id=directory)
+    zero.optim.load_sharded_state_dict(model, loaded)
+    return [group["lr"] for group in zero.param_groups]
+
+
+def test_zero_restores_the_options_of_groups_that_are_empty_on_a_rank(tmp_path):
+    assert on_ranks(2, resume_zero_with_empty_groups, tmp_path) == [[0.5, 0.25]] * 2

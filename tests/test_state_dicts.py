@@ -27,6 +27,11 @@ from support import (
     unchanged,
     weights_of,
 )
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import leanstep
 
@@ -260,6 +265,7 @@ def test_saved_entries_written_straight_into_the_state_are_used(backend, storage
     assert_same_run(train(target, 2, start=3), train(source, 2, start=3))
 
 
+@pytest.mark.filterwarnings("ignore:.*the loss never got")
 def test_a_checkpoint_without_the_loss_scale_leaves_it_alone():
     ours = leanstep.AdamW(make_weights(), loss_scale="dynamic")
     train(ours, 1, scale=torch.inf)
@@ -282,3 +288,30 @@ def test_names_and_foreign_group_entries_survive():
     group = loaded.param_groups[0]
     assert (group["name"], group["initial_lr"]) == ("decayed", 0.5)
     assert group["param_names"] == ["kernel", "bias"]
+
+
+@pytest.mark.parametrize("moments", ["fp32", "int8"])
+def test_exported_moments_lie_as_their_weight_does(moments):
+    """torch's fused kernel ignores strides."""
+    weight = torch.randn(16, 32, 3, 3).to(memory_format=torch.channels_last).requires_grad_()
+    exported = train(leanstep.AdamW([weight], moments=moments), 3).export_state_dict()["state"][0]
+    assert exported["exp_avg"].stride() == exported["exp_avg_sq"].stride() == weight.stride()
+
+
+def test_flattened_state_is_never_lost_to_a_leftover_gradient():
+    model, options = torch.nn.Linear(4, 4), StateDictOptions(flatten_optimizer_state_dict=True)
+    saved = get_optimizer_state_dict(
+        model, train(leanstep.AdamW(model.parameters()), 3), options=options
+    )
+    fresh = leanstep.AdamW(model.parameters())
+    with pytest.raises(ValueError, match="arrived empty"):
+        set_optimizer_state_dict(model, fresh, saved, options=options)
+    fresh.state_dict()
+    set_optimizer_state_dict(model, fresh, saved, options=options)
+    assert fresh.state[model.weight]["step"] == 3
+
+
+def test_distributed_checkpoints_take_a_fresh_optimizer_with_accum_dtype():
+    model = torch.nn.Linear(4, 4, dtype=torch.bfloat16)
+    optimizer = leanstep.AdamW(model.parameters(), accum_dtype=torch.float32)
+    assert get_optimizer_state_dict(model, optimizer)["state"]["weight"]["step"] == 0

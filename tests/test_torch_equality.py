@@ -139,3 +139,18 @@ def test_state_dict_hooks_run_and_may_replace_the_dict():
     checkpoint["wrapped"]["param_groups"][0]["lr"] = 0.5
     optimizer.load_state_dict(checkpoint)
     assert calls == ["save", 0.5]
+
+
+def test_lazy_modules_get_state_once_they_have_shapes():
+    def trained(optimizer_class):
+        torch.manual_seed(0)
+        used, unused = torch.nn.LazyLinear(5), torch.nn.LazyLinear(5)
+        optimizer = optimizer_class([*used.parameters(), *unused.parameters()])
+        used(torch.ones(3)).sum().backward()
+        optimizer.step()
+        assert len(optimizer.state_dict()["state"]) == 2
+        return used.weight
+
+    torch.testing.assert_close(trained(leanstep.AdamW), trained(torch.optim.AdamW))
+    with pytest.raises(ValueError, match="'weight' has no shape"):
+        leanstep.create_optimizer(torch.nn.LazyLinear(5))

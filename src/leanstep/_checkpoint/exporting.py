@@ -20,10 +20,14 @@ def exported_state(members: Sequence[Member], state: Mapping[Tensor, Any]) -> di
         entry = state.get(member.param)
         # torch takes missing state to mean that a parameter has yet to take its first step.
         if entry and int(entry[STEP]):
-            dtype = torch.promote_types(member.layout.weight.dtype, torch.float32)
-            step = entry[STEP].to("cpu", torch.float32)
-            exported[member.number] = {STEP: step, **decoded_moments(member, entry, dtype)}
+            step = exported_step(entry[STEP])
+            exported[member.number] = {STEP: step, **decoded_moments(member, entry)}
     return exported
+
+
+def exported_step(count: Tensor) -> Tensor:
+    """torch's multi-tensor steps take only floats."""
+    return count.to("cpu", torch.float32 if count <= 2**24 else torch.float64)
 
 
 def exported_group(group: Mapping[str, Any], ids: list[int]) -> dict[str, Any]:

@@ -73,6 +73,11 @@ def saved_group(group: Group) -> Group:
     return group | {"accum_dtype": dtype and str(dtype)}
 
 
+def saved_ids(state_dict: Mapping[str, Any]) -> list[Any]:
+    """Each parameter's key in `state`."""
+    return [saved_id for group in state_dict["param_groups"] for saved_id in group["params"]]
+
+
 def saved_entries(
     members: Sequence[Member],
     state_dict: Mapping[str, Any],
@@ -82,7 +87,7 @@ def saved_entries(
 
     `saved_formats` is what each group of a leanstep checkpoint says its moments are.
     """
-    ids = [saved_id for group in state_dict["param_groups"] for saved_id in group["params"]]
+    ids = saved_ids(state_dict)
     if len(set(ids)) != len(ids):
         raise ValueError("the checkpoint lists a parameter twice")
     entries = [state_dict["state"].get(saved_id, {}) for saved_id in ids]
@@ -92,6 +97,11 @@ def saved_entries(
         entries[member.number] = entry = _densified(member, entry)
         if any(value is not None for value in entry.values()):
             _check_entry(member, entry, saved_formats[member.group])
+    if any(saved_formats) and state_dict["state"].keys() & ids and not any(entries):
+        raise ValueError(
+            "the checkpoint's state arrived empty. From a flattened one, torch hands over only "
+            "what the optimizer already has: call optimizer.state_dict() once before loading"
+        )
     if any(
         RESIDUAL_HIGH.name in entry
         and int(entry.get(STEP, 0))
@@ -160,5 +170,5 @@ def _names(layout: MomentLayout) -> list[str]:
 
 def unowned_entries(state_dict: Mapping[str, Any]) -> dict[Any, Any]:
     """What wrappers keep in `state` under keys that are no parameter's."""
-    ids = {saved_id for group in state_dict["param_groups"] for saved_id in group["params"]}
+    ids = set(saved_ids(state_dict))
     return {key: value for key, value in state_dict["state"].items() if key not in ids}

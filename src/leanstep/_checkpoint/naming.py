@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from leanstep._checkpoint.loading import Group
-from leanstep._kernel.member import Member
+from leanstep._kernel.member import ELSEWHERE, Member
 
-_WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module")
+CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
+_WRAPPED_MODULES = ("_orig_mod", CHECKPOINTED_MODULE)
 _ENTRIES = ("state", "options", "common")
 
 
@@ -82,11 +83,13 @@ def by_group(
                     f"{key}={group.get(key)!r} and {value!r}"
                 )
         group.update(options)
-        group["params"].append(name)
+        if member.number != ELSEWHERE:
+            group["params"].append(name)
     for group, found in zip(saved, ratios, strict=True):
         if found:
             group["lr_ratio"] = found if len(set(found)) > 1 else found[0]
-    state = {name: named["state"][name] for name in names if name in named["state"]}
+    own = (name for group in saved for name in group["params"])
+    state = {name: named["state"][name] for name in own if name in named["state"]}
     return {"state": state, "param_groups": saved}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from leanstep._checkpoint.naming import CHECKPOINTED_MODULE
 from leanstep._checkpoint.paddle_file import PaddleFile
 from leanstep._checkpoint.paddle_state import PaddleState
 from leanstep._kernel.member import STEP
@@ -149,7 +150,7 @@ def _paddle_keys(model: nn.Module, names: Mapping[str, str]) -> Iterator[tuple[T
     for name in names.keys() - tensors.keys():
         raise ValueError(f"names has {name!r}, which is not a key of the model's state dict")
     linear_weights = {
-        f"{path}.weight".lstrip(".")
+        f"{path}.weight".lstrip(".").replace(f"{CHECKPOINTED_MODULE}.", "")  # as state_dict does
         for path, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, nn.Linear)
     }

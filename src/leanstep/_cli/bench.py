@@ -39,7 +39,7 @@ def bench(device_name: str, millions: float | None, rounds: int, threads: int | 
     _check_memory(device, count * _PEAK_BYTES_PER_PARAMETER)
     shapes = distilgpt2_shapes() if millions is None else _matrices(count)
     print(
-        f"AdamW on {sum(map(math.prod, shapes)):,} parameters in {len(shapes):,} tensors; "
+        f"AdamW on {sum(map(math.prod, shapes)):,} parameters; tensors: {len(shapes):,}; "
         f"{_describe(device)}; torch {torch.__version__}\n",
         flush=True,
     )

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from leanstep._checkpoint.exporting import exported_step
 from leanstep._checkpoint.loading import FORMAT_VERSION, VERSION_KEY
 from leanstep._cli import files
 from leanstep._cli.output import size
-from leanstep._cli.saved import SavedOptimizer, blaming, saved_optimizers
+from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
+from leanstep._kernel.member import STEP
 
 
 def convert(source: Path, target: Path, formats: tuple[str, str], weights: Path | None) -> None:
@@ -40,8 +45,20 @@ def _recode(
         # Integer formats have no code for these, so converting would hide the damage.
         for key in parameter.non_finite():
             raise ValueError(f"{key!r} of {parameter.member.name} holds inf or NaN")
-        optimizer.state_dict["state"][parameter.key] = parameter.recoded(formats)
+        entry = parameter.recoded(formats)
+        if formats == ("fp32", "fp32"):
+            _suit_torch(entry, parameter)
+        optimizer.state_dict["state"][parameter.key] = entry
     # No other option is added to a torch checkpoint: on loading, it would replace the user's own.
     moments = formats[0] if formats[0] == formats[1] else formats
     for group in optimizer.state_dict["param_groups"]:
         group.update({"moments": moments, VERSION_KEY: FORMAT_VERSION})
+
+
+def _suit_torch(entry: dict[str, Any], parameter: SavedParameter) -> None:
+    """Its fused steps need moments in the weight's memory order, which saved ones may tell."""
+    entry[STEP] = exported_step(entry[STEP])
+    for moment in parameter.member.structure.rule.moments:
+        old, new = parameter.entry[moment.key], entry[moment.key]
+        if old.shape == new.shape and not old.is_sparse and not old.is_contiguous():
+            entry[moment.key] = torch.empty_like(old, dtype=new.dtype).copy_(new)

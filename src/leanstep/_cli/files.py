@@ -29,6 +29,8 @@ def read(path: Path) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             mappable = zipfile.is_zipfile(path)
+            if mappable:
+                _verify_checksums(path)
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
     except (FileNotFoundError, PermissionError) as error:
         raise Refusal(f"cannot read {path}: {error.strerror}") from None
@@ -38,6 +40,13 @@ def read(path: Path) -> Any:
                 f"{path} holds {named[1]}, and only tensors and plain values are safe to open"
             ) from None
         raise Refusal(f"{path} is cut short, damaged, or not written by torch.save") from None
+
+
+def _verify_checksums(path: Path) -> None:
+    """torch writes them, unless told not to, but never reads them."""
+    with zipfile.ZipFile(path) as archive:
+        if any(record.CRC for record in archive.infolist()) and archive.testzip():
+            raise zipfile.BadZipFile
 
 
 def write(content: object, path: Path) -> None:

@@ -24,6 +24,8 @@ from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.weights import RESIDUAL_DTYPES
 from leanstep._kernel.member import Member
 from leanstep._kernel.views import real_shape
+from leanstep._optimizers.groups import optimizer_classes
+from leanstep._optimizers.guard import read_counters
 from leanstep._optimizers.options import RULE_OPTIONS, kernel_seed, read_formats
 from leanstep._state.convert import conformed
 from leanstep._state.recognize import StateError, recognize
@@ -127,7 +129,9 @@ def _read_optimizer(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
         for g in saved_groups
     )
     groups = loading.merged_groups(optimizer.param_groups, state_dict)
-    keys = [key for group in saved_groups for key in group["params"]]
+    for group in groups:
+        read_counters(group)
+    keys = loading.saved_ids(state_dict)
 
     parameters = []
     for key, member in zip(keys, optimizer._reader.read(groups).members(), strict=True):
@@ -152,14 +156,12 @@ def _read_optimizer(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
 
 def _optimizer_class(group: Mapping[str, Any]) -> Any:
     """A state dict does not name its class, but each class saves its own set of options."""
-    public = [getattr(leanstep, name) for name in sorted(leanstep.__all__)]
-    loaders = {cls: cls for cls in public if inspect.isclass(cls)}
+    loaders: dict[Any, Any] = {cls: cls for cls in optimizer_classes().values()}
     loaders |= {torch.optim.Adam: leanstep.Adam, torch.optim.SGD: leanstep.SGD}
     for saver, loader in loaders.items():
-        if issubclass(loader, leanstep.Optimizer) and loader is not leanstep.Optimizer:
-            options = inspect.signature(saver).parameters
-            if RULE_OPTIONS.intersection(options) == RULE_OPTIONS.intersection(group):
-                return loader
+        options = inspect.signature(saver).parameters
+        if RULE_OPTIONS.intersection(options) == RULE_OPTIONS.intersection(group):
+            return loader
     raise ValueError("this is the state of neither leanstep nor torch's AdamW, Adam or SGD")
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from leanstep._backends import select_backend
 from leanstep._backends.base import Launch, control_device
+from leanstep._backends.transfer import upload
 from leanstep._distributed import compress_passes as passes
 from leanstep._formats.layout import MomentLayout
 from leanstep._formats.wire import WireFormat
@@ -37,22 +38,28 @@ class Entry(NamedTuple):
 
 
 class Kernel:
-    """A program over some jobs, which all get the same scalars."""
+    """A program over some jobs. `entries` has the place of each job's entry in its bucket."""
 
-    def __init__(self, program: Program, launch: Launch, jobs: int, device: torch.device) -> None:
+    def __init__(
+        self, program: Program, launch: Launch, entries: Sequence[int], device: torch.device
+    ) -> None:
         self._names, self._launch = program.scalars, launch
-        shape = (len(program.scalars), jobs)
-        self._scalars = torch.empty(shape, dtype=torch.float64, device=control_device(device))
+        self._entries = upload(entries, torch.int64, control_device(device))
+        shape = (len(program.scalars), len(entries))
+        self._scalars = self._entries.new_empty(shape, dtype=torch.float64)
 
     def run(self, scalars: Mapping[str, Tensor]) -> None:
+        """A scalar has one value for the bucket, or one for each entry."""
         for name, row in zip(self._names, self._scalars, strict=True):
-            row.copy_(scalars[name])
+            value = scalars[name]
+            row.copy_(value[self._entries] if value.dim() else value)
         self._launch.run(self._scalars)
 
 
 class _Share(NamedTuple):
     """The elements of one parameter that one rank owns."""
 
+    entry: int
     tensors: dict[str, Tensor]
     length: int
     owner: int
@@ -93,7 +100,7 @@ class CompressedBucket:
         self.reduce = self._kernels(programs.average, owned)
         self.receive = self._kernels(programs.receive, received)
 
-    def _job(self, share: _Share, messages: Mapping[str, Tensor]) -> Job:
+    def _job(self, share: _Share, messages: Mapping[str, Tensor]) -> tuple[int, Job]:
         tensors = dict(share.tensors)
         for name, message in messages.items():
             regions = message[: self._code_bytes], message[self._code_bytes :].view(torch.int16)
@@ -101,22 +108,25 @@ class CompressedBucket:
             for buffer, region in zip(buffers, regions, strict=True):
                 start = buffer.width(share.first_block * BLOCK)
                 tensors[buffer.name] = region.narrow(0, start, buffer.width(share.length))
-        return Job(tensors, 1, share.length, share.length)
+        return share.entry, Job(tensors, 1, share.length, share.length)
 
-    def _kernels(self, program: Program, jobs: list[Job], *, direct: bool = True) -> list[Kernel]:
-        if not jobs:
+    def _kernels(
+        self, program: Program, placed: list[tuple[int, Job]], *, direct: bool = True
+    ) -> list[Kernel]:
+        if not placed:
             return []
+        entries, jobs = zip(*placed, strict=True)
         launch = (
             self._backend.prepare(program, jobs, self._device)
             if direct
             else StagedLaunch(self._backend, program, jobs, self._device)
         )
-        return [Kernel(program, launch, len(jobs), self._device)]
+        return [Kernel(program, launch, entries, self._device)]
 
     def _octave_kernels(self, entries: Sequence[Entry], octaves: list[Tensor]) -> list[Kernel]:
         """Second moments lie in rows, in any format and order; the wire wants them as DDP's."""
-        alike: dict[tuple[Program, bool], list[Job]] = defaultdict(list)
-        for entry, flat in zip(entries, octaves, strict=True):
+        alike: dict[tuple[Program, bool], list[tuple[int, Job]]] = defaultdict(list)
+        for place, (entry, flat) in enumerate(zip(entries, octaves, strict=True)):
             member, weight = entry.member, real_view(entry.member.param)
             stored = recognize(member, entry.state)
             layout = MomentLayout(tuple(item for item in stored.codecs if item[0].second))
@@ -127,7 +137,7 @@ class CompressedBucket:
                 tensors = {key: real_view(t, memory_order(weight)) for key, t in tensors.items()}
             job = job_for(weight, tensors)
             direct = all(tensor.is_contiguous() for tensor in tensors.values())
-            alike[program, direct].append(job if program.blocked else job.flattened())
+            alike[program, direct].append((place, job if program.blocked else job.flattened()))
         return [
             kernel
             for (program, direct), jobs in alike.items()
@@ -144,7 +154,7 @@ def _share_out(
     run, and a resumed run must not notice.
     """
     shares, filled = [], [0] * ranks
-    for entry, octave in zip(entries, octaves, strict=True):
+    for place, (entry, octave) in enumerate(zip(entries, octaves, strict=True)):
         whole = {
             GRAD: entry.grad,
             passes.FEEDBACK: entry.feedback,
@@ -157,7 +167,7 @@ def _share_out(
             if first < last:
                 owner = (part + entry.member.number) % ranks  # spreads the one-block tensors
                 tensors = {name: t[first * BLOCK : last * BLOCK] for name, t in whole.items()}
-                shares.append(_Share(tensors, len(tensors[GRAD]), owner, filled[owner]))
+                shares.append(_Share(place, tensors, len(tensors[GRAD]), owner, filled[owner]))
                 filled[owner] += last - first
     return shares, max(filled)
 

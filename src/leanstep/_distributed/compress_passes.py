@@ -18,7 +18,7 @@ from leanstep._formats.layout import MomentLayout
 from leanstep._formats.wire import Context, Packet, WireFormat, octave_of
 from leanstep._kernel.passes import GRAD, SKIP
 from leanstep._kernel.program import Program
-from leanstep._vocabulary import Buffer, Storage, Type, Value, scalar, select
+from leanstep._vocabulary import Buffer, Storage, Type, Value, clamp, scalar, select
 
 FEEDBACK_DTYPE = torch.bfloat16
 
@@ -70,11 +70,14 @@ def trace_exchange(wire: WireFormat, dtype: torch.dtype, ranks: int) -> Exchange
     feedback = select(scalar(CHAINED) > 0, pending, settled) * loss_scale
     own = (load_float(GRAD, dtype).to(Type.F32) + feedback) / unit
     total = _sum([own, *(read(incoming(peer)) for peer in range(ranks - 1))])
+    average = read(AVERAGE) * unit
+    if dtype == torch.float16:  # rounding must not make an overflow of finite gradients
+        average = clamp(average, torch.finfo(dtype).min, torch.finfo(dtype).max)
     return ExchangePasses(
         send=write(OUTGOING, own, 1),
         # What the average loses comes back as one rank's share of the next one.
         average=write(AVERAGE, total * (1 / ranks), ranks),
-        receive=Program(_store(GRAD, dtype, read(AVERAGE) * unit)),
+        receive=Program(_store(GRAD, dtype, average)),
     )
 
 

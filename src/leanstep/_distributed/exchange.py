@@ -57,6 +57,7 @@ class Exchange:
         self._group: dist.ProcessGroup = model.process_group
         self.rank, self.ranks = self._group.rank(), self._group.size()
         self.params = averaged_parameters(model)
+        self._finds_unused = model.find_unused_parameters or model.static_graph
         self._begin = begin
         self._pending: dict[Tensor, Tensor] = {}
         self._unsettled = Unsettled()
@@ -85,7 +86,8 @@ class Exchange:
         if self._unsettled.is_set:
             factors = clip_factors()
             for prepared in self._prepared.values():
-                prepared.settling.run(settling_scalars(prepared.entries, skipped, factors))
+                scalars = settling_scalars(prepared.entries, skipped, factors, self._finds_unused)
+                prepared.settling.run(scalars)
         self._unsettled.clear()
 
     def _exchange(self, bucket: GradBucket) -> Future[Tensor]:
@@ -115,7 +117,6 @@ class Exchange:
         self._members = {id(member.param): member for member in round.members}
         one = torch.ones((), device=round.steps.device)
         self._scalars = {
-            passes.TURN: 1 - 2 * (round.steps % 2),
             passes.LOSS_SCALE: one if round.loss_scale is None else round.loss_scale,
             passes.CHAINED: one * self._unsettled.is_set,
         }
@@ -139,7 +140,10 @@ class Exchange:
             raise ValueError("QAdam cannot exchange sparse gradients; use sparse=False")
         if self._round is None:
             return exact_legs(bucket.buffer(), self._group)
-        return compressed_legs(self._prepare(bucket, self._round), self._scalars, self._group)
+        # By each parameter's own count: one used in every other step must see both signs too.
+        steps = torch.stack([self._round.state[param][STEP] for param in bucket.parameters()])
+        scalars = self._scalars | {passes.TURN: 1 - 2 * (steps % 2)}
+        return compressed_legs(self._prepare(bucket, self._round), scalars, self._group)
 
     def _prepare(self, bucket: GradBucket, round: Round) -> CompressedBucket:
         members = [self._members[id(param)] for param in bucket.parameters()]

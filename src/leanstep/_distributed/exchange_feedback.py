@@ -32,10 +32,15 @@ def _keys(entry: Mapping[str, Any], *prefixes: str) -> list[str]:
     return [key for key in entry if isinstance(key, str) and key.startswith(prefixes)]
 
 
+def _saved_shape(member: Member) -> torch.Size:
+    """Never 0-d: torch fails to load such an entry on a rank that lacks its key."""
+    return member.param.shape or torch.Size([1])
+
+
 def check_saved_feedback(member: Member, entry: Mapping[str, Any]) -> None:
     for key in _keys(entry, _PREFIX):
         saved = entry[key]
-        if not isinstance(saved, Tensor) or saved.shape != member.param.shape:
+        if not isinstance(saved, Tensor) or saved.shape != _saved_shape(member):
             raise StateError(member, key, "must be a tensor of the parameter's shape")
         if reason := why_unreadable(saved):
             raise StateError(member, key, reason)
@@ -57,9 +62,8 @@ def claim_feedback(member: Member, entry: MutableMapping[str, Any], rank: int, r
     weight = real_view(member.param)
     feedback = kept
     if feedback is None or not _fits(member, feedback):
-        feedback = shaped_like(
-            weight, weight.new_zeros(weight.numel(), dtype=passes.FEEDBACK_DTYPE)
-        )
+        zeros = weight.new_zeros(weight.numel(), dtype=passes.FEEDBACK_DTYPE)
+        feedback = shaped_like(weight, zeros).view(_saved_shape(member))
         if kept is not None:
             feedback.copy_(kept)
     entry[feedback_key(rank)], entry[RANKS] = feedback, torch.tensor(ranks, device="cpu")
@@ -73,7 +77,7 @@ def stamp_feedback(entry: MutableMapping[str, Any], rank: int) -> None:
     A loader that fills in only rank 0's keys leaves this rank's as they were, stamp included.
     """
     if feedback_key(rank) in entry:
-        entry[f"{_STAMP_PREFIX}{rank}"] = entry[STEP].clone()
+        entry[f"{_STAMP_PREFIX}{rank}"] = entry[STEP].clone()[None]  # see _saved_shape
 
 
 def drop_feedback(entry: MutableMapping[str, Any]) -> None:
@@ -98,7 +102,7 @@ def _in_weight_order(member: Member, tensor: Tensor) -> Tensor:
 
 
 def settling_kernel(entries: Sequence[Entry]) -> Kernel:
-    """Turns a bucket's pending feedback into state. Its scalars have a value for each entry."""
+    """Turns a bucket's pending feedback into state."""
     program, device = passes.trace_settling(), entries[0].grad.device
     jobs = [
         Job({passes.FEEDBACK: e.feedback, passes.PENDING: e.pending}, 1, len(e.grad), len(e.grad))
@@ -107,17 +111,21 @@ def settling_kernel(entries: Sequence[Entry]) -> Kernel:
     launch = select_backend(entries[0].member.structure.backend, device).prepare(
         program, jobs, device
     )
-    return Kernel(program, launch, len(jobs), device)
+    return Kernel(program, launch, range(len(jobs)), device)
 
 
 def settling_scalars(
-    entries: Sequence[Entry], skipped: Tensor, clip_factors: Tensor
+    entries: Sequence[Entry], skipped: Tensor, clip_factors: Tensor, finds_unused: bool
 ) -> dict[str, Tensor]:
     """`clip_factors` has a value for every parameter of the optimizer."""
     device = clip_factors.device
     numbers = upload([entry.member.number for entry in entries], torch.int64, device)
-    # DDP throws away the average of a parameter that no rank has used.
-    unused = upload([entry.member.param.grad is None for entry in entries], torch.bool, device)
+    # DDP throws away the average of a parameter that no rank has used, and leaves None or zeros.
+    grads = [entry.member.param.grad for entry in entries]
+    unused = upload([grad is None for grad in grads], torch.bool, device)
+    for place, grad in enumerate(grads if finds_unused else ()):
+        if grad is not None:
+            unused[place] = ~grad.any()
     return {SKIP: unused | skipped, passes.CLIP_FACTOR: clip_factors[numbers]}
 
 

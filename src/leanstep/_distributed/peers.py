@@ -67,6 +67,11 @@ class Peers:
                 "parameters with other ratios into other groups"
             )
 
+    def whole_groups(self) -> list[dict[str, Any]]:
+        """ZeRO's own groups, which have the parameters of all ranks."""
+        wrapper = None if self._wrapper is None else self._wrapper()
+        return [] if wrapper is None else wrapper.param_groups
+
     def mirror(self, groups: Sequence[dict[str, Any]], *, to_wrapper: bool) -> None:
         """ZeRO has its own copy of the groups, which schedulers edit and every step applies."""
         wrapper = None if self._wrapper is None else self._wrapper()

@@ -30,21 +30,25 @@ class NoiseSource:
     The word starts at a hash of seed and parameter, and moves on by fixed strides from element to
     element and from step to step. Its bits then cover their range evenly over any run of either, so
     rounding errors largely cancel, where independent draws would let them pile up. It also costs
-    one addition, where a hash for each element took a fifth of a bf16 step.
+    one addition, where a hash for each element takes a fifth of a bf16 step.
+
+    A weight that changes only every so many steps could meet nearly the same bits each time, and
+    stall. So its slot starts anew every 64 steps.
     """
 
     def __init__(self, step_count: Value) -> None:
         key = _mix(scalar(SEED).to(Type.I32) + _GOLDEN)
         key = _mix(key + scalar(ROUNDING_ID).to(Type.I32))
-        self._steps = minimum(step_count, 2**31 - 1).to(Type.I32)
+        steps = minimum(step_count, 2**31 - 1).to(Type.I32)
+        fresh = _mix(key + (steps >> 6)) & 0xFFFF
         self._start = element_index() * _GOLDEN + key
+        self._advance = steps * _STRIDE + fresh
 
     def slot(self, number: int) -> Noise:
         return partial(self._bits, number)
 
     def _bits(self, slot: int, count: int | Value) -> Value:
-        start = self._start if slot < 3 else _mix(self._start + slot)
-        word = start + self._steps * _STRIDE
+        word = (self._start if slot < 3 else _mix(self._start + slot)) + self._advance
         # Three slots share a word. They overlap only in bits that hardly decide anything.
         if slot == 0:
             return word & ((1 << count) - 1)

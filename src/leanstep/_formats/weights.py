@@ -39,6 +39,11 @@ class WeightFormat:
         return 8 * (self.dtype.itemsize + len(self.residuals))
 
     @property
+    def master_dtype(self) -> torch.dtype:
+        """What rules compute in."""
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @property
     def stochastic(self) -> bool:
         return self.bits < 32
 

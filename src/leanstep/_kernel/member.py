@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, why_unusable
 from leanstep._formats.floats import FLOAT_STORAGE
@@ -18,6 +19,8 @@ from leanstep._rules.base import Rule
 from leanstep._vocabulary import BLOCK
 
 STEP = "step"
+ELSEWHERE = -1
+"""The number of a member that only another rank steps."""
 
 Hyperparameters = dict[str, float | Tensor]
 """A group's numbers under the names that programs use. A tensor is one that is not on the CPU."""
@@ -54,7 +57,8 @@ class Member:
     def name(self) -> str:
         """How errors refer to it."""
         which = repr(self.label) if self.label else f"{self.position} of group {self.group}"
-        return f"parameter {which} (shape {tuple(self.param.shape)})"
+        shape = "not yet known" if is_lazy(self.param) else tuple(self.param.shape)
+        return f"parameter {which} (shape {shape})"
 
     @property
     def lr_ratio(self) -> float:

@@ -118,6 +118,10 @@ class Optimizer(torch.optim.Optimizer):
             raise
         for member in added:
             apply_accum_dtype(member)
+            if member.structure.accum_dtype not in (None, member.param.dtype):
+                # Distributed checkpoints give an optimizer without entries a hidden step, on
+                # gradients of the weights' dtype, which such a parameter would refuse.
+                self.state.setdefault(member.param, {})
         if self._in_backward is not None:
             self._in_backward._watch(added)
 
@@ -174,13 +178,18 @@ class Optimizer(torch.optim.Optimizer):
             if scale is None:
                 scale = torch.ones((), device=device)
             found_inf = torch.as_tensor(self.found_inf).reshape(()) != 0
+        elif not self._peers.exist:  # in a pipeline, only the last stage has a loss
+            self._guard.warn_if_unread(self.param_groups)
         unscale = None if scale is None else 1 / scale.reshape(()).to(device, torch.float64)
         return Scaling(unscale, found_inf)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler takes fp16 gradients no other way, but this makes Lightning refuse to clip."""
-        return any(
+        """GradScaler takes fp16 gradients no other way, but this makes Lightning refuse to clip.
+
+        With a loss scale of our own, it is how a step learns of the scaler and can refuse it.
+        """
+        return self.param_groups[0]["loss_scale"] is not None or any(
             (param.grad_dtype if param.is_leaf else param.dtype) == torch.float16
             for group in self.param_groups
             for param in group["params"]
@@ -190,6 +199,7 @@ class Optimizer(torch.optim.Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def scale(self, loss: Tensor) -> Tensor:
         """`loss` times the loss scale, to call ``backward()`` on; with no scale, `loss` itself."""
+        self._guard.was_read = True
         scale = self._guard.scale(self.param_groups, control_device(loss.device))
         if scale is None:
             return loss
@@ -199,6 +209,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> float:
         """The number that `scale` multiplies by."""
+        self._guard.was_read = True
         self._guard.synchronize(self.param_groups)
         group = self.param_groups[0]
         return float(
@@ -267,14 +278,14 @@ class Optimizer(torch.optim.Optimizer):
         Nothing is gathered. Every rank must make the call.
         """
         self._peers.mirror(self.param_groups, to_wrapper=False)
-        members = self._settings().members()
+        members = self._settings().members_of_every_group()
         names = naming.parameter_names(model, members)
         common = (loading.VERSION_KEY, *shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS)
         return naming.by_name(self.state_dict(), members, names, common)
 
     def load_sharded_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any]) -> None:
         """Load what `sharded_state_dict` gave, as `load_state_dict` does but matching by name."""
-        members = self._settings().members()
+        members = self._settings().members_of_every_group()
         names = naming.parameter_names(model, members)
         self.load_state_dict(naming.by_group(state_dict, members, names, self.param_groups))
 

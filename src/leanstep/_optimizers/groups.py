@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 import leanstep
 from leanstep._optimizers.base import Optimizer
@@ -103,13 +104,18 @@ def create_optimizer(
     return optimizer_class(groups, **options)
 
 
-def find_optimizer(name: str) -> Callable[..., Optimizer]:
-    public = {key.lower(): getattr(leanstep, key) for key in leanstep.__all__}
-    classes = {
+def optimizer_classes() -> dict[str, Callable[..., Optimizer]]:
+    """The public ones, by their names in lower case."""
+    public = {key.lower(): getattr(leanstep, key) for key in sorted(leanstep.__all__)}
+    return {
         key: value
         for key, value in public.items()
         if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
     }
+
+
+def find_optimizer(name: str) -> Callable[..., Optimizer]:
+    classes = optimizer_classes()
     if not isinstance(name, str) or name.lower() not in classes:
         raise ValueError(
             f"no optimizer is named {name!r}; choose from {', '.join(sorted(classes))}"
@@ -181,6 +187,10 @@ def _list_entries(model: nn.Module) -> list[_Entry]:
         for name, parameter in module.named_parameters(
             prefix, recurse=False, remove_duplicate=False
         ):
+            if is_lazy(parameter):
+                raise ValueError(
+                    f"{name!r} has no shape to be grouped by yet; run one forward pass first"
+                )
             entries.setdefault(id(parameter), _Entry(parameter, module, [])).names.append(name)
     return list(entries.values())
 

@@ -61,6 +61,7 @@ class Guard:
         self._counters = torch.zeros(len(INITIAL_COUNTERS), dtype=torch.float64, device="cpu")
         self._published: list[float] | None = None
         self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
+        self.was_read = False
 
     def scale(self, groups: Sequence[Group], device: torch.device) -> Tensor | None:
         setting = groups[0]["loss_scale"]
@@ -69,6 +70,17 @@ class Guard:
         if setting == "dynamic":
             return self._on(device, groups)[0].to(device)
         return torch.full((), float(setting), dtype=torch.float64, device=device)
+
+    def warn_if_unread(self, groups: Sequence[Group]) -> None:
+        """A fixed scale can be applied by hand, but a dynamic one must have been asked for."""
+        if not self.was_read and groups[0]["loss_scale"] == "dynamic":
+            self.was_read = True
+            warnings.warn(
+                "loss_scale='dynamic', from the constructor or a checkpoint, divides the gradients "
+                "by a scale that the loss never got: use optimizer.scale(loss).backward()",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def record(self, groups: Sequence[Group], skipped: Tensor) -> None:
         counters = self._on(skipped.device, groups)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -231,6 +232,8 @@ def _read_clamp(limit: Any) -> tuple[float, float]:
 def _check_whole_optimizer(group: Group) -> None:
     one_of(group["clip_scope"], "clip_scope", CLIP_SCOPES)
     one_of(group["backend"], "backend", BACKEND_NAMES)
+    if isinstance(group["seed"], np.integer):
+        group["seed"] = int(group["seed"])  # a checkpoint cannot hold numpy's
     if type(group["seed"]) is not int:
         raise TypeError(f"seed must be an integer, not {group['seed']!r}")
     if group["skip_nonfinite"] is not None:

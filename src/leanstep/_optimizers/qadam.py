@@ -154,26 +154,27 @@ class QAdam(Optimizer):
         exchange, lost_from = self._exchange, set[int]()
         averaged = set(map(id, exchange.params if exchange else ()))
         if exchange is not None:
-            for group in self.param_groups:
-                group["skip_nonfinite"] = True
+            _turn_on_skipping(self.param_groups)
         for member in self._conformed_members():
             entry = self.state.get(member.param, {})
             saved_ranks = int(entry[feedback.RANKS]) if feedback.RANKS in entry else 0
-            is_lost = True
+            is_lost = saved_ranks > 0
             if exchange is not None and id(member.param) in averaged:
                 with outside_autograd():
                     is_lost = feedback.claim_feedback(member, entry, exchange.rank, exchange.ranks)
             else:
                 feedback.drop_feedback(entry)
-            if is_lost and saved_ranks:
+            if is_lost:
                 lost_from.add(saved_ranks)
         if lost_from and self._steps_taken() > self._common["warmup_steps"]:
             rank, ranks = (exchange.rank, exchange.ranks) if exchange else (0, 1)
-            cause = (
-                "the state was saved by another rank"
-                if exchange and lost_from == {ranks}
-                else f"the state was saved on {max(lost_from)} ranks"
-            )
+            cause = f"the state was saved on {max(lost_from)} ranks"
+            if lost_from == {0}:
+                cause = (
+                    "the state has none; a distributed checkpoint restores it only after attach()"
+                )
+            elif exchange and lost_from == {ranks}:
+                cause = "the state was saved by another rank"
             warnings.warn(
                 f"QAdam reset the error feedback of rank {rank} of {ranks}, since {cause}. All "
                 "other state is kept; the run goes on, but not bit for bit",
@@ -204,9 +205,7 @@ class QAdam(Optimizer):
 
     def _checked_members(self, exchange: Exchange) -> list[Member]:
         self._check_edits()
-        _check_skipping(self.param_groups)
-        for group in self.param_groups:
-            group["skip_nonfinite"] = True
+        _turn_on_skipping(self.param_groups)
         members = self._settings().members()
         _check_coverage(members, exchange.params)
         return members
@@ -303,7 +302,7 @@ class QAdam(Optimizer):
         if self._exchange is not None:
             _check_skipping(groups)
         steps = 0
-        ids = [saved_id for group in state_dict["param_groups"] for saved_id in group["params"]]
+        ids = loading.saved_ids(state_dict)
         for member, saved_id in zip(self._settings().members(), ids, strict=True):
             if isinstance(entry := state_dict["state"].get(saved_id), Mapping):
                 feedback.check_saved_feedback(member, entry)
@@ -342,6 +341,12 @@ def _check_skipping(groups: Sequence[Group]) -> None:
             "an attached QAdam cannot take skip_nonfinite=False: one inf or NaN would spread to "
             "its whole block, and stay in the error feedback"
         )
+
+
+def _turn_on_skipping(groups: Sequence[Group]) -> None:
+    _check_skipping(groups)
+    for group in groups:
+        group["skip_nonfinite"] = True
 
 
 def _refuse_shards(members: Sequence[Member]) -> None:

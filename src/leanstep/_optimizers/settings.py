@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from leanstep._distributed.peers import Peers
-from leanstep._kernel.member import Hyperparameters, Member, Structure
+from leanstep._kernel.member import ELSEWHERE, Hyperparameters, Member, Structure
 from leanstep._optimizers.options import WHOLE_OPTIMIZER, Group, read_shared, scheduled
 from leanstep._rules.base import Rule
 
@@ -38,6 +38,15 @@ class Settings:
                 number = before + len(members)
                 members.append(Member(param, label, number, index, position, structure))
         return members
+
+    def members_of_every_group(self) -> list[Member]:
+        """Under ZeRO a group can be empty here, and another rank's parameter then stands for it."""
+        stand_ins = [
+            Member(whole["params"][0], None, ELSEWHERE, index, 0, self.structures[index])
+            for index, whole in enumerate(self.peers.whole_groups()[: len(self.groups)])
+            if whole["params"] and not self.groups[index]["params"]
+        ]
+        return self.members() + stand_ins
 
 
 class SettingsReader:

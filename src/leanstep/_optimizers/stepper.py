@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from leanstep._backends import select_backend
 from leanstep._backends.transfer import is_capturing, refuse_capture
@@ -132,6 +133,8 @@ def conform_state(members: Sequence[Member], settings: Settings, state: AllState
     seed = kernel_seed(settings.groups[0]["seed"])
     for member in members:
         param = member.param
+        if is_lazy(param):
+            continue
         if param.requires_grad or param.grad is not None or state.get(param):
             old = _unless_meta(member, state.get(param, {}))
             if member.sharding is not None and old:
@@ -169,7 +172,9 @@ def _unless_meta(member: Member, entry: dict[str, Any]) -> dict[str, Any]:
 
 def apply_accum_dtype(member: Member) -> None:
     param, dtype = member.param, member.structure.accum_dtype
-    if dtype is None or not (param.is_leaf and (param.is_floating_point() or param.is_complex())):
+    if dtype is None or is_lazy(param):
+        return
+    if not (param.is_leaf and (param.is_floating_point() or param.is_complex())):
         return
     if param.is_complex():
         dtype = torch.promote_types(dtype, torch.complex32)

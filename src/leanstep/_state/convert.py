@@ -23,7 +23,7 @@ from leanstep._kernel.job import Region
 from leanstep._kernel.member import STEP, Member
 from leanstep._kernel.program import Program
 from leanstep._kernel.staging import StagedLaunch
-from leanstep._kernel.views import real_view
+from leanstep._kernel.views import memory_order, real_view
 from leanstep._state.allocate import is_usable, zeros
 from leanstep._state.recognize import recognize
 from leanstep._vocabulary import Buffer, Type, constant, scalar
@@ -83,18 +83,19 @@ def conformed(member: Member, state: Mapping[str, Any], seed: int, *, share: boo
     return result
 
 
-def decoded_moments(member: Member, state: Mapping[str, Any], dtype: torch.dtype) -> State:
+def decoded_moments(member: Member, state: Mapping[str, Any]) -> State:
     """The moments as new tensors of float32 or float64, complex if the parameter is."""
-    plain = member.layout.moments.as_plain(dtype)
-    result = {key: zeros(member, slot, None) for key, slot in plain.slots.items()}
+    plain = plain_moments(member)
+    # torch's fused kernels take it for granted that moments lie in memory as their weight does.
+    order = None if member.sharding else memory_order(real_view(member.param))
+    result = {key: zeros(member, slot, order) for key, slot in plain.slots.items()}
     recode(member, member.region, state, member.layout.moments, result, plain, {})
     return {key: member.like_weight(member.own_elements(tensor)) for key, tensor in result.items()}
 
 
 def plain_moments(member: Member) -> MomentLayout:
     """A layout that holds the member's moments without loss."""
-    layout = member.layout
-    return layout.moments.as_plain(torch.promote_types(layout.weight.dtype, torch.float32))
+    return member.layout.moments.as_plain(member.layout.weight.master_dtype)
 
 
 def master_weight(member: Member, state: Mapping[str, Any]) -> Tensor:
@@ -104,7 +105,7 @@ def master_weight(member: Member, state: Mapping[str, Any]) -> Tensor:
     weight = replace(
         weight, residuals=tuple(takewhile(lambda b: b.name in state, weight.residuals))
     )
-    dtype = torch.promote_types(weight.dtype, torch.float32)
+    dtype = weight.master_dtype
     master = zeros(member, Slot(Buffer(_MASTER, FLOAT_STORAGE[dtype]), dtype), None, member.shard)
     tensors = {WEIGHT: member.local, _MASTER: master}
     for buffer in weight.residuals:
@@ -162,8 +163,7 @@ def _recoding(source: MomentLayout, target: MomentLayout) -> Program:
 
 @cache
 def _decoding(weight: WeightFormat) -> Program:
-    dtype = torch.promote_types(weight.dtype, torch.float32)
-    return Program({Buffer(_MASTER, FLOAT_STORAGE[dtype]): weight.decode()})
+    return Program({Buffer(_MASTER, FLOAT_STORAGE[weight.master_dtype]): weight.decode()})
 
 
 @cache
