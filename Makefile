@@ -14,7 +14,7 @@ help:
 	echo "make lint       check style, format and types"
 	echo "make bench      measure speed and memory beside the targets (ARGS=--help lists the rows)"
 	echo "make drift      measure each format's drift from fp32 AdamW"
-	echo "make study      train to the end in every format and compare the losses (half an hour)"
+	echo "make study      train to the end in every format and compare the losses (40 minutes)"
 	echo "make peers      install bitsandbytes and torchao for the benchmarks to compare with"
 
 demo: .venv/.has-demo

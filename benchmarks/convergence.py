@@ -87,7 +87,7 @@ SETTINGS = {
     "bitsandbytes": Setting("bitsandbytes", moments="8-bit"),
     **{
         f"{moments}-{bits}": Setting("leanstep", torch.bfloat16, moments, bits)
-        for moments, bits in [("fp32", 32), ("int8", 24), ("int8", 16), ("int4", 16)]
+        for moments, bits in [("fp32", 32), ("bf16", 16), ("int8", 24), ("int8", 16), ("int4", 16)]
     },
     "torch-bf16": Setting("torch", torch.bfloat16, "bf16"),
 }
