@@ -76,7 +76,7 @@ class Compiled:
 class Interpreted:
     """Each operation is a call into numpy, so a program takes its whole chunk in one tile."""
 
-    chunk = 1 << 16
+    chunk = 1 << 15  # it keeps every value of a tile, so this bounds its memory
 
     @contextmanager
     def active(self) -> Iterator[None]:
