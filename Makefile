@@ -22,7 +22,7 @@ demo: .venv/.has-demo
 
 # One thread for each worker: OpenMP teams that share cores spend their time waiting.
 test: .venv/.has-test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-slow: .venv/.has-test
 	$(BIN)/python -m pytest -q -m slow $(ARGS)

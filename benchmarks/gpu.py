@@ -14,6 +14,7 @@ import os
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -198,6 +199,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     start, arguments = time.monotonic(), parse_arguments()
+    warnings.filterwarnings("ignore", ".*the loss never got")  # gradients are set by hand
     if arguments.interpret:
         os.environ["TRITON_INTERPRET"] = "1"
         device, machine = torch.device("cpu"), "Triton's interpreter (these times mean nothing)"

@@ -92,7 +92,6 @@ def assert_converted(converted, original, rule, moments):
     assert_same_run(train(through_file, 1, start=3), train(direct, 1, start=3))
 
 
-@pytest.mark.filterwarnings("ignore:.*the loss never got")
 def test_inspect_shows_formats_bytes_and_steps(run):
     torch.save(trained(loss_scale="dynamic").state_dict(), "a.pt")
     # Three bytes an element, two scales a block and two counters; fp32 for the small tensor.

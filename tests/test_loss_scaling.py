@@ -167,7 +167,6 @@ def test_dynamic_scale_halves_on_overflow(backend):
 
 
 @pytest.mark.long_run
-@pytest.mark.filterwarnings("ignore:.*the loss never got")
 def test_dynamic_scale_doubles_after_2000_good_steps_across_a_resume():
     stopped = dynamic_sgd()
     for grad in [0.0] * 5 + [math.inf] + [0.0] * 1000:
@@ -194,7 +193,6 @@ def test_a_scale_that_can_fall_no_further_raises(backend):
             step_on(optimizer, math.nan)
 
 
-@pytest.mark.filterwarnings("ignore:.*the loss never got")
 def test_a_group_added_later_shares_the_current_scale():
     optimizer = dynamic_sgd()
     step_on(optimizer, math.inf)

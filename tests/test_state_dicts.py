@@ -265,7 +265,6 @@ def test_saved_entries_written_straight_into_the_state_are_used(backend, storage
     assert_same_run(train(target, 2, start=3), train(source, 2, start=3))
 
 
-@pytest.mark.filterwarnings("ignore:.*the loss never got")
 def test_a_checkpoint_without_the_loss_scale_leaves_it_alone():
     ours = leanstep.AdamW(make_weights(), loss_scale="dynamic")
     train(ours, 1, scale=torch.inf)
