@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 PANELS = {
     "Bytes per parameter": "Bytes per parameter,\nwith weight and gradient",
-    "AVX-512": "Step time over torch's,\nZen 4 with AVX-512",
-    "AVX2": "Step time over torch's,\nZen 2 with AVX2",
+    "Step time": "Step time over torch's,\nZen 2 with AVX2",
 }
 
 
@@ -26,7 +25,7 @@ def main() -> None:
     rows = read_table((DOCS / "benchmarks.md").read_text("utf-8"))
     names = [row["Setting"] for row in rows]
     colors = ["0.6" if name.startswith("torch") else "C0" for name in names]
-    figure = Figure(figsize=(10, 2.8), layout="constrained")
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
     panels = figure.subplots(1, len(PANELS), sharey=True)
     for panel, (column, title) in zip(panels, PANELS.items(), strict=True):
         values = [float(row[column].split()[0]) for row in rows]
@@ -34,9 +33,6 @@ def main() -> None:
         panel.set(xticks=[], xlim=(0, 1.2 * max(values)))
         panel.set_title(title, loc="left", fontsize="medium")
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    widest = max(panel.get_xlim() for panel in panels[1:])
-    for panel in panels[1:]:
-        panel.set_xlim(widest)
     panels[0].invert_yaxis()
     figure.savefig(DOCS / "images" / "settings.png", dpi=110)
 
