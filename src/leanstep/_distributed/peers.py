@@ -67,15 +67,18 @@ class Peers:
                 "parameters with other ratios into other groups"
             )
 
+    @property
+    def _zero(self) -> Any:
+        """The ZeroRedundancyOptimizer around this optimizer, if there still is one."""
+        return None if self._wrapper is None else self._wrapper()
+
     def whole_groups(self) -> list[dict[str, Any]]:
         """ZeRO's own groups, which have the parameters of all ranks."""
-        wrapper = None if self._wrapper is None else self._wrapper()
-        return [] if wrapper is None else wrapper.param_groups
+        return [] if (wrapper := self._zero) is None else wrapper.param_groups
 
     def mirror(self, groups: Sequence[dict[str, Any]], *, to_wrapper: bool) -> None:
         """ZeRO has its own copy of the groups, which schedulers edit and every step applies."""
-        wrapper = None if self._wrapper is None else self._wrapper()
-        if wrapper is not None:
+        if (wrapper := self._zero) is not None:
             pair = (groups, wrapper.param_groups)
             wrapper._sync_param_groups(*(pair if to_wrapper else reversed(pair)))
 

@@ -81,8 +81,7 @@ class Tile:
         index = code.i64("add", code.i64("mul", listed_row, self._pitch), self._first_index)
         noted = {self._lengths: length, self._indices: code.i64("add", index, column)}
         for (per_item, is_compact), items in self._items.items():
-            width = self._divide_up(self._row_length, per_item)
-            start = code.i64("mul", row if is_compact else listed_row, width)
+            start = self._first_item(row if is_compact else listed_row, per_item)
             noted[items] = code.i64("add", start, code.i64("udiv", column, per_item))
         for array, value in noted.items():
             code.store("i64", value, code.offset("i64", array, number))
@@ -109,7 +108,13 @@ class Tile:
         code = self._code
         within = code.i64("udiv", element, buffer.elements_per_item)
         item = code.i64("add", segment.first_items[self._spacings[buffer]], within)
-        return code.offset(f"[{buffer.item_bytes} x i8]", self._bases[buffer], item)
+        return self._address(buffer, item)
+
+    def _first_item(self, row: str, elements_per_item: int) -> str:
+        return self._code.i64("mul", row, self._divide_up(self._row_length, elements_per_item))
+
+    def _address(self, buffer: Buffer, item: str) -> str:
+        return self._code.offset(f"[{buffer.item_bytes} x i8]", self._bases[buffer], item)
 
     def _prefetch_listed_row(self, row_ids: str, row: str) -> None:
         """The hardware cannot guess where a row begins, but follows it from there."""
@@ -117,8 +122,7 @@ class Tile:
         listed_row = code.load_at("i64", row_ids, code.i64("min", row, self._last_row))
         for buffer, (per_item, is_compact) in self._spacings.items():
             if not is_compact:
-                item = code.i64("mul", listed_row, self._divide_up(self._row_length, per_item))
-                start = code.offset(f"[{buffer.item_bytes} x i8]", self._bases[buffer], item)
+                start = self._address(buffer, self._first_item(listed_row, per_item))
                 for line in range(0, buffer.width(_ELEMENTS_AHEAD) * buffer.item_bytes, CACHE_LINE):
                     code.prefetch(code.offset("i8", start, line))
 
