@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -32,8 +33,10 @@ _RAW_DTYPES = {
 
 
 def _sqrt(x: Tensor) -> Tensor:
-    # torch's vector sqrt on a CPU can be an ulp off; by way of float64 it rounds correctly.
-    return x.double().sqrt().to(x.dtype) if x.is_cpu else x.sqrt()
+    if not x.is_cpu:
+        return x.sqrt()
+    with np.errstate(invalid="ignore"):  # torch's vector sqrt on a CPU can be an ulp off
+        return torch.as_tensor(np.sqrt(x.numpy()), device="cpu")
 
 
 def _pow(base: Tensor, exponent: Tensor) -> Tensor:
