@@ -28,24 +28,18 @@ def test_every_rule_and_format_has_a_checkpoint():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_checkpoint_loads_and_continues(name):
+def test_checkpoint_loads_and_continues(backend, name):
     saved = load(name)
     group = saved["optimizer"]["param_groups"][0]
     optimizer = getattr(leanstep, saved["rule"])(
         saved["weights"],
         moments=group["moments"],
         master_bits=group["master_bits"],
-        backend="torch",  # needs no compiling; the files were made by the CPU kernels
+        backend=backend,
     )
     optimizer.load_state_dict(saved["optimizer"])
     assert_same_bits(masters(optimizer), saved["masters"])
-    torch.testing.assert_close(moments(optimizer), saved["moments"], rtol=1e-6, atol=0)
+    assert_same_bits(moments(optimizer), saved["moments"])
 
     take_steps(optimizer, STEPS_BEFORE, STEPS_AFTER)
-    ours, final, start = (
-        torch.cat([weight.flatten() for weight in weights])
-        for weights in (masters(optimizer), saved["final_masters"], saved["masters"])
-    )
-    # Processors differ in the last bit, which now and then tips a stochastic rounding.
-    assert torch.isclose(ours, final, rtol=0, atol=1e-6).float().mean() > 0.95
-    assert (ours - final).norm() < 0.02 * (final - start).norm()
+    assert_same_bits(masters(optimizer), saved["final_masters"])
