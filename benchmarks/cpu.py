@@ -19,7 +19,7 @@ from report import describe_machine, parse_rows, peer_optimizer, verdict
 from streaming import streaming_loop
 
 import leanstep
-from leanstep._timing import Shape, Timings, distilgpt2_shapes, interleave, make_parameters
+from leanstep._cli.timing import Shape, Timings, distilgpt2_shapes, interleave, make_parameters
 
 Step = Callable[[], object]
 

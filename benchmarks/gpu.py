@@ -28,7 +28,7 @@ from gpu_checks import CHECKS, LEAN, NotHereError
 from report import peer_optimizer, verdict
 
 import leanstep
-from leanstep._timing import Shape, Timings, interleave, make_parameters
+from leanstep._cli.timing import Shape, Timings, interleave, make_parameters
 
 PEERS_UNTIL = 450  # seconds into the run; torchao alone can compile for minutes
 SLOWEST_STREAMING = 1 / 0.85  # 85% of a copy's bandwidth

@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import leanstep
-from leanstep._timing import Shape, distilgpt2_shapes, interleave, make_parameters
+from leanstep._cli.timing import Shape, distilgpt2_shapes, interleave, make_parameters
 
 LEAN = {"moments": "int8", "master_bits": 24}
 SMALL = [(512,), (16, 768)] * 500  # on two ranks, the shards are the tensors of cpu.py

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 
 from leanstep._backends import select_backend
-from leanstep._kernel.job import Job
-from leanstep._kernel.program import Program
-from leanstep._vocabulary import Buffer, Storage
+from leanstep._backends.jobs import Job, checked_operands, job_table
+from leanstep._backends.slices import Slice
+from leanstep._ir.program import Program
+from leanstep._ir.values import Buffer, Storage
 
 
 def streaming_loop(parameters: list[torch.nn.Parameter]) -> Callable[[], object]:
@@ -22,19 +23,20 @@ def streaming_loop(parameters: list[torch.nn.Parameter]) -> Callable[[], object]
     for parameter in parameters:
         tensors = {"w": parameter.detach(), "g": parameter.grad}
         tensors |= {name: torch.zeros_like(parameter) for name in ("m", "v")}
-        size = parameter.numel()
-        jobs.append(Job(tensors, rows=1, row_length=size, index_pitch=size))
+        jobs.append(Job(Slice.whole((parameter.numel(),)), tensors))
     cpu = torch.device("cpu")
-    launch = select_backend("cpu", cpu).prepare(program, jobs, cpu)
-    no_scalars = torch.empty(0, len(jobs), dtype=torch.float64)
+    launch = select_backend("cpu", cpu).prepare(
+        program, job_table(program, [job.slice for job in jobs]), cpu
+    )
+    operands, no_scalars = checked_operands(program, jobs, cpu), torch.empty(0, dtype=torch.float64)
 
     # A loop that did less than it claims would be no limit at all.
     expected = [
         parameter.detach().flatten()[-1] + parameter.grad.flatten()[-1] for parameter in parameters
     ]
-    launch.run(no_scalars)
+    launch.run(operands, no_scalars)
     for job, last_weight in zip(jobs, expected, strict=True):
         moments_written = all(torch.equal(job.tensors[name], job.tensors["g"]) for name in "mv")
         if not (moments_written and job.tensors["w"].flatten()[-1] == last_weight):
             raise RuntimeError("the streaming loop did not write every array")
-    return lambda: launch.run(no_scalars)
+    return lambda: launch.run(operands, no_scalars)

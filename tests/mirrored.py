@@ -1,10 +1,10 @@
 """A back end that runs the suite's CPU tensors through another device's kernels."""
 
-from dataclasses import replace
-
+import numpy as np
 import torch
 
-from leanstep._backends.base import Feed
+from leanstep._backends.base import ROW_IDS, Operands
+from leanstep._backends.tensors import memory_order
 
 
 class Mirrored:
@@ -19,32 +19,37 @@ class Mirrored:
 
 class _Launch:
     def __init__(self, backend, device, program, jobs):
-        self._backend, self._device, self._program, self._jobs = backend, device, program, jobs
+        self._device, self._program = device, program
+        self._launch = backend.prepare(program, jobs, device)
 
-    def run(self, scalars, feed=None):
-        used = {buffer.name for buffer in self._program.buffers}
-        written = {buffer.name for buffer in self._program.stores}
-        jobs, fed, results = [], [], []
-        for number, job in enumerate(self._jobs):
-            originals = {
-                name: job.tensors[name] if name in job.tensors else feed.tensors[number]
-                for name in used
-            }
-            copies = {name: self._copy(tensor) for name, tensor in originals.items()}
-            results += [(_flat(originals[name]), copies[name]) for name in written]
-            fed += [copies.pop(name) for name in used - job.tensors.keys()]
-            row_ids = None if job.row_ids is None else self._copy(job.row_ids)
-            jobs.append(replace(job, tensors=copies, row_ids=row_ids))
-        launch = self._backend.prepare(self._program, jobs, self._device)
-        sums = launch.run(scalars.to(self._device), Feed(fed, [copy.data_ptr() for copy in fed]))
-        for original, copy in results:
-            original.copy_(copy)
-        return None if sums is None else sums.cpu()
+    def run(self, operands, scalars):
+        program = self._program
+        names = {key.name for key in (*program.buffers, *program.variables)}
+        names |= {ROW_IDS} & operands.tensors.keys()
+        # Jobs may share a tensor, and then must share its copy.
+        originals = {id(x): x for name in names for x in operands.tensors[name] if x is not None}
+        dense = {key: x for key, x in originals.items() if not x.is_sparse and _is_gapless(x)}
+        copies = {key: self._copy(x) for key, x in dense.items()}
+        tensors = {name: [copies.get(id(x)) for x in operands.tensors[name]] for name in names}
+        addresses = {
+            name: np.array([0 if x is None else x.data_ptr() for x in column])
+            for name, column in tensors.items()
+        }
+        self._launch.run(Operands(tensors, addresses), results := scalars.to(self._device))
+        scalars.copy_(results)
+        for key in (*program.stores, *program.outputs):
+            for x in () if isinstance(key, str) else operands.tensors[key.name]:
+                if id(x) in copies:
+                    _flat(x).copy_(copies[id(x)])
 
     def _copy(self, tensor):
         flat = _flat(tensor)
         offset = flat.data_ptr() % 16 // flat.element_size()
         return flat.new_empty(offset + len(flat), device=self._device)[offset:].copy_(flat)
+
+
+def _is_gapless(tensor):
+    return tensor.is_contiguous() or memory_order(tensor) is not None
 
 
 def _flat(tensor):

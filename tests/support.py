@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import leanstep
+from leanstep._backends.jobs import Job, run_jobs
+from leanstep._backends.slices import Slice
 
 RULES = ["AdamW", "Adam", "SGD", "Lamb", "Lion"]
 MOMENTS = ["fp32", "bf16", "fp16", "int8", "int4"]
@@ -138,6 +140,14 @@ def drift(result, reference, start):
     """The distance from `reference`, as a fraction of how far `reference` went from `start`."""
     result, reference, start = (t.detach().double() for t in (result, reference, start))
     return float((result - reference).norm() / (reference - start).norm())
+
+
+def run_program(backend, program, tensors, shape, **scalars):
+    """One job on CPU tensors. Scalars that are not given are 1."""
+    numbers = [[scalars.get(name, 1.0) for name in program.all_scalars]]
+    tensors = {"step": torch.tensor(0), "is used": torch.ones((), dtype=torch.float64)} | tensors
+    job, numbers = Job(Slice.whole(shape), tensors), torch.tensor(numbers, dtype=torch.float64)
+    run_jobs(backend, program, [job], numbers, torch.device("cpu"))
 
 
 def _bytes(tensor):

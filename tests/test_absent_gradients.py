@@ -1,6 +1,7 @@
 """Parameters that have a gradient in some steps only, as experts and dropped layers do."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,8 @@ from support import (
 )
 
 import leanstep
-from leanstep._optimizers import stepper
+from leanstep._runtime.plan import Plan
+from leanstep._runtime.rows import Row
 
 SHAPES = [MATRIX, (7,), (3, 5), (2,)]
 
@@ -46,22 +48,15 @@ def test_a_kept_plan_gives_what_a_new_one_would(rule, storage):
         build_stored(rule, storage, "cpu", SHAPES, max_grad_norm=0.5) for _ in range(2)
     )
     train_some(kept)
-    train_some(renewed, before_step=lambda: setattr(renewed, "_stepper", stepper.Stepper()))
+    train_some(renewed, before_step=lambda: setattr(renewed, "_plan", Plan()))
     assert_same_run(kept, renewed)
     assert kept.last_step.grad_norm == pytest.approx(renewed.last_step.grad_norm, rel=1e-12)
 
 
-def test_the_plan_is_kept(monkeypatch):
-    plans = []
-
-    class CountedPlan(stepper.Plan):
-        def __init__(self, *arguments):
-            plans.append(self)
-            super().__init__(*arguments)
-
-    monkeypatch.setattr(stepper, "Plan", CountedPlan)
-    train_some(leanstep.AdamW(make_weights(SHAPES)), steps=20)
-    assert len(plans) == 2
+def test_each_kind_of_parameter_is_checked_once():
+    with mock.patch.object(Row, "of", wraps=Row.of) as rows_made:
+        train_some(leanstep.AdamW(make_weights(SHAPES * 3)), steps=20)
+    assert rows_made.call_count == len(SHAPES)
 
 
 def test_an_absent_weight_is_left_out_of_everything(backend):

@@ -8,8 +8,8 @@ from gpu_checks import CPU, GUARDED, assert_same, build, graph_capture, set_grad
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from leanstep._backends import transfer
-from leanstep._optimizers import settings
+from leanstep._backends import devices
+from leanstep._optimizers import reader
 
 pytest.importorskip("triton")
 
@@ -76,13 +76,13 @@ class Recordable(Interpreted):
 @pytest.fixture(autouse=True)
 def cpu_as_a_gpu(monkeypatch, use_backend):
     use_backend(TritonBackend(Recordable(), checks=False))
-    original, checked = transfer.is_capturing, settings.scheduled
+    original, checked = devices.is_capturing, reader.scheduled
     for name, module in list(sys.modules.items()):
         if name.startswith("leanstep.") and vars(module).get("is_capturing") is original:
             monkeypatch.setattr(module, "is_capturing", lambda device: Graph.recording is not None)
     # On a GPU a tensor lr is passed on unread.
     monkeypatch.setattr(
-        settings, "scheduled", lambda lr, *rest: lr if torch.is_tensor(lr) else checked(lr, *rest)
+        reader, "scheduled", lambda lr, *rest: lr if torch.is_tensor(lr) else checked(lr, *rest)
     )
 
 

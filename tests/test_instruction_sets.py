@@ -13,8 +13,11 @@ from leanstep._backends.cpu.codegen import write_module
 from leanstep._backends.cpu.jit import optimized_module
 from leanstep._backends.cpu.target import Target, host_target
 from leanstep._formats.layout import choose_layout
-from leanstep._kernel.passes import Recipe, Treatment, trace
+from leanstep._ir.values import Variable
 from leanstep._rules.adam import Adam
+from leanstep._rules.gradients import GradTransform
+from leanstep._schedule.control import StepConfig
+from leanstep._schedule.trace import KernelSpec, trace_rule
 
 ON_X86 = platform.machine() in ("x86_64", "AMD64")
 AVX512 = "+avx512f,+avx512bw,+avx512vl,+avx512dq"
@@ -54,7 +57,9 @@ def test_vectors_as_wide_as_for_avx512_give_the_same_bits(monkeypatch, storage):
 def test_kernels_compile_to_vector_code(target, vector_root, moments):
     rule = Adam(decay="decoupled", amsgrad=False, bias_correction=True)
     layout = choose_layout((64, 256), torch.bfloat16, rule.moments, (moments, moments), 24)
-    program = trace(Recipe(rule, layout, torch.bfloat16, Treatment())).update
+    names, count = ("beta1", "beta2", "eps", "weight_decay"), Variable("step", "int64")
+    spec = KernelSpec(rule, names, layout, GradTransform(), torch.bfloat16, count)
+    (program,) = trace_rule(spec, StepConfig(None, False, None))
     module, machine = optimized_module(write_module(program, frozenset(), target), target)
     assembly = machine.emit_assembly(module)
     assert re.search(vector_root, assembly)

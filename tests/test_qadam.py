@@ -15,6 +15,7 @@ from support import (
     make_weights,
     normal,
     plain_and_lean,
+    run_program,
     train,
     unchanged,
     weights_of,
@@ -22,9 +23,8 @@ from support import (
 
 import leanstep
 from leanstep._backends import select_backend
-from leanstep._distributed import compress_passes as passes
-from leanstep._formats.wire import WIRE_FORMATS
-from leanstep._kernel.job import Job
+from leanstep._qadam import programs
+from leanstep._qadam.wire import WIRE_FORMATS
 
 CPU = torch.device("cpu")
 
@@ -195,7 +195,7 @@ def test_attach_needs_ddp():
 
 def encoded(backend, bits, grad, octave):
     """The codes, scales and remainder with which one row of gradient is sent."""
-    program = passes.trace_exchange(WIRE_FORMATS[bits], torch.float32, 2).send
+    program = programs.trace_exchange(WIRE_FORMATS[bits], torch.float32, 2).send
     length = len(grad)
     written = {
         "outgoing.codes": torch.zeros(-(-length * bits // 8), dtype=torch.uint8),
@@ -203,9 +203,7 @@ def encoded(backend, bits, grad, octave):
         "pending": torch.zeros(length, dtype=torch.bfloat16),
     }
     read = {"grad": grad, "octave": octave, "feedback": torch.zeros(length, dtype=torch.bfloat16)}
-    scalars = torch.tensor([[name != "chained"] for name in program.scalars], dtype=torch.float64)
-    job = Job(written | read, 1, length, length)
-    select_backend(backend, CPU).prepare(program, [job], CPU).run(scalars)
+    run_program(select_backend(backend, CPU), program, written | read, (length,), chained=0)
     return list(written.values())
 
 

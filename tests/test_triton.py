@@ -4,6 +4,7 @@ import subprocess
 import sys
 import warnings
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from support import (
     assert_same_run,
     build_stored,
     normal,
+    run_program,
     train,
     unchanged,
     weights_of,
@@ -28,11 +30,10 @@ from leanstep import _backends
 from leanstep._backends import select_backend
 from leanstep._backends.base import UnavailableError
 from leanstep._backends.eager import TorchBackend
-from leanstep._distributed.compress_passes import trace_exchange, trace_settling
-from leanstep._formats.wire import WIRE_FORMATS
-from leanstep._kernel.job import Job
-from leanstep._kernel.program import Program
-from leanstep._vocabulary import Buffer, Storage, Type, block_max, block_sum, element_index
+from leanstep._ir.program import Program
+from leanstep._ir.values import Buffer, Storage, Type, block_max, block_sum, element_index
+from leanstep._qadam.programs import trace_exchange, trace_settling
+from leanstep._qadam.wire import WIRE_FORMATS
 
 triton = pytest.importorskip("triton")
 
@@ -41,7 +42,6 @@ from leanstep._backends.triton_kernels.launch import TritonBackend  # noqa: E402
 from leanstep._backends.triton_kernels.runtime import Compiled, Interpreted  # noqa: E402
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-NO_SCALARS = torch.zeros(0, 1, dtype=torch.float64)
 
 
 class AsOnGpu(Interpreted):
@@ -71,7 +71,7 @@ def test_one_launch_a_pass_however_many_tensors(use_backend):
     optimizer = build_stored("Lamb", PLAIN, "triton", [(3,), (4, 8)] * 4, max_grad_norm=1.0)
     weights_of(optimizer)[0].data = torch.ones(4)[1:]  # not aligned
     train(optimizer, 1)
-    assert runtime.launches == {"sweep": 3, "uniforms": 2, "add_chunks": 2}
+    assert runtime.launches == {"sweep": 3, "uniforms": 4, "add_chunks": 2}
 
 
 def test_more_tensors_than_one_program_of_the_prologue_takes(interpreter):
@@ -85,7 +85,7 @@ def test_sums_over_more_chunks_than_one_tile_holds(interpreter):
     chunk_sums = torch.arange(2 * 3000, dtype=torch.float64).view(-1, 2)
     sums = torch.empty(3, 2, dtype=torch.float64)
     add_chunks = Interpreted().kernel("add_chunks", source.ADD_CHUNKS)
-    add_chunks((3, 2), chunk_sums, torch.tensor([0, 2500, 2500, 3000]), sums)
+    add_chunks((3, 2), chunk_sums, torch.tensor([0, 2500, 2500, 3000]), torch.arange(6), sums)
     assert sums.tolist() == [part.sum(0).tolist() for part in chunk_sums.split([2500, 0, 500])]
 
 
@@ -99,10 +99,9 @@ def test_packed_fields_start_at_the_lowest_bit(interpreter, storage, row_length)
     values = torch.randint(largest + 1, (3, row_length), generator=generator)
     tensors = {"plain": values.float(), "packed": torch.full((3, packed.width(row_length)), 255)}
     tensors["packed"] = tensors["packed"].byte()
-    job = Job(tensors, 3, row_length, row_length)
-    run = select_backend("triton", CPU).prepare(swap, [job], CPU).run
+    run = partial(run_program, select_backend("triton", CPU), swap, tensors, (3, row_length))
 
-    run(NO_SCALARS)
+    run()
     assert (tensors["plain"] == largest).all()
     assert tensors["packed"].tolist() == [
         [
@@ -111,7 +110,7 @@ def test_packed_fields_start_at_the_lowest_bit(interpreter, storage, row_length)
         ]
         for row in values
     ]
-    run(NO_SCALARS)
+    run()
     assert torch.equal(tensors["plain"], values.float())
 
 
@@ -123,7 +122,7 @@ def test_reductions_that_feed_each_other(interpreter):
 
     def run(backend):
         tensors = {"x": (normal((3, 200), 0) * 50 - 500).short(), "total": torch.ones(3, 2).short()}
-        backend.prepare(program, [Job(tensors, 3, 200, 200)], CPU).run(NO_SCALARS)
+        run_program(backend, program, tensors, (3, 200))
         return tensors
 
     assert_same_bits(run(select_backend("triton", CPU)), run(TorchBackend()))
@@ -145,8 +144,7 @@ def test_offsets_past_32_bits(interpreter, monkeypatch, rows, row_length):
     memory[-200:] = 0
     marked = Buffer("marked", Storage.U8)
     program = Program({marked: marked.load() + element_index()})
-    job = Job({"marked": memory}, rows, row_length, row_length)
-    select_backend("triton", CPU).prepare(program, [job], CPU).run(NO_SCALARS)
+    run_program(select_backend("triton", CPU), program, {"marked": memory}, (rows, row_length))
     assert memory[-200:].tolist() == [i % 256 for i in range(len(memory) - 200, len(memory))]
 
 
@@ -187,9 +185,12 @@ def test_sound_kernels_pass_their_trial(use_backend, rule, storage):
 
 @pytest.mark.parametrize("bits", WIRE_FORMATS)
 def test_kernels_of_the_compressed_exchange_pass_their_trial(bits):
-    for program in (*trace_exchange(WIRE_FORMATS[bits], torch.float32, 3), trace_settling()):
+    for program in (
+        *trace_exchange(WIRE_FORMATS[bits], torch.float32, 3),
+        trace_settling(True, True),
+    ):
         tensors = {buffer.name: _empty(buffer) for buffer in program.buffers}
-        checking().prepare(program, [Job(tensors, 0, 0, 0)], CPU)  # raises if the bits differ
+        run_program(checking(), program, tensors, (0,))  # raises if the bits differ
 
 
 def _empty(buffer):

@@ -10,11 +10,20 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import LEAN, MATRIX, PLAIN, STORAGES, Storage, build_stored, set_gradients, train
+from support import (
+    LEAN,
+    MATRIX,
+    PLAIN,
+    STORAGES,
+    Storage,
+    build_stored,
+    run_program,
+    set_gradients,
+    train,
+)
 
-from leanstep._distributed.compress_passes import trace_exchange
-from leanstep._formats.wire import WIRE_FORMATS
-from leanstep._kernel.job import Job
+from leanstep._qadam.programs import trace_exchange
+from leanstep._qadam.wire import WIRE_FORMATS
 
 triton = pytest.importorskip("triton")
 
@@ -178,6 +187,5 @@ def test_compressed_exchange(compiling, tmp_path, bits):
     for program in trace_exchange(WIRE_FORMATS[bits], torch.bfloat16, 2):
         dtypes = {1: torch.uint8, 2: torch.int16, 4: torch.float32}
         tensors = {b.name: torch.zeros(128, dtype=dtypes[b.item_bytes]) for b in program.buffers}
-        scalars = torch.ones(len(program.scalars), 1, dtype=torch.float64)
-        backend.prepare(program, [Job(tensors, 1, 128, 128)], CPU).run(scalars)
+        run_program(backend, program, tensors, (128,))
     assert_sound(compiling, tmp_path)

@@ -1,11 +1,16 @@
-"""The compiled check of tensors, and the Python one that stands in for it, agree."""
+"""The compiled loop that takes fingerprints, and the Python one that stands in for it, agree."""
 
 import pytest
 import torch
 
-from leanstep._kernel import watch
+from leanstep._backends import fingerprint as module
+from leanstep._backends.fingerprint import fingerprint
 
-each_watch = pytest.mark.parametrize("kind", [watch.TensorWatch, watch._CompiledWatch])
+
+@pytest.fixture(params=["compiled", "python"])
+def either_way(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(module, "compiled_loop", lambda: None)
 
 
 def shrunk(tensor):
@@ -30,26 +35,27 @@ DIFFERENT = {
     "zeros without memory": lambda: torch._efficientzerotensor((4, 4)),
     "shrunk": lambda: shrunk(torch.ones(4, 4)),
     "short at an offset": with_short_storage_at_an_offset,
+    "no tensor": lambda: "zero",
+    "nothing": lambda: None,
+    "not yet initialized": torch.nn.UninitializedParameter,
 }
 
 
-@each_watch
 @pytest.mark.parametrize("change", DIFFERENT)
-def test_another_kind_of_tensor_is_noticed(kind, change):
-    first = torch.ones(3)
-    assert kind([first, torch.ones(4, 4)]).locate([first, DIFFERENT[change]()]) is None
+def test_another_kind_of_tensor_is_noticed(either_way, change):
+    (usual, other), _ = fingerprint([torch.ones(4, 4), DIFFERENT[change]()])
+    assert usual != other
 
 
-@each_watch
-def test_a_moved_tensor_matches_at_its_new_address(kind):
-    old, new, empty = torch.ones(4, 4), torch.ones(9, 4)[5:], torch.ones(0)
-    watcher = kind([old, empty])
-    assert watcher.matches_in_place([old, empty])
-    assert not watcher.matches_in_place([new, empty])
-    assert watcher.locate([new, empty])[0] == new.data_ptr()
-    assert not watcher.matches_in_place([new, empty])
-    assert watcher.locate([old, empty])[0] == old.data_ptr()
+def test_a_moved_tensor_matches_at_its_new_address(either_way):
+    tensors = [torch.ones(4, 4), torch.ones(9, 4)[5:], torch.nn.Parameter(torch.ones(4, 4))]
+    fingerprints, addresses = fingerprint(tensors).tolist()
+    assert len(set(fingerprints)) == 1
+    assert addresses == [tensor.data_ptr() for tensor in tensors]
 
 
-def test_the_compiled_check_is_in_use():
-    assert type(watch.watch([])) is watch._CompiledWatch
+def test_plain_tensors_are_left_to_the_compiled_loop(monkeypatch):
+    tensors = [torch.ones(3), None, torch.ones(0), torch.ones(2, 3).T, torch.tensor(1)]
+    expected = fingerprint(tensors).tolist()
+    monkeypatch.delattr(module, "_kind")
+    assert fingerprint(tensors).tolist() == expected

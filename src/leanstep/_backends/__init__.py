@@ -1,17 +1,16 @@
-"""Back ends implement the vocabulary, and know no rule or format by name."""
+"""Back ends run a program over a table of jobs, and know no rule, plan or optimizer."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 
 import torch
 
-from leanstep._backends.base import Backend, Launch, UnavailableError
+from leanstep._backends.base import Backend, JobTable, Launch, UnavailableError
 from leanstep._backends.eager import TorchBackend
-from leanstep._kernel.job import Job
-from leanstep._kernel.program import Program
+from leanstep._ir.program import Program
 
 
 def _load_cpu(device: torch.device) -> Backend:
@@ -68,7 +67,7 @@ class _Preferred:
     def __init__(self, backend: Backend) -> None:
         self._backend, self.name = backend, backend.name
 
-    def prepare(self, program: Program, jobs: Sequence[Job], device: torch.device) -> Launch:
+    def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
         try:
             return self._backend.prepare(program, jobs, device)
         except UnavailableError as error:

@@ -1,9 +1,9 @@
-"""The `torch` back end: ordinary tensor operations, a piece at a time, on any device."""
+"""The `torch` back end: ordinary tensor operations, a slice at a time, on any device."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from leanstep._backends.base import Feed, Launch, control_device
-from leanstep._kernel.job import Job, Piece, pieces
-from leanstep._kernel.program import Program
-from leanstep._vocabulary import BLOCK, REDUCTION_IDENTITY, Buffer, Level, Storage, Type, Value
+from leanstep._backends.base import ROW_IDS, JobTable, Launch, Operands
+from leanstep._backends.devices import control_device, upload
+from leanstep._backends.slices import Slice
+from leanstep._compat import copy_all
+from leanstep._ir.program import Program
+from leanstep._ir.values import BLOCK, REDUCTION_IDENTITY, Buffer, Level, Storage, Type, Value
 
-_PIECE = 1 << 16  # bounds the scratch memory
+_SLICE_ELEMENTS = 1 << 16  # bounds the scratch memory
 
 _DTYPES = {
     Type.BOOL: torch.bool,
@@ -80,49 +82,74 @@ def _apply(node: Value, args: list[Tensor]) -> Tensor:
 class TorchBackend:
     name = "torch"
 
-    def prepare(self, program: Program, jobs: Sequence[Job], device: torch.device) -> Launch:
+    def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
         return _Launch(program, jobs, device)
 
 
 class _Launch:
-    def __init__(self, program: Program, jobs: Sequence[Job], device: torch.device) -> None:
+    def __init__(self, program: Program, jobs: JobTable, device: torch.device) -> None:
         self._program, self._jobs, self._device = program, jobs, device
+        self._places = upload(jobs.places, torch.int64, control_device(device))
         self._constants = {
-            node: torch.full(
-                (), node.attribute, dtype=torch.float64, device=control_device(device)
-            ).to(_DTYPES[node.type])
+            node: self._places.new_full((), node.attribute, dtype=torch.float64).to(
+                _DTYPES[node.type]
+            )
             for node in program.nodes
             if node.op == "constant"
         }
 
-    def run(self, scalars: Tensor, feed: Feed | None = None) -> Tensor | None:
-        program = self._program
+    def run(self, operands: Operands, scalars: Tensor) -> None:
+        program, sources = self._program, self._jobs.sources.tolist()
+        own = dict(zip(program.all_scalars, scalars[self._places].T, strict=True))
+        variables = {
+            variable: [operands.tensors[variable.name][source].data.view(()) for source in sources]
+            for variable in program.variables
+        }
         uniform = dict(self._constants)
         for node in program.nodes:
             if node.op == "scalar":
-                uniform[node] = scalars[program.scalars.index(node.attribute)]
+                uniform[node] = own[node.attribute]
+            elif node.op == "variable":
+                uniform[node] = torch.stack(variables[node.attribute]).double()
             elif node.level <= Level.TENSOR and node.args:
                 uniform[node] = _apply(node, [uniform[arg] for arg in node.args])
-        needed = _schedule(program)[0]
 
-        sums = scalars.new_zeros(len(self._jobs), len(program.sums))
-        for number, job in enumerate(self._jobs):
-            given = {n: uniform[n][number] if uniform[n].dim() else uniform[n] for n in needed}
-            flat = {
-                buffer: _raw(buffer, job.tensors[buffer.name])
-                if buffer.name in job.tensors or feed is None
-                else _raw(buffer, feed.tensors[number])
-                for buffer in program.buffers
+        places = self._places[:, len(program.scalars) :]
+        if not program.outputs:
+            scalars[places] = self._sweep(operands, uniform, scalars.new_zeros(places.shape))
+        for key, node in program.outputs.items():
+            values = uniform[node].expand(len(sources))
+            if isinstance(key, str):
+                scalars[places[:, program.results.index(key)]] = values
+            else:
+                copy_all(variables[key], list(values))
+
+    def _sweep(self, operands: Operands, uniform: dict[Value, Tensor], sums: Tensor) -> Tensor:
+        program, jobs = self._program, self._jobs
+        for number, source in enumerate(jobs.sources.tolist()):
+            job = Slice(*jobs.slices[number].tolist())
+            given = {
+                node: uniform[node][number] if uniform[node].dim() else uniform[node]
+                for node in _schedule(program)[0]
             }
-            for piece in pieces(job, _PIECE):
-                _PieceRun(program, job, piece, flat, self._device).run(dict(given), sums[number])
-        return sums if program.sums else None
+            row_ids = operands.tensors[ROW_IDS][source] if jobs.compact else None
+            flat = {b: _raw(b, operands.tensors[b.name][source]) for b in program.buffers}
+            for buffer in program.buffers:
+                if buffer.name in jobs.starts:
+                    start = buffer.width(int(jobs.starts[buffer.name][number]))
+                    flat[buffer] = flat[buffer].narrow(
+                        0, start, job.rows * buffer.width(job.row_length)
+                    )
+            for part in job.split(_SLICE_ELEMENTS):
+                run = _SliceRun(program, job, part, flat, row_ids, jobs.compact, self._device)
+                run.run(dict(given), sums[number])
+        return sums
 
 
 @cache
 def _schedule(program: Program) -> tuple[set[Value], list[tuple[Value, list[Value]]]]:
-    """The per-tensor values that pieces need, and the other nodes with what each uses last."""
-    results = {*program.stores.values(), *program.sums}
+    """The per-tensor values that slices need, and the other nodes with what each uses last."""
+    results = {*program.stores.values(), *program.sums.values()}
     if program.skip is not None:
         results.add(program.skip)
     varying = [node for node in program.nodes if node.level > Level.TENSOR]
@@ -137,30 +164,33 @@ def _schedule(program: Program) -> tuple[set[Value], list[tuple[Value, list[Valu
 
 def _raw(buffer: Buffer, tensor: Tensor) -> Tensor:
     """A dense tensor's items in memory order."""
-    tensor = tensor.detach()
+    tensor = tensor.data
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     flat = tensor.as_strided((tensor.numel(),), (1,))
     return flat.view(_RAW_DTYPES.get(buffer.storage, torch.uint8))
 
 
-class _PieceRun:
+class _SliceRun:
     """Values have the shape (rows, blocks, elements of a block), or broadcast to it."""
 
     def __init__(
         self,
         program: Program,
-        job: Job,
-        piece: Piece,
+        job: Slice,
+        part: Slice,
         flat: dict[Buffer, Tensor],
+        row_ids: Tensor | None,
+        compact: frozenset[str],
         device: torch.device,
     ) -> None:
-        self._program, self._job, self._piece, self._flat = program, job, piece, flat
-        self._device = device
-        self._block = min(BLOCK, piece.length) if program.blocked else piece.length
-        self._padding = -piece.length % self._block
-        self._shape = (piece.rows, (piece.length + self._padding) // self._block, self._block)
-        self._row_ids = None if job.row_ids is None else job.row_ids.narrow(0, *piece[:2])
+        self._program, self._job, self._part, self._flat = program, job, part, flat
+        self._compact, self._device = compact, device
+        self._row, self._column = part.corner
+        self._block = min(BLOCK, part.row_length) if program.blocked else part.row_length
+        self._padding = -part.row_length % self._block
+        self._shape = (part.rows, (part.row_length + self._padding) // self._block, self._block)
+        self._row_ids = None if row_ids is None else row_ids.narrow(0, self._row, part.rows)
 
     def run(self, values: dict[Value, Tensor], sums: Tensor) -> None:
         program = self._program
@@ -169,7 +199,7 @@ class _PieceRun:
             for value in freed:
                 del values[value]
         skip = None if program.skip is None else values[program.skip]
-        for position, node in enumerate(program.sums):
+        for position, node in enumerate(program.sums.values()):
             # torch gives a sum of two rows to at most one thread each, so the order is fixed.
             terms = self._unblocked(values[node]).reshape(-1)
             total = terms.expand(2, -1).sum(dim=1)[0]
@@ -191,35 +221,35 @@ class _PieceRun:
         return padded.reshape(self._shape)
 
     def _unblocked(self, blocks: Tensor) -> Tensor:
-        return blocks.expand(self._shape).flatten(1)[:, : self._piece.length]
+        return blocks.expand(self._shape).flatten(1)[:, : self._part.row_length]
 
     def _indices(self) -> Tensor:
-        job, piece = self._job, self._piece
+        job, part = self._job, self._part
         rows = self._row_ids
         if rows is None:
-            rows = torch.arange(piece.row, piece.row + piece.rows, device=self._device)
-        starts = (rows * job.index_pitch + (job.first_index + piece.column)).to(torch.int32)
-        columns = torch.arange(piece.length, dtype=torch.int32, device=self._device)
+            rows = torch.arange(self._row, self._row + part.rows, device=self._device)
+        starts = (rows * job.index_pitch + (job.first_index + self._column)).to(torch.int32)
+        columns = torch.arange(part.row_length, dtype=torch.int32, device=self._device)
         return self._blocked(starts[:, None] + columns)
 
-    def _region(self, buffer: Buffer) -> tuple[Tensor, Tensor | slice]:
-        """The piece's columns of a buffer, and its rows among them."""
-        piece = self._piece
+    def _items(self, buffer: Buffer) -> tuple[Tensor, Tensor | slice]:
+        """The part's columns of a buffer, and its rows among them."""
+        part = self._part
         items = self._flat[buffer].view(-1, buffer.width(self._job.row_length))
-        columns = items.narrow(1, buffer.width(piece.column), buffer.width(piece.length))
-        if self._row_ids is None or buffer.name in self._job.compact:
-            return columns, slice(piece.row, piece.row + piece.rows)
+        columns = items.narrow(1, buffer.width(self._column), buffer.width(part.row_length))
+        if self._row_ids is None or buffer.name in self._compact:
+            return columns, slice(self._row, self._row + part.rows)
         return columns, self._row_ids
 
     def _load(self, buffer: Buffer) -> Tensor:
-        columns, rows = self._region(buffer)
+        columns, rows = self._items(buffer)
         # A copy, so that a later store cannot change what was loaded.
         items = columns[rows].to(_DTYPES[buffer.storage.loads_as], copy=True)
         if buffer.per_block:
             return items[..., None]
         if buffer.elements_per_item > 1:
             fields = (items[..., None] >> self._shifts(buffer)) & ((1 << buffer.storage.bits) - 1)
-            items = fields.flatten(1)[:, : self._piece.length]
+            items = fields.flatten(1)[:, : self._part.row_length]
         return self._blocked(items)
 
     def _store(self, buffer: Buffer, value: Tensor, skip: Tensor | None) -> None:
@@ -228,10 +258,10 @@ class _PieceRun:
         else:
             items = self._unblocked(value)
             if (count := buffer.elements_per_item) > 1:
-                fields = pad(items, (0, -self._piece.length % count)).unflatten(1, (-1, count))
+                fields = pad(items, (0, -self._part.row_length % count)).unflatten(1, (-1, count))
                 fields = (fields & ((1 << buffer.storage.bits) - 1)) << self._shifts(buffer)
                 items = fields.sum(-1, dtype=torch.int32)
-        columns, rows = self._region(buffer)
+        columns, rows = self._items(buffer)
         items = items.to(columns.dtype)
         columns[rows] = items if skip is None else torch.where(skip, columns[rows], items)
 

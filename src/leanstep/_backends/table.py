@@ -2,100 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from enum import IntEnum
+from functools import cache
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from leanstep._kernel.job import Job
-from leanstep._kernel.program import Program
-from leanstep._vocabulary import Buffer
+from leanstep._backends.base import ROW_IDS, Integers, JobTable, Operands
+from leanstep._ir.program import Program
+from leanstep._ir.values import Buffer, Variable
 
 
 class Column(IntEnum):
-    """The start of a job's row in the table. One address for each buffer follows."""
+    """The start of a job's row in the table. `columns` has the rest."""
 
-    ROW_LENGTH = 0
-    FIRST_INDEX = 1
-    INDEX_PITCH = 2
-    ROW_IDS = 3
+    ROWS = 0
+    ROW_LENGTH = 1
+    FIRST_INDEX = 2
+    INDEX_PITCH = 3
+    ROW_IDS = 4
+
+
+@cache
+def columns(program: Program) -> dict[Buffer | Variable | str, int]:
+    """Where a job's row has the address of a buffer or variable, or the place of a scalar."""
+    keys = (*program.buffers, *program.variables, *program.all_scalars)
+    return {key: column for column, key in enumerate(keys, len(Column))}
+
+
+def table_width(program: Program) -> int:
+    return len(Column) + len(columns(program))
 
 
 class Tables:
-    """Checked raw addresses of some jobs, and their work in chunks.
+    """A row of numbers for each job, and the jobs' work in chunks.
 
-    Each row of a job is cut into *segments* of `segment` elements, numbered through all its rows.
+    Each row of a slice is cut into *segments* of `segment` elements, numbered through all its rows.
     A chunk is (job, first segment, number of segments), about `chunk` elements in all. Chunks
     depend on shapes alone, so sums taken over them do not depend on how many workers there are.
     """
 
-    def __init__(
-        self, program: Program, jobs: Sequence[Job], device: torch.device, segment: int, chunk: int
-    ) -> None:
-        self._held = jobs  # keeps every address valid
-        self.jobs: NDArray[np.int64] = np.array(
-            [_table_row(program, job, device) for job in jobs], dtype=np.int64
-        )
-        fed = [i for i, buffer in enumerate(program.buffers) if buffer.name not in jobs[0].tensors]
-        assert len(fed) <= 1, "only one buffer can be fed"
-        self.fed_column = len(Column) + fed[0] if fed else None
-        self.elements = sum(job.elements for job in jobs)
+    def __init__(self, program: Program, jobs: JobTable, segment: int, chunk: int) -> None:
+        self._program, self._jobs = program, jobs
+        self._addresses: object = None
+        count, width = len(jobs.sources), table_width(program)
+        self.jobs: Integers = np.zeros((count, width), dtype=np.int64)
+        self.jobs[:, : Column.ROW_IDS] = jobs.slices
+        self.jobs[:, width - len(program.all_scalars) :] = jobs.places
+        self.result_places = jobs.places[:, len(program.scalars) :]
 
-        lengths = self.jobs[:, Column.ROW_LENGTH]
-        segments = np.array([job.rows for job in jobs], dtype=np.int64) * -(-lengths // segment)
-        per_chunk = np.maximum(1, chunk // np.clip(lengths, 1, segment))
-        self.chunk_counts: NDArray[np.int64] = -(-segments // per_chunk)
-        owner = np.repeat(np.arange(len(jobs)), self.chunk_counts)
-        first_chunk = np.cumsum(self.chunk_counts) - self.chunk_counts
-        first = (np.arange(len(owner)) - first_chunk[owner]) * per_chunk[owner]
-        count = np.minimum(per_chunk[owner], segments[owner] - first)
-        self.chunks: NDArray[np.int64] = np.stack([owner, first, count], axis=1).astype(np.int64)
+        rows, lengths = jobs.slices.T[:2]
+        segments = rows * -(-lengths // segment)
+        per_chunk = np.maximum(1, chunk // np.maximum(1, np.minimum(lengths, segment)))
+        self.chunk_counts: Integers = -(-segments // per_chunk)
+        self.first_chunks: Integers = self.chunk_counts.cumsum() - self.chunk_counts
+        owners = np.arange(count).repeat(self.chunk_counts)
+        per_chunk = per_chunk[owners]
+        first = (np.arange(len(owners)) - self.first_chunks[owners]) * per_chunk
+        sizes = np.minimum(per_chunk, segments[owners] - first)
+        self.chunks: Integers = np.array([owners, first, sizes], dtype=np.int64).T.copy()
 
-
-def _table_row(program: Program, job: Job, device: torch.device) -> list[int]:
-    row_ids, rows_reached = 0, job.rows
-    if job.row_ids is not None and job.rows:
-        low, high = (int(bound) for bound in job.row_ids.aminmax())
-        if low < 0 or job.row_ids.dtype != torch.int64:
-            raise ValueError("row ids must be int64 and not negative")
-        row_ids, rows_reached = _address(job.row_ids, 8, job.rows, device), high + 1
-
-    def address(buffer: Buffer) -> int:
-        if buffer.name not in job.tensors:
-            return 0
-        rows = job.rows if buffer.name in job.compact else rows_reached
-        items = rows * buffer.width(job.row_length)
-        return _address(job.tensors[buffer.name], buffer.item_bytes, items, device)
-
-    geometry = [job.row_length, job.first_index, job.index_pitch, row_ids]
-    return geometry + [address(buffer) for buffer in program.buffers]
-
-
-def _address(tensor: Tensor, item_bytes: int, items: int, device: torch.device) -> int:
-    """The last line of defence: callers have already refused bad tensors by name."""
-    fits = tensor.element_size() == item_bytes and tensor.numel() >= items
-    if not (fits and tensor.device == device and tensor.is_contiguous() and has_memory(tensor)):
-        raise RuntimeError(
-            f"a kernel needs {items} contiguous items of {item_bytes} bytes on {device}, but got "
-            f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
-        )
-    return tensor.data_ptr()
-
-
-def bytes_needed(tensor: Tensor) -> int:
-    """How far into its storage a strided tensor reaches."""
-    if tensor.numel() == 0:
-        return 0
-    if tensor.is_contiguous():
-        return int(tensor.storage_offset()) * tensor.element_size() + tensor.nbytes
-    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
-
-
-def has_memory(tensor: Tensor) -> bool:
-    """False for a tensor whose storage was freed or shrunk under it, or that never had any."""
-    needed = bytes_needed(tensor)
-    return not needed or (tensor.untyped_storage().nbytes() >= needed and tensor.data_ptr() != 0)
+    def bind(self, operands: Operands) -> bool:
+        """Write the operands' addresses into `jobs`, and return whether they are new."""
+        addresses, jobs, program = operands.addresses, self._jobs, self._program
+        if addresses is self._addresses:
+            return False
+        self._addresses = None  # until the table is whole again
+        for column, key in enumerate((*program.buffers, *program.variables), len(Column)):
+            self.jobs[:, column] = addresses[key.name][jobs.sources]
+            if key.name in jobs.starts and isinstance(key, Buffer):
+                items = jobs.starts[key.name] // key.elements_per_item
+                self.jobs[:, column] += items * key.item_bytes
+        if jobs.compact:
+            self.jobs[:, Column.ROW_IDS] = addresses[ROW_IDS][jobs.sources]
+        self._addresses = addresses
+        return True

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from leanstep._checkpoint.loading import FROM_CONSTRUCTOR, VERSION_KEY
-from leanstep._kernel.member import STEP, Member
 from leanstep._state.convert import decoded_moments
+from leanstep._state.params import STEP, ParamInfo
 
 
-def exported_state(members: Sequence[Member], state: Mapping[Tensor, Any]) -> dict[int, Any]:
+def exported_state(infos: Sequence[ParamInfo], state: Mapping[Tensor, Any]) -> dict[int, Any]:
     exported = {}
-    for member in members:
-        entry = state.get(member.param)
+    for info in infos:
+        entry = state.get(info.param)
         # torch takes missing state to mean that a parameter has yet to take its first step.
         if entry and int(entry[STEP]):
             step = exported_step(entry[STEP])
-            exported[member.number] = {STEP: step, **decoded_moments(member, entry)}
+            exported[info.number] = {STEP: step, **decoded_moments(info, entry)}
     return exported
 
 

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
+from leanstep._backends.sparse import as_sparse_rows
 from leanstep._checkpoint.resharding import check_placement
 from leanstep._distributed.sharding import local_part
 from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.layout import MomentLayout, scale_key
 from leanstep._formats.weights import RESIDUAL_HIGH
-from leanstep._kernel.member import STEP, Member
-from leanstep._kernel.sparse import as_sparse_rows
+from leanstep._runtime.settings import Group
 from leanstep._state.convert import managed_keys
+from leanstep._state.params import STEP, ParamInfo
 from leanstep._state.recognize import StateError, recognize_saved
 
 FORMAT_VERSION = 1
@@ -27,8 +28,6 @@ FROM_CONSTRUCTOR = ("params", "moments", "master_bits", "backend")
 _OF_TORCH_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 
 _DTYPES = {str(dtype): dtype for dtype in FLOAT_STORAGE}
-
-Group = dict[str, Any]
 
 
 def check_version(saved_group: Mapping[str, Any]) -> None:
@@ -79,11 +78,11 @@ def saved_ids(state_dict: Mapping[str, Any]) -> list[Any]:
 
 
 def saved_entries(
-    members: Sequence[Member],
+    infos: Sequence[ParamInfo],
     state_dict: Mapping[str, Any],
     saved_formats: Sequence[tuple[str, str] | None],
 ) -> list[Mapping[str, Any]]:
-    """Each member's checked state, empty if it has none.
+    """Each parameter's checked state, empty if it has none.
 
     `saved_formats` is what each group of a leanstep checkpoint says its moments are.
     """
@@ -91,12 +90,12 @@ def saved_entries(
     if len(set(ids)) != len(ids):
         raise ValueError("the checkpoint lists a parameter twice")
     entries = [state_dict["state"].get(saved_id, {}) for saved_id in ids]
-    for member, entry in zip(members, entries, strict=True):
+    for info, entry in zip(infos, entries, strict=True):
         if not isinstance(entry, Mapping):
-            raise ValueError(f"the saved state of {member.name} is not a dict")
-        entries[member.number] = entry = _densified(member, entry)
+            raise ValueError(f"the saved state of {info.name} is not a dict")
+        entries[info.number] = entry = _densified(info, entry)
         if any(value is not None for value in entry.values()):
-            _check_entry(member, entry, saved_formats[member.group])
+            _check_entry(info, entry, saved_formats[info.group])
     if any(saved_formats) and state_dict["state"].keys() & ids and not any(entries):
         raise ValueError(
             "the checkpoint's state arrived empty. From a flattened one, torch hands over only "
@@ -105,9 +104,9 @@ def saved_entries(
     if any(
         RESIDUAL_HIGH.name in entry
         and int(entry.get(STEP, 0))
-        and not member.layout.weight.residuals
-        and not member.layout.weight.stochastic
-        for member, entry in zip(members, entries, strict=True)
+        and not info.layout.weight.residuals
+        and not info.layout.weight.stochastic
+        for info, entry in zip(infos, entries, strict=True)
     ):
         warnings.warn(
             "the checkpoint holds master bits of 16-bit weights, which wider weights have no use "
@@ -117,47 +116,49 @@ def saved_entries(
     return entries
 
 
-def _densified(member: Member, entry: Mapping[str, Any]) -> Mapping[str, Any]:
+def _densified(info: ParamInfo, entry: Mapping[str, Any]) -> Mapping[str, Any]:
     """torch's SGD keeps a sparse momentum for sparse gradients."""
     return {
-        key: as_sparse_rows(value, member.name).to_dense()
+        key: as_sparse_rows(value, info.name).to_dense()
         if isinstance(value, torch.Tensor) and value.is_sparse and value.sparse_dim()
         else value
         for key, value in entry.items()
     }
 
 
-def _check_entry(member: Member, entry: Mapping[str, Any], formats: tuple[str, str] | None) -> None:
-    stored = recognize_saved(member, entry)
-    check_placement(member, entry)
-    moments = member.structure.rule.moments
+def _check_entry(
+    info: ParamInfo, entry: Mapping[str, Any], formats: tuple[str, str] | None
+) -> None:
+    stored = recognize_saved(info, entry)
+    check_placement(info, entry)
+    moments = info.config.rule.moments
     for moment in moments:
         if entry.get(moment.key) is None:
-            raise StateError(member, moment.key, "is missing: is this another optimizer's state?")
+            raise StateError(info, moment.key, "is missing: is this another optimizer's state?")
     if STEP not in entry and (formats or any(moment.second for moment in moments)):
-        raise StateError(member, STEP, "is missing")
+        raise StateError(info, STEP, "is missing")
     if formats is None:
-        for key in entry.keys() - managed_keys(member):
+        for key in entry.keys() - managed_keys(info.config.rule):
             if entry[key] is not None:
-                raise StateError(member, key, "is not one that this optimizer keeps")
+                raise StateError(info, key, "is not one that this optimizer keeps")
         return
     # Tools that load into existing tensors cast silently, which leaves only this to notice it by.
-    claimed = replace(member, structure=replace(member.structure, formats=formats)).layout.moments
+    claimed = replace(info, config=replace(info.config, formats=formats)).layout.moments
     for moment, found, expected in zip(moments, _names(stored), _names(claimed), strict=True):
         if found != expected:
             raise StateError(
-                member,
+                info,
                 moment.key,
                 f"is held as {found}, but the checkpoint was saved as {expected}: it was cast on "
                 f"the way. Load it into an optimizer with moments={formats}",
             )
     # So does a checkpoint that names no format and has no scales. A step sets every scale.
     scales = entry.get(scale_key(moments[0].key)) if moments else None
-    if scales is not None and not (scales.is_meta or member.structure.lazy) and int(entry[STEP]):
+    if scales is not None and not (scales.is_meta or info.config.lazy) and int(entry[STEP]):
         scales = local_part(scales)
         if scales.numel() and not scales.view(torch.int32).any():
             raise StateError(
-                member,
+                info,
                 moments[0].key,
                 "has taken steps, but its scales are all zero: unscaled moments were cast on the "
                 "way. Pass the checkpoint to load_state_dict(), which converts it",

@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from leanstep._checkpoint.loading import Group
-from leanstep._kernel.member import ELSEWHERE, Member
+from leanstep._runtime.settings import Group, Settings
+from leanstep._state.params import ELSEWHERE, ParamInfo
 
 CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
 _WRAPPED_MODULES = ("_orig_mod", CHECKPOINTED_MODULE)
 _ENTRIES = ("state", "options", "common")
 
 
-def parameter_names(model: nn.Module, members: Sequence[Member]) -> list[str]:
-    """Each member's first name in the model, as if no DDP, compile or checkpoint wrapper were."""
+def parameter_names(model: nn.Module, infos: Sequence[ParamInfo]) -> list[str]:
+    """Each parameter's first name in the model, without DDP, compile or checkpoint wrappers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     names: dict[int, str] = {}
@@ -29,27 +29,28 @@ def parameter_names(model: nn.Module, members: Sequence[Member]) -> list[str]:
             visit(child, prefix if is_wrapper or name in _WRAPPED_MODULES else f"{prefix}{name}.")
 
     visit(model, "")
-    for member in members:
-        if id(member.param) not in names:
+    for info in infos:
+        if id(info.param) not in names:
             raise ValueError(
-                f"{member.name} is not in the model. Build the optimizer after sharding; and since "
+                f"{info.name} is not in the model. Build the optimizer after sharding; and since "
                 "FSDP swaps parameters in forward(), call reshard() if no backward() followed"
             )
-    return [names[id(member.param)] for member in members]
+    return [names[id(info.param)] for info in infos]
 
 
 def by_name(
     state_dict: Mapping[str, Any],
-    members: Sequence[Member],
+    settings: Settings,
+    infos: Sequence[ParamInfo],
     names: Sequence[str],
     common: Collection[str],
 ) -> dict[str, Any]:
     """Options are tuples of pairs. Of a dict, torch restores only keys that it is asked for."""
     groups, state, options = state_dict["param_groups"], {}, {}
-    for member, name in zip(members, names, strict=True):
-        if member.number in state_dict["state"]:
-            state[name] = state_dict["state"][member.number]
-        group = groups[member.group] | {"lr_ratio": member.lr_ratio}
+    for info, name in zip(infos, names, strict=True):
+        if info.number in state_dict["state"]:
+            state[name] = state_dict["state"][info.number]
+        group = groups[info.group] | {"lr_ratio": settings.lr_ratio(info.number, info.group)}
         left_out = ("params", "param_names", *common)
         options[name] = tuple(item for item in group.items() if item[0] not in left_out)
     shared = tuple((key, groups[0][key]) for key in common)
@@ -58,7 +59,7 @@ def by_name(
 
 def by_group(
     named: Mapping[str, Any],
-    members: Sequence[Member],
+    infos: Sequence[ParamInfo],
     names: Sequence[str],
     groups: Sequence[Group],
 ) -> dict[str, Any]:
@@ -71,11 +72,11 @@ def by_group(
     common = dict(named["common"])
     saved: list[Group] = [{"moments": g["moments"], **common, "params": []} for g in groups]
     ratios: list[list[float]] = [[] for _ in groups]
-    for member, name in zip(members, names, strict=True):
+    for info, name in zip(infos, names, strict=True):
         if name not in named["options"]:
             raise ValueError(f"the checkpoint has nothing for parameter {name!r}")
-        options, group = dict(named["options"][name]), saved[member.group]
-        ratios[member.group].append(options.pop("lr_ratio"))
+        options, group = dict(named["options"][name]), saved[info.group]
+        ratios[info.group].append(options.pop("lr_ratio"))
         for key, value in options.items() if group["params"] else ():
             if _comparable(value) != _comparable(group.get(key)):
                 raise ValueError(
@@ -83,7 +84,7 @@ def by_group(
                     f"{key}={group.get(key)!r} and {value!r}"
                 )
         group.update(options)
-        if member.number != ELSEWHERE:
+        if info.number != ELSEWHERE:
             group["params"].append(name)
     for group, found in zip(saved, ratios, strict=True):
         if found:

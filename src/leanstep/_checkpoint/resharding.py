@@ -2,9 +2,9 @@
 
 Saved tensors are DTensors in the layout that one process would have, so any number of ranks can
 load them. Where no cut splits a block, they are the live tensors. Otherwise the ranks that share a
-row exchange data, a piece at a time:
+row exchange data, a slice at a time:
 
-- A 1-D tensor's blocks are the whole tensor's (see `seams`), so codes and scales only move.
+- A 1-D tensor's blocks are the whole tensor's (see `split_blocks`), so codes and scales only move.
 - A matrix's blocks begin at its shard's first column, so they are decoded and encoded again.
 """
 
@@ -18,116 +18,122 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep._backends.slices import Slice
+from leanstep._backends.tensors import real_view
 from leanstep._distributed.collectives import overlay
-from leanstep._distributed.sharding import Box, Sharding, is_dtensor, local_part
+from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, narrowed
 from leanstep._formats.layout import MomentLayout, Slot
 from leanstep._formats.noise import ROUNDING_ID, SEED
-from leanstep._kernel.job import Region
-from leanstep._kernel.member import STEP, Member
-from leanstep._kernel.views import real_view
 from leanstep._state.allocate import zeros
 from leanstep._state.convert import State, conformed, plain_moments, recode
+from leanstep._state.params import STEP, ParamInfo
 from leanstep._state.recognize import StateError, recognize_saved, residual_slots
 
-_PIECE = 1 << 16  # elements; bounds the scratch memory
+_SLICE_ELEMENTS = 1 << 16  # bounds the scratch memory
+
+Ranges = tuple[range, ...]
 
 
-def saved_entry(member: Member, entry: Mapping[str, Any], seed: int) -> State:
+def saved_entry(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> State:
     """A conformed entry as it is saved."""
-    sharding = member.sharding
+    sharding, entry = info.sharding, dict(entry)
+    if STEP in entry and (entry[STEP].dtype != torch.int64 or entry[STEP].dim()):
+        entry[STEP] = entry[STEP].to(torch.int64).reshape(())  # torch's, or the user's own
     if sharding is None or not entry:
-        return dict(entry)
-    layout = member.layout
+        return entry
+    layout = info.layout
     tensors = {key: entry[key] for key in layout.slots}
-    if member.has_seams:
+    if info.has_split_blocks:
         for key, slot in layout.slots.items():
             if slot.elementwise:
-                tensors[key] = member.own_elements(entry[key])
+                tensors[key] = info.own_elements(entry[key])
             else:
-                window, box = _window(slot, member.region), sharding.for_slot(slot).box
-                tensors[key] = _moved(member, slot, entry[key], window, box)
+                held, saved = _items(slot, info.state_slice), sharding.for_slot(slot).ranges
+                tensors[key] = _moved(info, slot, entry[key], held, saved)
     elif layout.blocked and sharding.splits_blocks:
         # Another seed than loading's, so that the two roundings are independent.
-        tensors |= _in_blocks_of_whole(member, sharding, entry, _noise(member, entry, seed ^ 1))
+        tensors |= _in_blocks_of_whole(info, sharding, entry, _noise(info, entry, seed ^ 1))
     wrapped = {
         key: sharding.for_slot(slot).wrap(tensors[key]) for key, slot in layout.slots.items()
     }
     return {**entry, **wrapped}
 
 
-def check_placement(member: Member, entry: Mapping[str, Any]) -> None:
+def check_placement(info: ParamInfo, entry: Mapping[str, Any]) -> None:
     """Whether `loaded_entry` can find this rank's part of each saved tensor."""
-    if member.sharding is None:
+    if info.sharding is None:
         return
-    for key in _saved_slots(member, entry)[1]:
+    for key in _saved_slots(info, entry)[1]:
         if is_dtensor(entry[key]):
-            if entry[key].device_mesh != member.sharding.mesh:
-                raise StateError(member, key, "lies on another mesh than the parameter")
-        elif member.sharding.interleaved:
-            raise StateError(member, key, "must be a DTensor, since the shards are interleaved")
+            if entry[key].device_mesh != info.sharding.mesh:
+                raise StateError(info, key, "lies on another mesh than the parameter")
+        elif info.sharding.interleaved:
+            raise StateError(info, key, "must be a DTensor, since the shards are interleaved")
 
 
-def loaded_entry(member: Member, entry: Mapping[str, Any], seed: int) -> State:
+def loaded_entry(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> State:
     """New live state from a checked entry, whose tensors are DTensors or whole."""
-    sharding, layout = member.sharding, member.layout
+    sharding, layout = info.sharding, info.layout
     if sharding is None:
-        return conformed(member, entry, seed, share=False)
-    stored, slots = _saved_slots(member, entry)
+        return conformed(info, entry, seed, share=False)
+    stored, slots = _saved_slots(info, entry)
     rest = {key: local_part(value) for key, value in entry.items() if key not in slots}
     tensors = {key: _own_part(entry[key], sharding.for_slot(slot)) for key, slot in slots.items()}
-    if not (sharding.splits_blocks and (stored.blocked or member.has_seams)):
-        return conformed(member, rest | tensors, seed, share=False)
+    if not (sharding.splits_blocks and (stored.blocked or info.has_split_blocks)):
+        return conformed(info, rest | tensors, seed, share=False)
 
-    noise = _noise(member, rest, seed)
+    noise = _noise(info, rest, seed)
     if len(sharding.shape) > 1:
-        moments = _in_blocks_of_shard(member, sharding, stored, tensors, noise)
+        moments = _in_blocks_of_shard(info, sharding, stored, tensors, noise)
         tensors = moments | {key: tensors[key].clone() for key in residual_slots(entry)}
     else:
-        region = member.blocks_touched
+        blocks = info.blocks_touched
         for key, slot in slots.items():
-            box = sharding.for_slot(slot).box
-            tensors[key] = _moved(member, slot, tensors[key], box, _window(slot, region))
-        if not member.has_seams:
-            moments = _recoded(member, region, tensors, stored, layout.moments, noise)
+            saved = sharding.for_slot(slot).ranges
+            tensors[key] = _moved(info, slot, tensors[key], saved, _items(slot, blocks))
+        if not info.has_split_blocks:
+            moments = _recoded(
+                info, blocks, (blocks.row_length,), tensors, stored, layout.moments, noise
+            )
             kept = moments | {key: tensors[key] for key in residual_slots(entry)}
-            tensors = {key: member.own_elements(t, region).clone() for key, t in kept.items()}
-    return conformed(member, copy.deepcopy(rest) | tensors, seed, share=True)
+            tensors = {key: info.own_elements(t, blocks).clone() for key, t in kept.items()}
+    return conformed(info, copy.deepcopy(rest) | tensors, seed, share=True)
 
 
-def _saved_slots(member: Member, entry: Mapping[str, Any]) -> tuple[MomentLayout, dict[str, Slot]]:
-    stored = recognize_saved(member, entry)
+def _saved_slots(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[MomentLayout, dict[str, Slot]]:
+    stored = recognize_saved(info, entry)
     return stored, stored.slots | residual_slots(entry)
 
 
 def _own_part(saved: Tensor, sharding: Sharding) -> Tensor:
     if not is_dtensor(saved):
-        return sharding.box.of(saved.detach())
+        return narrowed(saved.detach(), sharding.ranges)
     if tuple(saved.placements) != sharding.placements:
         saved = saved.redistribute(placements=sharding.placements)
     return local_part(saved).detach()
 
 
-def _noise(member: Member, entry: Mapping[str, Any], seed: int) -> dict[str, Any]:
-    number = entry.get(ROUNDING_ID, member.number)
+def _noise(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    number = entry.get(ROUNDING_ID, info.number)
     return {SEED: seed, STEP: int(entry.get(STEP, 1)), ROUNDING_ID: int(number)}
 
 
-def _window(slot: Slot, region: Region) -> Box:
+def _items(slot: Slot, blocks: Slice) -> Ranges:
     """Which of a 1-D tensor's saved items a run of its blocks has."""
-    shape = slot.shape(region.shape)
-    return Box((0,) * (len(shape) - 1) + (slot.buffer.width(region.first_index),), shape)
+    start, (*rows, width) = slot.buffer.width(blocks.first_index), slot.shape((blocks.row_length,))
+    return (*map(range, rows), range(start, start + width))
 
 
-def _moved(member: Member, slot: Slot, held: Tensor, source: Box, target: Box) -> Tensor:
+def _moved(info: ParamInfo, slot: Slot, held: Tensor, source: Ranges, target: Ranges) -> Tensor:
     """The `target` items of a 1-D tensor's state, of which each rank has its `source` items."""
-    assert member.sharding is not None
-    result = torch.empty(target.shape, dtype=slot.dtype, device=member.param.device)
-    length = slot.buffer.width(member.sharding.shape[0])
-    for start in range(0, length, _PIECE):
-        piece = result.new_zeros(min(_PIECE, length - start))
-        _paste(piece, start, held.reshape(-1), source.offsets[-1])
-        overlay(piece, member.sharding.row_groups)
-        _paste(result.view(-1), target.offsets[-1], piece, start)
+    assert info.sharding is not None
+    result = torch.empty(tuple(map(len, target)), dtype=slot.dtype, device=info.param.device)
+    length = slot.buffer.width(info.sharding.shape[0])
+    for start in range(0, length, _SLICE_ELEMENTS):
+        part = result.new_zeros(min(_SLICE_ELEMENTS, length - start))
+        _paste(part, start, held.reshape(-1), source[-1].start)
+        overlay(part, info.sharding.row_groups)
+        _paste(result.view(-1), target[-1].start, part, start)
     return result
 
 
@@ -143,31 +149,36 @@ def _paste(target: Tensor, target_start: int, source: Tensor, source_start: int)
 class _Rows:
     """Some of a matrix's local rows: our columns of them, and all columns."""
 
-    def __init__(self, member: Member, sharding: Sharding, start: int, count: int) -> None:
-        self._device, self._groups = member.param.device, sharding.row_groups
+    def __init__(self, info: ParamInfo, sharding: Sharding, start: int, count: int) -> None:
+        self._device, self._groups = info.param.device, sharding.row_groups
         self._span, pitch = slice(start, start + count), math.prod(sharding.shape[1:])
-        offsets, shape = sharding.box
-        self.ours = Region((count, *shape[1:]), sharding.first_index + start * pitch, pitch)
-        self.whole = Region((count, *sharding.shape[1:]), (offsets[0] + start) * pitch, pitch)
+        self.our_shape, self.whole_shape = (
+            (count, *sharding.local_shape[1:]),
+            (count, *sharding.shape[1:]),
+        )
+        self.ours = info.slice_at(sharding.first_index + start * pitch, self.our_shape)
+        self.whole = info.slice_at((sharding.ranges[0].start + start) * pitch, self.whole_shape)
 
     @classmethod
-    def of(cls, member: Member, sharding: Sharding) -> Iterator[_Rows]:
-        rows, count = sharding.box.shape[0], max(1, _PIECE // math.prod(sharding.shape[1:]))
+    def of(cls, info: ParamInfo, sharding: Sharding) -> Iterator[_Rows]:
+        rows, count = (
+            sharding.local_shape[0],
+            max(1, _SLICE_ELEMENTS // math.prod(sharding.shape[1:])),
+        )
         for start in range(0, rows, count):
-            yield cls(member, sharding, start, min(count, rows - start))
+            yield cls(info, sharding, start, min(count, rows - start))
 
     def take(self, local: Tensor) -> Tensor:
         return real_view(local)[self._span]
 
     def our_columns(self, whole: Tensor, sharding: Sharding) -> Tensor:
-        offsets, shape = sharding.box
-        return Box((0, *offsets[1:]), (len(whole), *shape[1:])).of(real_view(whole))
+        return narrowed(real_view(whole), (range(len(whole)), *sharding.ranges[1:]))
 
     def joined(self, ours: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> State:
         """All columns of several tensors, which travel together."""
         keys = sorted(ours, key=lambda key: -real_view(ours[key]).itemsize)  # keeps each aligned
         parts = [real_view(ours[key]) for key in keys]
-        shapes = [(self.whole.shape[0], *shardings[key].shape[1:]) for key in keys]
+        shapes = [(self.whole.rows, *shardings[key].shape[1:]) for key in keys]
         sizes = [math.prod(s) * part.itemsize for s, part in zip(shapes, parts, strict=True)]
         buffer, whole = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._device), {}
         for key, part, shape, raw in zip(keys, parts, shapes, buffer.split(sizes), strict=True):
@@ -178,50 +189,55 @@ class _Rows:
 
 
 def _in_blocks_of_whole(
-    member: Member, sharding: Sharding, live: Mapping[str, Any], noise: Mapping[str, int]
+    info: ParamInfo, sharding: Sharding, live: Mapping[str, Any], noise: Mapping[str, int]
 ) -> State:
-    layout, plain = member.layout.moments, plain_moments(member)
+    layout, plain = info.layout.moments, plain_moments(info)
     shardings = {key: sharding.for_slot(slot) for key, slot in layout.slots.items()}
     saved = {
-        key: live[key].new_zeros(live[key].shape if slot.elementwise else shardings[key].box.shape)
+        key: live[key].new_zeros(
+            live[key].shape if slot.elementwise else shardings[key].local_shape
+        )
         for key, slot in layout.slots.items()
     }
-    for rows in _Rows.of(member, sharding):
+    for rows in _Rows.of(info, sharding):
         codes = {key: rows.take(live[key]) for key in layout.slots}
-        values = _recoded(member, rows.ours, codes, layout, plain, noise)
+        values = _recoded(info, rows.ours, rows.our_shape, codes, layout, plain, noise)
         values = rows.joined(values, dict.fromkeys(values, sharding))
-        for key, whole in _recoded(member, rows.whole, values, plain, layout, noise).items():
+        for key, whole in _recoded(
+            info, rows.whole, rows.whole_shape, values, plain, layout, noise
+        ).items():
             rows.take(saved[key]).copy_(rows.our_columns(whole, shardings[key]))
     return saved
 
 
 def _in_blocks_of_shard(
-    member: Member,
+    info: ParamInfo,
     sharding: Sharding,
     stored: MomentLayout,
     saved: Mapping[str, Tensor],
     noise: Mapping[str, int],
 ) -> State:
-    layout, plain = member.layout.moments, plain_moments(member)
+    layout, plain = info.layout.moments, plain_moments(info)
     shardings = {key: sharding.for_slot(slot) for key, slot in stored.slots.items()}
-    live = {key: zeros(member, slot, member.order) for key, slot in layout.slots.items()}
-    for rows in _Rows.of(member, sharding):
+    live = {key: zeros(info, slot, info.order) for key, slot in layout.slots.items()}
+    for rows in _Rows.of(info, sharding):
         codes = rows.joined({key: rows.take(saved[key]) for key in stored.slots}, shardings)
-        values = _recoded(member, rows.whole, codes, stored, plain, noise)
+        values = _recoded(info, rows.whole, rows.whole_shape, codes, stored, plain, noise)
         values = {key: rows.our_columns(value, sharding) for key, value in values.items()}
         targets = {key: rows.take(tensor) for key, tensor in live.items()}
-        recode(member, rows.ours, values, plain, targets, layout, noise)
+        recode(info, rows.ours, values, plain, targets, layout, noise)
     return live
 
 
 def _recoded(
-    member: Member,
-    region: Region,
+    info: ParamInfo,
+    elements: Slice,
+    shape: tuple[int, ...],
     source: Mapping[str, Tensor],
     source_layout: MomentLayout,
     layout: MomentLayout,
     noise: Mapping[str, int],
 ) -> dict[str, Tensor]:
-    result = {key: zeros(member, slot, None, region) for key, slot in layout.slots.items()}
-    recode(member, region, source, source_layout, result, layout, noise)
+    result = {key: zeros(info, slot, None, shape) for key, slot in layout.slots.items()}
+    recode(info, elements, source, source_layout, result, layout, noise)
     return result

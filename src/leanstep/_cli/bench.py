@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from leanstep._cli.output import Refusal, first_sentence, size, table
+from leanstep._cli.timing import Shape, distilgpt2_shapes, interleave, make_parameters
 from leanstep._optimizers.adam import AdamW
-from leanstep._timing import Shape, distilgpt2_shapes, interleave, make_parameters
 
 _SETTINGS: list[tuple[torch.dtype, Any, Any]] = [
     (torch.float32, "fp32", 32),

@@ -13,7 +13,7 @@ from leanstep._checkpoint.loading import FORMAT_VERSION, VERSION_KEY
 from leanstep._cli import files
 from leanstep._cli.output import size
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
-from leanstep._kernel.member import STEP
+from leanstep._state.params import STEP
 
 
 def convert(source: Path, target: Path, formats: tuple[str, str], weights: Path | None) -> None:
@@ -38,13 +38,13 @@ def _recode(
         parameter = parameter.with_shape_from(shapes)
         if not parameter.knows_shape:
             raise ValueError(
-                f"the int4 moments of parameter {parameter.member.label or parameter.key!r} do "
+                f"the int4 moments of parameter {parameter.info.label or parameter.key!r} do "
                 "not record its shape, and no one weight tells it; pass --weights FILE, or load "
                 "the checkpoint into an optimizer with the moments you want"
             )
         # Integer formats have no code for these, so converting would hide the damage.
         for key in parameter.non_finite():
-            raise ValueError(f"{key!r} of {parameter.member.name} holds inf or NaN")
+            raise ValueError(f"{key!r} of {parameter.info.name} holds inf or NaN")
         entry = parameter.recoded(formats)
         if formats == ("fp32", "fp32"):
             _suit_torch(entry, parameter)
@@ -58,7 +58,7 @@ def _recode(
 def _suit_torch(entry: dict[str, Any], parameter: SavedParameter) -> None:
     """Its fused steps need moments in the weight's memory order, which saved ones may tell."""
     entry[STEP] = exported_step(entry[STEP])
-    for moment in parameter.member.structure.rule.moments:
+    for moment in parameter.info.config.rule.moments:
         old, new = parameter.entry[moment.key], entry[moment.key]
         if old.shape == new.shape and not old.is_sparse and not old.is_contiguous():
             entry[moment.key] = torch.empty_like(old, dtype=new.dtype).copy_(new)

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep._backends.tensors import real_shape
 from leanstep._cli.output import Refusal, first_sentence
-from leanstep._kernel.views import real_shape
 
 Shape = tuple[int, ...]
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from leanstep._backends.tensors import real_view
 from leanstep._checkpoint.loading import VERSION_KEY
 from leanstep._cli import files
 from leanstep._cli.output import size, table
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
-from leanstep._kernel.member import STEP
-from leanstep._kernel.views import real_view
+from leanstep._state.params import STEP
 
 _FINDINGS_SHOWN = 10
 
@@ -25,7 +25,7 @@ def inspect(path: Path, each_tensor: bool) -> bool:
         with blaming(optimizer.place):
             parameters = [p.with_shape_from(weights) for p in optimizer.parameters]
             findings = [
-                f"non-finite: {count:,} in {key!r} of {parameter.member.name}"
+                f"non-finite: {count:,} in {key!r} of {parameter.info.name}"
                 for parameter in parameters
                 for key, count in parameter.non_finite().items()
             ]
@@ -61,16 +61,16 @@ def _table(parameters: Sequence[SavedParameter], each_tensor: bool) -> list[str]
         return []
     alike: dict[tuple[str, ...], list[SavedParameter]] = defaultdict(list)
     for parameter in parameters:
-        member = parameter.member
-        name = (member.label or member.number) if each_tensor else member.group
-        masters = str(member.layout.weight.bits) if member.layout.weight.residuals else "-"
+        info = parameter.info
+        name = (info.label or info.number) if each_tensor else info.group
+        masters = str(info.layout.weight.bits) if info.layout.weight.residuals else "-"
         alike[str(name), parameter.formats, masters].append(parameter)
     alike["all", "", ""] = list(parameters)
 
     first = "parameter" if each_tensor else "group"
     rows = [[first, "moments", "master bits", "tensors", "parameters", "state", "bytes each"]]
     for key, part in alike.items():
-        elements = sum(real_view(parameter.member.param).numel() for parameter in part)
+        elements = sum(real_view(parameter.info.param).numel() for parameter in part)
         total = sum(parameter.bytes for parameter in part)
         about = "" if all(parameter.knows_shape for parameter in part) else "~"
         shares = [f"{about}{elements:,}", f"{total / elements:.2f}"] if elements else ["-", "-"]

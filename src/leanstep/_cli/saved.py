@@ -16,18 +16,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import leanstep
+from leanstep._backends.tensors import real_shape
 from leanstep._checkpoint import loading
+from leanstep._checkpoint.resharding import saved_entry
 from leanstep._cli.files import Shape, contents, is_optimizer_state
 from leanstep._cli.output import Refusal, first_sentence
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.weights import RESIDUAL_DTYPES
-from leanstep._kernel.member import Member
-from leanstep._kernel.views import real_shape
-from leanstep._optimizers.groups import optimizer_classes
-from leanstep._optimizers.guard import read_counters
-from leanstep._optimizers.options import RULE_OPTIONS, kernel_seed, read_formats
+from leanstep._optimizers.adam import Adam
+from leanstep._optimizers.options import RULE_OPTIONS, kernel_seed, read_counters, read_formats
+from leanstep._optimizers.registry import OPTIMIZERS
+from leanstep._optimizers.sgd import SGD
 from leanstep._state.convert import conformed
+from leanstep._state.params import ParamInfo
 from leanstep._state.recognize import StateError, recognize
 
 _CODES_IN_A_BYTE = 8 // min(formats.first.storage.bits for formats in MOMENT_FORMATS.values())
@@ -37,7 +38,7 @@ _CODES_IN_A_BYTE = 8 // min(formats.first.storage.bits for formats in MOMENT_FOR
 class SavedParameter:
     key: Any
     """Its key in the saved `state`."""
-    member: Member
+    info: ParamInfo
     entry: Mapping[str, Any]
     seed: int
     knows_shape: bool
@@ -45,7 +46,7 @@ class SavedParameter:
 
     @property
     def formats(self) -> str:
-        codecs = recognize(self.member, self.entry).codecs
+        codecs = recognize(self.info, self.entry).codecs
         return "/".join(codec.name for _, codec in codecs) or "none"
 
     @property
@@ -54,8 +55,8 @@ class SavedParameter:
 
     def recoded(self, formats: tuple[str, str]) -> dict[str, Any]:
         """The entry as an optimizer with these formats would hold it after loading it."""
-        member = replace(self.member, structure=replace(self.member.structure, formats=formats))
-        return conformed(member, self.entry, self.seed, share=True)
+        info = replace(self.info, config=replace(self.info.config, formats=formats))
+        return saved_entry(info, conformed(info, self.entry, self.seed, share=True), self.seed)
 
     def non_finite(self) -> dict[str, int]:
         """How many decoded values are inf or NaN, under each key that has any."""
@@ -71,12 +72,12 @@ class SavedParameter:
         """Takes the shape of the weight with its name, or else the only shape that fits."""
         if self.knows_shape:
             return self
-        named = {shape for name, shape in weights if name == self.member.label}
+        named = {shape for name, shape in weights if name == self.info.label}
         for shapes in (named, {shape for _, shape in weights}):
-            members = [_with_shape(self.member, shape) for shape in shapes]
-            fitting = [member for member in members if _fits(member, self.entry)]
+            infos = [_with_shape(self.info, shape) for shape in shapes]
+            fitting = [info for info in infos if _fits(info, self.entry)]
             if len(fitting) == 1:
-                return replace(self, member=fitting[0], knows_shape=True)
+                return replace(self, info=fitting[0], knows_shape=True)
         return self
 
 
@@ -134,20 +135,22 @@ def _read_optimizer(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
     keys = loading.saved_ids(state_dict)
 
     parameters = []
-    for key, member in zip(keys, optimizer._reader.read(groups).members(), strict=True):
+    for key, info in zip(
+        keys, optimizer._reader.read(groups, optimizer._read_rule).infos, strict=True
+    ):
         entry = state_dict["state"].get(key, {})
-        member = replace(member, label=key if isinstance(key, str) else member.label)
-        member, knows_shape = _stand_in(member, entry if isinstance(entry, Mapping) else {})
+        info = replace(info, label=key if isinstance(key, str) else info.label)
+        info, knows_shape = _stand_in(info, entry if isinstance(entry, Mapping) else {})
         seed = kernel_seed(groups[0]["seed"])
-        parameters.append(SavedParameter(key, member, entry, seed, knows_shape))
+        parameters.append(SavedParameter(key, info, entry, seed, knows_shape))
     formats = [
         read_formats(group.get("moments")) if loading.VERSION_KEY in group else None
         for group in saved_groups
     ]
-    loading.saved_entries([parameter.member for parameter in parameters], state_dict, formats)
+    loading.saved_entries([parameter.info for parameter in parameters], state_dict, formats)
 
     rule = optimizer_class.__name__
-    if optimizer_class is leanstep.Adam:
+    if optimizer_class is Adam:
         decoupled = saved_groups[0].get("decoupled_weight_decay")
         rule = "Adam or AdamW" if decoupled is None else "AdamW" if decoupled else "Adam"
     stateful = [p for p in parameters if any(value is not None for value in p.entry.values())]
@@ -156,8 +159,8 @@ def _read_optimizer(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
 
 def _optimizer_class(group: Mapping[str, Any]) -> Any:
     """A state dict does not name its class, but each class saves its own set of options."""
-    loaders: dict[Any, Any] = {cls: cls for cls in optimizer_classes().values()}
-    loaders |= {torch.optim.Adam: leanstep.Adam, torch.optim.SGD: leanstep.SGD}
+    loaders: dict[Any, Any] = {cls: cls for cls in OPTIMIZERS.values()}
+    loaders |= {torch.optim.Adam: Adam, torch.optim.SGD: SGD}
     for saver, loader in loaders.items():
         options = inspect.signature(saver).parameters
         if RULE_OPTIONS.intersection(options) == RULE_OPTIONS.intersection(group):
@@ -165,38 +168,38 @@ def _optimizer_class(group: Mapping[str, Any]) -> Any:
     raise ValueError("this is the state of neither leanstep nor torch's AdamW, Adam or SGD")
 
 
-def _stand_in(member: Member, entry: Mapping[str, Any]) -> tuple[Member, bool]:
-    """`member` with a parameter that `entry` could belong to, and whether its shape is certain."""
+def _stand_in(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[ParamInfo, bool]:
+    """`info` with a parameter that `entry` could belong to, and whether its shape is certain."""
     residuals = [buffer.name for buffer in RESIDUAL_DTYPES if buffer.name in entry]
-    keys = [*residuals, *(moment.key for moment in member.structure.rule.moments)]
+    keys = [*residuals, *(moment.key for moment in info.config.rule.moments)]
     tensors = [entry[key] for key in keys if isinstance(entry.get(key), Tensor)]
     # Of the weight's dtype, state shows only whether it is wider or narrower than fp32.
-    dtype = torch.bfloat16 if residuals or member.structure.master_bits == 16 else torch.float32
+    dtype = torch.bfloat16 if residuals or info.config.master_bits == 16 else torch.float32
     for tensor in tensors:
         dtype = tensor.dtype if tensor.dtype == torch.float64 or tensor.is_complex() else dtype
-    member = replace(member, param=torch.empty(0, dtype=dtype))
+    info = replace(info, param=torch.empty(0, dtype=dtype))
     if not tensors:
-        return member, True
+        return info, True
 
-    own = [_with_shape(member, real_shape(tensor)) for tensor in tensors]
+    own = [_with_shape(info, real_shape(tensor)) for tensor in tensors]
     for candidate in own:
         if _fits(candidate, entry):
             return candidate, True
     if tensors[0].dim() == 2:
         rows, width = tensors[0].shape
-        if _fits(unpacked := _with_shape(member, (rows, width * _CODES_IN_A_BYTE)), entry):
+        if _fits(unpacked := _with_shape(info, (rows, width * _CODES_IN_A_BYTE)), entry):
             return unpacked, False
     return own[0], True  # the checks that follow say what is wrong
 
 
-def _with_shape(member: Member, shape: Shape) -> Member:
-    shape = shape[:-1] if member.param.is_complex() else shape
-    return replace(member, param=torch.empty((), dtype=member.param.dtype).expand(shape))
+def _with_shape(info: ParamInfo, shape: Shape) -> ParamInfo:
+    shape = shape[:-1] if info.param.is_complex() else shape
+    return replace(info, param=torch.empty((), dtype=info.param.dtype).expand(shape))
 
 
-def _fits(member: Member, entry: Mapping[str, Any]) -> bool:
+def _fits(info: ParamInfo, entry: Mapping[str, Any]) -> bool:
     try:
-        recognize(member, entry)
+        recognize(info, entry)
     except StateError:
         return False
     return True

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from leanstep._compat import device_types
+
 
 def add_up(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     return _all_reduce(tensor, group, dist.ReduceOp.SUM)
@@ -26,7 +28,7 @@ def overlay(tensor: Tensor, groups: Iterable[dist.ProcessGroup]) -> Tensor:
 def _all_reduce(tensor: Tensor, group: dist.ProcessGroup, op: dist.ReduceOp.RedOpType) -> Tensor:
     if tensor.numel():
         # With FSDP's offload the step runs on a CPU, but NCCL carries only GPU tensors.
-        types = [device.type for device in group._device_types]
+        types = device_types(group)
         carried = tensor if tensor.device.type in types else tensor.to(types[0])
         dist.all_reduce(carried, op, group)
         if carried is not tensor:

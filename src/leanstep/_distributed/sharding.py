@@ -7,13 +7,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
 
+from leanstep._compat import local_tensors, make_dtensor
 from leanstep._formats.layout import Slot, as_rows
-from leanstep._vocabulary import BLOCK
+from leanstep._ir.values import BLOCK
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -21,29 +22,27 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-def is_dtensor(value: object) -> TypeGuard[DTensor]:
+def _dtensor_class() -> Any:
     # The module takes a second to import, and until somebody has there can be no DTensor.
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+
+
+def is_dtensor(value: object) -> TypeGuard[DTensor]:
+    return isinstance(value, _dtensor_class())
+
+
+def has_dtensors(tensors: Sequence[Tensor]) -> bool:
+    return any(issubclass(kind, _dtensor_class()) for kind in {*map(type, tensors)})
 
 
 def local_part(tensor: Tensor) -> Tensor:
     """The plain tensor that this rank holds of any tensor, once it has arrived."""
-    if not is_dtensor(tensor):
-        return tensor
-    local: Any = tensor._local_tensor
-    return local.trigger_wait() if hasattr(local, "trigger_wait") else local  # type: ignore[no-any-return]
+    return local_tensors([tensor])[0] if is_dtensor(tensor) else tensor
 
 
-class Box(NamedTuple):
-    """A rectangular part of a tensor."""
-
-    offsets: tuple[int, ...]
-    shape: tuple[int, ...]
-
-    def of(self, whole: Tensor) -> Tensor:
-        """A complex tensor lacks the last dimension, which is never cut."""
-        spans = [slice(offset, offset + size) for offset, size in zip(*self, strict=True)]
-        return whole[tuple(spans[: whole.dim()])]
+def narrowed(whole: Tensor, ranges: Sequence[range]) -> Tensor:
+    """A complex tensor lacks the last dimension, which is never cut."""
+    return whole[tuple(slice(run.start, run.stop) for run in ranges[: whole.dim()])]
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Sharding:
 
     @cached_property
     def _cutting_order(self) -> tuple[list[list[int]], set[int]]:
-        """The mesh dimensions that cut each dimension, coarsest first; and those cut into combs."""
+        """The mesh dimensions that cut each dimension, coarsest first; and `interleaved`."""
         orders: list[list[int]] = [[] for _ in self.shape]
         interleaved = set()
         for mesh_dim, dim in reversed(self.cut_dims.items()):
@@ -79,7 +78,7 @@ class Sharding:
 
     @property
     def interleaved(self) -> set[int]:
-        """Dimensions of which a rank holds several runs. `box` then stands for a part as large."""
+        """Dimensions of which a rank holds several runs. `ranges` then has one as long."""
         return self._cutting_order[1]
 
     def runs(self, dim: int) -> list[range]:
@@ -90,22 +89,26 @@ class Sharding:
         return runs
 
     @cached_property
-    def box(self) -> Box:
+    def ranges(self) -> tuple[range, ...]:
+        """This rank's run of each dimension."""
         runs = []
         for size, order in zip(self.shape, self._cutting_order[0], strict=True):
             run = range(size)
             for mesh_dim in order:
                 run = _chunk(run, self.mesh.size(mesh_dim), self.mesh.get_local_rank(mesh_dim))
             runs.append(run)
-        return Box(tuple(run.start for run in runs), tuple(map(len, runs)))
+        return tuple(runs)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.ranges))
 
     @property
     def first_index(self) -> int:
         """Where the part begins, counting along rows. Parts of a row get runs that never meet."""
-        offsets, sizes = self.box
         return sum(
-            offset * math.prod(sizes[1:dim]) * math.prod(self.shape[dim + 1 :])
-            for dim, offset in enumerate(offsets)
+            run.start * math.prod(self.local_shape[1:dim]) * math.prod(self.shape[dim + 1 :])
+            for dim, run in enumerate(self.ranges)
         )
 
     @cached_property
@@ -151,17 +154,10 @@ class Sharding:
         return Sharding(self.mesh, placements, slot.shape(self.shape))
 
     def wrap(self, local: Tensor) -> DTensor:
-        """A DTensor on the memory of `local`. `from_local` would move offloaded state."""
-        from torch.distributed.tensor import DTensor
-        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
         if local.storage_offset():  # async_save fails on such a DTensor
             local = local.clone()
         shape = torch.Size(self.shape[:-1] if local.is_complex() else self.shape)
-        strides = torch.empty(shape, device="meta").stride()
-        meta = TensorMeta(shape, strides, local.dtype)
-        spec = DTensorSpec(self.mesh, self.placements, tensor_meta=meta)
-        return DTensor(local, spec, requires_grad=False)
+        return make_dtensor(local, self.mesh, self.placements, shape)  # type: ignore[no-any-return]
 
 
 def _chunk(run: range, count: int, index: int) -> range:
@@ -176,7 +172,7 @@ def why_unusable(tensor: DTensor, shape: Sequence[int], local_shape: Sequence[in
         return "lies on a mesh without this rank; give each rank only the parameters that it holds"
     if not all(placement.is_replicate() or hasattr(placement, "dim") for placement in placements):
         return f"has placements {placements}, but can only be sharded or replicated"
-    expected = Sharding(mesh, placements, tuple(shape)).box.shape
+    expected = Sharding(mesh, placements, tuple(shape)).local_shape
     if tuple(local_shape) != expected:
         return (
             f"has a local shard of shape {tuple(local_shape)}, where {placements} give {expected}"

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from leanstep._backends.transfer import upload
+from leanstep._backends.devices import upload
 from leanstep._distributed.collectives import add_up
 from leanstep._distributed.sharding import Sharding
 
@@ -54,10 +54,8 @@ class ShardSums:
             self._rounds.append(_Round(group, *flags))
             pending = [cuts - {ranks} for cuts in pending]
 
-    def complete(self, sums: Tensor) -> Tensor:
-        """`sums` has an entry for each tensor."""
-        table = sums.flatten(1)
+    def complete(self, sums: Tensor) -> None:
+        """In place. `sums` has a row for each tensor."""
         for group, sends, keeps in self._rounds:
-            total = add_up(table.where(sends | ~table.isfinite(), 0.0), group)
-            table = torch.where(keeps, table + total, total)
-        return table.view(sums.shape)
+            total = add_up(sums.where(sends | ~sums.isfinite(), 0.0), group)
+            sums.copy_(torch.where(keeps, sums + total, total))

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
-from leanstep._vocabulary import INT_MIN, Buffer, Storage, Type, Value, minimum, select
+from leanstep._ir.values import INT_MIN, Buffer, Storage, Type, Value, minimum, select
 
 MAGNITUDE = 0x7FFFFFFF
 F32_INFINITY = 0x7F800000
@@ -31,7 +31,7 @@ class Half:
 
 def _bf16_code(x: Value) -> Value:
     # Rounding could carry an arbitrary NaN into the sign and leave a zero.
-    return select(x.equals(x), x.bits(), 0x7FC00000)
+    return select(x == x, x.bits(), 0x7FC00000)
 
 
 def _fp16_code(x: Value) -> Value:
@@ -39,7 +39,7 @@ def _fp16_code(x: Value) -> Value:
     is_subnormal = magnitude < _REBIAS + (_FP16_SMALLEST_NORMAL >> 3)
     subnormal = (select(is_subnormal, magnitude, 0).as_float() * 2.0**40).to(Type.I32)
     code = select(is_subnormal, subnormal, (magnitude - _REBIAS) << 3)
-    return select(x.equals(x), code | (x.bits() & INT_MIN), 0x7E000000)
+    return select(x == x, code | (x.bits() & INT_MIN), 0x7E000000)
 
 
 def _fp16_float(code: Value) -> Value:

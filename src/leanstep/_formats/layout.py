@@ -7,7 +7,7 @@ dimensions. Blocks never cross a row, so scales shard along dim 0 exactly as the
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -17,8 +17,8 @@ import torch
 from leanstep._formats.moments import FP64, MOMENT_FORMATS, Codec, Linear, rough_root
 from leanstep._formats.noise import NoiseSource
 from leanstep._formats.weights import RESIDUAL_DTYPES, WeightFormat
+from leanstep._ir.values import Buffer, Storage, Type, Value
 from leanstep._rules.base import Moment
-from leanstep._vocabulary import Buffer, Storage, Type, Value
 
 
 def as_rows(shape: Sequence[int]) -> tuple[int, int]:
@@ -96,7 +96,7 @@ class MomentLayout:
                 values[moment] = values[moment] * rough_root(values[divisor].to(Type.F32))
         return values
 
-    def encode(self, values: dict[Moment, Value], noise: NoiseSource) -> dict[Buffer, Value]:
+    def encode(self, values: Mapping[Moment, Value], noise: NoiseSource) -> dict[Buffer, Value]:
         stores = {}
         kept: dict[Moment, Value] = {}
         numbered = enumerate(self.codecs, start=1)  # slot 0 is the weight's

@@ -16,7 +16,7 @@ import torch
 
 from leanstep._formats.floats import F32_INFINITY, FP16, HALVES, MAGNITUDE
 from leanstep._formats.noise import Noise
-from leanstep._vocabulary import (
+from leanstep._ir.values import (
     INT_MIN,
     Storage,
     Type,
@@ -212,7 +212,7 @@ def _top_without_spike(magnitude: Value, reach: int) -> Value:
     """
     top = block_max(magnitude)
     is_near = magnitude > top - reach
-    alone = block_sum(is_near.to(Type.I32)).equals(1)
+    alone = block_sum(is_near.to(Type.I32)) == 1
     runner_up = block_max(select(is_near, 0, magnitude))
     return select(alone & (top > _ONE) & (runner_up > 0), runner_up + reach // 2, top)
 

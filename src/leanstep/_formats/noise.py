@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
-from leanstep._vocabulary import Type, Value, element_index, minimum, scalar
+from leanstep._ir.values import Type, Value, element_index, minimum, scalar
 
 Noise: TypeAlias = Callable[[int | Value], Value]
 """Gives each element an integer of so many uniform random bits, 24 at most."""
@@ -36,9 +36,9 @@ class NoiseSource:
     stall. So its slot starts anew every 64 steps.
     """
 
-    def __init__(self, step_count: Value) -> None:
+    def __init__(self, step_count: Value, rounding_id: Value) -> None:
         key = _mix(scalar(SEED).to(Type.I32) + _GOLDEN)
-        key = _mix(key + scalar(ROUNDING_ID).to(Type.I32))
+        key = _mix(key + rounding_id.to(Type.I32))
         steps = minimum(step_count, 2**31 - 1).to(Type.I32)
         fresh = _mix(key + (steps >> 6)) & 0xFFFF
         self._start = element_index() * _GOLDEN + key

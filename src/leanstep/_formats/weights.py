@@ -7,14 +7,13 @@ weight overwritten from outside still rounds to what was written.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import torch
 
 from leanstep._formats.floats import FLOAT_STORAGE, HALVES, load_float
 from leanstep._formats.noise import Noise
-from leanstep._vocabulary import Buffer, Storage, Value, select
+from leanstep._ir.values import Buffer, Storage, Value, is_finite, select
 
 WEIGHT = "weight"
 RESIDUAL_HIGH = Buffer("master_residual", Storage.I8)
@@ -60,9 +59,9 @@ class WeightFormat:
             code = code + RESIDUAL_LOW.load()
         master = HALVES[self.dtype].to_float(code)
         # Beside a new zero or infinity, a stale residual could spell a NaN.
-        master = select(master.equals(master), master, visible)
+        master = select(master == master, master, visible)
         if self.dtype == torch.float16:  # whose infinity is so near that a step could come back
-            return select(abs(visible) < math.inf, master, visible)
+            return select(is_finite(visible), master, visible)
         return master
 
     def encode(self, weight: Value, noise: Noise) -> dict[Buffer, Value]:

@@ -6,13 +6,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from leanstep._kernel.member import Hyperparameters
 from leanstep._optimizers.base import Optimizer
-from leanstep._optimizers.options import Betas, Group, Options, flag, is_on, read_adam_numbers
+from leanstep._optimizers.options import Betas, Options, flag, is_on, read_adam_numbers
+from leanstep._optimizers.registry import register
 from leanstep._rules import adam
 from leanstep._rules.base import Rule
+from leanstep._runtime.settings import Group, Hyperparameters
 
 
+@register
 class Adam(Optimizer):
     """Adam, whose weight decay is an L2 term in the gradient. Arguments are those of `AdamW`.
 
@@ -60,6 +62,7 @@ class Adam(Optimizer):
         return rule, numbers
 
 
+@register
 class AdamW(Adam):
     """Adam with decoupled weight decay::
 

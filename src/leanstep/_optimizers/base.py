@@ -2,49 +2,63 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from leanstep._backends.base import control_device
+from leanstep._backends.tensors import real_view, why_unreadable
 from leanstep._checkpoint import loading, naming, resharding
 from leanstep._checkpoint.exporting import exported_group, exported_state
-from leanstep._distributed.peers import Peers, called_for_checkpoint
-from leanstep._distributed.sharding import is_dtensor
-from leanstep._kernel.member import Hyperparameters, Member
-from leanstep._kernel.plan import Scaling, Verdict
-from leanstep._kernel.views import real_view, why_unreadable
+from leanstep._compat import callers_in, load_hooks
+from leanstep._distributed.partition import Partition
+from leanstep._distributed.sharding import has_dtensors
 from leanstep._optimizers import options as shared
-from leanstep._optimizers.guard import INITIAL_COUNTERS, Guard, LastStep, read_counters
-from leanstep._optimizers.memory import Memory, measure
-from leanstep._optimizers.options import Group
-from leanstep._optimizers.settings import Settings, SettingsReader
-from leanstep._optimizers.stepper import (
-    Stepper,
-    apply_accum_dtype,
-    check_trainable_dtype,
-    conform_state,
+from leanstep._optimizers.reader import SettingsReader
+from leanstep._rules.base import Rule
+from leanstep._runtime.backward import BackwardHooks, StepInBackward
+from leanstep._runtime.batch import StepResult
+from leanstep._runtime.loss_scaler import LossScaler
+from leanstep._runtime.modes import outside_autograd, untraced
+from leanstep._runtime.plan import Plan, PreparedStep
+from leanstep._runtime.settings import (
+    Group,
+    Hyperparameters,
+    Settings,
+    param_info,
     refuse_duplicates,
 )
-from leanstep._rules.base import Rule
+from leanstep._schedule.control import INITIAL_COUNTERS
 from leanstep._state import convert
+from leanstep._state.conform import apply_accum_dtype
+from leanstep._state.memory import Memory, measure
+from leanstep._state.params import ELSEWHERE, ParamInfo
 
-if TYPE_CHECKING:
-    from leanstep._optimizers.backward import StepInBackward
 
+class LastStep:
+    """What the latest step did. Reading a field waits for the device, if there is one."""
 
-@contextlib.contextmanager
-def outside_autograd() -> Iterator[None]:
-    """State made in inference mode could not be updated outside it."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+    def __init__(self, result: StepResult) -> None:
+        self._result = StepResult(*(None if x is None else x.clone() for x in result))
+
+    @property
+    def skipped(self) -> bool:
+        """Whether it was skipped for an inf or NaN gradient."""
+        return self._result.skipped is not None and bool(self._result.skipped)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The gradients' L2 norm, unscaled and before clipping; None if it was not computed."""
+        return None if self._result.grad_norm is None else float(self._result.grad_norm)
+
+    def __repr__(self) -> str:
+        return f"LastStep(skipped={self.skipped}, grad_norm={self.grad_norm})"
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -55,12 +69,12 @@ class Optimizer(torch.optim.Optimizer):
         owner = type(self).__name__
         shared.refuse_unknown_keywords(owner, options, [*defaults, shared.PROCESS_GROUP])
         defaults |= options
-        self._peers = Peers.of(owner, defaults.pop(shared.PROCESS_GROUP, None))
+        self._partition = Partition.of(owner, defaults.pop(shared.PROCESS_GROUP, None))
         shared.scheduled(defaults["lr"], "lr", "learning rate")
         self.defaults = defaults
         self._reset_runtime()
         # Checked even if every group overrides them. Ratios can only be checked against a group.
-        self._reader.read([{**defaults, "params": [], "lr_ratio": 1.0}])
+        self._reader.read([{**defaults, "params": [], "lr_ratio": 1.0}], self._read_rule)
         super().__init__(params, defaults)
 
     def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
@@ -69,61 +83,110 @@ class Optimizer(torch.optim.Optimizer):
 
     def _reset_runtime(self) -> None:
         """Make all that is derived from the groups and the state, and so is never saved."""
-        self._reader = SettingsReader(self._read_rule, list(self.defaults), self._peers)
-        self._stepper = Stepper()
-        self._guard = Guard()
-        self._verdict = Verdict()
-        self._in_backward: StepInBackward | None = None
+        self._reader = SettingsReader(list(self.defaults), self._partition)
+        self._plan = Plan()
+        self._scaler = LossScaler(self._partition, shared.read_counters)
+        self._result = StepResult()
+        self._in_backward: BackwardHooks | None = None
+        self._places: dict[int, tuple[int, int]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        self._guard.synchronize(self.param_groups)
-        return super().__getstate__() | ({"_peers": self._peers} if self._peers.exist else {})
+        self._scaler.synchronize(self.param_groups)
+        partition = {"_partition": self._partition} if self._partition.is_partial else {}
+        return super().__getstate__() | partition
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.__dict__.setdefault("_peers", Peers())
+        # The first release called it "_peers".
+        self.__dict__.setdefault("_partition", self.__dict__.pop("_peers", Partition()))
         self._reset_runtime()
-        for member in self._settings().members():
-            apply_accum_dtype(member)
+        self._settings().apply_accum_dtype()
 
     def _settings(self) -> Settings:
-        return self._reader.read(self.param_groups, has_scaler=hasattr(self, "found_inf"))
+        # A GradScaler sets `found_inf` and `grad_scale` around its call of step().
+        return self._reader.read(self.param_groups, self._read_rule, "found_inf" in self.__dict__)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _settings_for_step(self) -> Settings:
+        """For a subclass that has more to check."""
+        return self._settings()
+
+    def _place_of(self, param: Tensor) -> tuple[int, int] | None:
+        """A parameter's group and position. A guess that has gone stale is looked up again."""
+        groups, (index, position) = self.param_groups, self._places.get(id(param), (0, 0))
+        guess = groups[index]["params"][position : position + 1] if index < len(groups) else []
+        if not (guess and guess[0] is param):
+            self._places = {
+                id(p): (i, n) for i, g in enumerate(groups) for n, p in enumerate(g["params"])
+            }
+            return self._places.get(id(param))
+        return index, position
+
+    def _info(self, param: Tensor, caller: str) -> ParamInfo:
+        """In constant time, and so without the parameter's number."""
+        if (place := self._place_of(param)) is None:
+            raise ValueError(f"{caller}() was given a tensor that is not in this optimizer")
+        group = self.param_groups[place[0]]
+        config, _ = shared.read_group(group, *self._read_rule(group))
+        return param_info(group, *place, ELSEWHERE, config)
+
+    @untraced
     def add_param_group(self, param_group: Group) -> None:
         """Add a group of parameters, with options of its own. A refused group leaves no trace."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        groups = self.param_groups
-        count, given = len(groups), dict(param_group)
-        self._refuse_stray_keys(param_group)
-        if "lr" in param_group:
-            shared.scheduled(param_group["lr"], "lr", "learning rate")
-        common = groups[0] if groups else self.defaults | INITIAL_COUNTERS
+        groups, given = self.param_groups, dict(param_group)
         try:
-            for name in (*shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS):
-                param_group.setdefault(name, common[name])
-            param_group[loading.VERSION_KEY] = loading.FORMAT_VERSION
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "optimizer contains a parameter group with dupl")
-                super().add_param_group(param_group)
-            added = self._settings().members(count)
-            refuse_duplicates(added)
-            for member in added:
-                check_trainable_dtype(member)
+            infos = self._checked_group(param_group)
         except Exception:
-            del groups[count:]
             param_group.clear()
             param_group.update(given)
             raise
-        for member in added:
-            apply_accum_dtype(member)
-            if member.structure.accum_dtype not in (None, member.param.dtype):
+        finally:
+            self.param_groups = groups
+        groups.append(param_group)
+        apply_accum_dtype(param_group["params"], param_group["accum_dtype"])
+        for info in infos:
+            self._places[id(info.param)] = info.group, info.position
+            if info.config.accum_dtype not in (None, info.param.dtype):
                 # Distributed checkpoints give an optimizer without entries a hidden step, on
                 # gradients of the weights' dtype, which such a parameter would refuse.
-                self.state.setdefault(member.param, {})
+                self.state.setdefault(info.param, {})
         if self._in_backward is not None:
-            self._in_backward._watch(added)
+            self._in_backward.watch(param_group["params"])
+
+    def _checked_group(self, group: Group) -> list[ParamInfo]:
+        """Fill in and check a new group, in a time that does not grow with the earlier ones."""
+        groups = self.param_groups
+        self._refuse_stray_keys(group)
+        if "lr" in group:
+            shared.scheduled(group["lr"], "lr", "learning rate")
+        common = groups[0] if groups else self.defaults | INITIAL_COUNTERS
+        for name in (*shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS):
+            group.setdefault(name, common[name])
+        group[loading.VERSION_KEY] = loading.FORMAT_VERSION
+        # torch would walk all parameters, so it sees only whether the first group has names.
+        self.param_groups = [{**first, "params": []} for first in groups[:1]]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "optimizer contains a parameter group with dupl")
+            super().add_param_group(group)
+        self.param_groups = groups
+
+        first = groups[0] if groups else group
+        config = self._reader.read_group(len(groups), group, first, self._read_rule).config
+        self._reader.read_step(group, config.transform.clips)
+        infos = [
+            param_info(group, len(groups), n, ELSEWHERE, config)
+            for n in range(len(group["params"]))
+        ]
+        refuse_duplicates(infos)
+        for info in infos:
+            if id(info.param) in self._places and self._place_of(info.param):
+                raise ValueError(
+                    f"some parameters appear in more than one parameter group: {info.name}"
+                )
+            if info.param.requires_grad:  # a frozen one may be anything, such as integer codes
+                info.real_dtype(info.param)
+        return infos
 
     def _refuse_stray_keys(self, group: Group) -> None:
         known = ("params", "param_names", loading.VERSION_KEY, *INITIAL_COUNTERS, *self.defaults)
@@ -141,7 +204,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        (self._in_backward or self)._step()
+        self._take_step()
         return loss
 
     def step_in_backward(self) -> StepInBackward:
@@ -150,38 +213,32 @@ class Optimizer(torch.optim.Optimizer):
         The results are those of `step`, which may still be called. The handle has ``remove()``, and
         ``accumulate()`` for micro-batches. Options that need all gradients at once raise.
         """
-        from leanstep._optimizers.backward import StepInBackward
+        return StepInBackward(self)
 
-        self._in_backward = StepInBackward(self)
-        return self._in_backward
-
-    # The step is compiled already. Traced, it would be compiled again for every learning rate.
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _step(self) -> None:
+    @untraced
+    def _take_step(self) -> None:
         with outside_autograd():
-            groups, settings = self.param_groups, self._settings()
-            params = [param for group in groups for param in group["params"]]
-            is_first = not self.state
-            plan, feeds = self._stepper.prepare(params, settings.members, settings, self.state)
-            if _only_initializes(settings, params, is_first):
-                return
-            self._verdict = plan.run(feeds, settings.numbers, self._scaling(plan.device))
-            if self._verdict.skipped is not None:
-                self._guard.record(groups, self._verdict.skipped)
+            (self._in_backward.step if self._in_backward else self._step)(self._settings_for_step())
 
-    def _scaling(self, device: torch.device) -> Scaling:
-        scale, found_inf = self._guard.scale(self.param_groups, device), None
-        if hasattr(self, "found_inf"):  # GradScaler sets this and grad_scale around its call
-            if scale is not None:
-                raise ValueError("use either loss_scale or a GradScaler, not both")
-            scale = getattr(self, "grad_scale", None)
-            if scale is None:
-                scale = torch.ones((), device=device)
-            found_inf = torch.as_tensor(self.found_inf).reshape(()) != 0
-        elif not self._peers.exist:  # in a pipeline, only the last stage has a loss
-            self._guard.warn_if_unread(self.param_groups)
-        unscale = None if scale is None else 1 / scale.reshape(()).to(device, torch.float64)
-        return Scaling(unscale, found_inf)
+    def _step(self, settings: Settings, only: int | None = None) -> None:
+        """Step every parameter that has a gradient, or just the one numbered `only`."""
+        is_first = not self.state
+        step = self._plan.prepare(settings, self.state, self._scaler, only)
+        if only is not None or not _only_initializes(settings, is_first):
+            self._run(step, settings)
+            if settings.step.may_skip:
+                self._scaler.after_step(settings.groups)
+
+    def _run(self, step: PreparedStep, settings: Settings) -> None:
+        self._scaler.warn_if_unread(settings.groups)
+        scale, found_inf = self._scaler.scale(settings.groups), vars(self).get("found_inf", 0)
+        if settings.step.loss_scale == "GradScaler":
+            scale = 1.0 if vars(self).get("grad_scale") is None else vars(self)["grad_scale"]
+        self._result = step.run(() if scale is None else (scale, found_inf))
+
+    def _check_trainable(self, settings: Settings) -> None:
+        numbers = [number for number, param in enumerate(settings.params) if param.requires_grad]
+        self._plan.check(settings, self.state, numbers)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -196,21 +253,22 @@ class Optimizer(torch.optim.Optimizer):
             if param.requires_grad or param.grad is not None
         )
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def scale(self, loss: Tensor) -> Tensor:
         """`loss` times the loss scale, to call ``backward()`` on; with no scale, `loss` itself."""
-        self._guard.was_read = True
-        scale = self._guard.scale(self.param_groups, control_device(loss.device))
-        if scale is None:
+        self._scaler.was_read = True
+        if (scale := self._scaler.scale(self.param_groups)) is None:
             return loss
         dtype = torch.promote_types(loss.dtype, torch.float32)
-        return loss.to(dtype) * scale.to(dtype, copy=True)
+        if isinstance(scale, Tensor):
+            scale = scale.to(scale.device if scale.is_cpu else loss.device, dtype, copy=True)
+        return loss.to(dtype) * scale
 
     @property
     def loss_scale(self) -> float:
         """The number that `scale` multiplies by."""
-        self._guard.was_read = True
-        self._guard.synchronize(self.param_groups)
+        self._scaler.was_read = True
+        self._scaler.synchronize(self.param_groups)
         group = self.param_groups[0]
         return float(
             group["dynamic_scale"] if group["loss_scale"] == "dynamic" else group["loss_scale"] or 1
@@ -219,52 +277,48 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def last_step(self) -> LastStep:
         """Whether the latest step was skipped, and its gradient norm."""
-        return LastStep(self._verdict)
+        return LastStep(self._result)
 
     @property
     def skipped_steps(self) -> int:
         """How many steps have been skipped for inf or NaN gradients."""
-        self._guard.synchronize(self.param_groups)
+        self._scaler.synchronize(self.param_groups)
         return int(self.param_groups[0]["skipped_steps"])
 
-    def _conformed_members(self) -> list[Member]:
+    def _conformed(self) -> Settings:
         settings = self._settings()
-        members = settings.members()
         with outside_autograd():
-            conform_state(members, settings, self.state)
-        return members
+            self._plan.conform(settings, self.state, range(len(settings.params)))
+        return settings
 
     def memory(self) -> Memory:
         """The bytes of state held, by kind, group and tensor. Print it for a table."""
-        return measure(self._conformed_members(), self.state)
+        return measure(self._conformed().infos, self.state)
 
     def master_weight(self, param: Tensor) -> Tensor:
         """A copy of a weight at the full precision that the optimizer keeps: fp32 or wider."""
-        settings = self._settings()
-        member = next((m for m in settings.members() if m.param is param), None)
-        if member is None:
-            raise ValueError("master_weight() was given a tensor that is not in this optimizer")
-        if reason := why_unreadable(real_view(member.local)):
-            raise ValueError(f"{member.name} {reason}")
+        info = self._info(param, "master_weight")
+        if reason := why_unreadable(real_view(info.local)):
+            raise ValueError(f"{info.name} {reason}")
         with outside_autograd():
-            return convert.master_weight(member, self.state.get(param, {}))
+            return convert.master_weight(info, self.state.get(param, {}))
 
     def state_dict(self) -> dict[str, Any]:
         """The exact state, as plain tensors and numbers. As in torch, the tensors are not copies.
 
         The state of a DTensor comes as DTensors, and every rank of its mesh must make the call.
         """
-        members = self._conformed_members()
-        self._guard.synchronize(self.param_groups)
-        seed = shared.kernel_seed(self.param_groups[0]["seed"])
+        settings = self._conformed()
+        self._scaler.synchronize(self.param_groups)
 
         def as_saved(_: object, live: dict[str, Any]) -> dict[str, Any]:
             state = live["state"].copy()
             with outside_autograd():
-                for member in members:
-                    if member.number in state:
-                        entry = state[member.number]
-                        state[member.number] = resharding.saved_entry(member, entry, seed)
+                for number in range(len(settings.params)):
+                    if number in state:
+                        state[number] = resharding.saved_entry(
+                            settings.info(number), state[number], settings.seed
+                        )
             groups = list(map(loading.saved_group, live["param_groups"]))
             return {"state": state, "param_groups": groups}
 
@@ -277,31 +331,29 @@ class Optimizer(torch.optim.Optimizer):
 
         Nothing is gathered. Every rank must make the call.
         """
-        self._peers.mirror(self.param_groups, to_wrapper=False)
-        members = self._settings().members_of_every_group()
-        names = naming.parameter_names(model, members)
+        self._partition.mirror(self.param_groups, to_wrapper=False)
+        infos = (settings := self._settings()).infos_of_every_group()
+        names = naming.parameter_names(model, infos)
         common = (loading.VERSION_KEY, *shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS)
-        return naming.by_name(self.state_dict(), members, names, common)
+        return naming.by_name(self.state_dict(), settings, infos, names, common)
 
     def load_sharded_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any]) -> None:
         """Load what `sharded_state_dict` gave, as `load_state_dict` does but matching by name."""
-        members = self._settings().members_of_every_group()
-        names = naming.parameter_names(model, members)
-        self.load_state_dict(naming.by_group(state_dict, members, names, self.param_groups))
+        infos = self._settings().infos_of_every_group()
+        names = naming.parameter_names(model, infos)
+        self.load_state_dict(naming.by_group(state_dict, infos, names, self.param_groups))
 
     def export_state_dict(self) -> dict[str, Any]:
         """A decoded copy of the state, which the matching ``torch.optim`` class loads."""
-        members = self._conformed_members()
-        self._guard.synchronize(self.param_groups)
+        settings = self._conformed()
+        self._scaler.synchronize(self.param_groups)
         with outside_autograd():
-            state = exported_state(members, self.state)
-        groups = [
-            exported_group(group, [m.number for m in members if m.group == index])
-            for index, group in enumerate(self.param_groups)
-        ]
+            state = exported_state(settings.infos, self.state)
+        ids = (list(range(*bounds)) for bounds in pairwise(settings.bounds))
+        groups = list(map(exported_group, self.param_groups, ids))
         return {"state": state, "param_groups": groups}
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load leanstep's state in any format, or torch's. Nothing changes unless all of it fits.
 
@@ -310,51 +362,52 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
         state_dict = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for pre_hook in load_hooks(self, "pre"):
             replacement = pre_hook(self, state_dict)
             state_dict = state_dict if replacement is None else replacement
 
-        self._guard.synchronize(self.param_groups)
+        self._scaler.synchronize(self.param_groups)
         groups = loading.merged_groups(self.param_groups, state_dict)
         for group in groups:
             self._refuse_stray_keys(group)
-            read_counters(group)
-        members = self._reader.read(groups).members()
+            shared.read_counters(group)
+        infos = self._reader.read(groups, self._read_rule).infos
         formats = [
             shared.read_formats(saved.get("moments")) if loading.VERSION_KEY in saved else None
             for saved in state_dict["param_groups"]
         ]
-        entries = loading.saved_entries(members, state_dict, formats)
+        entries = loading.saved_entries(infos, state_dict, formats)
 
         # One parameter's old state is freed before the next one's is made.
-        self._stepper.discard_plan()
+        self._plan.forget()
         old_state, state = dict(self.state), defaultdict[Tensor, Any](dict)
         self.state, seed = state, shared.kernel_seed(groups[0]["seed"])
         with outside_autograd():
-            for member, entry in zip(members, entries, strict=True):
-                old_state.pop(member.param, None)
+            for info, entry in zip(infos, entries, strict=True):
+                old_state.pop(info.param, None)
                 if any(value is not None for value in entry.values()):
-                    state[member.param] = resharding.loaded_entry(member, entry, seed)
-                apply_accum_dtype(member)
+                    state[info.param] = resharding.loaded_entry(info, entry, seed)
+                    self._plan.version.adopt(state[info.param], info.layout.slots)
+                apply_accum_dtype([info.param], info.config.accum_dtype)
         state.update(copy.deepcopy(loading.unowned_entries(state_dict)))
         for group, merged in zip(self.param_groups, groups, strict=True):
             group.update(merged)
-        self._guard.adopt(self.param_groups)
-        self._peers.mirror(self.param_groups, to_wrapper=True)
+        self._scaler.adopt(self.param_groups)
+        self._partition.mirror(self.param_groups, to_wrapper=True)
 
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in load_hooks(self, "post"):
             post_hook(self)
 
 
-def _only_initializes(settings: Settings, params: list[Tensor], is_first: bool) -> bool:
+def _only_initializes(settings: Settings, is_first: bool) -> bool:
     """torch's distributed checkpoints make state appear by a step at lr 0 on zero gradients."""
     if any(isinstance(g["lr"], Tensor) or g["lr"] != 0 for g in settings.numbers):
         return False
-    if settings.peers.exist or any(map(is_dtensor, params)):
-        # One rank's zeros say nothing of the others', and they cannot be asked: a rank that
-        # already has state is not called at all.
-        return called_for_checkpoint()
+    if settings.partition.is_partial or has_dtensors(settings.params):
+        # One rank's zeros say nothing of the others'. A collective here would hang, because a
+        # rank that already has state skips this call.
+        return bool(callers_in("torch.distributed.checkpoint."))
     if not is_first:
         return False
-    grads = [param.grad for param in params if param.grad is not None]
+    grads = [param.grad for param in settings.params if param.grad is not None]
     return not any(grad.is_sparse or real_view(grad).any() for grad in grads)

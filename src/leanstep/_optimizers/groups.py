@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-import leanstep
 from leanstep._optimizers.base import Optimizer
+from leanstep._optimizers.registry import find_optimizer
 
 # Modules are recognised by what they declare, since every model library has classes of its own.
 _LINEAR_MAP_ATTRIBUTES = ("in_features", "in1_features", "in_channels", "num_embeddings")
@@ -102,25 +102,6 @@ def create_optimizer(
     if "lr_ratio" in options:
         _fold_lr_ratio(groups, options.pop("lr_ratio"))
     return optimizer_class(groups, **options)
-
-
-def optimizer_classes() -> dict[str, Callable[..., Optimizer]]:
-    """The public ones, by their names in lower case."""
-    public = {key.lower(): getattr(leanstep, key) for key in sorted(leanstep.__all__)}
-    return {
-        key: value
-        for key, value in public.items()
-        if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
-    }
-
-
-def find_optimizer(name: str) -> Callable[..., Optimizer]:
-    classes = optimizer_classes()
-    if not isinstance(name, str) or name.lower() not in classes:
-        raise ValueError(
-            f"no optimizer is named {name!r}; choose from {', '.join(sorted(classes))}"
-        )
-    return classes[name.lower()]
 
 
 def _fold_lr_ratio(groups: list[dict[str, Any]], lr_ratio: object) -> None:

@@ -8,21 +8,22 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from leanstep._kernel.member import Hyperparameters
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import (
     Betas,
-    Group,
     Options,
     flag,
     is_on,
     number,
     read_adam_numbers,
 )
+from leanstep._optimizers.registry import register
 from leanstep._rules import lamb
 from leanstep._rules.base import Rule
+from leanstep._runtime.settings import Group, Hyperparameters
 
 
+@register
 class Lamb(Optimizer):
     """Adam's direction, with each tensor's step sized by its own norm::
 

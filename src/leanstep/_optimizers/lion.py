@@ -6,13 +6,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from leanstep._kernel.member import Hyperparameters
 from leanstep._optimizers.base import Optimizer
-from leanstep._optimizers.options import Betas, Group, Options, is_on, read_betas, read_decay
+from leanstep._optimizers.options import Betas, Options, is_on, read_betas, read_decay
+from leanstep._optimizers.registry import register
 from leanstep._rules import lion
 from leanstep._rules.base import Rule
+from leanstep._runtime.settings import Group, Hyperparameters
 
 
+@register
 class Lion(Optimizer):
     """Steps by the sign of a blend of momentum and gradient, and keeps one moment::
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
@@ -16,15 +17,15 @@ from leanstep._backends import BACKEND_NAMES
 from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.weights import MASTER_BITS
-from leanstep._kernel.member import Hyperparameters, Structure
-from leanstep._kernel.norms import CLIP_SCOPES
-from leanstep._kernel.passes import Treatment
 from leanstep._rules.base import Rule
+from leanstep._rules.gradients import GradTransform
+from leanstep._runtime.settings import SHARED_NUMBERS, Group, Hyperparameters
+from leanstep._schedule.control import CLIP_SCOPES, INITIAL_COUNTERS
+from leanstep._state.params import GroupConfig
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-Group: TypeAlias = dict[str, Any]
 Betas: TypeAlias = tuple[float, float] | tuple[Tensor, Tensor]
 MomentFormat: TypeAlias = Literal["fp32", "bf16", "fp16", "int8", "int4"]
 
@@ -192,7 +193,7 @@ def read_formats(moments: Any) -> tuple[str, str]:
     return one_of(pair[0], "moments", MOMENT_FORMATS), one_of(pair[1], "moments", MOMENT_FORMATS)
 
 
-def _resolve_lr_ratios(group: Group) -> tuple[float, ...]:
+def read_lr_ratios(group: Group) -> tuple[float, ...]:
     """Also writes the numbers back, since a checkpoint can hold neither functions nor arrays."""
     given, count = group["lr_ratio"], len(group["params"])
     if callable(given):
@@ -257,15 +258,23 @@ def kernel_seed(seed: int) -> int:
     return seed % (2**31 - 1)
 
 
-def read_shared(
-    group: Group, rule: Rule, *, any_clips: bool, has_scaler: bool
-) -> tuple[Structure, Hyperparameters]:
-    """Check a group's shared options, and part them into structure and numbers."""
+def read_counters(group: Group) -> list[float]:
+    return [number(group[name], name, above=name == "dynamic_scale") for name in INITIAL_COUNTERS]
+
+
+_group_config = cache(GroupConfig)
+
+
+def read_group(
+    group: Group, rule: Rule, own: Hyperparameters
+) -> tuple[GroupConfig, Hyperparameters]:
+    """Check a group's shared options, and add them to its rule and the rule's `own` numbers."""
     _check_whole_optimizer(group)
-    scales = group["loss_scale"] is not None
-    checks = any_clips or scales if group["skip_nonfinite"] is None else group["skip_nonfinite"]
     low, high = _read_clamp(group["max_grad_value"])
     max_norm = group["max_grad_norm"]
+    if max_norm is not None:
+        # Some training loops pass infinity to learn the norm without clipping.
+        max_norm = 1e308 if max_norm == math.inf else number(max_norm, "max_grad_norm", above=True)
     rescale = number(group["rescale_grad"], "rescale_grad", -math.inf)
     if flag(group, "maximize"):
         rescale = -rescale
@@ -275,30 +284,20 @@ def read_shared(
         or (isinstance(accum_dtype, torch.dtype) and accum_dtype in FLOAT_STORAGE)
     ):
         raise TypeError(f"accum_dtype must be a float dtype of 16 to 64 bits, not {accum_dtype!r}")
-    structure = Structure(
+    for name in own:
+        if name in SHARED_NUMBERS or not name.isidentifier():
+            raise ValueError(f"a rule cannot call a hyperparameter of its own {name!r}")
+    shared = low, high, max_norm or 0.0, rescale, kernel_seed(group["seed"])
+    config = _group_config(
         rule=rule,
+        hyperparameters=tuple(own),
         formats=read_formats(group["moments"]),
         master_bits=one_of(group["master_bits"], "master_bits", MASTER_BITS),
-        treatment=Treatment(
-            unscales=scales or has_scaler,
-            clamps=group["max_grad_value"] is not None,
-            clips=max_norm is not None,
-            rescales=rescale != 1,
-            may_skip=bool(checks) or has_scaler,
+        transform=GradTransform(
+            group["max_grad_value"] is not None, max_norm is not None, rescale != 1
         ),
-        checks=bool(checks),
         lazy="lazy" in group and flag(group, "lazy"),
         accum_dtype=accum_dtype,
-        lr_ratios=_resolve_lr_ratios(group),
         backend=group["backend"],
     )
-    if max_norm is not None:
-        # Some training loops pass infinity to learn the norm without clipping.
-        max_norm = 1e308 if max_norm == math.inf else number(max_norm, "max_grad_norm", above=True)
-    return structure, {
-        "min_grad_value": low,
-        "max_grad_value": high,
-        "max_grad_norm": max_norm or 0.0,
-        "rescale_grad": rescale,
-        "seed": kernel_seed(group["seed"]),
-    }
+    return config, own | dict(zip(SHARED_NUMBERS[1:], shared, strict=True))

@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from leanstep._kernel.member import Hyperparameters
 from leanstep._optimizers.base import Optimizer
-from leanstep._optimizers.options import Group, Options, flag, is_on, read_decay, scheduled
+from leanstep._optimizers.options import Options, flag, is_on, read_decay, scheduled
+from leanstep._optimizers.registry import register
 from leanstep._rules import sgd
 from leanstep._rules.base import Rule
+from leanstep._runtime.settings import Group, Hyperparameters
 
 
+@register
 class SGD(Optimizer):
     """Stochastic gradient descent::
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from leanstep._ir.values import Value, maximum, sqrt
 from leanstep._rules.base import Moment, Rule, Step
-from leanstep._vocabulary import Value, maximum, sqrt
 
 EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
 EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)

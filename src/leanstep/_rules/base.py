@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from leanstep._vocabulary import Type, Value, scalar, sqrt
+from leanstep._ir.program import Program
+from leanstep._ir.values import Type, Value, scalar, sqrt
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Moment:
     """The second moment whose root the rule divides this one by."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Step:
     """One element's step. A rule reads it, assigns new `moments` and returns the new weight."""
 
@@ -29,15 +31,25 @@ class Step:
     lr: Value
     count: Value
     """The number of this step for this tensor, from 1."""
-    sums: dict[str, Value] = field(default_factory=dict)
+    hyperparameters: Collection[str]
+    rounds: list[dict[str, Value]] = field(default_factory=list)
+    """The sums asked for, by name. Each is in the first round after all those that it reads."""
 
-    def __getitem__(self, hyperparameter: str) -> Value:
-        return scalar(hyperparameter)
+    def __getitem__(self, name: str) -> Value:
+        if name not in self.hyperparameters:
+            known = ", ".join(map(repr, self.hyperparameters))
+            raise ValueError(f"the rule reads step[{name!r}], but its group gives only {known}")
+        return scalar(name)
 
     def total(self, x: Value) -> Value:
-        """The sum of `x` over the whole parameter. It costs one more pass."""
-        name = f"sum{len(self.sums)}"
-        self.sums[name] = x.to(Type.F64)
+        """The sum of `x` over the whole parameter. Each round of sums costs one more sweep."""
+        terms = x.to(Type.F64)
+        read = Program(sums={"": terms}).scalars
+        number = max((n + 1 for n, sums in enumerate(self.rounds) if sums.keys() & read), default=0)
+        if number == len(self.rounds):
+            self.rounds.append({})
+        name = f"sum {len(self.rounds[number])} of round {number}"
+        self.rounds[number][name] = terms
         return scalar(name)
 
     def norm(self, x: Value) -> Value:
@@ -59,3 +71,21 @@ class Rule(ABC):
     def rests_without_gradient(self) -> bool:
         """Whether a zero gradient changes nothing, so that absent rows need no visit."""
         return False
+
+
+def apply_rule(rule: Rule, step: Step) -> tuple[Value, Mapping[Moment, Value]]:
+    """The new weight and moments, in the weight's type. Raises if the rule made a mistake."""
+    before, name = dict(step.moments), type(rule).__name__
+    weight = rule.update(step)
+    for moment, value in step.moments.items():
+        if moment not in before:
+            raise ValueError(f"{name} assigns {moment!r}, which is not among its moments")
+        if value is before[moment]:
+            raise ValueError(f"{name} never assigns step.moments for {moment.key!r}")
+    results = {"weight": weight} | {moment.key: step.moments.get(moment) for moment in before}
+    for key, result in results.items():
+        if not (isinstance(result, Value) and result.type in (Type.F32, Type.F64)):
+            found = result.type.value if isinstance(result, Value) else repr(result)
+            raise TypeError(f"{name} must give a traced float for the new {key}, not {found}")
+    type_ = step.weight.type
+    return weight.to(type_), {moment: value.to(type_) for moment, value in step.moments.items()}

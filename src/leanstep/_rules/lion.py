@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from leanstep._ir.values import Value, select
 from leanstep._rules.base import Moment, Rule, Step
-from leanstep._vocabulary import Value, select
 
 EXP_AVG = Moment("exp_avg")
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from leanstep._ir.values import Value, select
 from leanstep._rules.base import Moment, Rule, Step
-from leanstep._vocabulary import Value, select
 
 MOMENTUM_BUFFER = Moment("momentum_buffer")
 
@@ -32,7 +32,7 @@ class SGD(Rule):
         if self.has_momentum:
             push = direction
             if self.dampens:
-                push = push * select(step.count.equals(1), 1, 1 - step["dampening"])
+                push = push * select(step.count == 1, 1, 1 - step["dampening"])
             velocity = step["momentum"] * step.moments[MOMENTUM_BUFFER] + push
             step.moments[MOMENTUM_BUFFER] = velocity
             direction = direction + step["momentum"] * velocity if self.nesterov else velocity

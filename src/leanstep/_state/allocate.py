@@ -10,32 +10,31 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from leanstep._backends.tensors import Order, real_view, why_unwritable
 from leanstep._formats.layout import Slot
-from leanstep._kernel.job import Region
-from leanstep._kernel.member import Member
-from leanstep._kernel.views import Order, real_view, why_unwritable
+from leanstep._state.params import ParamInfo
 
 _HUGE_PAGE = 2 << 20
 
 
-def zeros(member: Member, slot: Slot, order: Order, region: Region | None = None) -> Tensor:
-    param = member.param
-    shape = slot.shape((region or member.region).shape)
+def zeros(
+    info: ParamInfo, slot: Slot, order: Order, shape: tuple[int, ...] | None = None
+) -> Tensor:
+    param = info.param
+    shape = slot.shape(info.state_shape if shape is None else shape)
     order = order or tuple(range(len(shape)))
-    tensor = torch.empty_permuted(shape, order, dtype=slot.dtype, device=param.device)
-    _ask_for_huge_pages(tensor)
-    tensor.zero_()
+    tensor = zeroed(torch.empty_permuted(shape, order, dtype=slot.dtype, device=param.device))
     plain = slot.dtype in (torch.float32, torch.float64) and slot.elementwise
     return torch.view_as_complex(tensor) if plain and param.is_complex() else tensor
 
 
-def is_usable(member: Member, tensor: Tensor) -> bool:
+def is_usable(info: ParamInfo, tensor: Tensor) -> bool:
     """Whether a state tensor of the right format can stay where and as it is."""
-    if tensor.device != member.param.device:
+    if tensor.device != info.param.device:
         return False
     if tensor.is_meta:
         return True
-    return why_unwritable(tensor) is None and real_view(tensor, member.order).is_contiguous()
+    return why_unwritable(tensor) is None and real_view(tensor, info.order).is_contiguous()
 
 
 @cache
@@ -45,9 +44,10 @@ def _madvise() -> Callable[[int, int, int], int]:
     return function
 
 
-def _ask_for_huge_pages(tensor: Tensor) -> None:
-    """A step streams through all state, and with small pages it spends time translating them."""
-    if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+def zeroed(tensor: Tensor) -> Tensor:
+    """For new memory. A step streams through it, and would spend time translating small pages."""
+    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
         length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         _madvise()(start, length, mmap.MADV_HUGEPAGE)  # only a hint, so a refusal is no error
+    return tensor.zero_()

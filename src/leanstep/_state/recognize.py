@@ -8,70 +8,70 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep._backends.tensors import real_shape, why_unreadable
 from leanstep._distributed.sharding import is_dtensor, local_part, why_unusable
 from leanstep._formats.layout import MomentLayout, Slot, scale_key
 from leanstep._formats.moments import FP64, MOMENT_FORMATS, TORCH_FP16, Codec
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import RESIDUAL_DTYPES
-from leanstep._kernel.member import STEP, Member
-from leanstep._kernel.views import real_shape, why_unreadable
+from leanstep._ir.values import Buffer
 from leanstep._rules.base import Moment
-from leanstep._vocabulary import Buffer
+from leanstep._state.params import STEP, ParamInfo
 
 _COUNTER_LIMITS = {STEP: 2**53, ROUNDING_ID: 2**31}
 
 
 class StateError(ValueError):
-    def __init__(self, member: Member, key: str, problem: str) -> None:
-        super().__init__(f"state {key!r} of {member.name} {problem}")
+    def __init__(self, info: ParamInfo, key: str, problem: str) -> None:
+        super().__init__(f"state {key!r} of {info.name} {problem}")
 
 
-def recognize(member: Member, state: Mapping[str, Any]) -> MomentLayout:
+def recognize(info: ParamInfo, state: Mapping[str, Any]) -> MomentLayout:
     """The layout of those of the rule's moments that `state` holds. Checks all the rest too."""
-    return _recognize(member, state, member.region.shape)
+    return _recognize(info, state, info.state_shape)
 
 
-def recognize_saved(member: Member, state: Mapping[str, Any]) -> MomentLayout:
+def recognize_saved(info: ParamInfo, state: Mapping[str, Any]) -> MomentLayout:
     """The same for saved state, whose tensors have the shapes of the whole parameter's."""
-    return _recognize(member, state, real_shape(member.param))
+    return _recognize(info, state, real_shape(info.param))
 
 
 def residual_slots(state: Mapping[str, Any]) -> dict[str, Slot]:
     return {b.name: Slot(b, dtype) for b, dtype in RESIDUAL_DTYPES.items() if b.name in state}
 
 
-def _recognize(member: Member, state: Mapping[str, Any], shape: tuple[int, ...]) -> MomentLayout:
-    held = [m for m in member.structure.rule.moments if state.get(m.key) is not None]
+def _recognize(info: ParamInfo, state: Mapping[str, Any], shape: tuple[int, ...]) -> MomentLayout:
+    held = [m for m in info.config.rule.moments if state.get(m.key) is not None]
     for moment in held:
         if moment.scaled_by is not None and moment.scaled_by not in held:
-            raise StateError(member, moment.scaled_by.key, "is missing")
+            raise StateError(info, moment.scaled_by.key, "is missing")
     # A moment that an option adds may start late, but Adam's two and their count go together.
-    for moment in member.structure.rule.moments:
+    for moment in info.config.rule.moments:
         for key in (moment.key, STEP) if moment.scaled_by in held else ():
             if state.get(key) is None:
-                raise StateError(member, key, "is missing")
-    layout = MomentLayout.of({moment: _codec(member, moment, state, shape) for moment in held})
+                raise StateError(info, key, "is missing")
+    layout = MomentLayout.of({moment: _codec(info, moment, state, shape) for moment in held})
     for key, slot in (layout.slots | residual_slots(state)).items():
-        _check_slot(member, key, slot, state.get(key), slot.shape(shape))
+        _check_slot(info, key, slot, state.get(key), slot.shape(shape))
     for key in _COUNTER_LIMITS:
         if key in state:
-            _check_counter(member, key, state[key])
+            _check_counter(info, key, state[key])
     return layout
 
 
 def _codec(
-    member: Member, moment: Moment, state: Mapping[str, Any], shape: tuple[int, ...]
+    info: ParamInfo, moment: Moment, state: Mapping[str, Any], shape: tuple[int, ...]
 ) -> Codec:
     tensor = state[moment.key]
     if not isinstance(tensor, Tensor):
-        raise StateError(member, moment.key, f"is a {type(tensor).__name__}, not a tensor")
+        raise StateError(info, moment.key, f"is a {type(tensor).__name__}, not a tensor")
     known = [f.second if moment.second else f.first for f in MOMENT_FORMATS.values()]
     candidates = [c for c in (*known, FP64, TORCH_FP16) if c.dtype == tensor.dtype.to_real()]
     if not candidates:
-        raise StateError(member, moment.key, f"has dtype {tensor.dtype}, which no format uses")
+        raise StateError(info, moment.key, f"has dtype {tensor.dtype}, which no format uses")
     has_scale = scale_key(moment.key) in state
     if has_scale and not any(codec.scaled for codec in candidates):
-        raise StateError(member, moment.key, f"has a scale, but is stored as {tensor.dtype}")
+        raise StateError(info, moment.key, f"has a scale, but is stored as {tensor.dtype}")
 
     def fit(codec: Codec) -> tuple[bool, bool]:
         slot = Slot(Buffer(moment.key, codec.storage), codec.dtype)
@@ -81,29 +81,31 @@ def _codec(
 
 
 def _check_slot(
-    member: Member, key: str, slot: Slot, tensor: object, shape: tuple[int, ...]
+    info: ParamInfo, key: str, slot: Slot, tensor: object, shape: tuple[int, ...]
 ) -> None:
     if not isinstance(tensor, Tensor):
         problem = "is missing" if tensor is None else f"is a {type(tensor).__name__}, not a tensor"
-        raise StateError(member, key, problem)
+        raise StateError(info, key, problem)
     if real_shape(tensor) != shape:
-        raise StateError(member, key, f"has shape {tuple(tensor.shape)}, where {shape} is needed")
+        raise StateError(info, key, f"has shape {tuple(tensor.shape)}, where {shape} is needed")
     if tensor.dtype.to_real() != slot.dtype:
-        raise StateError(member, key, f"has dtype {tensor.dtype}, where {slot.dtype} is needed")
-    if is_dtensor(tensor) and member.sharding is not None:
+        raise StateError(info, key, f"has dtype {tensor.dtype}, where {slot.dtype} is needed")
+    if is_dtensor(tensor) and info.sharding is not None:
         if reason := why_unusable(tensor, shape, real_shape(local_part(tensor))):
-            raise StateError(member, key, reason)
+            raise StateError(info, key, reason)
         tensor = local_part(tensor)
-    if not member.param.is_meta and (reason := why_unreadable(tensor)):
-        raise StateError(member, key, reason)
+    if not info.param.is_meta and (reason := why_unreadable(tensor)):
+        raise StateError(info, key, reason)
 
 
-def _check_counter(member: Member, key: str, value: object) -> None:
+def _check_counter(info: ParamInfo, key: str, value: object) -> None:
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
         if not value.is_cpu and value.dtype == torch.int64:
             return  # our own, and reading it would wait for its device
         value = None if value.is_meta else value.item()
-    if not (
-        isinstance(value, int | float) and 0 <= value < _COUNTER_LIMITS[key] and value % 1 == 0
-    ):
-        raise StateError(member, key, f"must be one whole number, not negative, but is {value!r}")
+    if not is_count(value, key):
+        raise StateError(info, key, f"must be one whole number, not negative, but is {value!r}")
+
+
+def is_count(value: object, key: str = STEP) -> bool:
+    return isinstance(value, int | float) and 0 <= value < _COUNTER_LIMITS[key] and value % 1 == 0

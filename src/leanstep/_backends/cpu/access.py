@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from leanstep._backends.cpu.assembler import Assembler, suffix, vector
 from leanstep._backends.cpu.instructions import ELEMENT
-from leanstep._vocabulary import Buffer, Storage, Type, Value
+from leanstep._ir.values import Buffer, Storage, Type, Value
 
 # A shift by whole bytes next to a widening load or a narrowing store is a single shuffle.
 

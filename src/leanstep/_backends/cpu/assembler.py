@@ -139,5 +139,14 @@ class Assembler:
             self.store("i64", self.i64("add", position, stride), counter)
             self.do(f"br label %{head}\n{self._label()}:")
 
+    @contextmanager
+    def loop_until(self, done: str) -> Iterator[str]:
+        """Count from 0 until the body has set the i1 variable `done`."""
+        counter, head, after = self.variable("i64", 0), self._label(), self._label()
+        self.do(f"br label %{head}\n{head}:")
+        yield (position := self.load("i64", counter))
+        self.store("i64", self.i64("add", position, 1), counter)
+        self.do(f"br i1 {self.load('i1', done)}, label %{after}, label %{head}\n{after}:")
+
     def _label(self) -> str:
         return f"l{next(self._numbers)}"

@@ -1,4 +1,4 @@
-"""The vocabulary as LLVM instructions on any number of lanes."""
+"""Operations as LLVM instructions on any number of lanes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import struct
 import numpy as np
 
 from leanstep._backends.cpu.assembler import Assembler, suffix, vector
-from leanstep._vocabulary import Level, Type, Value
+from leanstep._ir.values import Level, Type, Value
 
 ELEMENT = {Type.BOOL: "i1", Type.I32: "i32", Type.F32: "float", Type.F64: "double"}
 

@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 
 from leanstep._backends.cpu.codegen import FUNCTION, write_module
 from leanstep._backends.cpu.target import Target
-from leanstep._kernel.program import Program
+from leanstep._ir.program import Program
 
 _LOCK = threading.Lock()
 

@@ -7,22 +7,15 @@ import threading
 from collections.abc import Callable
 from functools import cache
 
-import torch
-
 from leanstep._backends.cpu.jit import Kernel
+from leanstep._compat import native_symbol
 
 
 @cache
 def openmp_parallel() -> Callable[[int, int, int, int], None] | None:
     """The entry to torch's own thread pool, whose workers would otherwise spin beside ours."""
-    try:
-        # A lookup through torch's extension finds the runtime that torch was linked with.
-        function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (OSError, AttributeError):
-        return None
-    function.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    function.restype = None
-    return function
+    address, pointer, count = native_symbol("GOMP_parallel"), ctypes.c_void_p, ctypes.c_uint
+    return ctypes.CFUNCTYPE(None, pointer, pointer, count, count)(address) if address else None
 
 
 def run_on_threads(kernel: Kernel, arguments: int, threads: int) -> None:

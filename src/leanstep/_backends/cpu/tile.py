@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from leanstep._backends.cpu.assembler import Assembler
-from leanstep._backends.table import Column
-from leanstep._kernel.program import Program
-from leanstep._vocabulary import Buffer
+from leanstep._backends.table import Column, columns
+from leanstep._ir.program import Program
+from leanstep._ir.values import Buffer
 
 CACHE_LINE = 64
 _ROWS_AHEAD, _ELEMENTS_AHEAD = 4, 64
@@ -49,8 +49,7 @@ class Tile:
             for buffer in program.buffers
         }
         self._bases = {
-            buffer: code.load_at("ptr", job, len(Column) + position)
-            for position, buffer in enumerate(program.buffers)
+            buffer: code.load_at("ptr", job, columns(program)[buffer]) for buffer in program.buffers
         }
         self._row_length, self._first_index, self._pitch = (
             code.load_at("i64", job, field.value)

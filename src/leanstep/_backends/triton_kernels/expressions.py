@@ -1,10 +1,10 @@
-"""The vocabulary as Triton expressions, each rounding exactly as IEEE 754 says."""
+"""Operations as Triton expressions, each rounding exactly as IEEE 754 says."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from leanstep._vocabulary import Storage, Type, Value
+from leanstep._ir.values import Storage, Type, Value
 
 DTYPE = {Type.BOOL: "tl.int1", Type.I32: "tl.int32", Type.F32: "tl.float32", Type.F64: "tl.float64"}
 

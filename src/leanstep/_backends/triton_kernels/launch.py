@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import Feed, Launch, UnavailableError
+from leanstep._backends.base import JobTable, Launch, Operands, UnavailableError
+from leanstep._backends.devices import is_capturing, upload, upload_into
 from leanstep._backends.table import Tables
-from leanstep._backends.transfer import is_capturing, upload
 from leanstep._backends.triton_kernels import source
 from leanstep._backends.triton_kernels.runtime import Runtime
 from leanstep._backends.triton_kernels.trial import check_against_torch
-from leanstep._kernel.job import Job
-from leanstep._kernel.program import Program
-from leanstep._vocabulary import BLOCK
+from leanstep._ir.program import Program
+from leanstep._ir.values import BLOCK
 
 
 class TritonBackend:
@@ -29,16 +27,14 @@ class TritonBackend:
         self._runtime, self._checks = runtime, checks
         self._kernels = cache(self._build)
 
-    def prepare(self, program: Program, jobs: Sequence[Job], device: torch.device) -> Launch:
-        return _Launch(self._kernels(program, jobs[0].compact, device), jobs, device)
+    def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
+        return self._kernels(program, jobs.compact, device).prepare(program, jobs, device)
 
     def _build(self, program: Program, compact: frozenset[str], device: torch.device) -> Kernels:
         try:
             kernels = Kernels(self._runtime, program, compact)
             if self._checks:
-                check_against_torch(
-                    lambda jobs: _Launch(kernels, jobs, device), program, compact, device
-                )
+                check_against_torch(kernels, program, compact, device)
         except (UnavailableError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # Triton fails in many ways, such as for want of a C compiler
@@ -47,7 +43,9 @@ class TritonBackend:
 
 
 class Kernels:
-    """The kernels of one program, ready to launch."""
+    """The kernels of one program: a back end for that program alone."""
+
+    name = "triton"
 
     def __init__(self, runtime: Runtime, program: Program, compact: frozenset[str]) -> None:
         self.runtime, self.program = runtime, program
@@ -57,56 +55,52 @@ class Kernels:
             self.sweep = runtime.kernel("sweep", source.sweep_source(program, compact))
             self.add_chunks = runtime.kernel("add_chunks", source.ADD_CHUNKS)
 
+    def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
+        assert program is self.program
+        return _Launch(self, jobs, device)
+
 
 class _Launch:
-    def __init__(self, kernels: Kernels, jobs: Sequence[Job], device: torch.device) -> None:
+    def __init__(self, kernels: Kernels, jobs: JobTable, device: torch.device) -> None:
         program, runtime = kernels.program, kernels.runtime
         self._kernels, self._device = kernels, device
-        self._tables = tables = Tables(program, jobs, device, BLOCK, runtime.chunk)
-        self._tiles = runtime.tiles(int(tables.chunks[:, 2].max(initial=1)))
-        self._chunks = self._upload(tables.chunks)
-        self._jobs = self._upload(tables.jobs)
-        self._fed_addresses: list[int] | None = None
+        self._tables = tables = Tables(program, jobs, BLOCK, runtime.chunk)
+        self._jobs = torch.empty(tables.jobs.shape, dtype=torch.int64, device=device)
+        self._is_uploaded = False
+        self._slots = self._jobs.new_empty(
+            len(tables.jobs), kernels.slot_count, dtype=torch.float64
+        )
+        if not program.outputs:
+            self._tiles = runtime.tiles(int(tables.chunks[:, 2].max(initial=1)))
+            self._chunks = self._upload(tables.chunks)
+            self._chunk_sums = self._slots.new_empty(len(tables.chunks), len(program.sums))
         if program.sums:
-            self._bounds = self._upload(np.cumsum([0, *tables.chunk_counts]))
+            self._bounds = self._upload(np.append(tables.first_chunks, len(tables.chunks)))
+            self._places = self._upload(tables.result_places.copy())
 
-    def run(self, scalars: Tensor, feed: Feed | None = None) -> Tensor | None:
-        kernels, job_count = self._kernels, len(self._tables.jobs)
-        chunk_count, width = len(self._tables.chunks), len(kernels.program.sums)
-        assert scalars.shape == (len(kernels.program.scalars), job_count)
-        assert scalars.dtype == torch.float64 and scalars.is_contiguous()
-        assert scalars.device == self._device
-        if not chunk_count:
-            return scalars.new_zeros(job_count, width) if width else None
-
-        slots = scalars.new_empty(job_count, kernels.slot_count)
-        chunk_sums = scalars.new_empty(chunk_count, width)
-        tile, scalar_tile = self._tiles
+    def run(self, operands: Operands, scalars: Tensor) -> None:
+        kernels, program, job_count = self._kernels, self._kernels.program, len(self._jobs)
+        assert scalars.dtype == torch.float64 and scalars.device == self._device
+        jobs = self._job_table(operands)
         with kernels.runtime.active():
-            if kernels.slot_count:
+            if kernels.slot_count or program.outputs:
                 grid = (-(-job_count // source.JOBS_PER_PROGRAM),)
-                kernels.uniforms(grid, scalars, slots, job_count)
-            arguments = (self._chunks, self._job_table(feed), slots, chunk_sums)
-            kernels.sweep((chunk_count,), *arguments, TILE=tile, SCALAR_TILE=scalar_tile)
-            if not width:
-                return None
-            sums = scalars.new_empty(job_count, width)
-            kernels.add_chunks((job_count, width), chunk_sums, self._bounds, sums)
-        return sums
+                kernels.uniforms(grid, jobs, scalars, self._slots, job_count)
+            if not program.outputs and len(self._chunks):
+                arguments = (self._chunks, jobs, self._slots, self._chunk_sums)
+                tile, scalar_tile = self._tiles
+                kernels.sweep((len(self._chunks),), *arguments, TILE=tile, SCALAR_TILE=scalar_tile)
+            if program.sums:
+                arguments = (self._chunk_sums, self._bounds, self._places, scalars)
+                kernels.add_chunks((job_count, len(program.sums)), *arguments)
 
-    def _job_table(self, feed: Feed | None) -> Tensor:
-        tables = self._tables
-        if tables.fed_column is None:
-            return self._jobs
-        assert feed is not None
-        capturing = is_capturing(self._device)
-        if capturing or feed.addresses != self._fed_addresses:
-            tables.jobs[:, tables.fed_column] = feed.addresses
-            table = self._upload(tables.jobs)
-            if capturing:  # a graph has a table of its own, since ordinary steps may come between
-                return table
-            self._jobs.copy_(table)
-            self._fed_addresses = feed.addresses
+    def _job_table(self, operands: Operands) -> Tensor:
+        self._is_uploaded &= not self._tables.bind(operands)
+        if is_capturing(self._device):
+            return self._upload(self._tables.jobs)  # its own, since ordinary steps may come between
+        if not self._is_uploaded:
+            upload_into(self._jobs, self._tables.jobs)
+            self._is_uploaded = True
         return self._jobs
 
     def _upload(self, table: object) -> Tensor:

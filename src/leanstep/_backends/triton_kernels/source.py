@@ -1,8 +1,9 @@
 """Prints a program as Triton source.
 
 `uniforms` computes what is the same for a whole job: that is float64 work, done once and not in
-every thread. `sweep` gives each chunk (see `Tables`) to one GPU program, which walks it in *tiles*
-of (segments, BLOCK) elements. `add_chunks` adds up each job's sums in a fixed order.
+every thread. It is all of a control program. `sweep` gives each chunk (see `Tables`) to one GPU
+program, which walks it in *tiles* of (segments, BLOCK) elements. `add_chunks` adds up each job's
+sums in a fixed order.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from leanstep._backends.table import Column
+from leanstep._backends.table import Column, columns, table_width
 from leanstep._backends.triton_kernels.expressions import (
     COMBINER,
     DTYPE,
@@ -18,15 +19,15 @@ from leanstep._backends.triton_kernels.expressions import (
     item_dtype,
     pointer,
 )
-from leanstep._kernel.program import Program
-from leanstep._vocabulary import BLOCK, REDUCTION_IDENTITY, Buffer, Level, Type, Value
+from leanstep._ir.program import Program
+from leanstep._ir.values import BLOCK, REDUCTION_IDENTITY, Buffer, Level, Type, Value, Variable
 
 JOBS_PER_PROGRAM = 128
 _VECTOR_BITS = 128
 _SLOT_DTYPE = DTYPE | {Type.BOOL: "tl.int32"}
 
 ADD_CHUNKS = """
-def add_chunks(chunk_sums, bounds, sums):
+def add_chunks(chunk_sums, bounds, places, scalars):
     job, position, width = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     first, stop = tl.load(bounds + job), tl.load(bounds + job + 1)
     total = tl.full((1024,), 0, tl.float64)
@@ -34,14 +35,15 @@ def add_chunks(chunk_sums, bounds, sums):
         chunk = first + tl.arange(0, 1024)
         total += tl.load(chunk_sums + chunk * width + position, mask=chunk < stop, other=0.0)
         first += 1024
-    tl.store(sums + job.to(tl.int64) * width + position, tl.reduce(total, 0, plus))
+    place = tl.load(places + job.to(tl.int64) * width + position)
+    tl.store(scalars + place, tl.reduce(total, 0, plus))
 """
 
 
 def uniform_values(program: Program) -> list[Value]:
     """The per-tensor values that `uniforms` leaves for `sweep`, each in an 8-byte slot."""
     used = [arg for node in program.nodes if node.level > Level.TENSOR for arg in node.args]
-    used += [*program.stores.values(), *program.sums]
+    used += [*program.stores.values(), *program.sums.values()]
     if program.skip is not None:
         used.append(program.skip)
     return [value for value in dict.fromkeys(used) if value.level is Level.TENSOR]
@@ -49,14 +51,14 @@ def uniform_values(program: Program) -> list[Value]:
 
 def uniforms_source(program: Program) -> str:
     text = _Text(program)
-    with text.under("def uniforms(scalars, slots, job_count):"):
+    with text.under("def uniforms(jobs, scalars, slots, job_count):"):
         first = f"tl.program_id(0).to(tl.int64) * {JOBS_PER_PROGRAM}"
         text.add(f"job = {first} + tl.arange(0, {JOBS_PER_PROGRAM})")
         text.add("exists = job < job_count")
         for node in program.nodes:
-            if node.op == "scalar":
-                row = f"scalars + job_count * {program.scalars.index(node.attribute)}"
-                text.assign(node, f"tl.load({row} + job, mask=exists, other=1.0)")
+            if node.op in ("scalar", "variable"):
+                loaded = f"tl.load({_pointer_to(program, node.attribute)}, mask=exists, other=1)"
+                text.assign(node, f"{loaded}.to(tl.float64)")
             elif node.level <= Level.TENSOR:
                 text.compute(node)
         values = uniform_values(program)
@@ -64,7 +66,16 @@ def uniforms_source(program: Program) -> str:
             dtype = _SLOT_DTYPE[node.type]
             place = pointer(f"slots + job * {len(values)} + {slot}", dtype)
             text.add(f"tl.store({place}, {text.names[node]}.to({dtype}), mask=exists)")
+        for key, node in program.outputs.items():
+            value = f"{text.names[node]}.to(tl.{'float64' if isinstance(key, str) else key.dtype})"
+            text.add(f"tl.store({_pointer_to(program, key)}, {value}, mask=exists)")
     return str(text)
+
+
+def _pointer_to(program: Program, key: str | Variable) -> str:
+    field = f"jobs + job * {table_width(program)} + {columns(program)[key]}"
+    entry = f"tl.load({field}, mask=exists, other=0)"
+    return f"scalars + {entry}" if isinstance(key, str) else pointer(entry, f"tl.{key.dtype}")
 
 
 def sweep_source(program: Program, compact: frozenset[str]) -> str:
@@ -116,15 +127,15 @@ class _Sweep(_Text):
         heading = "chunks, jobs, slots, chunk_sums, TILE: tl.constexpr, SCALAR_TILE: tl.constexpr"
         with self.under(f"def sweep({heading}):"):
             self._read_tables()
-            for position in range(len(program.sums)):
-                self.add(f"sum{position} = tl.full((TILE, {BLOCK}), 0, tl.float64)")
+            for node in dict.fromkeys(program.sums.values()):
+                self.add(f"sum_{self.names[node]} = tl.full((TILE, {BLOCK}), 0, tl.float64)")
             with self.under(f"if {self._aligned()}:"):
                 self._walk("TILE", self._vector)
             with self.under("else:"):
                 # Sums keep their tile, so that their order does not depend on an address.
                 self._walk("TILE" if program.sums else "SCALAR_TILE", 1)
-            for position in range(len(program.sums)):
-                total = f"tl.reduce(tl.reduce(sum{position}, 1, plus), 0, plus)"
+            for position, node in enumerate(program.sums.values()):
+                total = f"tl.reduce(tl.reduce(sum_{self.names[node]}, 1, plus), 0, plus)"
                 place = f"chunk_sums + chunk * {len(program.sums)} + {position}"
                 self.add(f"tl.store({place}, {total})")
 
@@ -134,11 +145,11 @@ class _Sweep(_Text):
         self.add("entry = chunks + chunk * 3")
         self.add("job, first = tl.load(entry), tl.load(entry + 1)")
         self.add("count = tl.load(entry + 2).to(tl.int32)")
-        self.add(f"fields = jobs + job * {len(Column) + len(program.buffers)}")
+        self.add(f"fields = jobs + job * {table_width(program)}")
         for column in Column:
             self.add(f"{column.name.lower()} = tl.load(fields + {column.value})")
-        for number in self._numbers.values():
-            self.add(f"address{number} = tl.load(fields + {len(Column) + number})")
+        for buffer, number in self._numbers.items():
+            self.add(f"address{number} = tl.load(fields + {columns(program)[buffer]})")
         self.add(f"per_row = (row_length + {BLOCK - 1}) >> {_log2(BLOCK)}")
         self.add("first_row = first // per_row")
         self.add("first_segment = (first - first_row * per_row).to(tl.uint32)")
@@ -192,8 +203,8 @@ class _Sweep(_Text):
                     self._evaluate(node)
             for buffer, node in program.stores.items():
                 self._store(buffer, self.names[node], tile)
-            for position, node in enumerate(program.sums):
-                self.add(f"sum{position} += tl.where(inside1, {self.names[node]}, 0.0)")
+            for name in map(self.names.get, dict.fromkeys(program.sums.values())):
+                self.add(f"sum_{name} += tl.where(inside1, {name}, 0.0)")
             self.add(f"done += {tile}")
 
     def _locate(self, tile: str, vector: int) -> None:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections import defaultdict
 
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import Launch, UnavailableError
+from leanstep._backends.base import ROW_IDS, Backend, UnavailableError
+from leanstep._backends.devices import CPU
 from leanstep._backends.eager import TorchBackend
-from leanstep._kernel.job import Job
-from leanstep._kernel.program import Program
-from leanstep._vocabulary import Buffer, Storage, Value
-
-_CPU = torch.device("cpu")
+from leanstep._backends.jobs import Job, run_jobs
+from leanstep._backends.slices import Slice
+from leanstep._ir.program import Program
+from leanstep._ir.values import Buffer, Storage, Value
 
 # Rows, row length, and items by which each buffer is out of line. The first job takes vectors over
 # several chunks, the next two cannot, and the last is skipped if the program can skip.
@@ -26,16 +25,11 @@ _FLOAT64_TOLERANCE = 1e-10
 
 
 def check_against_torch(
-    prepare: Callable[[Sequence[Job]], Launch],
-    program: Program,
-    compact: frozenset[str],
-    device: torch.device,
+    backend: Backend, program: Program, compact: frozenset[str], device: torch.device
 ) -> None:
-    """Raise UnavailableError unless the launch that `prepare` makes gives the right results."""
-    ours = _outcome(prepare, program, compact, device)
-    expected = _outcome(
-        lambda jobs: TorchBackend().prepare(program, jobs, _CPU), program, compact, _CPU
-    )
+    """Raise UnavailableError unless `backend` gives the right results."""
+    ours = _outcome(backend, program, compact, device)
+    expected = _outcome(TorchBackend(), program, compact, CPU)
     for name, tensor in ours.items():
         tolerance = _FLOAT64_TOLERANCE if tensor.dtype == torch.float64 else 0
         if not torch.allclose(
@@ -47,41 +41,39 @@ def check_against_torch(
 
 
 def _outcome(
-    prepare: Callable[[Sequence[Job]], Launch],
-    program: Program,
-    compact: frozenset[str],
-    device: torch.device,
+    backend: Backend, program: Program, compact: frozenset[str], device: torch.device
 ) -> dict[str, Tensor]:
-    """All memory in and around the buffers after a run on seeded values, and the sums."""
+    """All memory in and around the buffers after a run on seeded values, and the scalars."""
     generator = torch.Generator().manual_seed(0)
-    memory: dict[str, list[Tensor]] = {buffer.name: [] for buffer in program.buffers}
+    memory: dict[str, list[Tensor]] = defaultdict(list)
     jobs = []
     for rows, row_length, offset in _GEOMETRIES:
-        tensors = {}
+        tensors = {ROW_IDS: torch.arange(rows, device=device).flip(0)}
         for buffer in program.buffers:
             items = rows * buffer.width(row_length)
             whole = _tame_values(buffer, offset + items + _MARGIN, generator).to(device)
             memory[buffer.name].append(whole)
             tensors[buffer.name] = whole[offset : offset + items]
-        job = Job(tensors, rows, row_length, index_pitch=row_length + 7, first_index=2**31 - 99)
-        if compact:
-            job = replace(job, row_ids=torch.arange(rows, device=device).flip(0), compact=compact)
-        jobs.append(job)
+        for variable in program.variables:
+            dtype = getattr(torch, variable.dtype)
+            tensors[variable.name] = torch.full((1,), rows, dtype=dtype, device=device)
+            memory[variable.name].append(tensors[variable.name])
+        jobs.append(Job(Slice(rows, row_length, 2**31 - 99, row_length + 7), tensors))
 
-    shape = (len(program.scalars), len(jobs))
-    scalars = torch.randint(32, 64, shape, generator=generator, device=_CPU).double() / 64
+    shape = (len(jobs), len(program.all_scalars))
+    scalars = torch.randint(32, 64, shape, generator=generator, device=CPU).double() / 64
     for name in _scalars_behind(program.skip):
-        scalars[program.scalars.index(name), :-1] = 0
-    sums = prepare(jobs).run(scalars.to(device))
+        scalars[:-1, program.scalars.index(name)] = 0
+    run_jobs(backend, program, jobs, scalars := scalars.to(device), device, compact)
     outcome = {name: torch.cat(tensors).cpu() for name, tensors in memory.items()}
-    return outcome if sums is None else {**outcome, "sum": sums.cpu()}
+    return outcome | {"result": scalars.cpu()}
 
 
 def _tame_values(buffer: Buffer, count: int, generator: torch.Generator) -> Tensor:
     """Values that no format reads as an infinity or a NaN, whose bits may differ by device."""
 
     def integers(low: int, high: int, dtype: torch.dtype) -> Tensor:
-        return torch.randint(low, high, (count,), generator=generator, dtype=dtype, device=_CPU)
+        return torch.randint(low, high, (count,), generator=generator, dtype=dtype, device=CPU)
 
     if buffer.storage is Storage.I16:  # positive and modest in both 16-bit floats
         return integers(0x3C00, 0x4000, torch.int16)

@@ -1,0 +1,49 @@
+"""Where a device's bookkeeping lives, and how host numbers get there, in a CUDA graph or not."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+
+
+def control_device(device: torch.device) -> torch.device:
+    """Where step counts, norms and other float64 scalars for `device` live."""
+    return device if device.type == "cuda" else CPU
+
+
+def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A copy of host numbers on a device, without waiting for the work queued there.
+
+    A graph that captures this repeats the transfer at each replay. Its source lasts: torch never
+    recycles pinned memory that was both allocated and read during a capture.
+    """
+    tensor = torch.tensor(values, dtype=dtype, device="cpu")
+    if device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.device(device):  # torch looks for a capture on the current device alone
+        return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def upload_into(target: Tensor, values: Any) -> None:
+    target.copy_(upload(values, target.dtype, target.device).view(target.shape))
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for `device` is now being recorded into a CUDA graph."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture(device: torch.device, work: str) -> None:
+    """For work that must happen once, and not again at every replay."""
+    if is_capturing(device):
+        raise RuntimeError(
+            f"the optimizer must first {work}, which cannot be part of a CUDA graph. Take an "
+            "ordinary step just before the capture, with the same options and kinds of gradients"
+        )

@@ -1,0 +1,71 @@
+"""Tells, cheaply enough for every step, whether tensors are still of the kinds that were checked.
+
+A fingerprint is a 64-bit digest of all that decides whether a kernel can take a tensor: dtype,
+device, layout, shape, strides, and whether it has its memory. It leaves out values and address.
+"""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from leanstep._backends.base import Integers, UnavailableError
+from leanstep._backends.tensors import why_unreadable
+from leanstep._compat import sparse_parts
+
+if TYPE_CHECKING:
+    from leanstep._backends.cpu.fingerprint import CompiledLoop
+
+
+def fingerprint(objects: list[Any]) -> Integers:
+    """Two rows: each object's fingerprint, and its address if it is a dense tensor. None is 0."""
+    result = np.zeros((2, len(objects)), dtype=np.int64)
+    loop = compiled_loop()
+    if loop is None:
+        left = [place for place, item in enumerate(objects) if item is not None]
+    else:
+        left = np.flatnonzero(result[0] == loop.DECLINED).tolist() if loop(objects, result) else []
+    for place in left:
+        item = objects[place]
+        is_dense = isinstance(item, Tensor) and not (is_lazy(item) or why_unreadable(item))
+        if is_dense and loop and _is_plain(item) and loop.admit(item):
+            return fingerprint(objects)
+        result[:, place] = hash(repr(_kind(item))), item.data_ptr() if is_dense else 0
+    return result
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (tensor.is_cpu or tensor.is_cuda) and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _kind(item: object) -> tuple[object, ...]:
+    if not isinstance(item, Tensor):
+        return (type(item),)
+    if is_lazy(item) or item.is_nested:
+        return type(item), item.is_nested
+    kind = item.dtype, item.device, item.shape
+    if item.is_sparse:
+        return *kind, item.sparse_dim(), why_unreadable(sparse_parts(item)[1])
+    return *kind, why_unreadable(item) or (item.stride(), item.is_conj(), item.is_neg())
+
+
+@cache
+def compiled_loop() -> CompiledLoop | None:
+    try:
+        from leanstep._backends.cpu.fingerprint import CompiledLoop
+
+        return CompiledLoop()
+    except (ImportError, OSError):
+        return None  # without llvmlite, which the choice of a back end reports
+    except UnavailableError as error:
+        warnings.warn(
+            f"leanstep checks tensors from Python, which slows steps on many small ones: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None

@@ -1,0 +1,79 @@
+"""Slices of a parameter, and how to cut them into smaller ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from leanstep._formats.layout import as_rows
+from leanstep._ir.values import BLOCK, Buffer
+
+
+class Slice(NamedTuple):
+    """`rows` runs of `row_length` elements, out of a tensor that is seen as rows."""
+
+    rows: int
+    row_length: int
+    first_index: int
+    """The row-major position of the first element in that tensor."""
+    index_pitch: int
+    """The row length of that tensor."""
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> Slice:
+        rows, row_length = as_rows(shape)
+        return cls(rows, row_length, 0, row_length)
+
+    @property
+    def elements(self) -> int:
+        return self.rows * self.row_length
+
+    @property
+    def corner(self) -> tuple[int, int]:
+        """The row and the column of the first element."""
+        return divmod(self.first_index, self.index_pitch or 1)
+
+    def span(self, buffer: Buffer) -> tuple[int, int]:
+        """The first item and the end in a buffer of the tensor, for whole rows or part of one."""
+        row, column = self.corner
+        start = row * buffer.width(self.index_pitch) + buffer.width(column)
+        return start, start + self.rows * buffer.width(self.row_length)
+
+    def within(self, outer: Slice) -> Slice:
+        """A slice of `outer`, as a slice of the tensor that `outer` is cut from."""
+        row, column = self.corner
+        first_index = outer.first_index + row * outer.index_pitch + column
+        return Slice(self.rows, self.row_length, first_index, outer.index_pitch)
+
+    def split(self, limit: int) -> Iterator[Slice]:
+        """Slices of this one with at most `limit` elements: whole rows, or whole blocks of one."""
+        rows, length = self.rows, self.row_length
+        if length > limit:
+            for row in range(rows):
+                for column in range(0, length, limit):
+                    yield Slice(1, min(limit, length - column), row * length + column, length)
+        elif length:
+            count = limit // max(length, BLOCK)
+            for row in range(0, rows, count):
+                yield Slice(min(count, rows - row), length, row * length, length)
+
+
+def views_of_span(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
+    """Views that together cover positions `start` to `stop` of `tensor` in row-major order."""
+    if tensor.dim() <= 1:
+        yield tensor.reshape(-1)[start:stop]
+        return
+    inner = math.prod(tensor.shape[1:])
+    while start < stop:
+        index, offset = divmod(start, inner)
+        if offset == 0 and stop - start >= inner:
+            count = (stop - start) // inner
+            yield tensor[index : index + count]
+            start += count * inner
+        else:
+            length = min(inner - offset, stop - start)
+            yield from views_of_span(tensor[index], offset, offset + length)
+            start += length

@@ -1,0 +1,59 @@
+"""Sparse gradients, as distinct sorted rows."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from leanstep._backends.tensors import real_shape, real_view
+from leanstep._compat import sparse_parts
+
+
+def as_sparse_rows(grad: Tensor, name: str) -> Tensor:
+    """`grad` as a real, coalesced COO tensor that is sparse in dim 0 alone."""
+    indices, values = sparse_parts(grad)
+    values = real_view(values)
+    # torch builds sparse tensors without checking their indices, or the claim of being coalesced.
+    for dim, along in enumerate(indices if indices.numel() else ()):
+        low, high = (int(bound) for bound in along.aminmax())
+        if low < 0 or high >= grad.shape[dim]:
+            raise IndexError(
+                f"the sparse gradient of {name} has index {low if low < 0 else high} in dimension "
+                f"{dim}, which has size {grad.shape[dim]}"
+            )
+    shape = real_shape(grad)
+    if len(indices) > 1:
+        rows, place = indices[0].unique(return_inverse=True)
+        filled = values.new_zeros(len(rows), *shape[1:])
+        values = filled.index_put_((place, *indices[1:]), values, accumulate=True)
+        indices = rows[None]
+    if summed := values.is_cpu and 0 < len(values) * shape[0] < 2**63:
+        indices, values = _sum_repeated_rows(indices.clone().numpy()[0], values)
+    return torch.sparse_coo_tensor(
+        indices, values, shape, is_coalesced=summed, check_invariants=False
+    ).coalesce()
+
+
+def _sum_repeated_rows(ids: NDArray[np.int64], values: Tensor) -> tuple[Tensor, Tensor]:
+    """What `coalesce` does, in a third of its time on a CPU: numpy sorts with vector code."""
+    ids, order = np.divmod(np.sort(ids * len(ids) + np.arange(len(ids))), len(ids))
+    is_first = np.append(True, ids[1:] != ids[:-1])
+    rows = values.index_select(0, torch.from_numpy(order[is_first]))
+    if len(repeats := np.flatnonzero(~is_first)):
+        places = torch.from_numpy(repeats - np.arange(1, len(repeats) + 1))
+        rows.index_add_(0, places, values.index_select(0, torch.from_numpy(order[repeats])))
+    return torch.from_numpy(ids[is_first][None]), rows
+
+
+def dense_span(rows: Tensor, start: int, stop: int) -> Tensor:
+    """Row-major positions `start` to `stop` of what `as_sparse_rows` returned."""
+    ids, width = rows.indices()[0], math.prod(rows.shape[1:])
+    first, last = start // width, -(-stop // width)
+    low, high = torch.searchsorted(ids, ids.new_tensor([first, last])).tolist()
+    dense = rows.values().new_zeros(last - first, width)
+    dense[ids[low:high] - first] = rows.values()[low:high].reshape(high - low, width)
+    return dense.view(-1)[start - first * width : stop - first * width]

@@ -1,0 +1,74 @@
+"""A parameter, gradient or state tensor as kernels see it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+Order = tuple[int, ...] | None
+"""A permutation of dimensions, or None for the tensor's own."""
+
+
+def real_shape(tensor: Tensor) -> tuple[int, ...]:
+    """A complex tensor counts as pairs of reals."""
+    return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
+
+
+def real_view(tensor: Tensor, order: Order = None) -> Tensor:
+    """A plain real tensor on the same memory, which it keeps alive whatever `.data` becomes."""
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor if order is None else tensor.permute(order)
+
+
+def memory_order(tensor: Tensor) -> Order:
+    """The order of dimensions that makes a permuted, gapless tensor contiguous."""
+    if tensor.is_contiguous():
+        return None
+    strides = tensor.stride()
+    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
+    return order if tensor.permute(order).is_contiguous() else None
+
+
+def why_unreadable(tensor: Tensor) -> str | None:
+    """What keeps a kernel from reading a dense tensor's memory, if anything."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return f"has layout {tensor.layout}, where a dense tensor is needed"
+    if tensor.is_meta:
+        return "is on the meta device and holds no values"
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, a tensor subclass that leanstep cannot look into"
+    if not has_memory(tensor):
+        return "has less storage than its shape needs: it was freed or shrunk"
+    return None
+
+
+def why_unwritable(tensor: Tensor) -> str | None:
+    if reason := why_unreadable(tensor):
+        return reason
+    if tensor.is_conj() or tensor.is_neg():
+        return "is a conjugate or negative view; resolve it first"
+    if not tensor.is_contiguous():
+        reach = 0
+        for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return "has elements that share memory, as after expand(); clone it first"
+            reach += (size - 1) * stride
+    return None
+
+
+def _bytes_needed(tensor: Tensor) -> int:
+    """How far into its storage a strided tensor reaches."""
+    if tensor.numel() == 0:
+        return 0
+    if tensor.is_contiguous():
+        return int(tensor.storage_offset()) * tensor.element_size() + tensor.nbytes
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for a tensor whose storage was freed or shrunk under it, or that never had any."""
+    needed = _bytes_needed(tensor)
+    return not needed or (tensor.untyped_storage().nbytes() >= needed and tensor.data_ptr() != 0)

@@ -1,0 +1,238 @@
+"""Every use of torch's private interfaces, each with its reason and what happens without it."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import repeat
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+
+# Native code
+
+
+def native_symbol(name: str) -> int | None:
+    """The address of a C function of torch, or of a library that it was linked with.
+
+    Without the stable C interface, tensors are checked from Python. Without OpenMP's entry,
+    kernels run on plain threads.
+    """
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__)[name], ctypes.c_void_p).value
+    except (OSError, AttributeError):
+        return None
+
+
+TENSOR_RECORD_BYTES = 208  # at least as far as a TensorImpl's dispatch keys
+TENSOR_POINTERS = (16, 40)  # to its storage and version; only prefetched, so harmless if wrong
+
+
+class TensorOffsets(NamedTuple):
+    handle: int
+    """Of the C++ tensor in a Python tensor."""
+    keys: int
+    """Of the dispatch keys in the record that the handle points to."""
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    """They tell device type, layout, subclasses and lazy negation apart."""
+    return int(torch._C._dispatch_keys(tensor).raw_repr())
+
+
+def tensor_offsets() -> TensorOffsets | None:
+    """The C interface cannot tell whether a tensor is dense and plain, but its raw record can.
+
+    The offsets are found by searching known tensors, and so are not tied to one release of torch.
+    Without them, tensors are checked from Python.
+    """
+    dense = torch.ones(2, dtype=torch.complex64, device="cpu")
+    samples = (dense, dense.conj())
+
+    def find(places: list[int], words: list[int], offsets: range) -> int:
+        found = ([ctypes.c_uint64.from_address(p + at).value for p in places] for at in offsets)
+        return next(at for at, read in zip(offsets, found, strict=True) if read == words)
+
+    try:
+        records, keys = [sample._cdata for sample in samples], list(map(dispatch_keys, samples))
+        in_object = range(object.__basicsize__, Tensor.__basicsize__, 8)
+        return TensorOffsets(
+            find(list(map(id, samples)), records, in_object),
+            find(records, keys, range(0, TENSOR_RECORD_BYTES, 8)),
+        )
+    except (AttributeError, StopIteration):
+        return None
+
+
+# Tensors
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values, without the sort that the public methods insist on."""
+    if hasattr(tensor, "_indices"):
+        return tensor._indices(), tensor._values()
+    tensor = tensor.coalesce()
+    return tensor.indices(), tensor.values()
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one launch, or else in one each."""
+    if targets and hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def versions(tensors: Sequence[Tensor]) -> list[object]:
+    """Autograd's counts of writes. Without them, every tensor's is advanced on its own."""
+    return list(map(getattr, tensors, repeat("_version"), repeat(None)))
+
+
+def local_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each DTensor's shard, and any other tensor itself. `to_local` takes 20 times as long."""
+    found = list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+    if {*map(type, found)} <= {Tensor, torch.nn.Parameter}:
+        return found
+    found = [x.to_local().detach() if hasattr(x, "to_local") else x for x in found]
+    return [x.trigger_wait() if hasattr(x, "trigger_wait") else x for x in found]
+
+
+def dtensor_specs(tensors: Sequence[Any]) -> list[Any]:
+    """For each DTensor, something equal to that of one with the same mesh, placements and shape.
+
+    Lists of torch's own compare quickly. The fallback builds them from public attributes.
+    """
+    specs = list(map(getattr, tensors, repeat("_spec"), repeat(None)))
+    if any(specs):
+        return specs
+    return [
+        (x.device_mesh, x.placements, x.shape) if hasattr(x, "placements") else None
+        for x in tensors
+    ]
+
+
+def make_dtensor(local: Tensor, mesh: Any, placements: tuple[Any, ...], shape: torch.Size) -> Any:
+    """A DTensor on the memory of `local`. `from_local`, the fallback, moves offloaded state."""
+    from torch.distributed.tensor import DTensor
+
+    strides = torch.empty(shape, device="meta").stride()
+    try:
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+    except ImportError:
+        return DTensor.from_local(local, mesh, placements, shape=shape, stride=strides)
+    spec = DTensorSpec(mesh, placements, tensor_meta=TensorMeta(shape, strides, local.dtype))
+    return DTensor(local, spec, requires_grad=False)
+
+
+def is_flat_shard(param: Tensor) -> bool:
+    """Whether the first FSDP has cut it. Without this mark, its pieces pass for whole tensors."""
+    return hasattr(param, "_fsdp_flattened")
+
+
+# Optimizers and wrappers
+
+
+def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> Iterable[Callable[..., Any]]:
+    """The "pre" or "post" hooks, which only torch's own `load_state_dict` would call."""
+    return [*getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", {}).values()]
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Without this, a scheduler warns that `step()` was never called."""
+    optimizer._opt_called = True
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    """The model inside a `torch.compile` wrapper. Without this, users must pass it themselves."""
+    return getattr(model, "_orig_mod", model)
+
+
+def device_types(group: dist.ProcessGroup) -> list[str]:
+    """Those whose tensors a process group carries. The fallback reads "cpu:gloo,cuda:nccl"."""
+    if hasattr(group, "_device_types"):
+        return [device.type for device in group._device_types]
+    return [part.partition(":")[0] for part in dist.get_backend_config(group).split(",")]
+
+
+def ddp_parameters(model: Any) -> list[Tensor]:
+    """Those that were trainable when DDP wrapped the model; or else those that are now."""
+    if buckets := getattr(model.reducer, "_get_zeros_like_grad_buckets", None):
+        return [param for bucket in buckets() for param in bucket.parameters()]
+    return [param for param in model.parameters() if param.requires_grad]
+
+
+def ddp_tolerates_uneven_inputs(model: Any) -> bool:
+    """Whether it runs under `join()`. Without this, QAdam cannot refuse that."""
+    config = getattr(model, "_join_config", None)
+    return bool(config and config.enable and not config.throw_on_early_termination)
+
+
+def ddp_uses_python_reducer(model: Any) -> bool:
+    """That reducer calls no communication hook. Without this, QAdam cannot refuse it."""
+    return bool(getattr(model, "_use_python_reducer", False))
+
+
+# The call stack, for callers that leave no other mark. An unknown caller counts as absent.
+
+
+def _frames(tops: Iterable[FrameType]) -> Iterator[FrameType]:
+    return (frame for top in tops for frame, _ in traceback.walk_stack(top))
+
+
+def _first_argument(frame: FrameType) -> Any:
+    return frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
+
+
+def callers_in(package: str) -> list[Any]:
+    """The first argument of each running function of `package`, from the innermost outwards."""
+    frames = _frames([sys._getframe()])
+    return [
+        _first_argument(f) for f in frames if f.f_globals.get("__name__", "").startswith(package)
+    ]
+
+
+def running_custom_backwards() -> list[Any]:
+    """The nodes whose Python `backward` is running, as a reentrant checkpoint's does."""
+    return [x for x in callers_in("torch.autograd.function") if isinstance(x, BackwardCFunction)]
+
+
+def backward_roots() -> set[Node]:
+    """Where the running backward passes began. An accelerator's hooks run on another thread."""
+    frames = _frames(sys._current_frames().values())
+    calls = [_first_argument(f) for f in frames if f.f_code.co_name == "_engine_run_backward"]
+    roots = (x.grad_fn if isinstance(x, Tensor) else x.node for losses in calls for x in losses)
+    return {root for root in roots if root is not None}
+
+
+def grad_scaler_in_use() -> bool:
+    """A GradScaler leaves no mark before its `step`, so only the collector's list shows it."""
+    scalers = (x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler))
+    return any(x.is_enabled() and getattr(x, "_scale", True) is not None for x in scalers)
+
+
+class AutogradEngine(NamedTuple):
+    current_task: Callable[[], int]
+    queue_callback: Callable[[Callable[[], None]], None]
+    """Calls a function when the current task has computed all its gradients."""
+
+
+@cache
+def autograd_engine() -> AutogradEngine:
+    """No public hook runs at the end of a backward pass. Without one, use ordinary steps."""
+    try:
+        engine = torch.autograd.Variable._execution_engine
+        return AutogradEngine(torch._C._current_graph_task_id, engine.queue_callback)
+    except AttributeError as error:
+        raise RuntimeError(
+            f"step_in_backward() cannot work with torch {torch.__version__}; use step()"
+        ) from error

@@ -1,0 +1,118 @@
+"""An optimizer's share of a model whose other parameters lie on other ranks."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from leanstep._compat import callers_in
+from leanstep._distributed.collectives import add_up
+
+_UNDER_ZERO = (
+    "ZeroRedundancyOptimizer shows it only this rank's parameters. Pass it optimizer_class="
+    "functools.partial({}, process_group=torch.distributed.group.WORLD), or the group that it uses"
+)
+_UNPICKLED = "its process_group was lost in pickling. Build a new optimizer and load the state dict"
+
+
+@dataclass(eq=False)
+class Partition:
+    """Under ZeRO or in a pipeline, `group` reaches the ranks that hold the other parameters."""
+
+    group: dist.ProcessGroup | None = None
+    why_unreachable: str | None = None
+    """Set if other ranks hold parameters, but there is no group to reach them by."""
+    _wrapper: weakref.ref[Any] | None = None
+    _agreed_groups: int | None = None
+
+    @classmethod
+    def of(cls, owner: str, group: object) -> Partition:
+        """The partition of the optimizer that is being built with `process_group=group`."""
+        if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+            raise TypeError(
+                f"process_group must be a process group that this rank is part of, not {group!r}"
+            )
+        zero = next(iter(callers_in("torch.distributed.optim.zero_redundancy_optimizer")), None)
+        if zero is None:
+            return cls(group)
+        if group is None:
+            reason = _UNDER_ZERO.format(f"leanstep.{owner}") if zero.world_size > 1 else None
+            return cls(None, reason, weakref.ref(zero))
+        if not _ranks(zero.process_group) <= _ranks(group):
+            raise ValueError("process_group must hold all the ranks of ZeroRedundancyOptimizer")
+        return cls(group, None, weakref.ref(zero))
+
+    @property
+    def is_partial(self) -> bool:
+        return self.group is not None or self.why_unreachable is not None
+
+    def require(self) -> None:
+        if self.why_unreachable:
+            raise ValueError(
+                "to clip by a norm or skip a step, the optimizer needs every gradient, but "
+                + self.why_unreachable
+            )
+
+    def refuse_ratios_by_position(self, lr_ratio: object) -> None:
+        """ZeRO saves one rank's options for all, and each rank has other parameters."""
+        if self._wrapper is not None and not isinstance(lr_ratio, Real):
+            raise ValueError(
+                "under ZeroRedundancyOptimizer lr_ratio must be one number for each group; put "
+                "parameters with other ratios into other groups"
+            )
+
+    @property
+    def _zero(self) -> Any:
+        """The ZeroRedundancyOptimizer around this optimizer, if there still is one."""
+        return None if self._wrapper is None else self._wrapper()
+
+    def whole_groups(self) -> list[dict[str, Any]]:
+        """ZeRO's own groups, which have the parameters of all ranks."""
+        return [] if (wrapper := self._zero) is None else wrapper.param_groups
+
+    def mirror(self, groups: Sequence[dict[str, Any]], *, to_wrapper: bool) -> None:
+        """ZeRO has its own copy of the groups, which schedulers edit and every step applies."""
+        if (wrapper := self._zero) is not None:
+            for own, its in zip(groups, wrapper.param_groups, strict=False):
+                source, target = (own, its) if to_wrapper else (its, own)
+                target.update({key: value for key, value in source.items() if key != "params"})
+
+    def refuse_overlap(self, mesh_ranks: frozenset[int]) -> None:
+        if self.group is not None and len(_ranks(self.group) & mesh_ranks) > 1:
+            raise ValueError(
+                "process_group has ranks that share this rank's DTensors, whose norms would count "
+                "twice. DTensors need no process_group; it is for ranks with other parameters"
+            )
+
+    def add_up(self, sums: Tensor) -> Tensor:
+        return sums if self.group is None else add_up(sums, self.group)
+
+    def add_up_groups(self, sums: Tensor) -> Tensor:
+        """The same for an entry per parameter group, of which a rank might have another number."""
+        if self.group is not None and self._agreed_groups != len(sums):
+            counts = torch.zeros(self.group.size(), dtype=torch.int64, device="cpu")
+            counts[self.group.rank()] = len(sums)
+            if len(set(self.add_up(counts).tolist())) > 1:
+                raise ValueError(
+                    "clip_scope='group' needs the same parameter groups on all ranks of "
+                    f"process_group, but they have {counts.tolist()} groups; pass empty ones too"
+                )
+            self._agreed_groups = len(sums)
+        return self.add_up(sums)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Partition:
+        return Partition(self.group, self.why_unreachable)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Partition, (None, self.why_unreachable if self.group is None else _UNPICKLED)
+
+
+def _ranks(group: dist.ProcessGroup) -> set[int]:
+    return set(dist.get_process_group_ranks(group))

@@ -1,0 +1,1 @@
+"""Other libraries: their checkpoints, and their ways of building an optimizer."""

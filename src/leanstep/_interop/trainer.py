@@ -1,0 +1,87 @@
+"""Builds the optimizer of a Hugging Face ``Trainer`` from its ``TrainingArguments``."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch.optim.optimizer import ParamsT
+
+from leanstep._optimizers.base import Optimizer
+from leanstep._optimizers.registry import find_optimizer
+
+_SET_IN_ARGUMENTS = {
+    "lr": "learning_rate",
+    "betas": "adam_beta1 and adam_beta2",
+    "eps": "adam_epsilon",
+    "weight_decay": "weight_decay",
+}
+
+
+class TrainingArguments(Protocol):
+    """What is read of transformers' class, which so need not be imported."""
+
+    learning_rate: float
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
+    weight_decay: float
+    max_grad_norm: float
+
+
+def for_trainer(
+    args: TrainingArguments, name: str = "adamw", **options: Any
+) -> tuple[type[Optimizer], dict[str, Any]]:
+    """The value for ``Trainer(optimizer_cls_and_kwargs=...)``.
+
+    The learning rate, betas, eps and weight decay come from `args`. Trainer sorts the parameters
+    into groups and clips their gradients, as it does for its own optimizers.
+
+    Args:
+        args: The ``TrainingArguments`` that the Trainer gets.
+        name: As in :func:`create_optimizer`.
+        **options: The optimizer's other options, such as ``moments``.
+    """
+    if not hasattr(args, "adam_epsilon"):
+        raise TypeError(f"expected the Trainer's TrainingArguments, not {type(args).__name__}")
+    optimizer_class = find_optimizer(name)
+
+    class FromArguments(Optimizer):
+        """Trainer wants a class. `args` is read late, since a hyperparameter search edits it."""
+
+        def __new__(cls, params: ParamsT, **options: Any) -> Any:
+            _refuse_conflicts(args, options)
+            return optimizer_class(params, **_hyperparameters(args, optimizer_class), **options)
+
+    FromArguments.__new__(FromArguments, [{"params": []}], **options)  # report bad options now
+    return FromArguments, options
+
+
+def _hyperparameters(
+    args: TrainingArguments, optimizer_class: Callable[..., Any]
+) -> dict[str, Any]:
+    values = {
+        "lr": args.learning_rate,
+        "betas": (args.adam_beta1, args.adam_beta2),
+        "eps": args.adam_epsilon,
+        "weight_decay": args.weight_decay,
+    }
+    taken = inspect.signature(optimizer_class).parameters
+    return {name: value for name, value in values.items() if name in taken}
+
+
+def _refuse_conflicts(args: TrainingArguments, options: dict[str, Any]) -> None:
+    for name, field in _SET_IN_ARGUMENTS.items():
+        if name in options:
+            raise ValueError(f"{name} comes from TrainingArguments; set {field} there")
+    if options.get("max_grad_norm") is not None and args.max_grad_norm > 0:
+        raise ValueError(
+            f"Trainer clips to a norm of {args.max_grad_norm} already. To clip in the optimizer "
+            "instead, set max_grad_norm=0 in TrainingArguments"
+        )
+    if options.get("loss_scale") is not None:
+        raise ValueError(
+            "Trainer would not multiply the loss by loss_scale; for its own loss scaling, set "
+            "fp16=True in TrainingArguments"
+        )

@@ -1,0 +1,1 @@
+"""The language of rules and formats: values, operations, buffers and programs."""

@@ -1,0 +1,72 @@
+"""Traced code in the form that back ends take."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from leanstep._ir.values import Buffer, Level, Type, Value, Variable
+
+
+class Program:
+    """Straight-line code, with shared and unused work removed.
+
+    A *sweep* runs for each element, and has `stores` or `sums`. A *control* program runs once for
+    each job, and has `outputs` alone. Every load sees memory as it was before the program.
+
+    Args:
+        stores: What to write to buffers.
+        sums: F64 values to add up over each job, into scalars of these names.
+        outputs: What to write to variables, and to scalars of these names.
+        skip: A per-tensor condition under which a sweep writes nothing and its sums are zero.
+        known: Values to take from elsewhere instead of computing them.
+    """
+
+    def __init__(
+        self,
+        stores: Mapping[Buffer, Value] | None = None,
+        sums: Mapping[str, Value] | None = None,
+        outputs: Mapping[str | Variable, Value] | None = None,
+        skip: Value | None = None,
+        known: Mapping[Value, Value] | None = None,
+    ) -> None:
+        self._known = known or {}
+        self._visited: dict[Value, Value] = {}
+        self._distinct: dict[tuple[object, ...], Value] = {}
+        self.stores = {buffer: self._intern(x) for buffer, x in (stores or {}).items()}
+        self.sums = {name: self._intern(x) for name, x in (sums or {}).items()}
+        self.outputs = {key: self._intern(x.to(Type.F64)) for key, x in (outputs or {}).items()}
+        self.skip = None if skip is None else self._intern(skip)
+        self.nodes = tuple(self._distinct.values())
+        """Every value, each after its arguments."""
+
+        self.scalars: tuple[str, ...] = self._read_by("scalar")
+        """The scalars that it reads."""
+        self.results = (*self.sums, *(key for key in self.outputs if isinstance(key, str)))
+        """The scalars that it writes."""
+        self.all_scalars = (*self.scalars, *self.results)
+        self.buffers: tuple[Buffer, ...] = (*dict.fromkeys((*self._read_by("load"), *self.stores)),)
+        written = (key for key in self.outputs if isinstance(key, Variable))
+        self.variables = (*dict.fromkeys((*self._read_by("variable"), *written)),)
+        self.blocked = any(node.level is Level.BLOCK for node in self.nodes) or any(
+            buffer.elements_per_item > 1 for buffer in self.buffers
+        )
+        """Whether it matters where rows and blocks begin."""
+
+        assert all(x.type is buffer.storage.loads_as for buffer, x in self.stores.items())
+        assert all(x.type is Type.F64 for x in self.sums.values())
+        assert len({*self.all_scalars}) == len(self.all_scalars), "a scalar is read or written"
+        assert not (self.outputs and (self.buffers or self.sums or skip is not None))
+
+    def _read_by(self, op: str) -> tuple[Any, ...]:
+        return tuple(node.attribute for node in self.nodes if node.op == op)
+
+    def _intern(self, value: Value) -> Value:
+        value = self._known.get(value, value)
+        if value not in self._visited:
+            args = tuple(self._intern(arg) for arg in value.args)
+            # repr tells 0.0 from -0.0.
+            key = (value.op, value.type, *map(id, args), repr(value.attribute))
+            fresh = Value(value.op, value.type, args, value.attribute, value.level)
+            self._visited[value] = self._distinct.setdefault(key, fresh)
+        return self._visited[value]

@@ -1,0 +1,1 @@
+"""QAdam: its rule, its wire formats, its exchange between ranks and its class."""

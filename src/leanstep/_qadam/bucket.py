@@ -1,0 +1,167 @@
+"""One of DDP's buckets as messages: who owns which blocks, where they lie, and the stages."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from leanstep._backends.base import JobTable, Operands
+from leanstep._backends.devices import control_device
+from leanstep._backends.slices import Slice
+from leanstep._backends.tensors import memory_order
+from leanstep._formats.layout import MomentLayout
+from leanstep._ir.program import Program
+from leanstep._ir.values import BLOCK
+from leanstep._qadam import programs
+from leanstep._qadam.feedback import shaped_like
+from leanstep._qadam.pipeline import Legs
+from leanstep._qadam.wire import WireFormat
+from leanstep._runtime.launch import Run, bind_program
+from leanstep._runtime.operands import Snapshot
+from leanstep._runtime.rows import Bucket, Route
+from leanstep._runtime.scalars import Scalars
+from leanstep._schedule.control import LOSS_SCALE
+from leanstep._schedule.stages import Scope
+from leanstep._schedule.trace import GRAD
+from leanstep._state.params import ParamInfo
+
+_ALIGNMENT = 16  # bytes
+_INPUTS = (LOSS_SCALE, programs.CHAINED)
+
+
+class _Share(NamedTuple):
+    """The elements of one parameter that one rank owns."""
+
+    place: int
+    """Of the parameter in the bucket."""
+    elements: range
+    owner: int
+    start: int
+    """Its first element in the owner's message."""
+
+
+class CompressedBucket:
+    """It keeps its messages and other scratch, and is given the state anew for each exchange.
+
+    `grads` and `pending` lie in the order of each weight's memory, as DDP's buckets do.
+    """
+
+    def __init__(
+        self,
+        infos: Sequence[ParamInfo],
+        grads: list[Tensor],
+        pending: list[Tensor],
+        wire: WireFormat,
+        group: dist.ProcessGroup,
+    ) -> None:
+        rank, ranks, device = group.rank(), group.size(), grads[0].device
+        self._wire, self._bucket = wire, Bucket(infos[0].config.backend, device, Route.DIRECT)
+        self._scalars = Scalars([(Scope.STEP, _INPUTS)], (0, 0, 1), control_device(device))
+        shares, elements = _share_out(infos, ranks)
+        self._code_bytes = elements * wire.storage.bits // 8
+        size = self._code_bytes + 2 * elements // BLOCK
+        shape = (2 * ranks, max(size + -size % _ALIGNMENT, _ALIGNMENT))
+        self._messages = torch.zeros(shape, dtype=torch.uint8, device=device)
+        outgoing, incoming = self._messages.split(ranks)
+        octaves = [shaped_like(i.param, outgoing.new_empty(i.param.numel())) for i in infos]
+        self._scratch = {GRAD: grads, programs.PENDING: pending, programs.OCTAVE.name: octaves}
+
+        # Which row of the messages a share's job finds under each name. Once the first leg is
+        # over, its rows are free for the second.
+        peers = [peer for peer in range(ranks) if peer != rank]
+        to_average = {programs.incoming(n): ranks + peer for n, peer in enumerate(peers)}
+        sent = {s: {programs.OUTGOING: s.owner} for s in shares if s.owner != rank}
+        owned = {s: to_average | {programs.AVERAGE: rank} for s in shares if s.owner == rank}
+        received = {share: {programs.AVERAGE: ranks + share.owner} for share in shares}
+        traced = programs.trace_exchange(wire, grads[0].dtype, ranks)
+        self._stages: list[Run | _Exchange] = [
+            *self._bind_octaves(infos),
+            *self._bind(traced.send, sent),
+            _Exchange(
+                lambda: dist.all_to_all_single(incoming, outgoing, group=group, async_op=True)
+            ),
+            *self._bind(traced.average, owned),
+            _Exchange(
+                lambda: dist.all_gather(list(incoming), outgoing[rank], group, async_op=True)
+            ),
+            *self._bind(traced.receive, received),
+        ]
+        self._addresses = {
+            name: np.array([*map(Tensor.data_ptr, x)]) for name, x in self._scratch.items()
+        }
+
+    def legs(self, state: Snapshot, loss_scale: float | Tensor, is_chained: bool) -> Legs:
+        """`state` has each parameter's count, second moment and feedback."""
+        self._scalars.fill(_INPUTS, [[loss_scale, float(is_chained)]])
+        addresses = dict(zip(state.tensors, state.addresses, strict=True))
+        operands = Operands(self._scratch | state.tensors, self._addresses | addresses)
+        for stage in self._stages:
+            if isinstance(stage, _Exchange):
+                yield stage.start()
+            else:
+                stage(operands)
+
+    def _bind(self, program: Program, rows: dict[_Share, dict[str, int]]) -> Iterator[Run]:
+        if not rows:
+            return
+        firsts = np.array([share.elements.start for share in rows])
+        starts = {buffer.name: firsts for buffer in program.buffers}
+        for name in next(iter(rows.values())):
+            offsets = np.array([own[name] for own in rows.values()]) * self._messages.shape[1]
+            codes, scale = programs.message_buffers(name, self._wire)
+            for buffer, at in ((codes, offsets), (scale, offsets + self._code_bytes)):
+                first = at // buffer.item_bytes * buffer.elements_per_item
+                starts[buffer.name] = first + [share.start for share in rows]
+                self._scratch[buffer.name] = [self._messages] * len(self._scratch[GRAD])
+        slices = [Slice.whole((len(share.elements),)) for share in rows]
+        sources = np.array([share.place for share in rows])
+        places = self._scalars.places(program.all_scalars, np.zeros((len(rows), 3), dtype=np.int64))
+        yield bind_program(
+            program,
+            JobTable(np.array(slices), sources, places, starts),
+            self._bucket,
+            self._scalars,
+        )
+
+    def _bind_octaves(self, infos: Sequence[ParamInfo]) -> Iterator[Run]:
+        """Second moments lie in rows, in any format and order; the wire wants them as DDP's."""
+        alike: dict[tuple[Program, Route], list[int]] = defaultdict(list)
+        for place, info in enumerate(infos):
+            second = MomentLayout(tuple(x for x in info.layout.moments.codecs if x[0].second))
+            route = Route.DIRECT if info.order == memory_order(info.param) else Route.STRIDED
+            alike[programs.trace_octaves(second), route].append(place)
+        for (program, route), places in alike.items():
+            slices = np.array([infos[place].shard for place in places])
+            jobs = JobTable(slices, np.array(places), np.zeros((len(places), 0), dtype=np.int64))
+            yield bind_program(program, jobs, self._bucket._replace(route=route), self._scalars)
+
+
+class _Exchange(NamedTuple):
+    """A stage that is a collective on encoded buffers. Other work goes on while it runs."""
+
+    start: Callable[[], dist.Work]
+
+
+def _share_out(infos: Sequence[ParamInfo], ranks: int) -> tuple[list[_Share], int]:
+    """Cut each parameter among the ranks. Also returns the elements of the longest message.
+
+    The cuts depend on the parameter alone: DDP regroups its buckets after the first step of every
+    run, and a resumed run must not notice.
+    """
+    shares, filled = [], [0] * ranks
+    for place, info in enumerate(infos):
+        elements = range(info.param.numel())
+        blocks = -(-len(elements) // BLOCK)
+        for part in range(ranks):
+            first, stop = (blocks * end // ranks * BLOCK for end in (part, part + 1))
+            if first < stop:
+                owner = (part + info.number) % ranks  # spreads the one-block tensors
+                shares.append(_Share(place, elements[first:stop], owner, filled[owner]))
+                filled[owner] += stop - first
+    return shares, max(filled)

@@ -1,0 +1,1 @@
+"""Runs the stages of a step on an optimizer's tensors."""

@@ -1,0 +1,75 @@
+"""What a gradient hook can learn about the ``backward()`` that runs it."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable
+
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
+
+from leanstep._compat import autograd_engine, grad_scaler_in_use, running_custom_backwards
+
+
+class BackwardCall:
+    """The user's call of ``backward()``. Reentrant checkpointing nests further calls inside it.
+
+    Make it in a hook. `on_end` runs when the user's call has computed every gradient.
+    """
+
+    def __init__(self, on_end: Callable[[], None]) -> None:
+        self._task: int | None = None
+        hooks: list[RemovableHandle] = []
+
+        def end() -> None:
+            on_end()
+
+        def join(_gradients: object = None) -> None:
+            for hook in hooks:
+                hook.remove()
+            self._task = autograd_engine().current_task()
+            autograd_engine().queue_callback(end)
+
+        # Only the engine holds `end`, and it drops its callbacks when a backward pass fails.
+        self._end = weakref.ref(end)
+        if enclosing := running_custom_backwards():
+            # A callback queued now would end with the nested call, so the next outer node does it.
+            hooks += [node.register_prehook(join) for node in _following(enclosing[-1])]
+        else:
+            join()
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether an exception ended the call."""
+        return self._end() is None
+
+    @property
+    def in_nested_call(self) -> bool:
+        return autograd_engine().current_task() != self._task
+
+
+def _following(node: Node) -> set[Node]:
+    return {following for following, _ in node.next_functions if following is not None}
+
+
+def has_reentrant_checkpoint(roots: set[Node]) -> bool:
+    """Goes by name, since libraries have checkpoint functions of their own."""
+    seen, waiting = set(roots), list(roots)
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, BackwardCFunction) and "checkpoint" in type(node).__name__.lower():
+            return True
+        new = _following(node) - seen
+        seen |= new
+        waiting += new
+    return False
+
+
+def is_under_grad_scaler(roots: set[Node]) -> bool:
+    """A GradScaler leaves only a product on the loss, so one that is in use is searched for."""
+    if not (any(root.name() == "MulBackward0" for root in roots) and grad_scaler_in_use()):
+        return False
+    gc.collect()  # it may be garbage
+    return grad_scaler_in_use()

@@ -1,0 +1,258 @@
+"""Updates each weight during the backward pass, so that gradients never exist all at once."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from leanstep._compat import autograd_engine, backward_roots, mark_stepped
+from leanstep._runtime import autograd
+from leanstep._runtime.batch import StepResult
+from leanstep._runtime.modes import outside_autograd, untraced
+from leanstep._runtime.settings import Settings
+from leanstep._schedule.stages import Scope
+
+
+class Steppable(Protocol):
+    """The optimizer."""
+
+    _result: StepResult
+    _in_backward: BackwardHooks | None
+
+    def _settings(self) -> Settings: ...
+    def _check_trainable(self, settings: Settings) -> None: ...
+    def _step(self, settings: Settings, only: int | None = None) -> None: ...
+
+
+class _Pass:
+    """The step that one ``backward()`` takes. Parameters go by their ids."""
+
+    call: autograd.BackwardCall
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.numbers = {id(param): number for number, param in enumerate(settings.params)}
+        self.arrivals: Counter[int] = Counter()
+        self.results: dict[int, StepResult] = {}
+
+
+class _Hook:
+    """The garbage collector cannot see through a hook, so a strong one would leak the model."""
+
+    def __init__(self, owner: BackwardHooks, param: Tensor) -> None:
+        self.owner = weakref.ref(owner)
+        self.remove = param.register_post_accumulate_grad_hook(self).remove
+
+    @untraced
+    def __call__(self, param: Tensor) -> None:
+        if (owner := self.owner()) is not None:
+            owner.on_gradient(param)
+        else:
+            self.remove()
+            warnings.warn(
+                "backward() no longer updates the weights of an optimizer that was dropped while "
+                "step_in_backward() was on. Keep it or the handle, or call remove() first",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+class StepInBackward:
+    """What `Optimizer.step_in_backward` returns. In a ``with`` block, it is removed at the end."""
+
+    def __init__(self, optimizer: Steppable) -> None:
+        self._optimizer = optimizer
+        self._hooks = optimizer._in_backward = BackwardHooks(optimizer)
+
+    def remove(self) -> None:
+        """Go back to ordinary steps."""
+        self._hooks.remove()
+        if self._optimizer._in_backward is self._hooks:
+            self._optimizer._in_backward = None
+
+    def __enter__(self) -> StepInBackward:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    @contextlib.contextmanager
+    def accumulate(self, enabled: bool = True) -> Iterator[None]:
+        """Inside, ``backward()`` only adds to ``.grad``. The next one outside applies the sum."""
+        before = self._hooks.is_accumulating
+        self._hooks.is_accumulating = before or enabled
+        try:
+            yield
+        finally:
+            self._hooks.is_accumulating = before
+
+
+_ACTIVE: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
+
+
+class BackwardHooks:
+    """The optimizer owns it, so it holds the optimizer weakly."""
+
+    def __init__(self, optimizer: Steppable) -> None:
+        self._optimizer: Steppable = weakref.proxy(optimizer)
+        self._lock = threading.RLock()  # autograd has a thread for each device
+        self._hooks: dict[Tensor, _Hook] = {}
+        self._pass: _Pass | None = None
+        self._passes_since_step = 0
+        self._checked: list[int] = []
+        self._graph_is_checked = False
+        self._reentrant = False
+        self._arrives_whole: dict[int, bool] = {}
+        self.is_accumulating = False
+
+        autograd_engine()
+        settings = optimizer._settings()
+        _refuse_whole_step_needs(settings)
+        for info in settings.infos:
+            if any(info.param in other._hooks for other in _ACTIVE):
+                raise RuntimeError(
+                    f"step_in_backward() is already on for {info.name}; call remove() on the "
+                    "handle that it returned"
+                )
+        self.watch(settings.params)
+        _ACTIVE.add(self)
+
+    def remove(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def watch(self, params: Iterable[Tensor]) -> None:
+        """Hook the parameters, frozen ones too: they may be thawed at any time."""
+        for param in params:
+            trainable = param.requires_grad
+            can_train = (param.is_floating_point() or param.is_complex()) and param.is_leaf
+            if param not in self._hooks and can_train and not param.is_inference():
+                param.requires_grad_(True)
+                self._hooks[param] = _Hook(self, param)
+                param.requires_grad_(trainable)
+
+    def on_gradient(self, param: Tensor) -> None:
+        if self.is_accumulating or param.grad is None:
+            return
+        with self._lock:
+            if self._pass is None or self._pass.call.abandoned:
+                self._begin()
+            assert self._pass is not None
+            key, current = id(param), self._pass
+            if key not in current.numbers:  # taken out of its group
+                return
+            if key in current.results:
+                self._pass, self._arrives_whole[key] = None, False
+                raise RuntimeError(
+                    f"{current.settings.info(current.numbers[key]).name} got more gradient after "
+                    "step_in_backward() had updated it, so this step is wrong. Reentrant "
+                    "checkpointing does that to a shared weight; pass use_reentrant=False"
+                )
+            # Under reentrant checkpointing a shared weight's gradient comes in parts, and only
+            # counting them over a whole pass tells which weights those are.
+            current.arrivals[key] += 1
+            self._reentrant |= current.call.in_nested_call
+            if self._arrives_whole.get(key, not self._reentrant):
+                self._update(current, param)
+
+    def step(self, settings: Settings) -> None:
+        """Stands in for ``step()``: only gradients that no ``backward()`` applied are left."""
+        passes, self._passes_since_step = self._passes_since_step, 0
+        if left := [param for param in settings.params if param.grad is not None]:
+            _refuse_whole_step_needs(settings)
+            self._optimizer._step(settings)
+            for param in left:
+                param.grad = None
+        elif passes > 1:
+            raise RuntimeError(
+                f"backward() ran {passes} times before this step(), and under step_in_backward() "
+                "each took a step. Run all but the last inside `with handle.accumulate():`"
+            )
+
+    def _begin(self) -> None:
+        self._pass = None
+        settings = self._optimizer._settings()
+        _refuse_whole_step_needs(settings)
+        trainable = [id(param) for param in settings.params if param.requires_grad]
+        if trainable != self._checked:
+            with outside_autograd():
+                self._optimizer._check_trainable(settings)
+            self.watch(settings.params)
+            self._checked = trainable
+        if not self._graph_is_checked:
+            self._check_graph()
+        current = _Pass(settings)
+        current.call = autograd.BackwardCall(self._end)
+        self._pass = current
+
+    def _check_graph(self) -> None:
+        roots = backward_roots()
+        if autograd.is_under_grad_scaler(roots):
+            raise RuntimeError(
+                "step_in_backward() cannot work with a GradScaler, which unscales and checks "
+                "gradients after backward(). Use bf16, or a fixed loss_scale with "
+                "skip_nonfinite=False"
+            )
+        self._reentrant |= autograd.has_reentrant_checkpoint(roots)
+        self._graph_is_checked = True
+
+    def _update(self, current: _Pass, param: Tensor) -> None:
+        with outside_autograd():
+            self._optimizer._step(current.settings, current.numbers[id(param)])
+        current.results[id(param)], param.grad = self._optimizer._result, None
+
+    def _end(self) -> None:
+        """Apply what was held back, or came only from earlier micro-batches."""
+        current, self._pass = self._pass, None
+        if current is None:
+            return
+        for param in current.settings.params:
+            if param.grad is not None:
+                self._update(current, param)
+        if self._reentrant:
+            for key, count in current.arrivals.items():
+                self._arrives_whole[key] = self._arrives_whole.get(key, True) and count == 1
+        self._passes_since_step += 1
+        self._optimizer._result = _combined(current.results.values())
+        mark_stepped(self._optimizer)
+
+
+def _combined(results: Iterable[StepResult]) -> StepResult:
+    norms = [result.grad_norm for result in results if result.grad_norm is not None]
+    if not norms:
+        return StepResult()
+    return StepResult(grad_norm=torch.stack([norm.to(norms[0].device) for norm in norms]).norm())
+
+
+def _refuse_whole_step_needs(settings: Settings) -> None:
+    """Whatever must see every gradient, or every rank's, before the first update."""
+    first = settings.groups[0]
+    if settings.step.clip_scope not in (None, Scope.TENSOR):
+        raise ValueError(
+            f"step_in_backward() cannot clip by a {first['clip_scope']} norm, which is known only "
+            "after backward(). Use max_grad_value, or clip_scope='tensor' with skip_nonfinite=False"
+        )
+    if first["loss_scale"] == "dynamic":
+        raise ValueError(
+            "step_in_backward() cannot skip a whole step, as loss_scale='dynamic' needs. Use a "
+            "fixed loss_scale with skip_nonfinite=False"
+        )
+    if settings.step.checks:
+        raise ValueError(
+            "step_in_backward() cannot skip a whole step for a gradient that is not finite. Pass "
+            "skip_nonfinite=False; max_grad_norm and loss_scale turn it on otherwise"
+        )
+    # Wrappers leave no mark on parameters or optimizers, but all of them need a process group.
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        raise RuntimeError(
+            "step_in_backward() cannot work under torch.distributed: DDP, FSDP and ZeRO average "
+            "gradients over the ranks after it would have applied them"
+        )

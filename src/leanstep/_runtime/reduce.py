@@ -1,0 +1,69 @@
+"""Runs a `Reduce` stage. Every sum is added in a fixed order, on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from leanstep._backends.base import Integers
+from leanstep._backends.devices import upload
+from leanstep._distributed.partition import Partition
+from leanstep._distributed.sums import ShardSums
+from leanstep._runtime.scalars import Scalars
+from leanstep._runtime.split_blocks import SplitBlocks
+from leanstep._schedule.stages import Reduce, Scope, summed_name
+
+
+def bind_reduce(
+    stage: Reduce,
+    scalars: Scalars,
+    group_sizes: Integers,
+    split_blocks: SplitBlocks | None,
+    shard_sums: ShardSums | None,
+    partition: Partition,
+) -> list[Callable[[], object]]:
+    """The calls that carry out `stage`. `group_sizes` counts each group's tensors in the step."""
+
+    def matrix(scope: int, names: Sequence[str] = stage.names) -> Tensor:
+        return scalars.matrix(tuple(summed_name(name, Scope(scope)) for name in names))
+
+    def indices(values: object) -> Tensor:
+        return upload(values, torch.int64, scalars.values.device)
+
+    target, count = matrix(stage.scope), int(group_sizes.sum())
+    calls: list[Callable[[], object]] = []
+    if stage.scope is Scope.TENSOR:
+        if split_blocks and split_blocks.counted:
+            owners = indices(split_blocks.owners[split_blocks.counted])
+            calls.append(partial(_add_rows, target, owners, indices(split_blocks.counted)))
+        if shard_sums:
+            calls.append(partial(shard_sums.complete, target[:count]))
+    elif stage.scope is Scope.GROUP:
+        calls.append(partial(_add_runs, target, matrix(Scope.TENSOR)[:count], indices(group_sizes)))
+    else:
+        calls.append(partial(torch.sum, matrix(Scope.GROUP), 0, out=target[0]))
+        for names, groups in (stage.only_groups or {}).items():
+            own = matrix(Scope.STEP, names), matrix(Scope.GROUP, names)
+            calls.append(partial(_add_chosen, *own, indices(groups)))
+    if stage.spans_partitions and partition.group is not None:
+        calls.append(
+            partial(
+                partition.add_up_groups if stage.scope is Scope.GROUP else partition.add_up, target
+            )
+        )
+    return calls
+
+
+def _add_rows(sums: Tensor, targets: Tensor, sources: Tensor) -> None:
+    sums.index_add_(0, targets, sums[sources])  # no target is named twice, so no order matters
+
+
+def _add_runs(target: Tensor, terms: Tensor, lengths: Tensor) -> None:
+    target.copy_(torch.segment_reduce(terms, "sum", lengths=lengths, unsafe=True, initial=0))
+
+
+def _add_chosen(target: Tensor, terms: Tensor, chosen: Tensor) -> None:
+    target.copy_(terms[chosen].sum(0))

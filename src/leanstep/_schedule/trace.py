@@ -1,0 +1,97 @@
+"""The sweeps of one kind of parameter, traced from its rule and formats."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from leanstep._formats.floats import load_float
+from leanstep._formats.layout import Layout
+from leanstep._formats.noise import ROUNDING_ID, NoiseSource
+from leanstep._ir.program import Program
+from leanstep._ir.values import Buffer, Type, Value, Variable, constant, scalar
+from leanstep._rules.base import Rule, Step, apply_rule
+from leanstep._rules.gradients import GradTransform
+from leanstep._schedule import control
+from leanstep._schedule.control import StepConfig
+
+GRAD = "grad"
+
+
+@dataclass(frozen=True, eq=False)
+class KernelSpec:
+    """All that is compiled into a parameter's kernels. Make it with `kernel_spec`."""
+
+    rule: Rule
+    hyperparameters: tuple[str, ...]
+    layout: Layout
+    transform: GradTransform
+    grad_dtype: torch.dtype
+    count: Variable
+
+
+kernel_spec = cache(KernelSpec)
+
+
+@cache
+def trace_rule(spec: KernelSpec, config: StepConfig) -> tuple[Program, ...]:
+    """A sweep for each round of sums that the rule asks for, and then the update."""
+    layout, skip = spec.layout, config.skip()
+    weight = layout.weight.decode()
+    grad = _unscaled(spec.grad_dtype, config.loss_scale is not None, weight.type)
+    step = Step(
+        weight=weight,
+        grad=spec.transform.apply(grad).to(weight.type),
+        moments={moment: x.to(weight.type) for moment, x in layout.moments.decode().items()},
+        lr=scalar("lr") * scalar(control.LR_RATIO),
+        count=spec.count.load() + 1,
+        hyperparameters=spec.hyperparameters,
+    )
+    new_weight, new_moments = apply_rule(spec.rule, step)
+
+    noise = NoiseSource(step.count, Variable(ROUNDING_ID, "int64").load())
+    weight_stores = layout.weight.encode(new_weight, noise.slot(0))
+    moment_stores = layout.moments.encode(new_moments, noise)
+    rounds = step.rounds
+    sweeps = [Program(sums=sums, skip=skip) for sums in rounds]
+    if not (rounds and _can_store_early(layout, moment_stores, weight_stores, rounds[-1])):
+        return *sweeps, Program(weight_stores | moment_stores, skip=skip)
+    # The update then reads the new moments back, and not the old ones and the gradient.
+    known = {value: buffer.load() for buffer, value in moment_stores.items()}
+    last = Program(moment_stores, rounds[-1], skip=skip)
+    return *sweeps[:-1], last, Program(weight_stores, skip=skip, known=known)
+
+
+def _can_store_early(
+    layout: Layout, moments: dict[Buffer, Value], weight: dict[Buffer, Value], sums: Collection[str]
+) -> bool:
+    """Whether the sweep that takes the last `sums` can already store the moments, without loss."""
+    lossless = not any(codec.stochastic for _, codec in layout.moments.codecs)
+    stand_ins = {value: constant(0, value.type) for value in moments.values()}
+    needs_old_moments = not moments.keys().isdisjoint(Program(weight, known=stand_ins).buffers)
+    return lossless and not needs_old_moments and set(sums).isdisjoint(Program(moments).scalars)
+
+
+def _unscaled(dtype: torch.dtype, unscales: bool, at_least: Type = Type.F32) -> Value:
+    grad = load_float(GRAD, dtype)
+    if at_least is Type.F64:
+        grad = grad.to(Type.F64)
+    return grad * (1 / scalar(control.LOSS_SCALE)) if unscales else grad
+
+
+@cache
+def trace_squares(dtype: torch.dtype, unscales: bool, clamps: bool) -> Program:
+    """The sums of squares of an unscaled gradient, from which norms and the skip flag follow."""
+
+    def squares(x: Value) -> list[Value]:
+        if x.type is not Type.F64:
+            return [x.to(Type.F64) ** 2]
+        return [x**2, (x * control.RANGE_SHIFT) ** 2, (x * (1 / control.RANGE_SHIFT)) ** 2]
+
+    grad = _unscaled(dtype, unscales)
+    plain, clamped = squares(grad), squares(GradTransform(clamps=clamps).clamped(grad))
+    sums = dict(zip(control.SQUARES, plain, strict=False)) | {control.FINITE_SUM: plain[-1]}
+    return Program(sums=sums | dict(zip(control.CLAMPED_SQUARES, clamped, strict=False)))

@@ -1,0 +1,105 @@
+"""What an optimizer's state costs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from leanstep._backends.tensors import real_view
+from leanstep._formats.layout import scale_key
+from leanstep._state.params import ParamInfo
+
+
+@dataclass(frozen=True)
+class TensorMemory:
+    """The state of one parameter."""
+
+    name: str
+    group: int
+    shape: tuple[int, ...]
+    elements: int
+    moments: tuple[str, ...]
+    """The format that each moment got."""
+    master_bits: int
+    by_kind: dict[str, int]
+
+    @property
+    def total(self) -> int:
+        return sum(self.by_kind.values())
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes of optimizer state in this process, not counting weights and gradients."""
+
+    tensors: tuple[TensorMemory, ...]
+
+    @property
+    def total(self) -> int:
+        return sum(tensor.total for tensor in self.tensors)
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.elements for tensor in self.tensors)
+
+    @property
+    def bytes_per_parameter(self) -> float:
+        return self.total / max(1, self.parameters)
+
+    @property
+    def by_kind(self) -> dict[str, int]:
+        """Bytes of ``moments``, ``scales``, ``masters`` and ``other``."""
+        return {kind: sum(tensor.by_kind[kind] for tensor in self.tensors) for kind in _KINDS}
+
+    @property
+    def by_group(self) -> dict[int, int]:
+        totals: Counter[int] = Counter()
+        for tensor in self.tensors:
+            totals[tensor.group] += tensor.total
+        return dict(totals)
+
+    def __str__(self) -> str:
+        alike: dict[tuple[str, str, str], list[TensorMemory]] = {}
+        for t in self.tensors:
+            key = (str(t.group), "/".join(t.moments) or "none", str(t.master_bits))
+            alike.setdefault(key, []).append(t)
+        alike["all", "", ""] = list(self.tensors)
+        counted = ("tensors", "parameters", *_KINDS, "total")
+        rows = [["group", "format", "weight bits", *counted, "per parameter"]]
+        for key, tensors in alike.items():
+            part = Memory(tuple(tensors))
+            counts = [len(tensors), part.parameters, *part.by_kind.values(), part.total]
+            rows.append([*key, *(f"{n:,}" for n in counts), f"{part.bytes_per_parameter:.2f}"])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+_KINDS = ("moments", "scales", "masters", "other")
+
+
+def measure(infos: Iterable[ParamInfo], state: Mapping[Tensor, Any]) -> Memory:
+    return Memory(tuple(_measure(m, state[m.param]) for m in infos if state.get(m.param)))
+
+
+def _measure(info: ParamInfo, entry: Mapping[str, Any]) -> TensorMemory:
+    layout = info.layout
+    kinds = {buffer.name: "masters" for buffer in layout.weight.residuals}
+    for moment, _ in layout.moments.codecs:
+        kinds |= {moment.key: "moments", scale_key(moment.key): "scales"}
+    by_kind = dict.fromkeys(_KINDS, 0)
+    for key, value in entry.items():
+        if isinstance(value, Tensor):
+            by_kind[kinds.get(key, "other")] += real_view(value).nbytes
+    return TensorMemory(
+        name=info.label or str(info.number),
+        group=info.group,
+        shape=tuple(info.param.shape),
+        elements=real_view(info.local).numel(),
+        moments=tuple(codec.name for _, codec in layout.moments.codecs),
+        master_bits=layout.weight.bits,
+        by_kind=by_kind,
+    )

@@ -1,0 +1,149 @@
+"""A parameter together with what its group asks for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from leanstep._backends.slices import Slice
+from leanstep._backends.tensors import Order, memory_order, real_shape, real_view
+from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, why_unusable
+from leanstep._formats.floats import FLOAT_STORAGE
+from leanstep._formats.layout import Layout, as_rows, choose_layout
+from leanstep._ir.values import BLOCK
+from leanstep._rules.base import Rule
+from leanstep._rules.gradients import GradTransform
+
+STEP = "step"
+ELSEWHERE = -1
+"""The number of a parameter that only another rank steps."""
+
+
+@dataclass(frozen=True, eq=False)
+class GroupConfig:
+    """The options of a group that decide its state and its kernels. Equal ones are one object."""
+
+    rule: Rule
+    hyperparameters: tuple[str, ...]
+    """The names of the numbers that the rule may read."""
+    formats: tuple[str, str]
+    master_bits: int
+    transform: GradTransform
+    lazy: bool
+    accum_dtype: torch.dtype | None
+    backend: str
+
+
+@dataclass
+class ParamInfo:
+    """Made when needed and never kept, since it holds the parameter and what that was like."""
+
+    param: Tensor
+    label: str | None
+    number: int
+    """Its place among all parameters, as in a state dict."""
+    group: int
+    position: int
+    config: GroupConfig
+
+    @property
+    def name(self) -> str:
+        """How errors refer to it."""
+        which = repr(self.label) if self.label else f"{self.position} of group {self.group}"
+        shape = "not yet known" if is_lazy(self.param) else tuple(self.param.shape)
+        return f"parameter {which} (shape {shape})"
+
+    @cached_property
+    def layout(self) -> Layout:
+        config, shape = self.config, real_shape(self.param)
+        dtype = self.real_dtype(self.param)
+        return choose_layout(shape, dtype, config.rule.moments, config.formats, config.master_bits)
+
+    def real_dtype(self, tensor: Tensor) -> torch.dtype:
+        """Of the parameter or its gradient."""
+        if (dtype := tensor.dtype.to_real()) not in FLOAT_STORAGE:
+            raise TypeError(
+                f"{'' if tensor is self.param else 'the gradient of '}{self.name} has dtype "
+                f"{tensor.dtype}; leanstep takes float64, float32, bfloat16, float16 and their "
+                "complex forms"
+            )
+        return dtype
+
+    @cached_property
+    def order(self) -> Order:
+        """The order of the state in memory: the weight's own, unless positions matter."""
+        positions_matter = self.layout.stochastic or self.config.lazy
+        return None if positions_matter else memory_order(real_view(self.local))
+
+    @property
+    def local(self) -> Tensor:
+        """The weight, or this rank's shard of it."""
+        return local_part(self.param)
+
+    @cached_property
+    def sharding(self) -> Sharding | None:
+        param = self.param
+        if not is_dtensor(param):
+            return None
+        if reason := why_unusable(param, real_shape(param), real_shape(self.local)):
+            raise ValueError(f"{self.name} {reason}")
+        sharding = Sharding(param.device_mesh, tuple(param.placements), real_shape(param))
+        cut_dims = {sharding.cut_dims[mesh_dim] for mesh_dim in sharding.row_cuts}
+        if cut_dims & sharding.interleaved and self.layout.blocked:
+            raise ValueError(
+                f"{self.name} has placements {sharding.placements}, which interleave the ranks "
+                "within its rows, so they cannot share scales; give it moments='bf16' or 'fp32'"
+            )
+        return sharding
+
+    @property
+    def is_cut_vector(self) -> bool:
+        """Whether it is a 1-D tensor that is sharded elsewhere than between blocks."""
+        return bool(self.sharding and len(self.sharding.shape) == 1 and self.sharding.splits_blocks)
+
+    @property
+    def has_split_blocks(self) -> bool:
+        """Whether it keeps state for the whole of blocks that lie on more than one rank."""
+        return self.is_cut_vector and self.layout.blocked
+
+    def slice_at(self, first_index: int, shape: tuple[int, ...]) -> Slice:
+        """Some elements of the whole parameter."""
+        pitch = as_rows(real_shape(self.param) if len(shape) > 1 else shape)[1]
+        return Slice(*as_rows(shape), first_index, pitch)
+
+    @property
+    def shard(self) -> Slice:
+        """The elements of `local`."""
+        first_index = self.sharding.first_index if self.sharding else 0
+        return self.slice_at(first_index, real_shape(self.local))
+
+    @property
+    def blocks_touched(self) -> Slice:
+        """A 1-D shard, widened to the edges of the whole tensor's blocks."""
+        _, length, start, _ = shard = self.shard
+        first, stop = start // BLOCK * BLOCK, -(-(start + length) // BLOCK) * BLOCK
+        return self.slice_at(first, (min(stop, len(self.param)) - first,)) if length else shard
+
+    @property
+    def state_slice(self) -> Slice:
+        """The elements that this rank keeps state for."""
+        return self.blocks_touched if self.has_split_blocks else self.shard
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return (self.state_slice.row_length,) if self.has_split_blocks else real_shape(self.local)
+
+    def own_elements(self, tensor: Tensor, held: Slice | None = None) -> Tensor:
+        """The shard's part of a tensor with a value for each element of `held`, or of the state."""
+        held, shard = held or self.state_slice, self.shard
+        if held == shard:
+            return tensor
+        return tensor.narrow(0, shard.first_index - held.first_index, shard.row_length)
+
+    def like_weight(self, local: Tensor) -> Tensor:
+        """Values for the shard's elements, as a DTensor if the weight is one."""
+        return local if self.sharding is None else self.sharding.wrap(local)
