@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check -c constraints.txt
 
-.PHONY: help demo test test-slow lint bench drift study peers
+.PHONY: help demo test test-slow lint bench overhead drift study peers
 .SILENT:
 .NOTPARALLEL:
 
@@ -13,6 +13,7 @@ help:
 	echo "make test-slow  run the tests that need many gigabytes or minutes"
 	echo "make lint       check style, format and types"
 	echo "make bench      measure speed and memory beside the targets (ARGS=--help lists the rows)"
+	echo "make overhead   measure what many or changing tensors cost the runtime"
 	echo "make drift      measure each format's drift from fp32 AdamW"
 	echo "make study      train to the end in every format and compare the losses (40 minutes)"
 	echo "make peers      install bitsandbytes and torchao for the benchmarks to compare with"
@@ -34,6 +35,9 @@ lint: .venv/.has-test
 
 bench: .venv/.has-leanstep
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
+
+overhead: .venv/.has-leanstep
+	$(BIN)/python benchmarks/overhead.py $(ARGS)
 
 drift: .venv/.has-leanstep
 	$(BIN)/python benchmarks/drift.py $(ARGS)

@@ -23,6 +23,7 @@ from typing import Any
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))  # so nothing need be installed
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from gpu_checks import CHECKS, LEAN, NotHereError
 from report import peer_optimizer, verdict

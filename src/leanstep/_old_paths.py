@@ -1,7 +1,5 @@
 """Private paths that pickles made by earlier releases name, and where each class is now."""
 
-from __future__ import annotations
-
 import sys
 from types import ModuleType
 

@@ -1,7 +1,5 @@
 """Back ends run a program over a table of jobs, and know no rule, plan or optimizer."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from functools import cache

@@ -1,7 +1,5 @@
 """Where a device's bookkeeping lives, and how host numbers get there, in a CUDA graph or not."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The `torch` back end: ordinary tensor operations, a slice at a time, on any device."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from functools import cache

@@ -1,7 +1,5 @@
 """Runs a program once, on tensors that nothing has checked yet."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Sparse gradients, as distinct sorted rows."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -51,6 +49,8 @@ def _sum_repeated_rows(ids: NDArray[np.int64], values: Tensor) -> tuple[Tensor, 
 
 def dense_span(rows: Tensor, start: int, stop: int) -> Tensor:
     """Row-major positions `start` to `stop` of what `as_sparse_rows` returned."""
+    if stop - start == rows.numel():
+        return rows.to_dense().view(-1)
     ids, width = rows.indices()[0], math.prod(rows.shape[1:])
     first, last = start // width, -(-stop // width)
     low, high = torch.searchsorted(ids, ids.new_tensor([first, last])).tolist()

@@ -1,7 +1,5 @@
 """Launches for tensors that a back end cannot take as they are."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

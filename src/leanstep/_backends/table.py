@@ -1,7 +1,5 @@
 """The tables of addresses and chunks through which compiled kernels see many tensors."""
 
-from __future__ import annotations
-
 from enum import IntEnum
 from functools import cache
 

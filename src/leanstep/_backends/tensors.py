@@ -1,7 +1,5 @@
 """A parameter, gradient or state tensor as kernels see it."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """State in the form that torch's own optimizers load."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any

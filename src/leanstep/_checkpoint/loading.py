@@ -1,7 +1,5 @@
 """Checks a state dict against an optimizer, all of it, before anything is loaded."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections.abc import Mapping, Sequence

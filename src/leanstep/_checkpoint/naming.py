@@ -1,7 +1,5 @@
 """State dicts keyed by the model's names, so that ranks with other parameters can merge theirs."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 

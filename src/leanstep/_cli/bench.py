@@ -1,7 +1,5 @@
 """``leanstep bench``."""
 
-from __future__ import annotations
-
 import functools
 import math
 import os

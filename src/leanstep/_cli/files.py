@@ -1,7 +1,5 @@
 """Opens checkpoints without running what they hold, and writes them whole or not at all."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

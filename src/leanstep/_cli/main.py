@@ -1,7 +1,5 @@
 """Parses the command line, and turns a refusal into one line and an exit status."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import os

@@ -1,7 +1,5 @@
 """What the commands print: refusals, sizes and tables."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 

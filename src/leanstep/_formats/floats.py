@@ -6,8 +6,6 @@ bf16 the extended code is simply the fp32 value. Only integer operations touch 1
 result does not depend on what conversions the hardware has.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

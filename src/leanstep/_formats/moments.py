@@ -5,8 +5,6 @@ nearest rounding would freeze it. In each of them zeroed buffers decode to zero,
 value has no say in its block's scale.
 """
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

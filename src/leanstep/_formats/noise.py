@@ -4,8 +4,6 @@ Nothing is drawn from a generator, so a resumed run repeats and replicas agree. 
 part of exact resume: changing it changes every stochastically rounded run.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias

@@ -15,7 +15,7 @@ from leanstep._formats.floats import FLOAT_STORAGE, HALVES, load_float
 from leanstep._formats.noise import Noise
 from leanstep._ir.values import Buffer, Storage, Value, is_finite, select
 
-WEIGHT = "weight"
+WEIGHT, GRAD = "weight", "grad"
 RESIDUAL_HIGH = Buffer("master_residual", Storage.I8)
 RESIDUAL_LOW = Buffer("master_residual_low", Storage.U8)
 RESIDUAL_DTYPES = {RESIDUAL_HIGH: torch.int8, RESIDUAL_LOW: torch.uint8}

@@ -1,7 +1,5 @@
 """Continues a PaddlePaddle run from its two files."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Reads a file written by `paddle.save`, without Paddle and without running anything it names."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import re

@@ -1,7 +1,5 @@
 """The entries of a .pdopt file, as the state of each parameter under torch's keys."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Builds the optimizer of a Hugging Face ``Trainer`` from its ``TrainingArguments``."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any, Protocol

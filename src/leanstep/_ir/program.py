@@ -1,7 +1,5 @@
 """Traced code in the form that back ends take."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

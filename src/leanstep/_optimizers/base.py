@@ -1,7 +1,5 @@
 """What all leanstep optimizers have in common."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections import defaultdict

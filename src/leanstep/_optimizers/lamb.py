@@ -1,7 +1,5 @@
 """LAMB."""
 
-from __future__ import annotations
-
 import math
 
 from torch import Tensor
@@ -9,14 +7,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from leanstep._optimizers.base import Optimizer
-from leanstep._optimizers.options import (
-    Betas,
-    Options,
-    flag,
-    is_on,
-    number,
-    read_adam_numbers,
-)
+from leanstep._optimizers.options import Betas, Options, flag, is_on, number, read_adam_numbers
 from leanstep._optimizers.registry import register
 from leanstep._rules import lamb
 from leanstep._rules.base import Rule

@@ -1,7 +1,5 @@
 """Reads parameter groups before each step, since users and schedulers edit them freely."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """SGD with momentum."""
 
-from __future__ import annotations
-
 import math
 
 from torch import Tensor

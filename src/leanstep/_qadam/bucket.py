@@ -16,6 +16,7 @@ from leanstep._backends.devices import control_device
 from leanstep._backends.slices import Slice
 from leanstep._backends.tensors import memory_order
 from leanstep._formats.layout import MomentLayout
+from leanstep._formats.weights import GRAD
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK
 from leanstep._qadam import programs
@@ -28,7 +29,6 @@ from leanstep._runtime.rows import Bucket, Route
 from leanstep._runtime.scalars import Scalars
 from leanstep._schedule.control import LOSS_SCALE
 from leanstep._schedule.stages import Scope
-from leanstep._schedule.trace import GRAD
 from leanstep._state.params import ParamInfo
 
 _ALIGNMENT = 16  # bytes

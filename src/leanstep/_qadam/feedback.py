@@ -1,7 +1,5 @@
 """Error feedback: what rounding has kept back of this rank's gradients, to be sent later."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any

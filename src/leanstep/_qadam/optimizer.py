@@ -1,7 +1,5 @@
 """QAdam: data-parallel Adam with compressed communication."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any

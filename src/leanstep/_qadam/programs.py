@@ -5,8 +5,6 @@ Every element has one owner among the ranks. The others `send` it their gradient
 Each rank thus rounds an element once, and one buffer serves as error feedback for both legs.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
@@ -15,6 +13,7 @@ import torch
 
 from leanstep._formats.floats import FLOAT_STORAGE, HALVES, load_float
 from leanstep._formats.layout import MomentLayout
+from leanstep._formats.weights import GRAD
 from leanstep._ir.program import Program
 from leanstep._ir.values import (
     Buffer,
@@ -30,7 +29,6 @@ from leanstep._ir.values import (
 from leanstep._qadam.wire import Context, Packet, WireFormat, octave_of
 from leanstep._rules.gradients import clip_factor
 from leanstep._schedule.control import LOSS_SCALE, SKIP
-from leanstep._schedule.trace import GRAD
 from leanstep._state.params import STEP
 
 FEEDBACK_DTYPE = torch.bfloat16

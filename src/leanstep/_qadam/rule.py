@@ -1,7 +1,5 @@
 """Adam with a frozen variance: 1-bit Adam (Tang et al., 2021), 0/1 Adam (Lu et al., 2022)."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from leanstep._ir.values import Type, Value, maximum, minimum, select, sqrt

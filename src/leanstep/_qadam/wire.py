@@ -4,8 +4,6 @@ Elements are coded in *units* of the root of their second moment. All ranks hold
 moment, so units cost no traffic, and a rounding error moves every weight about equally far.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Adam (Kingma and Ba, 2015), AdamW (Loshchilov and Hutter, 2019) and AMSGrad."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """What happens to a gradient before the rule sees it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from leanstep._ir.values import Type, Value, clamp, constant, maximum, scalar, select

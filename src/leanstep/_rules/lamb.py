@@ -1,7 +1,5 @@
 """LAMB (You et al., 2020): Adam's direction, scaled by a trust ratio for each tensor."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from leanstep._ir.values import Value, minimum, select

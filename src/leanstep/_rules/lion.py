@@ -1,7 +1,5 @@
 """Lion (Chen et al., 2023): step along the sign of a blend of momentum and gradient."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from leanstep._ir.values import Value, select

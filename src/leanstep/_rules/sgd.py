@@ -1,7 +1,5 @@
 """SGD with momentum, as torch defines it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from leanstep._ir.values import Value, select

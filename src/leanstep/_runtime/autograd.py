@@ -1,7 +1,5 @@
 """What a gradient hook can learn about the ``backward()`` that runs it."""
 
-from __future__ import annotations
-
 import gc
 import weakref
 from collections.abc import Callable

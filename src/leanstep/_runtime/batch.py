@@ -1,7 +1,5 @@
 """The stages of a step, bound to the parameters that take it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Binds one program to the jobs of a bucket."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,10 +13,10 @@ from leanstep._backends.base import JobTable, Launch, Operands
 from leanstep._backends.devices import control_device, upload
 from leanstep._backends.staging import RowLaunch, StagedLaunch
 from leanstep._backends.tensors import Order
+from leanstep._formats.weights import GRAD
 from leanstep._ir.program import Program
 from leanstep._runtime.rows import Bucket, Route
 from leanstep._runtime.scalars import Scalars
-from leanstep._schedule.trace import GRAD
 
 Run: TypeAlias = Callable[[Operands], object]
 

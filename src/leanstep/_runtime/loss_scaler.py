@@ -1,7 +1,5 @@
 """The home of the loss scale and of the counts of skipped steps."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """The modes of torch and Python in which state is read and written."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast

@@ -15,11 +15,10 @@ from leanstep._backends.base import Integers, Operands
 from leanstep._backends.fingerprint import fingerprint
 from leanstep._backends.sparse import as_sparse_rows
 from leanstep._formats.noise import ROUNDING_ID
-from leanstep._formats.weights import WEIGHT
+from leanstep._formats.weights import GRAD, WEIGHT
 from leanstep._runtime.batch import Batch
 from leanstep._runtime.rows import Route
 from leanstep._runtime.settings import Settings
-from leanstep._schedule.trace import GRAD
 from leanstep._state.conform import AllState
 from leanstep._state.params import STEP
 from leanstep._state.recognize import is_count, recognize

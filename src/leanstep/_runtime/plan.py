@@ -5,8 +5,6 @@ out about a parameter is kept as a `Row` under its fingerprints. So a tensor tha
 costs a new address, and one of a new kind costs one row.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -22,14 +20,13 @@ from leanstep._backends.base import Operands
 from leanstep._backends.devices import is_capturing, refuse_capture
 from leanstep._compat import dtensor_specs, is_flat_shard, local_tensors
 from leanstep._distributed.sharding import has_dtensors
-from leanstep._formats.weights import WEIGHT
+from leanstep._formats.weights import GRAD, WEIGHT
 from leanstep._runtime.batch import Batch, BatchKey, StepResult
 from leanstep._runtime.gradients import LocalGradients
 from leanstep._runtime.loss_scaler import LossScaler
 from leanstep._runtime.operands import OperandReader, Snapshot, refuse_shared_memory
 from leanstep._runtime.rows import Row, check_tensors, refuse_flat_shard
 from leanstep._runtime.settings import Hyperparameters, Settings
-from leanstep._schedule.trace import GRAD
 from leanstep._state.conform import (
     AllState,
     apply_accum_dtype,

@@ -1,7 +1,5 @@
 """Runs a `Reduce` stage. Every sum is added in a fixed order, on any device."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 

@@ -1,7 +1,5 @@
 """The float64 vector through which stages pass each other numbers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """What an optimizer's groups ask for at one moment."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

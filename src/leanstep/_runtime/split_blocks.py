@@ -5,8 +5,6 @@ number of ranks. Every rank that holds part of such a block keeps the state of a
 its whole step. The weights and gradients of all split blocks travel in one collective.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,10 +18,9 @@ from leanstep._backends.slices import Slice
 from leanstep._compat import copy_all
 from leanstep._distributed.collectives import overlay
 from leanstep._distributed.sharding import Sharding
-from leanstep._formats.weights import WEIGHT
+from leanstep._formats.weights import GRAD, WEIGHT
 from leanstep._ir.values import BLOCK
 from leanstep._runtime.rows import Row
-from leanstep._schedule.trace import GRAD
 
 
 class _Block(NamedTuple):

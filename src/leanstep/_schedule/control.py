@@ -1,7 +1,5 @@
 """The control programs of a step: norms, the skip flag, the loss scale and counts."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cache

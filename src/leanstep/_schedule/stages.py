@@ -1,7 +1,5 @@
 """The kinds of stage that a step is a list of. They pass each other named scalars."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum

@@ -1,7 +1,5 @@
 """Merges the programs of all kinds of parameter into one list of stages."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import lru_cache

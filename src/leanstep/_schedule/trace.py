@@ -1,7 +1,5 @@
 """The sweeps of one kind of parameter, traced from its rule and formats."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
@@ -11,14 +9,13 @@ import torch
 from leanstep._formats.floats import load_float
 from leanstep._formats.layout import Layout
 from leanstep._formats.noise import ROUNDING_ID, NoiseSource
+from leanstep._formats.weights import GRAD
 from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Type, Value, Variable, constant, scalar
 from leanstep._rules.base import Rule, Step, apply_rule
 from leanstep._rules.gradients import GradTransform
 from leanstep._schedule import control
 from leanstep._schedule.control import StepConfig
-
-GRAD = "grad"
 
 
 @dataclass(frozen=True, eq=False)

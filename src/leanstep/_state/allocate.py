@@ -1,7 +1,5 @@
 """Fresh state tensors, in the shape and memory order that a parameter's layout asks for."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 from collections.abc import Callable

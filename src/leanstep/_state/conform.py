@@ -1,7 +1,5 @@
 """Makes the entries of `optimizer.state` fit their parameters, whatever was done to either."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any

@@ -1,7 +1,5 @@
 """Brings state into a parameter's layout, and decodes it for users."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,7 +20,7 @@ from leanstep._backends.tensors import memory_order, real_shape, real_view, why_
 from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.layout import MomentLayout, Slot, scale_key
 from leanstep._formats.noise import ROUNDING_ID, SEED, NoiseSource
-from leanstep._formats.weights import RESIDUAL_DTYPES, WEIGHT, WeightFormat
+from leanstep._formats.weights import GRAD, RESIDUAL_DTYPES, WEIGHT, WeightFormat
 from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Type, constant, scalar
 from leanstep._rules.base import Rule
@@ -44,7 +42,11 @@ def managed_keys(rule: Rule) -> frozenset[str]:
     """The keys whose entries follow the layout. Any other entry is carried along as it is."""
     moments = [moment.key for moment in rule.moments]
     residuals = [buffer.name for buffer in RESIDUAL_DTYPES]
-    return frozenset({STEP, ROUNDING_ID, *moments, *map(scale_key, moments), *residuals})
+    keys = [STEP, ROUNDING_ID, *moments, *map(scale_key, moments), *residuals]
+    for key in moments:
+        if keys.count(key) > 1 or key in (WEIGHT, GRAD):
+            raise ValueError(f"{type(rule).__name__} cannot call a moment {key!r}: that is taken")
+    return frozenset(keys)
 
 
 def conformed(info: ParamInfo, state: Mapping[str, Any], seed: int, *, share: bool) -> State:

@@ -1,7 +1,5 @@
 """What an optimizer's state costs."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

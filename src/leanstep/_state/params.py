@@ -1,7 +1,5 @@
 """A parameter together with what its group asks for."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """Tells the format of stored state from its tensors, and refuses state that fits no format."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -4,8 +4,6 @@ Kernels write behind autograd's back, so a step must advance the counter of each
 writes. With small tensors, a counter for each would take a sixth of the step.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, MutableMapping
 from itertools import compress
 from operator import eq

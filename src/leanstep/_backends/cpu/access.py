@@ -1,7 +1,5 @@
 """Loads and stores of buffers as LLVM instructions."""
 
-from __future__ import annotations
-
 from leanstep._backends.cpu.assembler import Assembler, suffix, vector
 from leanstep._backends.cpu.instructions import ELEMENT
 from leanstep._ir.values import Buffer, Storage, Type, Value

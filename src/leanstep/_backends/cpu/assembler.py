@@ -1,7 +1,5 @@
 """A small writer of LLVM IR text: one function, its loops and its stack."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count

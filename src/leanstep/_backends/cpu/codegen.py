@@ -6,8 +6,6 @@ values are computed for the tile's blocks side by side. So no loop waits for a r
 just fed.
 """
 
-from __future__ import annotations
-
 from enum import IntEnum
 
 from leanstep._backends.cpu.access import Access, EvenOddAccess, as_load, as_store

@@ -4,8 +4,6 @@ Asking Python for the same facts costs more than a step on small tensors does. T
 stable C interface instead, and fetches each tensor's records into the cache a few turns ahead.
 """
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Operations as LLVM instructions on any number of lanes."""
 
-from __future__ import annotations
-
 import struct
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Compiles programs to machine code in memory. Nothing is written to disk."""
 
-from __future__ import annotations
-
 import ctypes
 import threading
 from dataclasses import dataclass

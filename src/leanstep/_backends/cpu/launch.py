@@ -1,7 +1,5 @@
 """Binds a compiled kernel to a table of tensors."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Splits a program at its block reductions into phases, each one loop over a block."""
 
-from __future__ import annotations
-
 from leanstep._ir.program import Program
 from leanstep._ir.values import REDUCTION_IDENTITY, Level, Value
 

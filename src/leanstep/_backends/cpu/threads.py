@@ -1,7 +1,5 @@
 """Runs a kernel on several threads at once."""
 
-from __future__ import annotations
-
 import ctypes
 import threading
 from collections.abc import Callable

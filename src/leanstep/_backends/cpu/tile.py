@@ -1,7 +1,5 @@
 """Where the segments of a tile lie in a job's buffers."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from leanstep._backends.cpu.assembler import Assembler

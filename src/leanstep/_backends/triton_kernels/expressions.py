@@ -1,7 +1,5 @@
 """Operations as Triton expressions, each rounding exactly as IEEE 754 says."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from leanstep._ir.values import Storage, Type, Value

@@ -1,7 +1,5 @@
 """Turns printed source into kernels: compiled for a GPU, or interpreted on the CPU."""
 
-from __future__ import annotations
-
 import hashlib
 import linecache
 import threading

@@ -6,8 +6,6 @@ program, which walks it in *tiles* of (segments, BLOCK) elements. `add_chunks` a
 sums in a fixed order.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

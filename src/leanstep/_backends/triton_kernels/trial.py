@@ -1,7 +1,5 @@
 """Runs a new kernel on scratch tensors, and compares it with the torch back end on the CPU."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import torch

@@ -16,7 +16,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import leanstep
 
-DATA = Path(__file__).parent / "data" / "paddle"
+DATA = Path(__file__).parents[1] / "data" / "paddle"
 NAMES = "StructuredToParameterName@@"
 
 ADAMW = {"lr": 0.01, "weight_decay": 0.1}

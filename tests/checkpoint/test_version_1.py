@@ -9,7 +9,7 @@ from support import MOMENTS, RULES, assert_same_bits
 
 import leanstep
 
-DATA = Path(__file__).parent / "data" / "version1"
+DATA = Path(__file__).parents[1] / "data" / "version1"
 
 
 def load(name):

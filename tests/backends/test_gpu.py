@@ -1,4 +1,4 @@
-"""The checks of `benchmarks/gpu.py`, on a GPU where there is one and interpreted everywhere."""
+"""The checks of `gpu_checks.py`, on a GPU where there is one and interpreted everywhere."""
 
 import gpu
 import pytest

@@ -14,7 +14,7 @@ from ranks import LOOPBACK
 # In full these train or time for minutes, so each gets arguments that shorten it.
 SHORTENED = {
     "demo": ["ARGS=--steps 4 --out {folder}"],
-    "test": ["ARGS=tests/test_watch.py"],
+    "test": ["ARGS=tests/ir"],
     "bench": ["ARGS=lazy"],
     "study": ["ARGS=--tasks gpt --settings int8 --steps 4 --out {folder}"],
     "examples/finetune.py": ["--steps", "2", "--batch-size", "1", "--context", "16"],

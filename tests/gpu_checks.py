@@ -1,4 +1,4 @@
-"""Checks of the triton back end on one device, for `gpu.py` and the tests. Each raises if it fails.
+"""Checks of the triton back end on one device, for the tests and the GPU benchmark.
 
 The usual reference is the torch back end on the CPU, which the rest of the tests vouch for.
 """

@@ -331,7 +331,7 @@ def test_bad_usage(command):
 
 
 def test_entry_points():
-    project = (Path(__file__).parent.parent / "pyproject.toml").read_text()
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
     script = re.search(r'\[project.scripts]\nleanstep = "(.*)"', project)[1]
     assert EntryPoint("leanstep", script, "console_scripts").load() is main
     command = [sys.executable, "-m", "leanstep", "inspect", "absent.pt"]

@@ -8,7 +8,7 @@ import torch
 
 import leanstep
 
-RECORDINGS = sorted((Path(__file__).parent / "data" / "paddle").glob("*.json"))
+RECORDINGS = sorted((Path(__file__).parents[1] / "data" / "paddle").glob("*.json"))
 CLASSES = {"Adam": "Adam", "AdamW": "AdamW", "Lamb": "Lamb", "Momentum": "SGD"}
 OUR_NAMES = {
     "learning_rate": "lr",
