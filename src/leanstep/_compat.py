@@ -7,6 +7,7 @@ import gc
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from itertools import repeat
 from types import FrameType
@@ -27,10 +28,11 @@ def native_symbol(name: str) -> int | None:
     Without the stable C interface, tensors are checked from Python. Without OpenMP's entry,
     kernels run on plain threads.
     """
-    try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__)[name], ctypes.c_void_p).value
-    except (OSError, AttributeError):
-        return None
+    # In the order of the linker, so that a preloaded OpenMP runtime is the one that torch uses.
+    for library in (None, torch._C.__file__):
+        with suppress(OSError, AttributeError, TypeError):
+            return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value
+    return None
 
 
 TENSOR_RECORD_BYTES = 208  # at least as far as a TensorImpl's dispatch keys
@@ -95,7 +97,7 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def versions(tensors: Sequence[Tensor]) -> list[object]:
     """Autograd's counts of writes. Without them, every tensor's is advanced on its own."""
-    return list(map(getattr, tensors, repeat("_version"), repeat(None)))
+    return [None if x.is_inference() else getattr(x, "_version", None) for x in tensors]
 
 
 def local_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -193,9 +195,9 @@ def _first_argument(frame: FrameType) -> Any:
     return frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
 
 
-def callers_in(package: str) -> list[Any]:
+def callers_in(package: str, function: str | None = None) -> list[Any]:
     """The first argument of each running function of `package`, from the innermost outwards."""
-    frames = _frames([sys._getframe()])
+    frames = (f for f in _frames([sys._getframe()]) if function in (None, f.f_code.co_name))
     return [
         _first_argument(f) for f in frames if f.f_globals.get("__name__", "").startswith(package)
     ]
@@ -216,7 +218,11 @@ def backward_roots() -> set[Node]:
 
 def grad_scaler_in_use() -> bool:
     """A GradScaler leaves no mark before its `step`, so only the collector's list shows it."""
-    scalers = (x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler))
+    is_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    scalers = [x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler)]
+    if is_frozen:
+        gc.freeze()
     return any(x.is_enabled() and getattr(x, "_scale", True) is not None for x in scalers)
 
 
@@ -236,3 +242,17 @@ def autograd_engine() -> AutogradEngine:
         raise RuntimeError(
             f"step_in_backward() cannot work with torch {torch.__version__}; use step()"
         ) from error
+
+
+def plain_tensors() -> AbstractContextManager[object]:
+    """Turns off subclasses' `__torch_function__`. Without it, codes are left unguarded."""
+    return getattr(torch._C, "DisableTorchFunctionSubclass", nullcontext)()
+
+
+CAN_GUARD_CODES = hasattr(torch._C, "DisableTorchFunctionSubclass")
+
+
+def default_store() -> Any:
+    """It lets ranks compare notes without a collective. Without it, they do not."""
+    get_store = getattr(dist.distributed_c10d, "_get_default_store", None)
+    return get_store() if get_store else None

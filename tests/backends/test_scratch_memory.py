@@ -2,12 +2,16 @@
 
 import tracemalloc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from support import LEAN, PLAIN, Storage, build, filled
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from leanstep._cli import files
+from leanstep._cli.inspecting import inspect
 
 MEGABYTE = 2**20
 ROWS, COLUMNS = 1024, 1024
@@ -114,3 +118,13 @@ def test_constructor_allocates_no_state():
     with Allocations() as tensors:
         build("AdamW", [weight])
     assert tensors.peak < MEGABYTE
+
+
+def test_inspect(tmp_path, capsys):
+    def scratch_at(rows):
+        torch.save(stepped("AdamW", LEAN, rows).state_dict(), path := tmp_path / f"{rows}.pt")
+        checkpoint = files.read(path)
+        with mock.patch.object(files, "read", return_value=checkpoint):
+            return scratch_of(lambda: inspect(path, each_tensor=False))
+
+    assert_flat(scratch_at)

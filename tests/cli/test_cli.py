@@ -376,3 +376,54 @@ def test_a_file_without_checksums_opens(run):
     finally:
         torch.serialization.set_crc32_options(True)
     assert "steps: 1" in run("inspect in.pt")
+
+
+@pytest.mark.parametrize("rule", ["AdamW", "SGD", "QAdam"])
+def test_to_torch_gives_what_export_state_dict_does(run, rule):
+    optimizer = trained(rule, **({"warmup_steps": 2} if rule == "QAdam" else {}))
+    torch.save({"optimizer": optimizer.state_dict(), "epoch": 3}, "a.pt")
+    assert "now in torch's format" in run("convert a.pt b.pt --to torch")
+    assert_same_bits(load("b.pt"), {"optimizer": optimizer.export_state_dict(), "epoch": 3})
+
+
+def test_to_torch_says_what_torch_lacks(refused, capsys):
+    torch.save(trained("Lamb").state_dict(), "lamb.pt")
+    refused("convert lamb.pt b.pt --to torch", "torch has no Lamb")
+    torch.save(trained(max_grad_norm=1.0).state_dict(), "a.pt")
+    assert main(["convert", "a.pt", "b.pt", "--to", "torch"]) == 0
+    assert "have no max_grad_norm" in capsys.readouterr().err
+
+
+def test_the_weights_file_is_never_overwritten(refused):
+    torch.save(trained().state_dict(), "a.pt")
+    torch.save({"weight": torch.ones(MATRIX)}, "model.pt")
+    os.symlink("model.pt", "link.pt")
+    for target in ("model.pt", "./model.pt", "link.pt"):
+        refused(
+            f"convert a.pt {target} --moments fp32 --weights model.pt", "would destroy the model"
+        )
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_another_pickle_protocol_is_named(refused, is_zip):
+    torch.save(
+        trained().state_dict(), "a.pt", pickle_protocol=4, _use_new_zipfile_serialization=is_zip
+    )
+    refused("inspect a.pt", "saved with pickle_protocol=4")
+
+
+@pytest.mark.parametrize("failing", ["load", "empty_permuted", "save"])
+@pytest.mark.parametrize(
+    "allocate", [lambda: bytes(2**60), lambda: torch.empty(2**60, dtype=torch.int8)]
+)
+def test_too_little_memory_is_named(refused, monkeypatch, failing, allocate):
+    torch.save(trained().state_dict(), "a.pt")
+    monkeypatch.setattr(torch, failing, lambda *_, **__: allocate())
+    refused("convert a.pt b.pt --moments fp32", "not enough memory")
+
+
+def test_keys_that_a_loop_wrote_do_not_hide_the_class(run):
+    optimizer = trained()
+    optimizer.param_groups[0]["momentum"] = 0.9
+    torch.save(optimizer.state_dict(), "a.pt")
+    assert "AdamW" in run("inspect a.pt")

@@ -251,7 +251,8 @@ def step_on_misplaced_gradients():
             optimizer.state[weights[0]]["step"] = torch.tensor(2)  # this rank alone plans anew
         with counted_collectives() as count:
             optimizer.step()
-        assert count() == 3  # the sums, the averages and the norm
+        # The sums, the averages and the norm. The first step also compares the ranks' options.
+        assert count() == 3 + (step == 0)
     assert optimizer.last_step.grad_norm == pytest.approx(math.sqrt(5) * float(whole.norm()))
     assert_same_bits([weight.grad.to_local() for weight in weights], before)
     for weight in gathered(weights):
@@ -366,3 +367,32 @@ def refusals():
 
 def test_what_cannot_work_is_refused():
     on_ranks(2, refusals)
+
+
+def edit_and_widen(storage):
+    weights = [
+        Parameter(place(normal(shape, 0, storage.dtype), "rows")) for shape in [(33, 131), (200,)]
+    ]
+    optimizer = leanstep.AdamW(weights, **storage.options)
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    for weight in weights:
+        with optimizer.decoded_state(weight) as state:
+            if dist.get_rank() == 1:
+                state["exp_avg"].to_local().zero_()
+        with optimizer.decoded_state(weight) as state:
+            assert state["exp_avg"].to_local().any() == (dist.get_rank() == 0)
+
+    model = torch.nn.ParameterList(weights)
+    masters = gathered([optimizer.master_weight(weight) for weight in weights])
+    torch.testing.assert_close(gathered(list(optimizer.master_state_dict(model).values())), masters)
+    optimizer.zero_grad()
+    model.float()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_same_bits(gathered([optimizer.master_weight(weight) for weight in model]), masters)
+
+
+@pytest.mark.parametrize("moments", ["fp32", "fp16", "int8"])
+def test_shards_can_be_edited_and_widened(moments):
+    on_ranks(2, edit_and_widen, Storage(torch.bfloat16, moments, 24))

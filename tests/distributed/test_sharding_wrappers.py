@@ -163,7 +163,11 @@ def under_the_first_fsdp(use_orig_params):
     for each in (alone, model):
         each(batch).sum().backward()
     world = dist.group.WORLD
-    for rule, options in [("SGD", CLIP), ("Lamb", {"process_group": world})]:
+    for rule, options in [
+        ("SGD", CLIP),
+        ("Lamb", {"process_group": world}),
+        ("AdamW", {"moments": "int8"}),
+    ]:
         with pytest.raises(ValueError, match="Use fully_shard"):
             build(rule, model.parameters(), **options).step()
     optimizer = leanstep.SGD(model.parameters(), process_group=world, **CLIP)

@@ -1,6 +1,7 @@
 """leanstep inside the real Trainer, Accelerate and Lightning, on tiny models built here."""
 
 import re
+from unittest import mock
 
 import finetune
 import huggingface_hub.constants
@@ -30,6 +31,7 @@ from transformers import (
 )
 
 import leanstep
+from leanstep._state import allocate
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -147,7 +149,11 @@ def test_for_trainer_wants_the_arguments_first():
 def test_step_in_backward_with_transformers_checkpointing(reentrant):
     def train(hooked):
         model = gpt2().train()
-        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        # The first name is that of later releases of transformers.
+        names = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
+        next(getattr(model, name) for name in names if hasattr(model, name))(
+            {"use_reentrant": reentrant}
+        )
         optimizer = leanstep.create_optimizer(model, moments="int8")
         if hooked:
             optimizer.step_in_backward()
@@ -290,3 +296,11 @@ def test_the_example_learns_and_saves(tmp_path, capsys, example_arguments, lora)
 def test_the_example_explains_bad_input(example_arguments, argument, message):
     with pytest.raises(SystemExit, match=message):
         finetune.main([*example_arguments, argument])
+
+
+def test_accelerate_prepares_a_fresh_optimizer_without_making_state():
+    model = torch.nn.Linear(4, 4)
+    optimizer = leanstep.AdamW(model.parameters())
+    with mock.patch.object(allocate, "zeroed") as allocating:
+        Accelerator(cpu=True).prepare(model, optimizer)
+    assert not (allocating.called or optimizer.state)

@@ -1,6 +1,7 @@
 """Runs saved by PaddlePaddle 3.3.1 continue as they did there, and bad files change nothing."""
 
 import copy
+import functools
 import json
 import os
 import pickle
@@ -368,3 +369,27 @@ def test_a_checkpointed_square_linear_is_transposed():
     for model in (plain, wrapped):
         leanstep.load_paddle(model, leanstep.AdamW(model.parameters()), *files("adamw_scheduler"))
     assert torch.equal(wrapped.square.weight, plain.square.weight)
+
+
+def test_nesting_is_limited_and_shared_dicts_are_read_once(tmp_path):
+    weights, state = contents()
+
+    def nested(depth, width):
+        return functools.reduce(
+            lambda inner, _: dict.fromkeys(range(width), inner), range(depth), {}
+        )
+
+    assert_refused(
+        *build(), write(tmp_path, weights, state | {"x": nested(60, 2)}), "more than 8 deep"
+    )
+    assert_refused(
+        *build(), write(tmp_path, weights, state | {"x": nested(7, 1000)}), "'x' is no state"
+    )
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_moments_that_are_not_finite(tmp_path, value):
+    weights, state = contents()
+    key = next(key for key in state if "moment2" in key)
+    state[key] = np.full_like(state[key], value)
+    assert_refused(*build(), write(tmp_path, weights, state), "holds inf or NaN")

@@ -404,6 +404,7 @@ def check_resume(bits, storage):
         saved = Run(bits, storage).train(stop).saved()
         with warnings.catch_warnings():
             warnings.simplefilter("error")
+            warnings.filterwarnings("ignore", "the checkpoint overrides .*warmup_steps=3, not 50")
             resumed = Run(8, storage, warmup_steps=50).load(saved)
         resumed.train(7, stop).assert_same(whole)
 

@@ -48,7 +48,12 @@ def test_a_kept_plan_gives_what_a_new_one_would(rule, storage):
         build_stored(rule, storage, "cpu", SHAPES, max_grad_norm=0.5) for _ in range(2)
     )
     train_some(kept)
-    train_some(renewed, before_step=lambda: setattr(renewed, "_plan", Plan()))
+    train_some(
+        renewed,
+        before_step=lambda: setattr(
+            renewed, "_plan", Plan(renewed._manager, renewed._ranks.agreement)
+        ),
+    )
     assert_same_run(kept, renewed)
     assert kept.last_step.grad_norm == pytest.approx(renewed.last_step.grad_norm, rel=1e-12)
 

@@ -51,6 +51,7 @@ class Graph(TorchDispatchMode):
             self.work.append(lambda: result.copy_(run()))
         return result
 
+    @torch.inference_mode()  # as the step that was recorded
     def __call__(self):
         for run in self.work:
             run()
@@ -130,3 +131,11 @@ def test_a_change_that_leaves_a_graph_behind_warns(change):
         else:
             optimizer.param_groups[0]["momentum"] = 0.9
             optimizer.step()
+
+
+def test_last_step_follows_replays_and_an_earlier_one_stays():
+    optimizer = warmed_up(max_grad_norm=1.0)
+    replay, earlier = Graph(optimizer.step), optimizer.last_step
+    optimizer.param_groups[0]["params"][0].grad[0, 0] = torch.inf
+    replay()
+    assert (earlier.skipped, optimizer.last_step.skipped) == (False, True)

@@ -13,6 +13,11 @@ def control_device(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else CPU
 
 
+def slice_elements(device: torch.device, on_cpu: int) -> int:
+    """How many to take at a time through scratch memory. An accelerator pays for each launch."""
+    return on_cpu if device.type == "cpu" else 1 << 22
+
+
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A copy of host numbers on a device, without waiting for the work queued there.
 
@@ -45,3 +50,15 @@ def refuse_capture(device: torch.device, work: str) -> None:
             f"the optimizer must first {work}, which cannot be part of a CUDA graph. Take an "
             "ordinary step just before the capture, with the same options and kinds of gradients"
         )
+
+
+class HostCopy:
+    """Numbers on their way from a device, which nothing waits for."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy, self._event = tensor.to("cpu", non_blocking=tensor.is_cuda), None
+        if tensor.is_cuda:
+            self._event = torch.cuda.current_stream(tensor.device).record_event()
+
+    def arrived(self) -> Tensor | None:
+        return self._copy if self._event is None or self._event.query() else None

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from leanstep._backends.base import ROW_IDS, JobTable, Launch, Operands
-from leanstep._backends.devices import control_device, upload
+from leanstep._backends.devices import control_device, slice_elements, upload
 from leanstep._backends.slices import Slice
 from leanstep._compat import copy_all
 from leanstep._ir.program import Program
@@ -124,12 +124,12 @@ class _Launch:
 
     def _sweep(self, operands: Operands, uniform: dict[Value, Tensor], sums: Tensor) -> Tensor:
         program, jobs = self._program, self._jobs
+        stay = Type.F64 if self._device.type == "mps" else None  # which has no float64
+        needed = _schedule(program)[0]
+        uniform = {n: uniform[n] if n.type is stay else uniform[n].to(self._device) for n in needed}
         for number, source in enumerate(jobs.sources.tolist()):
             job = Slice(*jobs.slices[number].tolist())
-            given = {
-                node: uniform[node][number] if uniform[node].dim() else uniform[node]
-                for node in _schedule(program)[0]
-            }
+            given = {node: x[number] if x.dim() else x for node, x in uniform.items()}
             row_ids = operands.tensors[ROW_IDS][source] if jobs.compact else None
             flat = {b: _raw(b, operands.tensors[b.name][source]) for b in program.buffers}
             for buffer in program.buffers:
@@ -138,7 +138,7 @@ class _Launch:
                     flat[buffer] = flat[buffer].narrow(
                         0, start, job.rows * buffer.width(job.row_length)
                     )
-            for part in job.split(_SLICE_ELEMENTS):
+            for part in job.split(slice_elements(self._device, _SLICE_ELEMENTS)):
                 run = _SliceRun(program, job, part, flat, row_ids, jobs.compact, self._device)
                 run.run(dict(given), sums[number])
         return sums
@@ -200,8 +200,8 @@ class _SliceRun:
         for position, node in enumerate(program.sums.values()):
             # torch gives a sum of two rows to at most one thread each, so the order is fixed.
             terms = self._unblocked(values[node]).reshape(-1)
-            total = terms.expand(2, -1).sum(dim=1)[0]
-            sums[position] += total if skip is None else total.where(~skip, 0.0)
+            total = terms.expand(2, -1).sum(dim=1)[0].to(sums.device)
+            sums[position] += total if skip is None else total.where(~skip.to(sums.device), 0.0)
         for buffer, node in program.stores.items():
             self._store(buffer, values[node], skip)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import ROW_IDS, Backend, JobTable, Operands
-from leanstep._backends.devices import control_device, upload
+from leanstep._backends.devices import control_device, slice_elements, upload
 from leanstep._backends.jobs import Job, job_table, run_jobs
 from leanstep._backends.slices import Slice, views_of_span
 from leanstep._backends.sparse import dense_span
@@ -73,8 +73,9 @@ class StagedLaunch:
     def _batches(self, operands: Operands) -> Iterator[list[_Staged]]:
         batch: list[_Staged] = []
         elements, starts = 0, self._jobs.starts
+        limit = slice_elements(self._device, _STAGED_ELEMENTS)
         for owner, whole, sources in self._sources(operands):
-            for part in whole.split(_STAGED_ELEMENTS):
+            for part in whole.split(limit):
                 tensors, write_back = dict(sources), []
                 for buffer in self._program.buffers:
                     name = buffer.name
@@ -84,7 +85,7 @@ class StagedLaunch:
                     write_back += copies if buffer in self._program.stores else []
                 batch.append(_Staged(owner, Job(part.within(whole), tensors), write_back))
                 elements += part.elements
-                if elements >= _STAGED_ELEMENTS:
+                if elements >= limit:
                     yield batch
                     batch, elements = [], 0
         if batch:

@@ -1,15 +1,19 @@
 """State in the form that torch's own optimizers load."""
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint.loading import FROM_CONSTRUCTOR, VERSION_KEY
+from leanstep._checkpoint.groups import VERSION_KEY, is_same, plain_options
+from leanstep._schedule.control import INITIAL_COUNTERS
 from leanstep._state.convert import decoded_moments
 from leanstep._state.params import STEP, ParamInfo
+
+_ACT_ON_UPDATES = ("lr_ratio", "max_grad_norm", "max_grad_value", "rescale_grad", "loss_scale")
 
 
 def exported_state(infos: Sequence[ParamInfo], state: Mapping[Tensor, Any]) -> dict[int, Any]:
@@ -28,8 +32,26 @@ def exported_step(count: Tensor) -> Tensor:
     return count.to("cpu", torch.float32 if count <= 2**24 else torch.float64)
 
 
-def exported_group(group: Mapping[str, Any], ids: list[int]) -> dict[str, Any]:
-    """torch carries the options that it does not know, so they survive a round trip."""
-    dropped = (*FROM_CONSTRUCTOR, VERSION_KEY)
-    options = copy.deepcopy({key: value for key, value in group.items() if key not in dropped})
-    return options | {"params": ids}
+def exported_groups(
+    groups: Sequence[Mapping[str, Any]], ids: Sequence[list[Any]], not_in_torch: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """`not_in_torch` has leanstep's own options, each with the value at which it does nothing."""
+    lost = [
+        name
+        for name in (*_ACT_ON_UPDATES, "bias_correction", "lazy")
+        if name in not_in_torch
+        and any(
+            not is_same(group.get(name, not_in_torch[name]), not_in_torch[name]) for group in groups
+        )
+    ]
+    if lost:
+        warnings.warn(
+            f"torch's optimizers have no {', '.join(lost)}, so the run will go on without",
+            stacklevel=3,
+        )
+    dropped = {*not_in_torch, *INITIAL_COUNTERS, VERSION_KEY, "params"}
+    kept = ({key: value for key, value in group.items() if key not in dropped} for group in groups)
+    return [
+        copy.deepcopy(plain_options(group)) | {"params": own}
+        for group, own in zip(kept, ids, strict=True)
+    ]

@@ -4,70 +4,31 @@ import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from leanstep._backends.sparse import as_sparse_rows
-from leanstep._checkpoint.resharding import check_placement
-from leanstep._distributed.sharding import local_part
-from leanstep._formats.floats import FLOAT_STORAGE
+from leanstep._checkpoint.resharding import check_placement, loaded_entry
+from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._formats.layout import MomentLayout, scale_key
+from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import RESIDUAL_HIGH
-from leanstep._runtime.settings import Group
-from leanstep._state.convert import managed_keys
-from leanstep._state.params import STEP, ParamInfo
-from leanstep._state.recognize import StateError, recognize_saved
+from leanstep._state.blank import is_blank
+from leanstep._state.convert import is_widened, managed_keys
+from leanstep._state.manager import AllState, StateManager
+from leanstep._state.params import STEP, ParamInfo, apply_accum_dtype
+from leanstep._state.recognize import StateError, is_count, recognize_saved
 
-FORMAT_VERSION = 1
-VERSION_KEY = "format_version"
-
-FROM_CONSTRUCTOR = ("params", "moments", "master_bits", "backend")
-_OF_TORCH_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
-
-_DTYPES = {str(dtype): dtype for dtype in FLOAT_STORAGE}
+_UNSCALED = {"fp32", "bf16", "unscaled fp16"}  # a cast between these keeps their meaning
 
 
-def check_version(saved_group: Mapping[str, Any]) -> None:
-    version = saved_group.get(VERSION_KEY, FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"the checkpoint has format version {version!r}, but this release of leanstep reads "
-            f"version {FORMAT_VERSION}; a newer one needs a newer leanstep"
-        )
-
-
-def merged_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> list[Group]:
-    """New groups: the checkpoint's options over the optimizer's."""
-    saved_groups = state_dict.get("param_groups")
-    if not (isinstance(state_dict.get("state"), Mapping) and isinstance(saved_groups, Sequence)):
-        raise ValueError("an optimizer's state dict needs the entries 'state' and 'param_groups'")
-    if len(saved_groups) != len(groups):
-        raise ValueError(
-            f"the checkpoint has {len(saved_groups)} parameter groups, but the optimizer has "
-            f"{len(groups)}"
-        )
-    merged = []
-    for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
-        if not (isinstance(saved, Mapping) and isinstance(saved.get("params"), Sequence)):
-            raise ValueError(f"group {index} of the checkpoint has no list of 'params'")
-        check_version(saved)
-        if len(saved["params"]) != len(group["params"]):
-            raise ValueError(
-                f"group {index} has {len(saved['params'])} parameters in the checkpoint, but "
-                f"{len(group['params'])} in the optimizer"
-            )
-        kept = (*FROM_CONSTRUCTOR, *_OF_TORCH_IMPLEMENTATION)
-        merged.append(group | copy.deepcopy({k: v for k, v in saved.items() if k not in kept}))
-        if isinstance(name := merged[-1]["accum_dtype"], str):
-            merged[-1]["accum_dtype"] = _DTYPES.get(name, name)
-    return merged
-
-
-def saved_group(group: Group) -> Group:
-    """torch gathers and offloads only tensors, numbers and strings, so a dtype goes by its name."""
-    dtype = group["accum_dtype"]
-    return group | {"accum_dtype": dtype and str(dtype)}
+class SavedEntry(NamedTuple):
+    info: ParamInfo
+    tensors: Mapping[str, Any]
+    stored: MomentLayout | None
+    """None if it has nothing but, perhaps, a rounding id."""
 
 
 def saved_ids(state_dict: Mapping[str, Any]) -> list[Any]:
@@ -79,22 +40,19 @@ def saved_entries(
     infos: Sequence[ParamInfo],
     state_dict: Mapping[str, Any],
     saved_formats: Sequence[tuple[str, str] | None],
-) -> list[Mapping[str, Any]]:
-    """Each parameter's checked state, empty if it has none.
+) -> list[SavedEntry]:
+    """Each parameter's checked state.
 
     `saved_formats` is what each group of a leanstep checkpoint says its moments are.
     """
     ids = saved_ids(state_dict)
     if len(set(ids)) != len(ids):
         raise ValueError("the checkpoint lists a parameter twice")
-    entries = [state_dict["state"].get(saved_id, {}) for saved_id in ids]
-    for info, entry in zip(infos, entries, strict=True):
-        if not isinstance(entry, Mapping):
-            raise ValueError(f"the saved state of {info.name} is not a dict")
-        entries[info.number] = entry = _densified(info, entry)
-        if any(value is not None for value in entry.values()):
-            _check_entry(info, entry, saved_formats[info.group])
-    if any(saved_formats) and state_dict["state"].keys() & ids and not any(entries):
+    found = [state_dict["state"].get(saved_id, {}) for saved_id in ids]
+    entries = [
+        _checked(i, entry, saved_formats[i.group]) for i, entry in zip(infos, found, strict=True)
+    ]
+    if any(saved_formats) and state_dict["state"].keys() & ids and not any(found):
         raise ValueError(
             "the checkpoint's state arrived empty. From a flattened one, torch hands over only "
             "what the optimizer already has: call optimizer.state_dict() once before loading"
@@ -104,14 +62,36 @@ def saved_entries(
         and int(entry.get(STEP, 0))
         and not info.layout.weight.residuals
         and not info.layout.weight.stochastic
-        for info, entry in zip(infos, entries, strict=True)
+        and not is_widened(info, entry)
+        for info, entry, _ in entries
     ):
         warnings.warn(
             "the checkpoint holds master bits of 16-bit weights, which wider weights have no use "
-            "for; to keep them, copy master_weight() into the wider model before saving",
+            "for; to keep them, load master_state_dict() into the wider model",
             stacklevel=4,
         )
     return entries
+
+
+def _checked(info: ParamInfo, entry: object, formats: tuple[str, str] | None) -> SavedEntry:
+    if not isinstance(entry, Mapping):
+        raise ValueError(f"the saved state of {info.name} is not a dict")
+    entry = _densified(info, entry)
+    # A shard's zeros say nothing of the others', and all ranks must join in loading.
+    is_meta = any(isinstance(value, Tensor) and value.is_meta for value in entry.values())
+    is_ours = entry.keys() <= managed_keys(info.config.rule) and STEP in entry
+    if is_ours and (is_meta or not is_dtensor(info.param)) and is_blank(entry):
+        number = entry.get(ROUNDING_ID)
+        number = (
+            number.item()
+            if isinstance(number, Tensor) and not number.is_meta and number.numel() == 1
+            else None
+        )
+        is_kept = is_count(number, ROUNDING_ID) and number != info.number
+        return SavedEntry(info, {ROUNDING_ID: number} if is_kept else {}, None)
+    if all(value is None for value in entry.values()):
+        return SavedEntry(info, {}, None)
+    return SavedEntry(info, entry, _check_entry(info, entry, formats))
 
 
 def _densified(info: ParamInfo, entry: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -126,7 +106,7 @@ def _densified(info: ParamInfo, entry: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _check_entry(
     info: ParamInfo, entry: Mapping[str, Any], formats: tuple[str, str] | None
-) -> None:
+) -> MomentLayout:
     stored = recognize_saved(info, entry)
     check_placement(info, entry)
     moments = info.config.rule.moments
@@ -139,11 +119,16 @@ def _check_entry(
         for key in entry.keys() - managed_keys(info.config.rule):
             if entry[key] is not None:
                 raise StateError(info, key, "is not one that this optimizer keeps")
-        return
+        return stored
     # Tools that load into existing tensors cast silently, which leaves only this to notice it by.
-    claimed = replace(info, config=replace(info.config, formats=formats)).layout.moments
+    saver = (
+        info
+        if formats == info.config.formats
+        else replace(info, config=replace(info.config, formats=formats))
+    )
+    claimed = saver.layout.moments
     for moment, found, expected in zip(moments, _names(stored), _names(claimed), strict=True):
-        if found != expected:
+        if found != expected and not {found, expected} <= _UNSCALED:
             raise StateError(
                 info,
                 moment.key,
@@ -161,6 +146,7 @@ def _check_entry(
                 "has taken steps, but its scales are all zero: unscaled moments were cast on the "
                 "way. Pass the checkpoint to load_state_dict(), which converts it",
             )
+    return stored
 
 
 def _names(layout: MomentLayout) -> list[str]:
@@ -168,6 +154,18 @@ def _names(layout: MomentLayout) -> list[str]:
 
 
 def unowned_entries(state_dict: Mapping[str, Any]) -> dict[Any, Any]:
-    """What wrappers keep in `state` under keys that are no parameter's."""
+    """Copies of what wrappers keep in `state` under keys that are no parameter's."""
     ids = set(saved_ids(state_dict))
-    return {key: value for key, value in state_dict["state"].items() if key not in ids}
+    return {key: copy.deepcopy(x) for key, x in state_dict["state"].items() if key not in ids}
+
+
+def fill_state(
+    state: AllState, entries: Sequence[SavedEntry], seed: int, manager: StateManager
+) -> None:
+    """Add the entries that `state` lacks, so that a call that has failed can be repeated."""
+    for info, saved, stored in entries:
+        if saved and info.param not in state:
+            entry = loaded_entry(info, saved, seed, stored)
+            manager.adopt(info, entry, info.layout.slots)
+            state[info.param] = entry
+        apply_accum_dtype([info.param], info.config.accum_dtype)

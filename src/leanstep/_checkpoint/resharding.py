@@ -25,6 +25,7 @@ from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, nar
 from leanstep._formats.layout import MomentLayout, Slot
 from leanstep._formats.noise import ROUNDING_ID, SEED
 from leanstep._state.allocate import zeros
+from leanstep._state.codes import plain
 from leanstep._state.convert import State, conformed, plain_moments, recode
 from leanstep._state.params import STEP, ParamInfo
 from leanstep._state.recognize import StateError, recognize_saved, residual_slots
@@ -36,15 +37,16 @@ Ranges = tuple[range, ...]
 
 def saved_entry(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> State:
     """A conformed entry as it is saved."""
-    sharding, entry = info.sharding, dict(entry)
+    sharding, entry = info.sharding, {key: plain(value) for key, value in entry.items()}
     if STEP in entry and (entry[STEP].dtype != torch.int64 or entry[STEP].dim()):
         entry[STEP] = entry[STEP].to(torch.int64).reshape(())  # torch's, or the user's own
     if sharding is None or not entry:
         return entry
     layout = info.layout
-    tensors = {key: entry[key] for key in layout.slots}
+    slots = layout.slots | residual_slots(entry)
+    tensors = {key: entry[key] for key in slots}
     if info.has_split_blocks:
-        for key, slot in layout.slots.items():
+        for key, slot in slots.items():
             if slot.elementwise:
                 tensors[key] = info.own_elements(entry[key])
             else:
@@ -53,9 +55,7 @@ def saved_entry(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> State:
     elif layout.blocked and sharding.splits_blocks:
         # Another seed than loading's, so that the two roundings are independent.
         tensors |= _in_blocks_of_whole(info, sharding, entry, _noise(info, entry, seed ^ 1))
-    wrapped = {
-        key: sharding.for_slot(slot).wrap(tensors[key]) for key, slot in layout.slots.items()
-    }
+    wrapped = {key: sharding.for_slot(slot).wrap(tensors[key]) for key, slot in slots.items()}
     return {**entry, **wrapped}
 
 
@@ -71,11 +71,13 @@ def check_placement(info: ParamInfo, entry: Mapping[str, Any]) -> None:
             raise StateError(info, key, "must be a DTensor, since the shards are interleaved")
 
 
-def loaded_entry(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> State:
+def loaded_entry(
+    info: ParamInfo, entry: Mapping[str, Any], seed: int, stored: MomentLayout | None = None
+) -> State:
     """New live state from a checked entry, whose tensors are DTensors or whole."""
     sharding, layout = info.sharding, info.layout
     if sharding is None:
-        return conformed(info, entry, seed, share=False)
+        return conformed(info, entry, seed, share=False, stored=stored)
     stored, slots = _saved_slots(info, entry)
     rest = {key: local_part(value) for key, value in entry.items() if key not in slots}
     tensors = {key: _own_part(entry[key], sharding.for_slot(slot)) for key, slot in slots.items()}
@@ -191,7 +193,7 @@ class _Rows:
 def _in_blocks_of_whole(
     info: ParamInfo, sharding: Sharding, live: Mapping[str, Any], noise: Mapping[str, int]
 ) -> State:
-    layout, plain = info.layout.moments, plain_moments(info)
+    layout, wide = info.layout.moments, plain_moments(info)
     shardings = {key: sharding.for_slot(slot) for key, slot in layout.slots.items()}
     saved = {
         key: live[key].new_zeros(
@@ -201,10 +203,10 @@ def _in_blocks_of_whole(
     }
     for rows in _Rows.of(info, sharding):
         codes = {key: rows.take(live[key]) for key in layout.slots}
-        values = _recoded(info, rows.ours, rows.our_shape, codes, layout, plain, noise)
+        values = _recoded(info, rows.ours, rows.our_shape, codes, layout, wide, noise)
         values = rows.joined(values, dict.fromkeys(values, sharding))
         for key, whole in _recoded(
-            info, rows.whole, rows.whole_shape, values, plain, layout, noise
+            info, rows.whole, rows.whole_shape, values, wide, layout, noise
         ).items():
             rows.take(saved[key]).copy_(rows.our_columns(whole, shardings[key]))
     return saved
@@ -217,15 +219,15 @@ def _in_blocks_of_shard(
     saved: Mapping[str, Tensor],
     noise: Mapping[str, int],
 ) -> State:
-    layout, plain = info.layout.moments, plain_moments(info)
+    layout, wide = info.layout.moments, plain_moments(info)
     shardings = {key: sharding.for_slot(slot) for key, slot in stored.slots.items()}
     live = {key: zeros(info, slot, info.order) for key, slot in layout.slots.items()}
     for rows in _Rows.of(info, sharding):
         codes = rows.joined({key: rows.take(saved[key]) for key in stored.slots}, shardings)
-        values = _recoded(info, rows.whole, rows.whole_shape, codes, stored, plain, noise)
+        values = _recoded(info, rows.whole, rows.whole_shape, codes, stored, wide, noise)
         values = {key: rows.our_columns(value, sharding) for key, value in values.items()}
         targets = {key: rows.take(tensor) for key, tensor in live.items()}
-        recode(info, rows.ours, values, plain, targets, layout, noise)
+        recode(info, rows.ours, values, wide, targets, layout, noise)
     return live
 
 

@@ -1,5 +1,7 @@
 """``leanstep convert``."""
 
+import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,26 +9,64 @@ from typing import Any
 import torch
 
 from leanstep._checkpoint.exporting import exported_step
-from leanstep._checkpoint.loading import FORMAT_VERSION, VERSION_KEY
+from leanstep._checkpoint.groups import FORMAT_VERSION, VERSION_KEY
+from leanstep._checkpoint.loading import saved_ids
 from leanstep._cli import files
-from leanstep._cli.output import size
+from leanstep._cli.output import Refusal, size
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
+from leanstep._optimizers.options import saved_by
 from leanstep._state.params import STEP
 
+_FP32 = ("fp32", "fp32")
 
-def convert(source: Path, target: Path, formats: tuple[str, str], weights: Path | None) -> None:
-    """Write `source` with every optimizer's moments in `formats`, and all else as it is."""
+
+def convert(
+    source: Path, target: Path, formats: tuple[str, str] | None, weights: Path | None
+) -> None:
+    """Write `source` with every optimizer's moments in `formats`, or else as torch would have."""
+    if (
+        weights
+        and target.exists()
+        and weights.exists()
+        and target.samefile(weights)
+        and not target.samefile(source)
+    ):
+        raise Refusal(f"{target} is the --weights file, and writing it would destroy the model")
     checkpoint = files.read(source)
     size_before = source.stat().st_size
     shapes = files.read_shapes(weights) if weights else files.tensor_shapes(checkpoint)
     optimizers = saved_optimizers(checkpoint, source)
-    for optimizer in optimizers:
-        with blaming(optimizer.place):
-            _recode(optimizer, formats, shapes)
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always")
+        for optimizer in optimizers:
+            with blaming(optimizer.place):
+                _recode(optimizer, formats or _FP32, shapes)
+                if formats is None:
+                    _leave_no_trace(optimizer)
     files.write(checkpoint, target)
+    for note in notes:
+        print(f"leanstep: {note.message}", file=sys.stderr)
     for optimizer in optimizers:
-        print(f"{optimizer.place}: {optimizer.rule}, moments now {'/'.join(formats)}")
+        change = f"moments now {'/'.join(formats)}" if formats else "now in torch's format"
+        print(f"{optimizer.place}: {optimizer.rule}, {change}")
     print(f"wrote {target}: {size(target.stat().st_size)}, from {size(size_before)}")
+
+
+def _leave_no_trace(saved: SavedOptimizer) -> None:
+    if saved_by(saved.optimizer.defaults)[0] not in ("adam", "sgd", "qadam"):
+        raise ValueError(f"torch has no {saved.rule}; --moments fp32 decodes its state")
+    state, groups = saved.state_dict["state"], saved.state_dict["param_groups"]
+    ours = set(saved_ids(saved.state_dict))
+    decoded = {
+        p.key: {
+            key: state[p.key][key] for key in (STEP, *(m.key for m in p.info.config.rule.moments))
+        }
+        for p in saved.parameters
+        if state[p.key][STEP]
+    }
+    exported = saved.optimizer._for_torch(decoded, groups, [group["params"] for group in groups])
+    exported["state"] |= {key: value for key, value in state.items() if key not in ours}
+    saved.state_dict.update(exported)
 
 
 def _recode(
@@ -44,7 +84,7 @@ def _recode(
         for key in parameter.non_finite():
             raise ValueError(f"{key!r} of {parameter.info.name} holds inf or NaN")
         entry = parameter.recoded(formats)
-        if formats == ("fp32", "fp32"):
+        if formats == _FP32:
             _suit_torch(entry, parameter)
         optimizer.state_dict["state"][parameter.key] = entry
     # No other option is added to a torch checkpoint: on loading, it would replace the user's own.

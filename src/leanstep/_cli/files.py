@@ -1,7 +1,9 @@
 """Opens checkpoints without running what they hold, and writes them whole or not at all."""
 
+import contextlib
 import json
 import os
+import pickle
 import re
 import secrets
 import shutil
@@ -9,13 +11,13 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
 
 from leanstep._backends.tensors import real_shape
-from leanstep._cli.output import Refusal, first_sentence
+from leanstep._cli.output import Refusal, first_sentence, is_out_of_memory
 
 Shape = tuple[int, ...]
 
@@ -33,11 +35,30 @@ def read(path: Path) -> Any:
     except (FileNotFoundError, PermissionError) as error:
         raise Refusal(f"cannot read {path}: {error.strerror}") from None
     except Exception as error:  # a damaged file can raise nearly anything
+        if is_out_of_memory(error):
+            raise Refusal(f"there is not enough memory to open {path}") from None
+        if (protocol := _pickle_protocol(path)) > 3:
+            raise Refusal(
+                f"{path} was saved with pickle_protocol={protocol}, which torch cannot open "
+                "safely; save it again with the default protocol"
+            ) from None
         if named := re.search(r"GLOBAL (\S+)", str(error)):
             raise Refusal(
                 f"{path} holds {named[1]}, and only tensors and plain values are safe to open"
             ) from None
         raise Refusal(f"{path} is cut short, damaged, or not written by torch.save") from None
+
+
+def _pickle_protocol(path: Path) -> int:
+    """0 for a file that is too damaged to tell."""
+    with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+        file: IO[bytes] = stack.enter_context(path.open("rb"))
+        if zipfile.is_zipfile(path):
+            archive = zipfile.ZipFile(file)
+            file = archive.open(next(n for n in archive.namelist() if n.endswith("/data.pkl")))
+        opcode, protocol = file.read(2)
+        return protocol if opcode == 0x80 and protocol <= pickle.HIGHEST_PROTOCOL else 0
+    return 0
 
 
 def _verify_checksums(path: Path) -> None:

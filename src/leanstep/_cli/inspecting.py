@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from leanstep._backends.tensors import real_view
-from leanstep._checkpoint.loading import VERSION_KEY
+from leanstep._checkpoint.groups import VERSION_KEY
 from leanstep._cli import files
 from leanstep._cli.output import size, table
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers

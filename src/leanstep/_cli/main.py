@@ -25,6 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Refusal as refusal:
         print(f"leanstep: {' '.join(str(refusal).splitlines())}", file=sys.stderr)
         return REFUSED
+    except MemoryError:
+        print("leanstep: there is not enough memory", file=sys.stderr)
+        return REFUSED
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
@@ -63,13 +66,19 @@ def _parser() -> argparse.ArgumentParser:
     add("file", type=Path, metavar="FILE", help="a checkpoint written by torch.save")
     add("--tensors", action="store_true", help="give each parameter a line")
 
-    add = command("convert", "store a checkpoint's moments in another format").add_argument
+    convert = command("convert", "store a checkpoint's moments in another format, or for torch")
+    add, choose = (
+        convert.add_argument,
+        convert.add_mutually_exclusive_group(required=True).add_argument,
+    )
     add("source", type=Path, metavar="IN", help="a checkpoint written by torch.save")
     add("target", type=Path, metavar="OUT", help="replaced only once it is whole; may be IN")
-    add(
+    choose(
+        "--to", choices=["torch"], help="state for torch's own class, with nothing of leanstep's"
+    )
+    choose(
         "--moments",
         type=_moments,
-        required=True,
         metavar="FORMAT",
         help=f"one of {', '.join(MOMENT_FORMATS)}, or FIRST,SECOND",
     )

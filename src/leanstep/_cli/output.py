@@ -7,8 +7,19 @@ class Refusal(Exception):
     """A command cannot go on. The message is one line for the user."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocator and its mmap raise plain RuntimeErrors."""
+    return (
+        isinstance(error, MemoryError)
+        or "allocate memory" in str(error)
+        or "bad_alloc" in str(error)
+    )
+
+
 def first_sentence(error: BaseException) -> str:
     """torch's errors go on with advice for programmers."""
+    if is_out_of_memory(error):
+        return "there is not enough memory"
     return str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
 
 

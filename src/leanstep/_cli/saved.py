@@ -7,7 +7,6 @@ parameter's shape and no memory.
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,16 +17,17 @@ from torch import Tensor
 
 from leanstep._backends.tensors import real_shape
 from leanstep._checkpoint import loading
+from leanstep._checkpoint.groups import VERSION_KEY, check_version
 from leanstep._checkpoint.resharding import saved_entry
 from leanstep._cli.files import Shape, contents, is_optimizer_state
 from leanstep._cli.output import Refusal, first_sentence
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.weights import RESIDUAL_DTYPES
 from leanstep._optimizers.adam import Adam
-from leanstep._optimizers.options import RULE_OPTIONS, kernel_seed, read_counters, read_formats
+from leanstep._optimizers.base import Optimizer
+from leanstep._optimizers.options import saved_by, saved_formats
 from leanstep._optimizers.registry import OPTIMIZERS
-from leanstep._optimizers.sgd import SGD
-from leanstep._state.convert import conformed
+from leanstep._state.convert import conformed, count_non_finite
 from leanstep._state.params import ParamInfo
 from leanstep._state.recognize import StateError, recognize
 
@@ -60,12 +60,7 @@ class SavedParameter:
 
     def non_finite(self) -> dict[str, int]:
         """How many decoded values are inf or NaN, under each key that has any."""
-        tensors = {**self.entry, **self.recoded(("fp32", "fp32"))}
-        counts = {
-            key: value.numel() - int(value.isfinite().sum())
-            for key, value in tensors.items()
-            if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-        }
+        counts = count_non_finite(self.info, self.entry)
         return {key: count for key, count in counts.items() if count}
 
     def with_shape_from(self, weights: Sequence[tuple[str, Shape]]) -> SavedParameter:
@@ -86,6 +81,8 @@ class SavedOptimizer:
     place: str
     """The file, and the keys that lead to the state dict in it."""
     rule: str
+    optimizer: Optimizer
+    """Of the class that saved it, over stand-ins."""
     state_dict: dict[str, Any]
     parameters: list[SavedParameter]
     """Those that have state."""
@@ -123,48 +120,35 @@ def _read_optimizer(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
     ):
         raise ValueError("'param_groups' is not a list of groups, each with its 'params'")
     for group in saved_groups:
-        loading.check_version(group)
+        check_version(group)
     optimizer_class = _optimizer_class(saved_groups[0])
     optimizer = optimizer_class(
         {"params": [torch.empty(()) for _ in g["params"]], "master_bits": g.get("master_bits", 32)}
         for g in saved_groups
     )
-    groups = loading.merged_groups(optimizer.param_groups, state_dict)
-    for group in groups:
-        read_counters(group)
-    keys = loading.saved_ids(state_dict)
-
+    settings, _ = optimizer._read_saved(state_dict)
     parameters = []
-    for key, info in zip(
-        keys, optimizer._reader.read(groups, optimizer._read_rule).infos, strict=True
-    ):
+    for key, info in zip(loading.saved_ids(state_dict), settings.infos, strict=True):
         entry = state_dict["state"].get(key, {})
         info = replace(info, label=key if isinstance(key, str) else info.label)
         info, knows_shape = _stand_in(info, entry if isinstance(entry, Mapping) else {})
-        seed = kernel_seed(groups[0]["seed"])
-        parameters.append(SavedParameter(key, info, entry, seed, knows_shape))
-    formats = [
-        read_formats(group.get("moments")) if loading.VERSION_KEY in group else None
-        for group in saved_groups
-    ]
-    loading.saved_entries([parameter.info for parameter in parameters], state_dict, formats)
+        parameters.append(SavedParameter(key, info, entry, settings.seed, knows_shape))
+    infos = [parameter.info for parameter in parameters]
+    loading.saved_entries(infos, state_dict, saved_formats(state_dict))
 
     rule = optimizer_class.__name__
     if optimizer_class is Adam:
         decoupled = saved_groups[0].get("decoupled_weight_decay")
         rule = "Adam or AdamW" if decoupled is None else "AdamW" if decoupled else "Adam"
     stateful = [p for p in parameters if any(value is not None for value in p.entry.values())]
-    return SavedOptimizer(place, rule, state_dict, stateful)
+    return SavedOptimizer(place, rule, optimizer, state_dict, stateful)
 
 
 def _optimizer_class(group: Mapping[str, Any]) -> Any:
-    """A state dict does not name its class, but each class saves its own set of options."""
-    loaders: dict[Any, Any] = {cls: cls for cls in OPTIMIZERS.values()}
-    loaders |= {torch.optim.Adam: Adam, torch.optim.SGD: SGD}
-    for saver, loader in loaders.items():
-        options = inspect.signature(saver).parameters
-        if RULE_OPTIONS.intersection(options) == RULE_OPTIONS.intersection(group):
-            return loader
+    kinds = saved_by(group)
+    # Many of torch's optimizers have betas as Lion has, but none of those has its state.
+    if len(kinds) == 1 and (VERSION_KEY in group or kinds != ["lion"] or "eps" not in group):
+        return OPTIMIZERS[kinds[0]]
     raise ValueError("this is the state of neither leanstep nor torch's AdamW, Adam or SGD")
 
 

@@ -11,21 +11,19 @@ from torch import Tensor
 from leanstep._compat import device_types
 
 
-def add_up(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    return _all_reduce(tensor, group, dist.ReduceOp.SUM)
-
-
 def overlay(tensor: Tensor, groups: Iterable[dist.ProcessGroup]) -> Tensor:
     """Fill in a tensor of which each rank has written a part over zeros. Parts may overlap.
 
     The largest byte is the written one, so every bit of any dtype arrives unchanged.
     """
     for group in groups:
-        _all_reduce(tensor.view(-1).view(torch.uint8), group, dist.ReduceOp.MAX)
+        all_reduce(tensor.view(-1).view(torch.uint8), group)
     return tensor
 
 
-def _all_reduce(tensor: Tensor, group: dist.ProcessGroup, op: dist.ReduceOp.RedOpType) -> Tensor:
+def all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """The sum over the ranks, or for bytes the maximum."""
+    op = dist.ReduceOp.MAX if tensor.dtype == torch.uint8 else dist.ReduceOp.SUM
     if tensor.numel():
         # With FSDP's offload the step runs on a CPU, but NCCL carries only GPU tensors.
         types = device_types(group)

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from leanstep._compat import callers_in
-from leanstep._distributed.collectives import add_up
+from leanstep._distributed.collectives import all_reduce
 
 _UNDER_ZERO = (
     "ZeroRedundancyOptimizer shows it only this rank's parameters. Pass it optimizer_class="
@@ -91,21 +90,17 @@ class Partition:
                 "twice. DTensors need no process_group; it is for ranks with other parameters"
             )
 
-    def add_up(self, sums: Tensor) -> Tensor:
-        return sums if self.group is None else add_up(sums, self.group)
-
-    def add_up_groups(self, sums: Tensor) -> Tensor:
-        """The same for an entry per parameter group, of which a rank might have another number."""
-        if self.group is not None and self._agreed_groups != len(sums):
-            counts = torch.zeros(self.group.size(), dtype=torch.int64, device="cpu")
-            counts[self.group.rank()] = len(sums)
-            if len(set(self.add_up(counts).tolist())) > 1:
+    def check_group_count(self, count: int, device: torch.device) -> None:
+        """Before a sum for each parameter group, of which a rank might have another number."""
+        if self.group is not None and self._agreed_groups != count:
+            counts = torch.zeros(self.group.size(), dtype=torch.int64, device=device)
+            counts[self.group.rank()] = count
+            if len(set(all_reduce(counts, self.group).tolist())) > 1:
                 raise ValueError(
                     "clip_scope='group' needs the same parameter groups on all ranks of "
                     f"process_group, but they have {counts.tolist()} groups; pass empty ones too"
                 )
-            self._agreed_groups = len(sums)
-        return self.add_up(sums)
+            self._agreed_groups = count
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Partition:
         return Partition(self.group, self.why_unreachable)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from leanstep._backends.devices import upload
-from leanstep._distributed.collectives import add_up
 from leanstep._distributed.sharding import Sharding
 
 Ranks = frozenset[int]
@@ -40,7 +39,7 @@ class ShardSums:
                     ranks = frozenset(dist.get_process_group_ranks(group))
                     ranks_along[id(mesh), mesh_dim] = ranks
                     groups.setdefault(ranks, group)
-        self.ranks = frozenset[int]().union(*groups)
+        self.ranks, self.groups = frozenset[int]().union(*groups), list(groups.values())
 
         pending = [
             {ranks_along[id(s.mesh), d] for d in s.cut_dims} if s else set() for s in shardings
@@ -54,7 +53,7 @@ class ShardSums:
             self._rounds.append(_Round(group, *flags))
             pending = [cuts - {ranks} for cuts in pending]
 
-    def complete(self, sums: Tensor) -> None:
+    def complete(self, sums: Tensor, add_up: Callable[[Tensor, dist.ProcessGroup], Tensor]) -> None:
         """In place. `sums` has a row for each tensor."""
         for group, sends, keeps in self._rounds:
             total = add_up(sums.where(sends | ~sums.isfinite(), 0.0), group)

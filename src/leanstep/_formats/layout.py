@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -56,6 +56,12 @@ class MomentLayout:
 
     @classmethod
     def of(cls, codecs: dict[Moment, Codec]) -> MomentLayout:
+        return cls._of(tuple(codecs.items()))
+
+    @classmethod
+    @cache
+    def _of(cls, items: tuple[tuple[Moment, Codec], ...]) -> MomentLayout:
+        codecs = dict(items)
         # m / sqrt(v) is bounded and alike across a block, which m is not; and a lost v takes m
         # along, so the step cannot blow up.
         return cls(

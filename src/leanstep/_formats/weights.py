@@ -19,6 +19,9 @@ WEIGHT, GRAD = "weight", "grad"
 RESIDUAL_HIGH = Buffer("master_residual", Storage.I8)
 RESIDUAL_LOW = Buffer("master_residual_low", Storage.U8)
 RESIDUAL_DTYPES = {RESIDUAL_HIGH: torch.int8, RESIDUAL_LOW: torch.uint8}
+RESIDUAL_KEYS = (RESIDUAL_HIGH.name, RESIDUAL_LOW.name)
+MASTER_DTYPE = "master_dtype"
+"""Beside the residual of a weight that has been widened: a tensor of the dtype that it had."""
 
 MASTER_BITS = (32, 24, 16)
 
@@ -63,6 +66,9 @@ class WeightFormat:
         if self.dtype == torch.float16:  # whose infinity is so near that a step could come back
             return select(is_finite(visible), master, visible)
         return master
+
+    def is_visible(self) -> Value | None:
+        return (self._buffer.load() & 0x7FFF) > 0 if self.residuals else None
 
     def encode(self, weight: Value, noise: Noise) -> dict[Buffer, Value]:
         if self.dtype not in HALVES:

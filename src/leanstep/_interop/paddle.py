@@ -18,7 +18,7 @@ from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.lamb import Lamb
 from leanstep._optimizers.options import kernel_seed
 from leanstep._optimizers.sgd import SGD
-from leanstep._runtime.modes import outside_autograd
+from leanstep._runtime.modes import Uninterrupted, outside_autograd
 from leanstep._state.convert import split_master
 from leanstep._state.params import STEP
 
@@ -108,9 +108,12 @@ def load_paddle(
             )
 
         ids = [[m.number for m in infos if m.group == index] for index in range(len(groups))]
-        optimizer.load_state_dict({"state": state, "param_groups": [{"params": i} for i in ids]})
-        for tensor, value in values.items():
-            tensor.copy_(value)
+        with Uninterrupted():
+            optimizer.load_state_dict(
+                {"state": state, "param_groups": [{"params": i} for i in ids]}
+            )
+            for tensor, value in values.items():
+                tensor.copy_(value)
     return saved_state.scheduler
 
 

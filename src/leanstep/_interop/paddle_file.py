@@ -12,6 +12,7 @@ from torch import Tensor
 
 _NAMES = "StructuredToParameterName@@"
 _PIECES = "UnpackBigParamInfor@@"
+_DEEPEST = 8  # a chain of schedulers takes three
 _PICKLE_HEADS = (b"\x80\x02", b"\x80\x03", b"\x80\x04")
 
 
@@ -37,10 +38,12 @@ class PaddleFile:
     def _unpack(self, saved: object) -> None:
         if not (isinstance(saved, dict) and all(isinstance(key, str) for key in saved)):
             raise ValueError(f"it holds a {type(saved).__name__}, not a dict with names for keys")
-        self.static_names = {key: str(name) for key, name in saved.pop(_NAMES, {}).items()}
+        self.static_names = dict(saved.pop(_NAMES, {}))
+        if not all(isinstance(name, str) for name in self.static_names.values()):
+            raise ValueError("an inner name in it is no string")
         self.static_names |= {key: value[0] for key, value in saved.items() if _is_named(value)}
         cut = saved.pop(_PIECES, {})
-        self.entries = _plain(saved)
+        self.entries = _plain(saved, {})
         for key, pieces in cut.items():
             flat = torch.cat([self.entries.pop(name) for name in pieces["slices"]])
             self.entries[key] = flat.view(pieces["OriginShape"])
@@ -53,12 +56,17 @@ def _is_named(value: object) -> bool:
     return type(value) is tuple and [type(item) for item in value] == [str, _Array]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, done: dict[int, Any], depth: int = 0) -> Any:
+    """`done` has each dict and array by its id, since a pickle can name one many times."""
     if _is_named(value):
         value = value[1]
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return value.tensor() if isinstance(value, _Array) else value
+    if isinstance(value, dict) and depth > _DEEPEST:
+        raise ValueError(f"its dicts are nested more than {_DEEPEST} deep")
+    if isinstance(value, dict) and id(value) not in done:
+        done[id(value)] = {key: _plain(item, done, depth + 1) for key, item in value.items()}
+    elif isinstance(value, _Array) and id(value) not in done:
+        done[id(value)] = value.tensor()
+    return done.get(id(value), value)
 
 
 # The pickle gets these inert stand-ins for numpy's types. The real ones would let it build an

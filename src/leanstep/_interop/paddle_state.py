@@ -110,6 +110,8 @@ class PaddleState:
             raise self.file.error(key + _SCALE, "is not a number")
         if scale == math.inf:  # the scale of all zeros, which were then stored as NaN
             return torch.zeros(shape)
+        if not moment.isfinite().all():
+            raise self.file.error(key, "holds inf or NaN")
         return moment.float() / scale if scale > 0 else moment
 
     def _steps(self, keys: Sequence[str], betas: Sequence[float | Tensor]) -> int:

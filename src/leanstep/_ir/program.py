@@ -46,6 +46,7 @@ class Program:
         self.buffers: tuple[Buffer, ...] = (*dict.fromkeys((*self._read_by("load"), *self.stores)),)
         written = (key for key in self.outputs if isinstance(key, Variable))
         self.variables = (*dict.fromkeys((*self._read_by("variable"), *written)),)
+        self.only_reads = not self.stores and all(isinstance(key, str) for key in self.outputs)
         self.blocked = any(node.level is Level.BLOCK for node in self.nodes) or any(
             buffer.elements_per_item > 1 for buffer in self.buffers
         )

@@ -1,5 +1,7 @@
 """Adam and AdamW."""
 
+from typing import Literal
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
@@ -80,6 +82,7 @@ class AdamW(Adam):
         maximize: Climb the gradient.
         bias_correction: If false, ``m_hat = m`` and ``v_hat = v``.
         lazy: With a sparse gradient, touch only the rows that it holds.
+        decoupled_weight_decay: Accepted so that `defaults` can be passed back.
         options: See `Options`.
 
     Example:
@@ -104,8 +107,11 @@ class AdamW(Adam):
         maximize: bool = False,
         bias_correction: bool = True,
         lazy: bool = False,
+        decoupled_weight_decay: Literal[True] = True,
         **options: Unpack[Options],
     ) -> None:
+        if decoupled_weight_decay is not True:
+            raise ValueError("AdamW's decoupled_weight_decay must be True; for L2 decay use Adam")
         super().__init__(
             params,
             lr,

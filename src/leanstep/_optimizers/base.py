@@ -1,305 +1,159 @@
-"""What all leanstep optimizers have in common."""
+"""The base of leanstep's optimizers: how users reach their state, save it and load it."""
 
-import copy
-import warnings
+from __future__ import annotations
+
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any, overload
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import ParamsT
 
 from leanstep._backends.tensors import real_view, why_unreadable
-from leanstep._checkpoint import loading, naming, resharding
-from leanstep._checkpoint.exporting import exported_group, exported_state
+from leanstep._checkpoint import editing, groups, loading, models, naming, resharding
+from leanstep._checkpoint.exporting import exported_groups, exported_state
 from leanstep._compat import callers_in, load_hooks
-from leanstep._distributed.partition import Partition
-from leanstep._distributed.sharding import has_dtensors
 from leanstep._optimizers import options as shared
-from leanstep._optimizers.reader import SettingsReader
-from leanstep._rules.base import Rule
-from leanstep._runtime.backward import BackwardHooks, StepInBackward
-from leanstep._runtime.batch import StepResult
-from leanstep._runtime.loss_scaler import LossScaler
-from leanstep._runtime.modes import outside_autograd, untraced
-from leanstep._runtime.plan import Plan, PreparedStep
-from leanstep._runtime.settings import (
-    Group,
-    Hyperparameters,
-    Settings,
-    param_info,
-    refuse_duplicates,
-)
+from leanstep._optimizers.core import OptimizerCore
+from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
+from leanstep._runtime.settings import Group, Settings
 from leanstep._schedule.control import INITIAL_COUNTERS
 from leanstep._state import convert
-from leanstep._state.conform import apply_accum_dtype
+from leanstep._state.blank import is_blank
+from leanstep._state.manager import replace_entry
 from leanstep._state.memory import Memory, measure
-from leanstep._state.params import ELSEWHERE, ParamInfo
+from leanstep._state.params import STEP, ParamInfo
+from leanstep._state.parking import on_host
 
 
-class LastStep:
-    """What the latest step did. Reading a field waits for the device, if there is one."""
-
-    def __init__(self, result: StepResult) -> None:
-        self._result = StepResult(*(None if x is None else x.clone() for x in result))
-
-    @property
-    def skipped(self) -> bool:
-        """Whether it was skipped for an inf or NaN gradient."""
-        return self._result.skipped is not None and bool(self._result.skipped)
-
-    @property
-    def grad_norm(self) -> float | None:
-        """The gradients' L2 norm, unscaled and before clipping; None if it was not computed."""
-        return None if self._result.grad_norm is None else float(self._result.grad_norm)
-
-    def __repr__(self) -> str:
-        return f"LastStep(skipped={self.skipped}, grad_norm={self.grad_norm})"
-
-
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(OptimizerCore):
     """The base of leanstep's optimizers; see `Options` for the keywords that they share."""
 
-    def __init__(self, params: ParamsT, own: Group, options: Mapping[str, Any]) -> None:
-        defaults = {**own, **shared.DEFAULTS}
-        owner = type(self).__name__
-        shared.refuse_unknown_keywords(owner, options, [*defaults, shared.PROCESS_GROUP])
-        defaults |= options
-        self._partition = Partition.of(owner, defaults.pop(shared.PROCESS_GROUP, None))
-        shared.scheduled(defaults["lr"], "lr", "learning rate")
-        self.defaults = defaults
-        self._reset_runtime()
-        # Checked even if every group overrides them. Ratios can only be checked against a group.
-        self._reader.read([{**defaults, "params": [], "lr_ratio": 1.0}], self._read_rule)
-        super().__init__(params, defaults)
-
-    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
-        """Check the class's own options in a group, and part them into a rule and its numbers."""
-        raise NotImplementedError
-
-    def _reset_runtime(self) -> None:
-        """Make all that is derived from the groups and the state, and so is never saved."""
-        self._reader = SettingsReader(list(self.defaults), self._partition)
-        self._plan = Plan()
-        self._scaler = LossScaler(self._partition, shared.read_counters)
-        self._result = StepResult()
-        self._in_backward: BackwardHooks | None = None
-        self._places: dict[int, tuple[int, int]] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._scaler.synchronize(self.param_groups)
-        partition = {"_partition": self._partition} if self._partition.is_partial else {}
-        return super().__getstate__() | partition
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        # The first release called it "_peers".
-        self.__dict__.setdefault("_partition", self.__dict__.pop("_peers", Partition()))
-        self._reset_runtime()
-        self._settings().apply_accum_dtype()
-
-    def _settings(self) -> Settings:
-        # A GradScaler sets `found_inf` and `grad_scale` around its call of step().
-        return self._reader.read(self.param_groups, self._read_rule, "found_inf" in self.__dict__)
-
-    def _settings_for_step(self) -> Settings:
-        """For a subclass that has more to check."""
-        return self._settings()
-
-    def _place_of(self, param: Tensor) -> tuple[int, int] | None:
-        """A parameter's group and position. A guess that has gone stale is looked up again."""
-        groups, (index, position) = self.param_groups, self._places.get(id(param), (0, 0))
-        guess = groups[index]["params"][position : position + 1] if index < len(groups) else []
-        if not (guess and guess[0] is param):
-            self._places = {
-                id(p): (i, n) for i, g in enumerate(groups) for n, p in enumerate(g["params"])
-            }
-            return self._places.get(id(param))
-        return index, position
-
-    def _info(self, param: Tensor, caller: str) -> ParamInfo:
-        """In constant time, and so without the parameter's number."""
-        if (place := self._place_of(param)) is None:
-            raise ValueError(f"{caller}() was given a tensor that is not in this optimizer")
-        group = self.param_groups[place[0]]
-        config, _ = shared.read_group(group, *self._read_rule(group))
-        return param_info(group, *place, ELSEWHERE, config)
-
-    @untraced
-    def add_param_group(self, param_group: Group) -> None:
-        """Add a group of parameters, with options of its own. A refused group leaves no trace."""
-        if not isinstance(param_group, dict):
-            raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        groups, given = self.param_groups, dict(param_group)
-        try:
-            infos = self._checked_group(param_group)
-        except Exception:
-            param_group.clear()
-            param_group.update(given)
-            raise
-        finally:
-            self.param_groups = groups
-        groups.append(param_group)
-        apply_accum_dtype(param_group["params"], param_group["accum_dtype"])
-        for info in infos:
-            self._places[id(info.param)] = info.group, info.position
-            if info.config.accum_dtype not in (None, info.param.dtype):
-                # Distributed checkpoints give an optimizer without entries a hidden step, on
-                # gradients of the weights' dtype, which such a parameter would refuse.
-                self.state.setdefault(info.param, {})
-        if self._in_backward is not None:
-            self._in_backward.watch(param_group["params"])
-
-    def _checked_group(self, group: Group) -> list[ParamInfo]:
-        """Fill in and check a new group, in a time that does not grow with the earlier ones."""
-        groups = self.param_groups
-        self._refuse_stray_keys(group)
-        if "lr" in group:
-            shared.scheduled(group["lr"], "lr", "learning rate")
-        common = groups[0] if groups else self.defaults | INITIAL_COUNTERS
-        for name in (*shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS):
-            group.setdefault(name, common[name])
-        group[loading.VERSION_KEY] = loading.FORMAT_VERSION
-        # torch would walk all parameters, so it sees only whether the first group has names.
-        self.param_groups = [{**first, "params": []} for first in groups[:1]]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "optimizer contains a parameter group with dupl")
-            super().add_param_group(group)
-        self.param_groups = groups
-
-        first = groups[0] if groups else group
-        config = self._reader.read_group(len(groups), group, first, self._read_rule).config
-        self._reader.read_step(group, config.transform.clips)
-        infos = [
-            param_info(group, len(groups), n, ELSEWHERE, config)
-            for n in range(len(group["params"]))
-        ]
-        refuse_duplicates(infos)
-        for info in infos:
-            if id(info.param) in self._places and self._place_of(info.param):
-                raise ValueError(
-                    f"some parameters appear in more than one parameter group: {info.name}"
-                )
-            if info.param.requires_grad:  # a frozen one may be anything, such as integer codes
-                info.real_dtype(info.param)
-        return infos
-
-    def _refuse_stray_keys(self, group: Group) -> None:
-        known = ("params", "param_names", loading.VERSION_KEY, *INITIAL_COUNTERS, *self.defaults)
-        shared.refuse_stray_keys(type(self).__name__, group, known)
-
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], float]) -> float: ...
-
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update every parameter that has a gradient, and return what `closure` returned."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._take_step()
-        return loss
-
-    def step_in_backward(self) -> StepInBackward:
-        """From now on, ``backward()`` updates each weight as its gradient arrives, and frees that.
-
-        The results are those of `step`, which may still be called. The handle has ``remove()``, and
-        ``accumulate()`` for micro-batches. Options that need all gradients at once raise.
-        """
-        return StepInBackward(self)
-
-    @untraced
-    def _take_step(self) -> None:
-        with outside_autograd():
-            (self._in_backward.step if self._in_backward else self._step)(self._settings_for_step())
-
-    def _step(self, settings: Settings, only: int | None = None) -> None:
-        """Step every parameter that has a gradient, or just the one numbered `only`."""
-        is_first = not self.state
-        step = self._plan.prepare(settings, self.state, self._scaler, only)
-        if only is not None or not _only_initializes(settings, is_first):
-            self._run(step, settings)
-            if settings.step.may_skip:
-                self._scaler.after_step(settings.groups)
-
-    def _run(self, step: PreparedStep, settings: Settings) -> None:
-        self._scaler.warn_if_unread(settings.groups)
-        scale, found_inf = self._scaler.scale(settings.groups), vars(self).get("found_inf", 0)
-        if settings.step.loss_scale == "GradScaler":
-            scale = 1.0 if vars(self).get("grad_scale") is None else vars(self)["grad_scale"]
-        self._result = step.run(() if scale is None else (scale, found_inf))
-
-    def _check_trainable(self, settings: Settings) -> None:
-        numbers = [number for number, param in enumerate(settings.params) if param.requires_grad]
-        self._plan.check(settings, self.state, numbers)
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler takes fp16 gradients no other way, but this makes Lightning refuse to clip.
-
-        With a loss scale of our own, it is how a step learns of the scaler and can refuse it.
-        """
-        return self.param_groups[0]["loss_scale"] is not None or any(
-            (param.grad_dtype if param.is_leaf else param.dtype) == torch.float16
-            for group in self.param_groups
-            for param in group["params"]
-            if param.requires_grad or param.grad is not None
-        )
-
-    @untraced
-    def scale(self, loss: Tensor) -> Tensor:
-        """`loss` times the loss scale, to call ``backward()`` on; with no scale, `loss` itself."""
-        self._scaler.was_read = True
-        if (scale := self._scaler.scale(self.param_groups)) is None:
-            return loss
-        dtype = torch.promote_types(loss.dtype, torch.float32)
-        if isinstance(scale, Tensor):
-            scale = scale.to(scale.device if scale.is_cpu else loss.device, dtype, copy=True)
-        return loss.to(dtype) * scale
-
-    @property
-    def loss_scale(self) -> float:
-        """The number that `scale` multiplies by."""
-        self._scaler.was_read = True
-        self._scaler.synchronize(self.param_groups)
-        group = self.param_groups[0]
-        return float(
-            group["dynamic_scale"] if group["loss_scale"] == "dynamic" else group["loss_scale"] or 1
-        )
-
-    @property
-    def last_step(self) -> LastStep:
-        """Whether the latest step was skipped, and its gradient norm."""
-        return LastStep(self._result)
-
-    @property
-    def skipped_steps(self) -> int:
-        """How many steps have been skipped for inf or NaN gradients."""
-        self._scaler.synchronize(self.param_groups)
-        return int(self.param_groups[0]["skipped_steps"])
-
     def _conformed(self) -> Settings:
+        """With current counters, and state that fits for every parameter that needs any."""
+        self._refuse_damage()
         settings = self._settings()
-        with outside_autograd():
-            self._plan.conform(settings, self.state, range(len(settings.params)))
+        numbers: Iterable[int] = range(len(settings.params))
+        # Accelerate saves and loads an optimizer to move it, before it shards the model.
+        if self._is_parked or callers_in("accelerate.optimizer", "__init__"):
+            numbers = (
+                n for n in numbers if bool(self.state.get(settings.params[n])) != self._is_parked
+            )
+        with Uninterrupted(), outside_autograd():
+            self._plan.conform(settings, self.state, numbers)
+            self._scaler.synchronize(self.param_groups)
         return settings
 
     def memory(self) -> Memory:
         """The bytes of state held, by kind, group and tensor. Print it for a table."""
-        return measure(self._conformed().infos, self.state)
+        with outside_autograd():
+            return measure(self._conformed().infos, self.state)
 
     def master_weight(self, param: Tensor) -> Tensor:
         """A copy of a weight at the full precision that the optimizer keeps: fp32 or wider."""
-        info = self._info(param, "master_weight")
+        return self._master_weight(self._info(param, "master_weight"))
+
+    def _master_weight(self, info: ParamInfo) -> Tensor:
+        self._refuse_damage()
         if reason := why_unreadable(real_view(info.local)):
             raise ValueError(f"{info.name} {reason}")
         with outside_autograd():
-            return convert.master_weight(info, self.state.get(param, {}))
+            return convert.master_weight(info, self._manager.current(info, self.state))
+
+    def master_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """``model.state_dict()`` with every trained weight at master precision.
+
+        Loaded into a 16-bit model, it gives the weights that the model has now. For that, a value
+        half-way between two of them is moved by the last bit of fp32.
+        """
+        if self._partition.whole_groups():
+            raise ValueError(
+                "under ZeroRedundancyOptimizer other ranks hold master bits too; take each rank's "
+                "with master_weight()"
+            )
+        infos = [
+            i for i in self._settings().infos if i.param.requires_grad or self.state.get(i.param)
+        ]
+        return models.state_dict_with(
+            model,
+            {id(info.param): info for info in infos},
+            lambda info: models.without_ties(info, self._master_weight(info)),
+        )
+
+    @contextmanager
+    def decoded_state(self, param: Tensor) -> Iterator[dict[str, Any]]:
+        """A parameter's ``step`` and moments as torch keeps them, in fp32, to read or to edit.
+
+        Edits are encoded when the block ends, unless it raises. Reading changes no bit. Inside,
+        the parameter may be resized, or replaced in its group. For a DTensor, every rank of its
+        mesh must make the call.
+        """
+        self._refuse_damage()
+        before, seed = self._numbered_info(param), shared.kernel_seed(self.param_groups[0]["seed"])
+        with Uninterrupted(), outside_autograd():
+            self._manager.conform(before, self.state, seed)
+            decoded = editing.decoded_entry(before, self.state[param])
+            original = {key: tensor.clone() for key, tensor in decoded.items()}
+        yield decoded
+        with Uninterrupted(), outside_autograd():
+            if self._place_of(param) is None:
+                param = self.param_groups[before.group]["params"][before.position]
+            info, owner = (
+                self._numbered_info(param),
+                before.param if before.param in self.state else param,
+            )
+            entry = self.state[owner]
+            self._manager.lent.recall()
+            if editing.is_edited(before, original, decoded):
+                entry = editing.encoded_entry(info, decoded, entry, seed, self._manager)
+            self.state[param] = self.state.pop(owner) if owner is not param else self.state[param]
+            replace_entry(self.state, param, entry)
+
+    def _numbered_info(self, param: Tensor) -> ParamInfo:
+        info = self._info(param, "decoded_state")
+        info.number = info.position + sum(len(g["params"]) for g in self.param_groups[: info.group])
+        return info
+
+    def reset_state(self, params: Tensor | Iterable[Tensor] | None = None) -> None:
+        """Forget the moments and step counts of `params`, or of all, as before a first step.
+
+        Master weights, the loss scale and the counts of skipped steps stay.
+        """
+        if params is None:
+            infos = self._settings().infos
+        else:
+            chosen = [params] if isinstance(params, Tensor) else params
+            infos = [self._info(param, "reset_state") for param in chosen]
+        with Uninterrupted(), outside_autograd(), torch.inference_mode():
+            for info in infos:
+                self._reset_entry(info, self.state.get(info.param, {}))
+
+    def _reset_entry(self, info: ParamInfo, entry: dict[str, Any]) -> None:
+        for key in entry.keys() & {STEP, *convert.moment_keys(info.config.rule)}:
+            entry[key] = entry[key].zero_() if isinstance(entry[key], Tensor) else 0
+
+    @contextmanager
+    def parked(self) -> Iterator[None]:
+        """Move all state to the host, and free the device's copy until the block ends.
+
+        Inside, the state can be saved and loaded, but `step` raises.
+        """
+        if self._is_parked:
+            yield
+            return
+        with outside_autograd():
+            settings = self._settings()
+            held = [number for number, param in enumerate(settings.params) if self.state.get(param)]
+            self._plan.conform(settings, self.state, held)
+        self._plan.forget()
+        self._is_parked = True
+        try:
+            with on_host(self.state):
+                yield
+        finally:
+            self._is_parked = False
 
     def state_dict(self) -> dict[str, Any]:
         """The exact state, as plain tensors and numbers. As in torch, the tensors are not copies.
@@ -307,18 +161,18 @@ class Optimizer(torch.optim.Optimizer):
         The state of a DTensor comes as DTensors, and every rank of its mesh must make the call.
         """
         settings = self._conformed()
-        self._scaler.synchronize(self.param_groups)
 
         def as_saved(_: object, live: dict[str, Any]) -> dict[str, Any]:
             state = live["state"].copy()
             with outside_autograd():
-                for number in range(len(settings.params)):
-                    if number in state:
-                        state[number] = resharding.saved_entry(
-                            settings.info(number), state[number], settings.seed
-                        )
-            groups = list(map(loading.saved_group, live["param_groups"]))
-            return {"state": state, "param_groups": groups}
+                for info in (info for info in settings.infos if info.number in state):
+                    keys = convert.managed_keys(info.config.rule)
+                    entry = self._manager.lent.lend(state[info.number], keys)
+                    state[info.number] = resharding.saved_entry(info, entry, settings.seed)
+            return {
+                "state": state,
+                "param_groups": [*map(groups.saved_group, live["param_groups"])],
+            }
 
         # First in line, so that the user's hooks see what is saved.
         with self.register_state_dict_post_hook(as_saved, prepend=True):
@@ -332,7 +186,7 @@ class Optimizer(torch.optim.Optimizer):
         self._partition.mirror(self.param_groups, to_wrapper=False)
         infos = (settings := self._settings()).infos_of_every_group()
         names = naming.parameter_names(model, infos)
-        common = (loading.VERSION_KEY, *shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS)
+        common = (groups.VERSION_KEY, *shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS)
         return naming.by_name(self.state_dict(), settings, infos, names, common)
 
     def load_sharded_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any]) -> None:
@@ -342,20 +196,36 @@ class Optimizer(torch.optim.Optimizer):
         self.load_state_dict(naming.by_group(state_dict, infos, names, self.param_groups))
 
     def export_state_dict(self) -> dict[str, Any]:
-        """A decoded copy of the state, which the matching ``torch.optim`` class loads."""
+        """A decoded copy of the state, as the matching ``torch.optim`` class would save it."""
         settings = self._conformed()
-        self._scaler.synchronize(self.param_groups)
         with outside_autograd():
             state = exported_state(settings.infos, self.state)
-        ids = (list(range(*bounds)) for bounds in pairwise(settings.bounds))
-        groups = list(map(exported_group, self.param_groups, ids))
-        return {"state": state, "param_groups": groups}
+        ids = [list(range(*bounds)) for bounds in pairwise(settings.bounds)]
+        return self._for_torch(state, self.param_groups, ids)
+
+    def _for_torch(
+        self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
+    ) -> dict[str, Any]:
+        """Decoded state and its groups, less all that torch does not have."""
+        not_in_torch = {k: v for k, v in shared.DEFAULTS.items() if k not in groups.TORCH_OPTIONS}
+        kind = shared.saved_by(self.defaults)
+        if kind == ["adam"]:
+            not_in_torch |= {"bias_correction": True, "lazy": False}
+        if kind == ["sgd"]:  # which counts no steps
+            not_in_torch["capturable"] = False
+            state = {
+                key: {k: x for k, x in own.items() if k != STEP}
+                for key, own in state.items()
+                if len(own) > 1
+            }
+        return {"state": state, "param_groups": exported_groups(saved, ids, not_in_torch)}
 
     @untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load leanstep's state in any format, or torch's. Nothing changes unless all of it fits.
 
-        Hyperparameters come from the checkpoint; ``moments``, ``master_bits`` and ``backend`` stay.
+        Options come from the checkpoint, with a warning for those that torch does not have;
+        ``moments``, ``master_bits`` and ``backend`` stay. Named parameters are matched by name.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
@@ -363,49 +233,57 @@ class Optimizer(torch.optim.Optimizer):
         for pre_hook in load_hooks(self, "pre"):
             replacement = pre_hook(self, state_dict)
             state_dict = state_dict if replacement is None else replacement
-
-        self._scaler.synchronize(self.param_groups)
-        groups = loading.merged_groups(self.param_groups, state_dict)
-        for group in groups:
-            self._refuse_stray_keys(group)
-            shared.read_counters(group)
-        infos = self._reader.read(groups, self._read_rule).infos
-        formats = [
-            shared.read_formats(saved.get("moments")) if loading.VERSION_KEY in saved else None
-            for saved in state_dict["param_groups"]
-        ]
-        entries = loading.saved_entries(infos, state_dict, formats)
-
-        # One parameter's old state is freed before the next one's is made.
-        self._plan.forget()
-        old_state, state = dict(self.state), defaultdict[Tensor, Any](dict)
-        self.state, seed = state, shared.kernel_seed(groups[0]["seed"])
         with outside_autograd():
-            for info, entry in zip(infos, entries, strict=True):
-                old_state.pop(info.param, None)
-                if any(value is not None for value in entry.values()):
-                    state[info.param] = resharding.loaded_entry(info, entry, seed)
-                    self._plan.version.adopt(state[info.param], info.layout.slots)
-                apply_accum_dtype([info.param], info.config.accum_dtype)
-        state.update(copy.deepcopy(loading.unowned_entries(state_dict)))
-        for group, merged in zip(self.param_groups, groups, strict=True):
-            group.update(merged)
-        self._scaler.adopt(self.param_groups)
-        self._partition.mirror(self.param_groups, to_wrapper=True)
-
+            self._scaler.synchronize(self.param_groups)
+            settings, state_dict = self._read_saved(state_dict)
+            entries = loading.saved_entries(
+                settings.infos, state_dict, shared.saved_formats(state_dict)
+            )
+            groups.warn_of_overrides(self.param_groups, settings.groups, self.defaults)
+            with Uninterrupted():
+                self._replace_state(settings, entries, loading.unowned_entries(state_dict))
         for post_hook in load_hooks(self, "post"):
             post_hook(self)
 
+    def _read_saved(self, state_dict: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
+        """The settings that loading would give, and the state dict in this optimizer's order."""
+        groups.check_groups(self.param_groups, state_dict)
+        state_dict = groups.in_order_of(self.param_groups, state_dict)
+        merged = groups.merged_groups(self.param_groups, state_dict)
+        for group, saved in zip(merged, state_dict["param_groups"], strict=True):
+            # A loop may write anything into a group, but another class's options would be ignored.
+            if shared.saved_by(saved) != shared.saved_by(self.defaults):
+                self._refuse_stray_keys(saved)
+            shared.read_counters(group)
+        return self._reader.read(merged, self._read_rule), state_dict
 
-def _only_initializes(settings: Settings, is_first: bool) -> bool:
-    """torch's distributed checkpoints make state appear by a step at lr 0 on zero gradients."""
-    if any(isinstance(g["lr"], Tensor) or g["lr"] != 0 for g in settings.numbers):
-        return False
-    if settings.partition.is_partial or has_dtensors(settings.params):
-        # One rank's zeros say nothing of the others'. A collective here would hang, because a
-        # rank that already has state skips this call.
-        return bool(callers_in("torch.distributed.checkpoint."))
-    if not is_first:
-        return False
-    grads = [param.grad for param in settings.params if param.grad is not None]
-    return not any(grad.is_sparse or real_view(grad).any() for grad in grads)
+    def _replace_state(
+        self, settings: Settings, entries: list[loading.SavedEntry], unowned: dict[Any, Any]
+    ) -> None:
+        """The old state is freed first, so that the two never take memory at once."""
+
+        def finish() -> None:
+            loading.fill_state(state, entries, settings.seed, self._manager)
+            if any(entry.stored is not None for entry in entries):
+                self._plan.conform(settings, state, range(len(entries)))
+            self.state = state
+            self._avert_hidden_step(settings.infos)
+            for group, merged in zip(self.param_groups, settings.groups, strict=True):
+                group.update(merged)
+            self._scaler.adopt(self.param_groups)
+            self._partition.mirror(self.param_groups, to_wrapper=True)
+            self._damage = None
+
+        self._plan.forget()
+        if not all(isinstance(entry, dict) and is_blank(entry) for entry in self.state.values()):
+            self._damage = "load_state_dict() failed after it had freed the old state"
+        state, self.state = defaultdict[Any, Any](dict, unowned), defaultdict(dict)
+        try:
+            finish()
+        except BaseException as error:
+            # The other ranks of a collective would not repeat it.
+            if any(info.sharding and info.sharding.splits_blocks for info in settings.infos):
+                raise
+            finish()
+            if not isinstance(error, Exception):
+                raise

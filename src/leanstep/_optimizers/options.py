@@ -7,13 +7,14 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from leanstep._backends import BACKEND_NAMES
+from leanstep._checkpoint.groups import VERSION_KEY, named_dtype
 from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.weights import MASTER_BITS
@@ -44,7 +45,7 @@ class Options(TypedDict, total=False):
         loss_scale: A number or ``"dynamic"``; use ``opt.scale(loss).backward()``.
         skip_nonfinite: Skip a step that has an inf or NaN gradient. ``None`` turns this on when a
             norm is clipped or the loss is scaled.
-        accum_dtype: The dtype in which gradients accumulate.
+        accum_dtype: The dtype in which gradients accumulate, or its name.
         seed: The seed of stochastic rounding.
         backend: Which kernels run the step.
         process_group: Ranks whose optimizers hold the model's other parameters, as under ZeRO or in
@@ -64,7 +65,7 @@ class Options(TypedDict, total=False):
     rescale_grad: float
     loss_scale: float | Literal["dynamic"] | None
     skip_nonfinite: bool | None
-    accum_dtype: torch.dtype | None
+    accum_dtype: torch.dtype | str | None
     seed: int
     backend: Literal["auto", "cpu", "triton", "torch"]
     process_group: ProcessGroup | None
@@ -99,11 +100,29 @@ PROCESS_GROUP = "process_group"
 WHOLE_OPTIMIZER = ("clip_scope", "loss_scale", "skip_nonfinite", "seed", "backend")
 """Every group carries these, so that they are saved, and all must agree."""
 
-RULE_OPTIONS = frozenset(
-    {"betas", "eps", "amsgrad", "lazy", "bias_correction", "max_weight_norm", "always_adapt"}
-    | {"momentum", "dampening", "nesterov", "warmup_steps", "bits"}
-)
+SIGNATURES = {
+    "qadam": {"betas", "eps", "warmup_steps", "bits"},
+    "lamb": {"betas", "eps", "max_weight_norm", "always_adapt"},
+    "adam": {"betas", "eps", "amsgrad"},
+    "sgd": {"momentum", "dampening", "nesterov"},
+    "lion": {"betas"},
+}
+"""A state dict does not name its class, but each class saves its own set of options."""
+
+RULE_OPTIONS = frozenset({"lazy", "bias_correction"}.union(*SIGNATURES.values()))
 """Options that only some optimizers have. Another one would ignore them, so it refuses them."""
+
+
+def saved_by(group: Collection[str]) -> list[str]:
+    """The classes whose options a group has. Whatever else it has, a training loop put there."""
+    found = [name for name, options in SIGNATURES.items() if options <= set(group)]
+    return [
+        name for name in found if not any(SIGNATURES[name] < SIGNATURES[other] for other in found)
+    ]
+
+
+def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
 def refuse_unknown_keywords(owner: str, given: Collection[str], known: Collection[str]) -> None:
@@ -187,10 +206,18 @@ def is_on(value: float | Tensor) -> bool:
 
 
 def read_formats(moments: Any) -> tuple[str, str]:
-    pair = moments if isinstance(moments, tuple | list) else (moments, moments)
+    pair = moments if is_sequence(moments) else (moments, moments)
     if len(pair) != 2:
         raise ValueError(f"moments must be one format or a (first, second) pair, not {moments!r}")
     return one_of(pair[0], "moments", MOMENT_FORMATS), one_of(pair[1], "moments", MOMENT_FORMATS)
+
+
+def saved_formats(state_dict: Mapping[str, Any]) -> list[tuple[str, str] | None]:
+    """What each group of a leanstep checkpoint says its moments are."""
+    groups = state_dict["param_groups"]
+    return [
+        read_formats(group.get("moments")) if VERSION_KEY in group else None for group in groups
+    ]
 
 
 def read_lr_ratios(group: Group) -> tuple[float, ...]:
@@ -200,7 +227,7 @@ def read_lr_ratios(group: Group) -> tuple[float, ...]:
         given = [given(param) for param in group["params"]]
     elif hasattr(given, "tolist"):
         given = given.tolist()
-    if not isinstance(given, list | tuple):
+    if not is_sequence(given):
         group["lr_ratio"] = ratio = number(given, "lr_ratio")
         return (ratio,)
     if len(given) not in (1, count):
@@ -217,7 +244,7 @@ def read_lr_ratios(group: Group) -> tuple[float, ...]:
 def _read_clamp(limit: Any) -> tuple[float, float]:
     if limit is None:
         return 0.0, 0.0
-    if not isinstance(limit, tuple | list):
+    if not is_sequence(limit):
         high = number(limit, "max_grad_value", above=True)
         return -high, high
     if len(limit) != 2:
@@ -278,7 +305,7 @@ def read_group(
     rescale = number(group["rescale_grad"], "rescale_grad", -math.inf)
     if flag(group, "maximize"):
         rescale = -rescale
-    accum_dtype = group["accum_dtype"]
+    accum_dtype = group["accum_dtype"] = named_dtype(group["accum_dtype"])
     if not (
         accum_dtype is None
         or (isinstance(accum_dtype, torch.dtype) and accum_dtype in FLOAT_STORAGE)

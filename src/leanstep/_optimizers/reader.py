@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from leanstep._distributed.partition import Partition
 from leanstep._optimizers.options import (
     WHOLE_OPTIMIZER,
+    is_sequence,
     kernel_seed,
     read_group,
     read_lr_ratios,
@@ -22,13 +24,17 @@ from leanstep._state.params import GroupConfig
 ReadRule = Callable[[Group], tuple[Rule, Hyperparameters]]
 
 _SCHEDULER_ROUNDING = -1e-12  # a schedule that ends at zero can land just below it
+_ATOMS = frozenset({type(None), float, bool, int, str})
 
 
 class _Seen(NamedTuple):
-    options: list[Any]
+    snapshot: list[Any]
+    options: dict[str, Any]
     config: GroupConfig
     numbers: Hyperparameters
     lr_ratios: tuple[float, ...]
+    unread: frozenset[int]
+    """The addresses of the tensors that kernels follow where they are."""
 
 
 class SettingsReader:
@@ -42,25 +48,37 @@ class SettingsReader:
     def read(
         self, groups: Sequence[Group], read_rule: ReadRule, has_scaler: bool = False
     ) -> Settings:
-        configs, numbers, lr_ratios = [], [], []
+        options, configs, numbers, lr_ratios = [], [], [], []
         for index, group in enumerate(groups):
             seen = self.read_group(index, group, groups[0], read_rule)
             lr = scheduled(group["lr"], "lr", "learning rate", _SCHEDULER_ROUNDING)
+            options.append(seen.options)
             configs.append(seen.config)
             numbers.append({"lr": lr, **seen.numbers})
             lr_ratios.append(seen.lr_ratios)
         clips = any(config.transform.clips for config in configs)
         step, seed = self.read_step(groups[0], clips, has_scaler), kernel_seed(groups[0]["seed"])
-        return Settings(groups, configs, numbers, lr_ratios, step, seed, self._partition)
+        return Settings(groups, options, configs, numbers, lr_ratios, step, seed, self._partition)
 
     def read_group(self, index: int, group: Group, first: Group, read_rule: ReadRule) -> _Seen:
         check_agreement(group, first, WHOLE_OPTIMIZER)
-        options = [len(group["params"]), *(_frozen(group[name]) for name in self._names)]
-        if index not in self._seen or self._seen[index].options != options:
+        seen = self._seen.get(index)
+        if seen is None or seen.snapshot != self._snapshot(group, seen.unread):
             self._partition.refuse_ratios_by_position(group["lr_ratio"])
             config, numbers = read_group(group, *read_rule(group))
-            self._seen[index] = _Seen(options, config, numbers, read_lr_ratios(group))
-        return self._seen[index]
+            ratios = read_lr_ratios(group)
+            unread = frozenset(x.data_ptr() for x in numbers.values() if isinstance(x, Tensor))
+            options = {name: _frozen(group[name], unread, by_id=False) for name in self._names}
+            seen = _Seen(self._snapshot(group, unread), options, config, numbers, ratios, unread)
+            self._seen[index] = seen
+        return seen
+
+    def _snapshot(self, group: Group, unread: frozenset[int]) -> list[Any]:
+        values = map(group.__getitem__, self._names)
+        return [
+            len(group["params"]),
+            *[x if type(x) in _ATOMS else _frozen(x, unread) for x in values],
+        ]
 
     def read_step(self, first: Group, clips: bool, has_scaler: bool = False) -> StepConfig:
         """The options of the whole optimizer, from a group that has been checked."""
@@ -87,12 +105,15 @@ def check_agreement(group: Group, first: Group, names: Sequence[str]) -> None:
             )
 
 
-def _frozen(value: Any) -> Any:
-    """Something that compares equal for as long as `value` means the same."""
-    if value is None or type(value) in (float, bool, int, str):
-        return value
-    if isinstance(value, tuple | list):
-        return [x if type(x) is float else _frozen(x) for x in value]
-    if isinstance(value, Tensor) and not value.is_cpu:
-        return id(value), value.data_ptr()
-    return value.tolist() if hasattr(value, "tolist") else value
+def _frozen(value: Any, unread: frozenset[int], by_id: bool = True) -> Any:
+    """Something that compares equal for as long as `value` means the same.
+
+    Without `by_id` it is equal on other ranks too, and so leaves out objects and their addresses.
+    """
+    if isinstance(value, Tensor) and value.data_ptr() in unread:
+        return (id(value), value.data_ptr()) if by_id else None
+    if is_sequence(value):
+        return [x if type(x) is float else _frozen(x, unread, by_id) for x in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if by_id or type(value) in _ATOMS or isinstance(value, torch.dtype) else None

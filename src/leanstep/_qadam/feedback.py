@@ -32,13 +32,17 @@ def _keys(entry: Mapping[str, Any], *prefixes: str) -> list[str]:
     return [key for key in entry if isinstance(key, str) and key.startswith(prefixes)]
 
 
+def feedback_keys(entry: Mapping[str, Any]) -> list[str]:
+    return _keys(entry, _PREFIX)
+
+
 def _saved_shape(info: ParamInfo) -> torch.Size:
     """Never 0-d: torch fails to load such an entry on a rank that lacks its key."""
     return info.param.shape or torch.Size([1])
 
 
 def check_saved_feedback(info: ParamInfo, entry: Mapping[str, Any]) -> None:
-    for key in _keys(entry, _PREFIX):
+    for key in feedback_keys(entry):
         saved = entry[key]
         if not isinstance(saved, Tensor) or saved.shape != _saved_shape(info):
             raise StateError(info, key, "must be a tensor of the parameter's shape")

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from leanstep._backends.base import Operands
 from leanstep._compat import ddp_parameters, ddp_tolerates_uneven_inputs, ddp_uses_python_reducer
+from leanstep._distributed.agreement import Agreement, Collective, Facts
 from leanstep._formats.layout import scale_key
 from leanstep._formats.weights import WEIGHT
 from leanstep._qadam import programs
@@ -26,11 +27,11 @@ from leanstep._qadam.wire import WIRE_FORMATS
 from leanstep._rules.adam import EXP_AVG_SQ
 from leanstep._runtime.batch import Batch
 from leanstep._runtime.launch import Run
-from leanstep._runtime.modes import untraced
+from leanstep._runtime.modes import outside_autograd, untraced
 from leanstep._runtime.operands import Snapshot
 from leanstep._runtime.plan import PreparedStep
 from leanstep._runtime.settings import Settings
-from leanstep._state.conform import AllState, conform_entry
+from leanstep._state.manager import AllState, StateManager
 from leanstep._state.params import STEP, ParamInfo
 
 GradBucket: TypeAlias = Any  # torch.distributed's, which it does not export to type checkers
@@ -41,6 +42,7 @@ class Round(NamedTuple):
 
     settings: Settings
     state: AllState
+    manager: StateManager
     steps: Callable[[], int]
     """How many the run has taken. It waits for the device."""
     warmup_steps: int
@@ -63,7 +65,7 @@ class Exchange:
         self._begin = weakref.WeakMethod(begin)
         self._pending: dict[Tensor, Tensor] = {}
         self._unsettled = Unsettled()
-        self._ranks_agree = False
+        self._ranks_agree, self._agreement = False, Agreement()
         self._settling: tuple[Batch | None, bytes, list[Run]] = None, b"", []
         self._numbers: dict[int, int] = {}
         self.forget()
@@ -72,7 +74,7 @@ class Exchange:
         def qadam_hook(_state, bucket):  # type: ignore[no-untyped-def]  # DDP refuses strings
             if (alive := exchange()) is None:  # the model is plain DDP again
                 return allreduce_hook(group, bucket)
-            with torch.no_grad():
+            with outside_autograd():
                 return alive._exchange(bucket)
 
         model.register_comm_hook(None, qadam_hook)
@@ -88,6 +90,12 @@ class Exchange:
 
     def watch_gradients(self) -> None:
         self._unsettled.watch(self.params)
+
+    def compare_ranks(self, facts: Facts, device: torch.device) -> None:
+        """Before each step. Replicas that differ in an option or a gradient would drift apart."""
+        meeting = [Collective(self._group, device)]
+        self._agreement.begin(meeting, facts, [])
+        self._agreement.all_reduce(torch.zeros(0, dtype=torch.float64, device=device), self._group)
 
     def settling(
         self, step: PreparedStep, settings: Settings, state: AllState
@@ -209,7 +217,7 @@ class Exchange:
         self, bucket: GradBucket, infos: list[ParamInfo], round: Round
     ) -> CompressedBucket:
         for info in infos:
-            conform_entry(info, round.state, round.settings.seed)
+            round.manager.conform(info, round.state, round.settings.seed)
             round.state[info.param][STEP] = round.state[info.param][STEP].to(torch.int64)
             self._make_usable(info, round.state)
             if info.param not in self._pending:

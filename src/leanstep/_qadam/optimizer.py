@@ -1,7 +1,7 @@
 """QAdam: data-parallel Adam with compressed communication."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from leanstep._checkpoint import loading
+from leanstep._checkpoint.groups import check_groups
 from leanstep._compat import ddp_parameters, is_flat_shard, uncompiled
 from leanstep._distributed.sharding import is_dtensor
 from leanstep._optimizers.base import Optimizer
@@ -32,8 +33,9 @@ from leanstep._qadam.wire import WIRE_FORMATS
 from leanstep._rules.adam import EXP_AVG_SQ
 from leanstep._rules.base import Rule
 from leanstep._runtime.backward import StepInBackward
-from leanstep._runtime.modes import outside_autograd, untraced
+from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
 from leanstep._runtime.plan import PreparedStep
+from leanstep._runtime.ranks import facts_of
 from leanstep._runtime.settings import Group, Hyperparameters, Settings
 from leanstep._state.params import STEP, ParamInfo
 
@@ -193,7 +195,9 @@ class QAdam(Optimizer):
             self._exchange.forget()
         warmup_steps, bits = (self._common[name] for name in _OF_THE_EXCHANGE)
         scale = self._scaler.scale(self.param_groups)
-        return Round(settings, self.state, self._steps_taken, warmup_steps, bits, scale)
+        return Round(
+            settings, self.state, self._manager, self._steps_taken, warmup_steps, bits, scale
+        )
 
     def _settings_for_step(self) -> Settings:
         self._check_edits()
@@ -204,11 +208,20 @@ class QAdam(Optimizer):
         _check_coverage(settings := self._settings(), self._exchange.params)
         return settings
 
-    def _run(self, step: PreparedStep, settings: Settings) -> None:
-        settling = self._exchange.settling(step, settings, self.state) if self._exchange else []
-        super()._run(step, settings)
-        for call in settling:
-            call()
+    def _run(
+        self, step: PreparedStep, settings: Settings, then: Sequence[Callable[[], object]] = ()
+    ) -> None:
+        if self._exchange is not None:
+            self._exchange.compare_ranks(facts_of(settings, step.numbers), step.batch.device)
+            then = [*then, *self._exchange.settling(step, settings, self.state)]
+        super()._run(step, settings, then)
+
+    def _reset_entry(self, info: ParamInfo, entry: dict[str, Any]) -> None:
+        super()._reset_entry(info, entry)
+        if self._exchange is not None:
+            self._exchange.forget()  # the warm-up may begin again
+        for key in feedback.feedback_keys(entry):
+            entry[key].zero_()
 
     def _check_edits(self) -> None:
         _check_agreement(self.param_groups)
@@ -246,14 +259,16 @@ class QAdam(Optimizer):
         self._stamp_feedback()
         return super().state_dict()
 
-    def export_state_dict(self) -> dict[str, Any]:
-        """A decoded copy of the state, with which torch's AdamW takes steps of equal size."""
-        exported = super().export_state_dict()
+    def _for_torch(
+        self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
+    ) -> dict[str, Any]:
+        """So that torch's AdamW takes steps of equal size."""
+        exported = super()._for_torch(state, saved, ids)
         for group in exported["param_groups"]:
             beta2, warmup_steps = float(group["betas"][1]), group.pop("warmup_steps")
             del group["bits"]
-            group["amsgrad"] = False
-            for entry in filter(None, map(exported["state"].get, group["params"])):
+            group.update(amsgrad=False, decoupled_weight_decay=True)
+            for entry in filter(None, map(state.get, group["params"])):
                 entry[EXP_AVG_SQ.key] *= _thawing(beta2, int(entry[STEP]), warmup_steps)
         return exported
 
@@ -263,29 +278,28 @@ class QAdam(Optimizer):
 
         AdamW's state loads too, and its steps count towards the warm-up.
         """
-        # Last in line, so that it sees what the user's hooks have made of the checkpoint.
-        with self.register_load_state_dict_pre_hook(lambda _, saved: self._checked(saved)):
+        with Uninterrupted():
             super().load_state_dict(state_dict)
-        self._warmup_in_force = self._common["warmup_steps"]
-        if self._exchange is not None:
-            self._exchange.forget()
-            self._claim_feedback()
+            self._warmup_in_force = self._common["warmup_steps"]
+            if self._exchange is not None:
+                self._exchange.forget()
+                self._claim_feedback()
 
-    def _checked(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        groups = loading.merged_groups(self.param_groups, state_dict)
-        _check_agreement(groups)
+    def _read_saved(self, state_dict: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
+        check_groups(self.param_groups, state_dict)
+        entries = [state_dict["state"].get(saved_id) for saved_id in loading.saved_ids(state_dict)]
+        counts = [number(e.get(STEP, 0), "step count") for e in entries if isinstance(e, Mapping)]
+        # Every step that AdamW took was one of warm-up.
+        warmup = {"warmup_steps": max([*map(int, counts), self._common["warmup_steps"]])}
+        groups = [warmup | _as_qadam_group(saved) for saved in state_dict["param_groups"]]
+        settings, state_dict = super()._read_saved(state_dict | {"param_groups": groups})
+        _check_agreement(settings.groups)
         if self._exchange is not None:
-            _check_skipping(groups)
-        steps = 0
-        ids = loading.saved_ids(state_dict)
-        for info, saved_id in zip(self._settings().infos, ids, strict=True):
+            _turn_on_skipping(settings.groups)
+        for info, saved_id in zip(settings.infos, loading.saved_ids(state_dict), strict=True):
             if isinstance(entry := state_dict["state"].get(saved_id), Mapping):
                 feedback.check_saved_feedback(info, entry)
-                steps = max(steps, int(number(entry.get(STEP, 0), "step count")))
-        # Every step that AdamW took was one of warm-up.
-        warmup = {"warmup_steps": max(steps, self._common["warmup_steps"])}
-        groups = [warmup | _as_qadam_group(saved) for saved in state_dict["param_groups"]]
-        return state_dict | {"param_groups": groups}
+        return settings, state_dict
 
 
 def _thawing(beta2: float, steps: int, warmup_steps: int) -> float:
@@ -296,8 +310,10 @@ def _thawing(beta2: float, steps: int, warmup_steps: int) -> float:
 def _as_qadam_group(saved: Mapping[str, Any]) -> Group:
     if not saved.get("decoupled_weight_decay", True) and saved.get("weight_decay"):
         raise ValueError("the checkpoint uses L2 weight decay, but QAdam's is decoupled")
-    neutral = {name for name, value in _OF_ADAMW.items() if saved.get(name) == value}
-    return {k: v for k, v in saved.items() if k not in (*neutral, "decoupled_weight_decay")}
+    for name, value in _OF_ADAMW.items():
+        if saved.get(name, value) != value:
+            raise ValueError(f"QAdam has no option {name!r}, which the checkpoint has changed")
+    return {k: v for k, v in saved.items() if k not in (*_OF_ADAMW, "decoupled_weight_decay")}
 
 
 def _check_agreement(groups: Sequence[Group]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from leanstep._ir.program import Program
-from leanstep._ir.values import Type, Value, scalar, sqrt
+from leanstep._ir.values import Type, Value, scalar, select, sqrt
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Step:
     count: Value
     """The number of this step for this tensor, from 1."""
     hyperparameters: Collection[str]
+    is_visible: Value | None = None
+    """For a weight with master bits, whether the model sees anything but zero."""
     rounds: list[dict[str, Value]] = field(default_factory=list)
     """The sums asked for, by name. Each is in the first round after all those that it reads."""
 
@@ -53,7 +55,10 @@ class Step:
         return scalar(name)
 
     def norm(self, x: Value) -> Value:
-        wide = x.to(Type.F64)
+        # Beside weights that a user has zeroed, stale master bits must not pass for a size.
+        wide = (
+            select(self.is_visible, x, 0) if x is self.weight and self.is_visible is not None else x
+        ).to(Type.F64)
         return sqrt(self.total(wide * wide))
 
 

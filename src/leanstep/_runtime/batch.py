@@ -10,6 +10,7 @@ from torch import Tensor
 
 from leanstep._backends.base import Integers, JobTable, Operands
 from leanstep._backends.devices import CPU, control_device, upload_into
+from leanstep._distributed.agreement import Agreement
 from leanstep._distributed.sums import ShardSums
 from leanstep._runtime.launch import Run, bind_program
 from leanstep._runtime.reduce import bind_reduce
@@ -49,13 +50,15 @@ class Batch:
     Making it takes no collective, so each rank does that whenever it needs to.
     """
 
-    def __init__(self, key: BatchKey, settings: Settings) -> None:
+    def __init__(self, key: BatchKey, settings: Settings, agreement: Agreement) -> None:
         self.rows, self._group_count = rows, group_count = key.rows, len(key.group_configs)
         places = {row: place for place, row in enumerate(dict.fromkeys(rows))}
         self.distinct = list(places)
         self.kinds = np.fromiter(map(places.__getitem__, rows), np.int64, len(rows))
         """The place of each parameter's row in `distinct`."""
-        self.split = SplitBlocks(rows) if any(row.has_split_blocks for row in places) else None
+        self.split = (
+            SplitBlocks(rows, agreement) if any(row.has_split_blocks for row in places) else None
+        )
         self._control = _control_bucket(self.distinct, settings)
         self.device = self._control.device
         """Where the scalars are, and where decisions about the whole step are taken."""
@@ -82,31 +85,43 @@ class Batch:
         if any(row.sharding for row in places):
             shard_sums = ShardSums([row.sharding for row in rows], self.device)
             settings.partition.refuse_overlap(shard_sums.ranks)
-        self._runs: list[Run] = []
+        self.collectives = list(self.split.collectives) if self.split else []
+        self._reading: list[Run] = [self.split.gather] if self.split else []
+        self._writing: list[Run] = []
         for stage in stages:
             if isinstance(stage, Reduce):
                 sizes = np.bincount(in_groups, minlength=group_count)
-                calls = bind_reduce(
-                    stage, scalars, sizes, self.split, shard_sums, settings.partition
+                calls, collectives = bind_reduce(
+                    stage, scalars, sizes, self.split, shard_sums, settings.partition, agreement
                 )
-                self._runs += [partial(_ignoring_operands, call) for call in calls]
+                runs: list[Run] = [partial(_ignoring_operands, call) for call in calls]
+                self.collectives += collectives
             else:
-                self._runs += self._bind(stage)
-        if self.split:
-            self._runs = [self.split.gather, *self._runs, self.split.write_back]
+                runs = list(self._bind(stage))
+            writes = self._writing or not (isinstance(stage, Reduce) or stage.program.only_reads)
+            (self._writing if writes else self._reading).extend(runs)
+        self._writing += [self.split.write_back] if self.split else []
 
-    def run(
+    def read(
         self,
         operands: Operands,
         groups: Sequence[Hyperparameters],
         inputs: Sequence[float | Tensor],
     ) -> None:
-        """`inputs`, if any, are the loss scale and whether a GradScaler has found an inf."""
+        """Run the stages that change no tensor.
+
+        `inputs`, if any, are the loss scale and whether a GradScaler has found an inf.
+        """
         names = self._hyperparameters
         self.scalars.fill(names, [[group.get(name, 0.0) for name in names] for group in groups])
         if inputs:
             self.scalars.fill(_STEP_INPUTS, [inputs])
-        for run in self._runs:
+        for run in self._reading:
+            run(operands)
+
+    def write(self, operands: Operands) -> None:
+        """Run the other stages."""
+        for run in self._writing:
             run(operands)
 
     def _bind(self, stage: Sweep | Control) -> Iterator[Run]:

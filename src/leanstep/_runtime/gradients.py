@@ -12,7 +12,7 @@ from torch import Tensor
 
 from leanstep._backends.tensors import real_shape
 from leanstep._compat import dtensor_specs, local_tensors
-from leanstep._distributed.collectives import add_up
+from leanstep._distributed.collectives import all_reduce
 from leanstep._distributed.sharding import Sharding, is_dtensor, local_part
 from leanstep._state.params import ParamInfo
 
@@ -76,7 +76,7 @@ def _with_partials_summed(grads: dict[int, DTensor]) -> dict[int, DTensor]:
         parts = [local_part(grads[number]) for number in numbers]
         flat = torch.cat([part.reshape(-1) for part in parts])
         for mesh_dim, _ in reductions:
-            add_up(flat, mesh.get_group(mesh_dim))
+            all_reduce(flat, mesh.get_group(mesh_dim))
         flat /= math.prod(mesh.size(mesh_dim) for mesh_dim, op in reductions if op == "avg")
         totals = flat.split([part.numel() for part in parts])
         for number, part, total in zip(numbers, parts, totals, strict=True):

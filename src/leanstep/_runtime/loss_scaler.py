@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import Operands
-from leanstep._backends.devices import CPU, is_capturing, refuse_capture, upload, upload_into
+from leanstep._backends.devices import (
+    CPU,
+    HostCopy,
+    is_capturing,
+    refuse_capture,
+    upload,
+    upload_into,
+)
 from leanstep._distributed.partition import Partition
 from leanstep._runtime.settings import Group, Settings
 from leanstep._schedule.control import INITIAL_COUNTERS, LOWEST_SCALE
@@ -28,7 +35,7 @@ class LossScaler:
     def __init__(self, partition: Partition, read: Callable[[Group], list[float]]) -> None:
         self._partition, self._read = partition, read
         self._mirrored: list[float] | None = None
-        self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
+        self._in_flight: HostCopy | None = None
         self._keep(torch.zeros(len(INITIAL_COUNTERS), dtype=torch.float64, device=CPU))
         self.was_read = False
 
@@ -80,7 +87,7 @@ class LossScaler:
         """Take the groups' numbers. In place, since a captured graph may hold the tensor."""
         refuse_capture(self._counters.device, "take up an edited loss scale or skip count")
         self._mirrored, self._in_flight = self._read(groups[0]), None
-        upload_into(self._counters.data, self._mirrored)
+        upload_into(self._counters, self._mirrored)
 
     def _adopt_edits(self, groups: Sequence[Group]) -> None:
         if [groups[0][name] for name in INITIAL_COUNTERS] != self._mirrored:
@@ -97,13 +104,10 @@ class LossScaler:
             return None
         if counters.is_cpu:
             return counters.tolist()
-        with torch.cuda.device(counters.device):
-            if self._in_flight is not None and not self._in_flight[1].query():
-                return None
-            arrived = None if self._in_flight is None else self._in_flight[0].tolist()
-            self._in_flight = counters.to("cpu", non_blocking=True), torch.cuda.Event()
-            self._in_flight[1].record()
-        return arrived
+        arrived = self._in_flight.arrived() if self._in_flight else None
+        if self._in_flight is None or arrived is not None:
+            self._in_flight = HostCopy(counters)
+        return None if arrived is None else arrived.tolist()
 
     def _mirror(self, groups: Sequence[Group], numbers: list[float]) -> None:
         self._mirrored = numbers

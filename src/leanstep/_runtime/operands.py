@@ -19,10 +19,9 @@ from leanstep._formats.weights import GRAD, WEIGHT
 from leanstep._runtime.batch import Batch
 from leanstep._runtime.rows import Route
 from leanstep._runtime.settings import Settings
-from leanstep._state.conform import AllState
+from leanstep._state.manager import AllState, StateManager
 from leanstep._state.params import STEP
 from leanstep._state.recognize import is_count, recognize
-from leanstep._state.versions import SharedVersion
 
 _NO_STATE: dict[str, Any] = {}
 
@@ -59,8 +58,8 @@ class Snapshot(NamedTuple):
 class OperandReader:
     """Makes a batch's operands from snapshots, and checks again whatever has moved."""
 
-    def __init__(self, batch: Batch, version: SharedVersion) -> None:
-        self.batch, self._version, rows = batch, version, batch.distinct
+    def __init__(self, batch: Batch, manager: StateManager) -> None:
+        self.batch, self._manager, rows = batch, manager, batch.distinct
         slots = dict.fromkeys(key for row in rows for key in row.spec.layout.slots)
         self.keys = (STEP, *slots, *[ROUNDING_ID] * any(row.spec.layout.stochastic for row in rows))
         """What a snapshot must have of the state."""
@@ -94,7 +93,7 @@ class OperandReader:
             written = list(
                 zip(map(self.keys.__getitem__, keys.tolist()), places.tolist(), strict=True)
             )
-            others = self._version.others([tensors[key][place] for key, place in written])
+            others = self._manager.others([tensors[key][place] for key, place in written])
             self._own_versions = [written[other] for other in others]
         if addresses.tobytes() != self._addresses.tobytes() or counters is not self._counters:
             by_name = dict(zip(tensors, addresses, strict=True))
@@ -112,7 +111,7 @@ class OperandReader:
     def written_state(self, snapshot: Snapshot) -> list[Tensor]:
         """Enough of it to advance every version counter."""
         own = [snapshot.tensors[key][place] for key, place in self._own_versions]
-        return [*self._version.counters.values(), *own]
+        return [*self._manager.counters.values(), *own]
 
     def _check_counts(
         self, snapshot: Snapshot, numbers: list[int], settings: Settings, state: AllState

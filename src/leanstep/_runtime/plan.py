@@ -6,7 +6,7 @@ costs a new address, and one of a new kind costs one row.
 """
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from itertools import compress, repeat
 from operator import attrgetter, is_not
@@ -19,24 +19,23 @@ from torch import Tensor
 from leanstep._backends.base import Operands
 from leanstep._backends.devices import is_capturing, refuse_capture
 from leanstep._compat import dtensor_specs, is_flat_shard, local_tensors
+from leanstep._distributed.agreement import Agreement
 from leanstep._distributed.sharding import has_dtensors
-from leanstep._formats.weights import GRAD, WEIGHT
-from leanstep._runtime.batch import Batch, BatchKey, StepResult
+from leanstep._formats.weights import GRAD, MASTER_DTYPE, WEIGHT
+from leanstep._runtime.batch import Batch, BatchKey
 from leanstep._runtime.gradients import LocalGradients
 from leanstep._runtime.loss_scaler import LossScaler
 from leanstep._runtime.operands import OperandReader, Snapshot, refuse_shared_memory
 from leanstep._runtime.rows import Row, check_tensors, refuse_flat_shard
 from leanstep._runtime.settings import Hyperparameters, Settings
-from leanstep._state.conform import (
+from leanstep._state.convert import State, managed_keys, restore_widened
+from leanstep._state.manager import (
     AllState,
-    apply_accum_dtype,
-    blank_like,
-    conform_entry,
+    StateManager,
+    drop_blank_orphans,
     needs_state,
     undoing_new_entries,
 )
-from leanstep._state.convert import State, managed_keys
-from leanstep._state.versions import SharedVersion
 
 _GRAD = attrgetter("grad")
 _BATCHES_KEPT = 8  # with experts, a few sets of rows keep coming back
@@ -51,10 +50,12 @@ class PreparedStep(NamedTuple):
     written: list[Tensor]
     """What autograd must be told of."""
 
-    def run(self, inputs: Sequence[float | Tensor]) -> StepResult:
+    def read(self, inputs: Sequence[float | Tensor]) -> None:
+        self.batch.read(self.operands, self.hyperparameters, inputs)
+
+    def write(self) -> None:
         torch.autograd.graph.increment_version(self.written)
-        self.batch.run(self.operands, self.hyperparameters, inputs)
-        return self.batch.result
+        self.batch.write(self.operands)
 
 
 class _LastStep(NamedTuple):
@@ -65,8 +66,8 @@ class _LastStep(NamedTuple):
 
 
 class Plan:
-    def __init__(self) -> None:
-        self.version = SharedVersion()
+    def __init__(self, manager: StateManager, agreement: Agreement) -> None:
+        self._manager, self._agreement = manager, agreement
         self._rows: dict[Hashable, Row] = {}
         self._conforming: set[Hashable] = set()
         self._readers: dict[tuple[range, BatchKey], OperandReader] = {}
@@ -95,21 +96,23 @@ class Plan:
             self._grouping = grouping
             return step
 
-    def conform(self, settings: Settings, state: AllState, numbers: Sequence[int]) -> None:
+    def conform(self, settings: Settings, state: AllState, numbers: Iterable[int]) -> None:
         """Give those of these parameters that need state the state that their groups ask for."""
         numbers = [number for number in numbers if needs_state(settings.params[number], state)]
         keys = _keys(settings, state, numbers)
         stale = {
             n: key for n, key in zip(numbers, keys, strict=True) if key not in self._conforming
         }
+        if stale or len(state) > len(numbers):
+            drop_blank_orphans(state, settings.params)
         blanks: dict[Hashable, State] = {}
         for number, key in stale.items():
-            if (is_new := not state.get(param := settings.params[number])) and key in blanks:
-                state.setdefault(param, {}).update(blank_like(blanks[key], number, self.version))
-                apply_accum_dtype([param], settings.configs[settings.group_of(number)].accum_dtype)
+            info = settings.info(number)
+            if (is_new := not state.get(info.param)) and key in blanks:
+                state.setdefault(info.param, {}).update(self._manager.blank_like(info, blanks[key]))
             else:
-                conform_entry(settings.info(number), state, settings.seed, self.version)
-                blanks |= {key: state[param]} if is_new else {}
+                self._manager.conform(info, state, settings.seed)
+                blanks |= {key: state[info.param]} if is_new else {}
         self._conforming.update(_keys(settings, state, list(stale)))
 
     def check(self, settings: Settings, state: AllState, numbers: list[int]) -> None:
@@ -124,6 +127,8 @@ class Plan:
             )
 
     def forget(self) -> None:
+        """After the state was replaced as a whole."""
+        self._grouping = None
         while self._last:
             self._warn_if_captured(self._last.popitem()[1].reader)
 
@@ -178,7 +183,7 @@ class Plan:
             settings.step, (*settings.configs[groups],), (*rows,), (*places,), (*ratios,)
         )
         reader = self._readers.pop((chosen, key), None) or OperandReader(
-            Batch(key, settings), self.version
+            Batch(key, settings, self._agreement), self._manager
         )
         self._readers[chosen, key] = reader
         if len(self._readers) > _BATCHES_KEPT:
@@ -193,6 +198,9 @@ class Plan:
             for place in sorted({keys[place]: place for place in reversed(unknown)}.values()):
                 check_tensors(settings.info(numbers[place]), grads[place])
             self.conform(settings, state, [numbers[place] for place in unknown])
+            for place in unknown:
+                if MASTER_DTYPE in (entry := state[settings.params[numbers[place]]]):
+                    restore_widened(settings.info(numbers[place]), entry)
             keys = _keys(settings, state, numbers, grads)
             for key, number, grad in zip(keys, numbers, grads, strict=True):
                 if key not in self._rows:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from leanstep._backends.base import Integers
 from leanstep._backends.devices import upload
+from leanstep._distributed.agreement import Agreement, Collective
 from leanstep._distributed.partition import Partition
 from leanstep._distributed.sums import ShardSums
 from leanstep._runtime.scalars import Scalars
@@ -22,8 +23,12 @@ def bind_reduce(
     split_blocks: SplitBlocks | None,
     shard_sums: ShardSums | None,
     partition: Partition,
-) -> list[Callable[[], object]]:
-    """The calls that carry out `stage`. `group_sizes` counts each group's tensors in the step."""
+    agreement: Agreement,
+) -> tuple[list[Callable[[], object]], list[Collective]]:
+    """The calls that carry out `stage`, and the collectives that they will make.
+
+    `group_sizes` counts each group's tensors in the step.
+    """
 
     def matrix(scope: int, names: Sequence[str] = stage.names) -> Tensor:
         return scalars.matrix(tuple(summed_name(name, Scope(scope)) for name in names))
@@ -33,12 +38,16 @@ def bind_reduce(
 
     target, count = matrix(stage.scope), int(group_sizes.sum())
     calls: list[Callable[[], object]] = []
+    collectives = []
     if stage.scope is Scope.TENSOR:
         if split_blocks and split_blocks.counted:
             owners = indices(split_blocks.owners[split_blocks.counted])
             calls.append(partial(_add_rows, target, owners, indices(split_blocks.counted)))
         if shard_sums:
-            calls.append(partial(shard_sums.complete, target[:count]))
+            calls.append(partial(shard_sums.complete, target[:count], agreement.all_reduce))
+            collectives += [
+                Collective(g, target.device, target[:count].numel()) for g in shard_sums.groups
+            ]
     elif stage.scope is Scope.GROUP:
         calls.append(partial(_add_runs, target, matrix(Scope.TENSOR)[:count], indices(group_sizes)))
     else:
@@ -47,12 +56,13 @@ def bind_reduce(
             own = matrix(Scope.STEP, names), matrix(Scope.GROUP, names)
             calls.append(partial(_add_chosen, *own, indices(groups)))
     if stage.spans_partitions and partition.group is not None:
-        calls.append(
-            partial(
-                partition.add_up_groups if stage.scope is Scope.GROUP else partition.add_up, target
-            )
+        if stage.scope is Scope.GROUP:
+            calls.append(partial(partition.check_group_count, len(target), target.device))
+        calls.append(partial(agreement.all_reduce, target, partition.group))
+        collectives.append(
+            Collective(partition.group, target.device, target.numel(), same_parameters=False)
         )
-    return calls
+    return calls, collectives
 
 
 def _add_rows(sums: Tensor, targets: Tensor, sources: Tensor) -> None:

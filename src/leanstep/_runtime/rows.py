@@ -16,6 +16,7 @@ from leanstep._backends.slices import Slice
 from leanstep._backends.tensors import Order, real_view, why_unreadable, why_unwritable
 from leanstep._compat import sparse_parts
 from leanstep._distributed.sharding import Sharding, is_dtensor
+from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.weights import WEIGHT
 from leanstep._ir.values import Variable
 from leanstep._runtime.settings import Settings
@@ -68,7 +69,7 @@ class Row:
         spec = kernel_spec(
             config.rule, config.hyperparameters, layout, config.transform, grad_dtype, count
         )
-        bucket = Bucket(config.backend, info.param.device, _route(info, grad, order))
+        bucket = Bucket(config.backend, info.param.device, _route(info, entry, grad, order))
         # Only rounding noise depends on positions. Without it, the rows may run together.
         elements = info.state_slice if layout.stochastic else Slice.whole(info.state_shape)
         written = {WEIGHT: info.local, **{key: entry[key] for key in layout.slots}}
@@ -82,10 +83,11 @@ def _bytes_claimed(tensor: Tensor) -> int:
     return tensor.nbytes if is_one_run else min(1, tensor.numel())
 
 
-def _route(info: ParamInfo, grad: Tensor, order: Order) -> Route:
+def _route(info: ParamInfo, entry: Mapping[str, Any], grad: Tensor, order: Order) -> Route:
     config = info.config
     if not grad.is_sparse:
-        is_dense = all(real_view(t.data, order).is_contiguous() for t in (info.local, grad))
+        tensors = (info.local, grad, *(entry[key] for key in info.layout.slots))
+        is_dense = all(real_view(tensor.data, order).is_contiguous() for tensor in tensors)
         return Route.DIRECT if is_dense and not (grad.is_conj() or grad.is_neg()) else Route.STRIDED
     if config.lazy and info.layout.blocked and info.param.dim() == 1:
         raise ValueError(
@@ -121,7 +123,12 @@ def check_tensors(info: ParamInfo, grad: Tensor) -> None:
 
 def refuse_flat_shard(settings: Settings, number: int, rows: Sequence[Row]) -> None:
     """The first FSDP hands out pieces of tensors as plain ones, so their norms would be partial."""
-    config = settings.step
+    config, info = settings.step, settings.info(number)
+    if any(MOMENT_FORMATS[name].first.scaled for name in info.config.formats):
+        raise ValueError(
+            f"{info.name} is a piece that FullyShardedDataParallel cut, which cannot save scaled "
+            "moments. Use fully_shard, or moments='bf16' or 'fp32'"
+        )
     needs_whole_tensors = (
         config.clip_scope is Scope.TENSOR
         or (config.measures and settings.partition.group is None)
@@ -129,7 +136,7 @@ def refuse_flat_shard(settings: Settings, number: int, rows: Sequence[Row]) -> N
     )
     if needs_whole_tensors and torch.distributed.get_world_size() > 1:
         raise ValueError(
-            f"{settings.info(number).name} is a piece that FullyShardedDataParallel cut, so its "
+            f"{info.name} is a piece that FullyShardedDataParallel cut, so its "
             "norm is not the tensor's. Use fully_shard; or, for a global norm and skipping, "
             "process_group="
         )

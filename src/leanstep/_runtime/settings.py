@@ -11,8 +11,7 @@ from torch import Tensor
 
 from leanstep._distributed.partition import Partition
 from leanstep._schedule.control import StepConfig
-from leanstep._state.conform import apply_accum_dtype
-from leanstep._state.params import ELSEWHERE, GroupConfig, ParamInfo
+from leanstep._state.params import ELSEWHERE, GroupConfig, ParamInfo, apply_accum_dtype
 
 Group: TypeAlias = dict[str, Any]
 Hyperparameters: TypeAlias = dict[str, float | Tensor]
@@ -27,6 +26,8 @@ class Settings:
     """The lists have an item for each group. Parameters are numbered through all groups."""
 
     groups: Sequence[Group]
+    options: list[dict[str, Any]]
+    """All but `lr`, as plain values. A tensor that is not on the CPU is None."""
     configs: list[GroupConfig]
     numbers: list[Hyperparameters]
     lr_ratios: list[tuple[float, ...]]

@@ -16,7 +16,7 @@ from torch import Tensor
 from leanstep._backends.base import Integers, Operands
 from leanstep._backends.slices import Slice
 from leanstep._compat import copy_all
-from leanstep._distributed.collectives import overlay
+from leanstep._distributed.agreement import Agreement, Collective
 from leanstep._distributed.sharding import Sharding
 from leanstep._formats.weights import GRAD, WEIGHT
 from leanstep._ir.values import BLOCK
@@ -36,7 +36,8 @@ class _Block(NamedTuple):
 class SplitBlocks:
     """Leaves each parameter's job the blocks that are wholly here, and adds one for each other."""
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[Row], agreement: Agreement) -> None:
+        self._agreement = agreement
         self._blocks: list[_Block] = []
         self._buffers: list[tuple[Tensor, list[Any]]] = []
         vectors = {
@@ -56,6 +57,9 @@ class SplitBlocks:
             for owner, start in blocks:
                 self._add(owner, vectors[owner], start, {WEIGHT: next(views), GRAD: next(views)})
 
+        self.collectives = [
+            Collective(g, b.device, len(b), b.dtype) for b, groups in self._buffers for g in groups
+        ]
         self.owners = np.array([*range(len(rows)), *(block.owner for block in self._blocks)])
         """Each job's place among the rows."""
         self.counted = [len(rows) + n for n, b in enumerate(self._blocks) if b.in_block.start == 0]
@@ -104,7 +108,8 @@ class SplitBlocks:
         for name in (WEIGHT, GRAD):
             copy_all(*self._fragments(operands, name))
         for buffer, groups in self._buffers:
-            overlay(buffer, groups)
+            for group in groups:  # the largest byte is the one that some rank wrote
+                self._agreement.all_reduce(buffer, group)
 
     def write_back(self, operands: Operands) -> None:
         copy_all(*reversed(self._fragments(operands, WEIGHT)))

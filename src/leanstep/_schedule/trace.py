@@ -46,6 +46,7 @@ def trace_rule(spec: KernelSpec, config: StepConfig) -> tuple[Program, ...]:
         lr=scalar("lr") * scalar(control.LR_RATIO),
         count=spec.count.load() + 1,
         hyperparameters=spec.hyperparameters,
+        is_visible=layout.weight.is_visible(),
     )
     new_weight, new_moments = apply_rule(spec.rule, step)
 

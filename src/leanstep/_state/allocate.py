@@ -30,9 +30,15 @@ def is_usable(info: ParamInfo, tensor: Tensor) -> bool:
     """Whether a state tensor of the right format can stay where and as it is."""
     if tensor.device != info.param.device:
         return False
-    if tensor.is_meta:
-        return True
-    return why_unwritable(tensor) is None and real_view(tensor, info.order).is_contiguous()
+    return tensor.is_meta or why_unwritable(tensor) is None
+
+
+def copy_of(info: ParamInfo, slot: Slot, old: Tensor | None) -> Tensor:
+    """A new tensor for a slot, with the values of `old` if that has any."""
+    new = zeros(info, slot, info.order)
+    if old is not None and not old.is_meta:
+        real_view(new).copy_(real_view(old))
+    return new
 
 
 @cache

@@ -17,16 +17,17 @@ from leanstep._backends.jobs import job_table
 from leanstep._backends.slices import Slice
 from leanstep._backends.staging import StagedLaunch
 from leanstep._backends.tensors import memory_order, real_shape, real_view, why_unreadable
-from leanstep._formats.floats import FLOAT_STORAGE
+from leanstep._distributed.sharding import local_part
+from leanstep._formats.floats import FLOAT_STORAGE, HALVES
 from leanstep._formats.layout import MomentLayout, Slot, scale_key
 from leanstep._formats.noise import ROUNDING_ID, SEED, NoiseSource
-from leanstep._formats.weights import GRAD, RESIDUAL_DTYPES, WEIGHT, WeightFormat
+from leanstep._formats.weights import GRAD, MASTER_DTYPE, RESIDUAL_KEYS, WEIGHT, WeightFormat
 from leanstep._ir.program import Program
-from leanstep._ir.values import Buffer, Type, constant, scalar
+from leanstep._ir.values import Buffer, Type, constant, is_finite, scalar
 from leanstep._rules.base import Rule
-from leanstep._state.allocate import is_usable, zeros
+from leanstep._state.allocate import copy_of, is_usable, zeros
 from leanstep._state.params import STEP, ParamInfo
-from leanstep._state.recognize import recognize
+from leanstep._state.recognize import recognize, residual_slots
 
 _SOURCE = "source."
 _MASTER = "master"
@@ -37,24 +38,34 @@ COUNT_DTYPES = (torch.int64, torch.float32, torch.float64)
 State = dict[str, Any]
 
 
+def moment_keys(rule: Rule) -> list[str]:
+    return [key for moment in rule.moments for key in (moment.key, scale_key(moment.key))]
+
+
 @cache
 def managed_keys(rule: Rule) -> frozenset[str]:
     """The keys whose entries follow the layout. Any other entry is carried along as it is."""
-    moments = [moment.key for moment in rule.moments]
-    residuals = [buffer.name for buffer in RESIDUAL_DTYPES]
-    keys = [STEP, ROUNDING_ID, *moments, *map(scale_key, moments), *residuals]
-    for key in moments:
+    keys = [STEP, ROUNDING_ID, *moment_keys(rule), *RESIDUAL_KEYS, MASTER_DTYPE]
+    for key in keys:
         if keys.count(key) > 1 or key in (WEIGHT, GRAD):
             raise ValueError(f"{type(rule).__name__} cannot call a moment {key!r}: that is taken")
     return frozenset(keys)
 
 
-def conformed(info: ParamInfo, state: Mapping[str, Any], seed: int, *, share: bool) -> State:
+def conformed(
+    info: ParamInfo,
+    state: Mapping[str, Any],
+    seed: int,
+    *,
+    share: bool,
+    stored: MomentLayout | None = None,
+) -> State:
     """`state` in the parameter's layout, with zeros for whatever it lacks.
 
     With `share`, tensors that already fit are used as they are. `state` is never changed.
+    `stored` is what `recognize` gives, if that is known.
     """
-    layout, stored = info.layout, recognize(info, state)
+    layout, stored = info.layout, stored or recognize(info, state)
     device = control_device(info.param.device)
     # torch's SGD counts no steps, and only asks whether its momentum has begun.
     steps = state.get(STEP, int(bool(stored.codecs)))
@@ -67,14 +78,13 @@ def conformed(info: ParamInfo, state: Mapping[str, Any], seed: int, *, share: bo
         (m, codec) for m, codec in layout.moments.codecs if stored_codecs.get(m, codec) != codec
     ]
     recoded = layout.moments.slots if changed else {}
-    for key, slot in layout.slots.items():
+    slots = layout.slots
+    if is_widened(info, state):  # kept until a step adds them to the weight
+        slots, result[MASTER_DTYPE] = slots | residual_slots(state), state[MASTER_DTYPE].clone()
+    for key, slot in slots.items():
         old = None if key in recoded else state.get(key)
-        if old is not None and share and is_usable(info, old):
-            result[key] = old
-            continue
-        result[key] = zeros(info, slot, info.order)
-        if old is not None and not old.is_meta:
-            real_view(result[key]).copy_(real_view(old))
+        is_kept = old is not None and share and is_usable(info, old)
+        result[key] = old if is_kept else copy_of(info, slot, old)
     if layout.stochastic:
         number = state.get(ROUNDING_ID, info.number)
         result[ROUNDING_ID] = _counter(number, device, share, (torch.int64,))
@@ -92,14 +102,34 @@ def conformed(info: ParamInfo, state: Mapping[str, Any], seed: int, *, share: bo
     return result
 
 
+def is_widened(info: ParamInfo, state: Mapping[str, Any]) -> bool:
+    """Whether `state` has master bits from when the weight had 16 bits."""
+    marker = state.get(MASTER_DTYPE)
+    is_marked = isinstance(marker, Tensor) and marker.dtype in HALVES
+    return is_marked and RESIDUAL_KEYS[0] in state and info.layout.weight.dtype not in HALVES
+
+
 def decoded_moments(info: ParamInfo, state: Mapping[str, Any]) -> State:
     """The moments as new tensors of float32 or float64, complex if the parameter is."""
     plain = plain_moments(info)
     # torch's fused kernels take it for granted that moments lie in memory as their weight does.
     order = None if info.sharding else memory_order(real_view(info.param))
     result = {key: zeros(info, slot, order) for key, slot in plain.slots.items()}
-    recode(info, info.state_slice, state, info.layout.moments, result, plain, {})
+    recode(info, info.state_slice, state, recognize(info, state), result, plain, {})
     return {key: info.like_weight(info.own_elements(tensor)) for key, tensor in result.items()}
+
+
+def count_non_finite(info: ParamInfo, state: Mapping[str, Any]) -> dict[str, int]:
+    """Among the decoded values of each moment, and in every other tensor of floats."""
+    stored, counts = recognize(info, state), {}
+    if stored.codecs:
+        tensors = {key: state[key] for key in stored.slots}
+        counts = _run(info, info.state_slice, _counting(stored), tensors, {})
+    for key, value in state.items():
+        if key not in stored.slots and isinstance(value, Tensor):
+            parts = value.reshape(-1).split(1 << 18)
+            counts[key] = sum(len(part) - int(part.isfinite().sum()) for part in parts)
+    return counts
 
 
 def plain_moments(info: ParamInfo) -> MomentLayout:
@@ -110,19 +140,32 @@ def plain_moments(info: ParamInfo) -> MomentLayout:
 def master_weight(info: ParamInfo, state: Mapping[str, Any]) -> Tensor:
     """A new tensor with the weight as the rule sees it."""
     recognize(info, state)
-    weight = info.layout.weight
-    weight = replace(
-        weight, residuals=tuple(takewhile(lambda b: b.name in state, weight.residuals))
-    )
-    dtype = weight.master_dtype
+    weight, visible = info.layout.weight, real_view(info.local)
+    if is_widened(info, state):
+        weight = WeightFormat.choose(state[MASTER_DTYPE].dtype, 32)
+    weight = replace(weight, residuals=(*takewhile(lambda b: b.name in state, weight.residuals),))
+    dtype, narrow = weight.master_dtype, visible.to(weight.dtype)
     master = zeros(
         info, Slot(Buffer(_MASTER, FLOAT_STORAGE[dtype]), dtype), None, real_shape(info.local)
     )
-    tensors = {WEIGHT: info.local, _MASTER: master}
+    tensors = {WEIGHT: narrow, _MASTER: master}
     for buffer in weight.residuals:
         tensors[buffer.name] = info.own_elements(state[buffer.name]).to(info.param.device)
     _run(info, info.shard, _decoding(weight), tensors, {})
+    if narrow is not visible:  # values that were written since it was widened stand
+        master = torch.where(narrow == visible, real_view(master), visible)
+        master = torch.view_as_complex(master.contiguous()) if info.param.is_complex() else master
     return info.like_weight(master)
+
+
+def restore_widened(info: ParamInfo, entry: State) -> None:
+    """Give a widened weight its master value, from which training then goes on."""
+    if is_widened(info, entry):
+        master = local_part(master_weight(info, entry))
+        with torch.inference_mode():
+            info.local.data.copy_(master)
+        for key in (*RESIDUAL_KEYS, MASTER_DTYPE):
+            entry.pop(key, None)
 
 
 def split_master(info: ParamInfo, master: Tensor, seed: int) -> tuple[Tensor, State]:
@@ -173,6 +216,11 @@ def _recoding(source: MomentLayout, target: MomentLayout) -> Program:
 
 
 @cache
+def _counting(layout: MomentLayout) -> Program:
+    return Program(sums={m.key: (~is_finite(x)).to(Type.F64) for m, x in layout.decode().items()})
+
+
+@cache
 def _decoding(weight: WeightFormat) -> Program:
     return Program({Buffer(_MASTER, FLOAT_STORAGE[weight.master_dtype]): weight.decode()})
 
@@ -190,11 +238,15 @@ def _run(
     program: Program,
     tensors: Mapping[str, Tensor],
     scalars: Mapping[str, int],
-) -> None:
+) -> dict[str, int]:
+    """Returns the program's sums, which count something."""
     device = info.param.device
     jobs = job_table(program, [elements])
     backend = select_backend(info.config.backend, device)
     launch = StagedLaunch(backend, program, jobs if program.blocked else jobs.flattened(), device)
-    numbers = [scalars[name] for name in program.scalars]
+    numbers = [scalars[name] for name in program.scalars] + [0] * len(program.sums)
     operands = Operands({name: [tensor] for name, tensor in tensors.items()}, {})
-    launch.run(operands, upload(numbers, torch.float64, control_device(device)))
+    launch.run(operands, values := upload(numbers, torch.float64, control_device(device)))
+    return {
+        name: int(values[place]) for place, name in enumerate(program.sums, len(program.scalars))
+    }

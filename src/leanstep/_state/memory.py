@@ -9,6 +9,7 @@ from torch import Tensor
 
 from leanstep._backends.tensors import real_view
 from leanstep._formats.layout import scale_key
+from leanstep._formats.weights import RESIDUAL_KEYS
 from leanstep._state.params import ParamInfo
 
 
@@ -85,7 +86,7 @@ def measure(infos: Iterable[ParamInfo], state: Mapping[Tensor, Any]) -> Memory:
 
 def _measure(info: ParamInfo, entry: Mapping[str, Any]) -> TensorMemory:
     layout = info.layout
-    kinds = {buffer.name: "masters" for buffer in layout.weight.residuals}
+    kinds = dict.fromkeys(RESIDUAL_KEYS, "masters")
     for moment, _ in layout.moments.codecs:
         kinds |= {moment.key: "moments", scale_key(moment.key): "scales"}
     by_kind = dict.fromkeys(_KINDS, 0)

@@ -1,5 +1,6 @@
 """A parameter together with what its group asks for."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -145,3 +146,15 @@ class ParamInfo:
     def like_weight(self, local: Tensor) -> Tensor:
         """Values for the shard's elements, as a DTensor if the weight is one."""
         return local if self.sharding is None else self.sharding.wrap(local)
+
+
+def apply_accum_dtype(params: Iterable[Tensor], dtype: torch.dtype | None) -> None:
+    if dtype is None:
+        return
+    for param in params:
+        is_float = param.is_floating_point() or param.is_complex()
+        wanted = torch.promote_types(dtype, torch.complex32) if param.is_complex() else dtype
+        if is_float and param.is_leaf and not is_lazy(param) and param.grad_dtype != wanted:
+            grad, param.grad = param.grad, None
+            param.grad_dtype = wanted
+            param.grad = None if grad is None else grad.to(wanted)

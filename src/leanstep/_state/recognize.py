@@ -57,6 +57,13 @@ def _recognize(info: ParamInfo, state: Mapping[str, Any], shape: tuple[int, ...]
     return layout
 
 
+_HOW_TO_EDIT = "To resize or edit compact moments use decoded_state(), or reset_state()"
+_CAST = (
+    "torch.optim.Optimizer.load_state_dict casts state to the weight's dtype, so a wrapper must "
+    "call this optimizer's own load_state_dict(). " + _HOW_TO_EDIT
+)
+
+
 def _codec(
     info: ParamInfo, moment: Moment, state: Mapping[str, Any], shape: tuple[int, ...]
 ) -> Codec:
@@ -69,7 +76,7 @@ def _codec(
         raise StateError(info, moment.key, f"has dtype {tensor.dtype}, which no format uses")
     has_scale = scale_key(moment.key) in state
     if has_scale and not any(codec.scaled for codec in candidates):
-        raise StateError(info, moment.key, f"has a scale, but is stored as {tensor.dtype}")
+        raise StateError(info, moment.key, f"has a scale, but is stored as {tensor.dtype}. {_CAST}")
 
     def fit(codec: Codec) -> tuple[bool, bool]:
         slot = Slot(Buffer(moment.key, codec.storage), codec.dtype)
@@ -85,9 +92,13 @@ def _check_slot(
         problem = "is missing" if tensor is None else f"is a {type(tensor).__name__}, not a tensor"
         raise StateError(info, key, problem)
     if real_shape(tensor) != shape:
-        raise StateError(info, key, f"has shape {tuple(tensor.shape)}, where {shape} is needed")
+        raise StateError(
+            info, key, f"has shape {tuple(tensor.shape)}, where {shape} is needed. {_HOW_TO_EDIT}"
+        )
     if tensor.dtype.to_real() != slot.dtype:
-        raise StateError(info, key, f"has dtype {tensor.dtype}, where {slot.dtype} is needed")
+        raise StateError(
+            info, key, f"has dtype {tensor.dtype}, where {slot.dtype} is needed. {_CAST}"
+        )
     if is_dtensor(tensor) and info.sharding is not None:
         if reason := why_unusable(tensor, shape, real_shape(local_part(tensor))):
             raise StateError(info, key, reason)

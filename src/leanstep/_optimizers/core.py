@@ -1,0 +1,335 @@
+"""The part of every optimizer that keeps its groups and takes its steps."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from leanstep._backends.tensors import real_view
+from leanstep._checkpoint.groups import FORMAT_VERSION, VERSION_KEY, named_dtype, plain_options
+from leanstep._compat import callers_in
+from leanstep._distributed.partition import Partition
+from leanstep._distributed.sharding import has_dtensors
+from leanstep._optimizers import options as shared
+from leanstep._optimizers.reader import SettingsReader
+from leanstep._rules.base import Rule
+from leanstep._runtime.backward import BackwardHooks, StepInBackward
+from leanstep._runtime.batch import StepResult
+from leanstep._runtime.loss_scaler import LossScaler
+from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
+from leanstep._runtime.plan import Plan, PreparedStep
+from leanstep._runtime.ranks import RankCheck
+from leanstep._runtime.settings import (
+    Group,
+    Hyperparameters,
+    Settings,
+    param_info,
+    refuse_duplicates,
+)
+from leanstep._schedule.control import INITIAL_COUNTERS
+from leanstep._state.manager import StateManager
+from leanstep._state.params import ELSEWHERE, ParamInfo, apply_accum_dtype
+
+
+class LastStep:
+    """What the latest step did. Reading a field waits for the device, if there is one."""
+
+    def __init__(self, result: StepResult) -> None:
+        self._result = StepResult(*(None if x is None else x.clone() for x in result))
+
+    @property
+    def skipped(self) -> bool:
+        """Whether it was skipped for an inf or NaN gradient."""
+        return self._result.skipped is not None and bool(self._result.skipped)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The gradients' L2 norm, unscaled and before clipping; None if it was not computed."""
+        return None if self._result.grad_norm is None else float(self._result.grad_norm)
+
+    def __repr__(self) -> str:
+        return f"LastStep(skipped={self.skipped}, grad_norm={self.grad_norm})"
+
+
+class OptimizerCore(torch.optim.Optimizer):
+    def __init__(self, params: ParamsT, own: Group, options: Mapping[str, Any]) -> None:
+        defaults = {**own, **shared.DEFAULTS}
+        owner = type(self).__name__
+        shared.refuse_unknown_keywords(owner, options, [*defaults, shared.PROCESS_GROUP])
+        defaults |= options
+        self._partition = Partition.of(owner, defaults.pop(shared.PROCESS_GROUP, None))
+        shared.scheduled(defaults["lr"], "lr", "learning rate")
+        self.defaults = defaults = plain_options(defaults)
+        defaults["accum_dtype"] = named_dtype(defaults["accum_dtype"])
+        self._reset_runtime()
+        # Checked even if every group overrides them. Ratios can only be checked against a group.
+        self._reader.read([{**defaults, "params": [], "lr_ratio": 1.0}], self._read_rule)
+        super().__init__(params, defaults)
+
+    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+        """Check the class's own options in a group, and part them into a rule and its numbers."""
+        raise NotImplementedError
+
+    def _reset_runtime(self) -> None:
+        """Make all that is derived from the groups and the state, and so is never saved."""
+        self._reader = SettingsReader(list(self.defaults), self._partition)
+        self._manager, self._ranks = StateManager(), RankCheck()
+        self._plan = Plan(self._manager, self._ranks.agreement)
+        with outside_autograd():
+            self._scaler = LossScaler(self._partition, shared.read_counters)
+        self._damage: str | None = None
+        """What has left the state unfit to step or to save."""
+        self._is_parked = False
+        self._result = StepResult()
+        self._in_backward: BackwardHooks | None = None
+        self._places: dict[int, tuple[int, int]] = {}
+
+    def _refuse_damage(self) -> None:
+        if self._damage:
+            raise RuntimeError(
+                f"{self._damage}, so the optimizer's state is not whole. Load a checkpoint of the "
+                "model and the optimizer before stepping or saving"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._refuse_damage()
+        self._scaler.synchronize(self.param_groups)
+        partition = {"_partition": self._partition} if self._partition.is_partial else {}
+        return super().__getstate__() | partition
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # The first release called it "_peers".
+        self.__dict__.setdefault("_partition", self.__dict__.pop("_peers", Partition()))
+        self._reset_runtime()
+        (settings := self._settings()).apply_accum_dtype()
+        with outside_autograd():
+            for info in settings.infos:
+                self._manager.adopt_copy(info, self.state.get(info.param, {}))
+
+    def _settings(self) -> Settings:
+        # A GradScaler sets `found_inf` and `grad_scale` around its call of step().
+        return self._reader.read(self.param_groups, self._read_rule, "found_inf" in self.__dict__)
+
+    def _settings_for_step(self) -> Settings:
+        """For a subclass that has more to check."""
+        return self._settings()
+
+    def _place_of(self, param: Tensor) -> tuple[int, int] | None:
+        """A parameter's group and position. A guess that has gone stale is looked up again."""
+        groups, (index, position) = self.param_groups, self._places.get(id(param), (0, 0))
+        guess = groups[index]["params"][position : position + 1] if index < len(groups) else []
+        if not (guess and guess[0] is param):
+            self._places = {
+                id(p): (i, n) for i, g in enumerate(groups) for n, p in enumerate(g["params"])
+            }
+            return self._places.get(id(param))
+        return index, position
+
+    def _info(self, param: Tensor, caller: str) -> ParamInfo:
+        """In constant time, and so without the parameter's number."""
+        if (place := self._place_of(param)) is None:
+            raise ValueError(f"{caller}() was given a tensor that is not in this optimizer")
+        group = self.param_groups[place[0]]
+        config, _ = shared.read_group(group, *self._read_rule(group))
+        return param_info(group, *place, ELSEWHERE, config)
+
+    @untraced
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group of parameters, with options of its own. A refused group leaves no trace."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
+        groups, given = self.param_groups, dict(param_group)
+        try:
+            infos = self._checked_group(param_group)
+        except Exception:
+            param_group.clear()
+            param_group.update(given)
+            raise
+        finally:
+            self.param_groups = groups
+        groups.append(param_group)
+        apply_accum_dtype(param_group["params"], param_group["accum_dtype"])
+        for info in infos:
+            self._places[id(info.param)] = info.group, info.position
+        self._avert_hidden_step(infos)
+        if self._in_backward is not None:
+            self._in_backward.watch(param_group["params"])
+
+    def _avert_hidden_step(self, infos: list[ParamInfo]) -> None:
+        """Distributed checkpoints give an optimizer without entries a step on zero gradients.
+
+        Those have the weights' dtype, which a parameter with another `accum_dtype` would refuse.
+        """
+        for info in infos:
+            if info.config.accum_dtype not in (None, info.param.dtype):
+                self.state.setdefault(info.param, {})
+
+    def _checked_group(self, group: Group) -> list[ParamInfo]:
+        """Fill in and check a new group, in a time that does not grow with the earlier ones."""
+        groups = self.param_groups
+        self._refuse_stray_keys(group)
+        group.update(plain_options(group))
+        if "lr" in group:
+            shared.scheduled(group["lr"], "lr", "learning rate")
+        common = groups[0] if groups else self.defaults | INITIAL_COUNTERS
+        for name in (*shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS):
+            group.setdefault(name, common[name])
+        group[VERSION_KEY] = FORMAT_VERSION
+        # torch would walk all parameters, so it sees only whether the first group has names.
+        self.param_groups = [{**first, "params": []} for first in groups[:1]]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "optimizer contains a parameter group with dupl")
+            super().add_param_group(group)
+        self.param_groups = groups
+
+        first = groups[0] if groups else group
+        config = self._reader.read_group(len(groups), group, first, self._read_rule).config
+        self._reader.read_step(group, config.transform.clips)
+        infos = [
+            param_info(group, len(groups), n, ELSEWHERE, config)
+            for n in range(len(group["params"]))
+        ]
+        refuse_duplicates(infos)
+        for info in infos:
+            if id(info.param) in self._places and self._place_of(info.param):
+                raise ValueError(
+                    f"some parameters appear in more than one parameter group: {info.name}"
+                )
+            if info.param.requires_grad:  # a frozen one may be anything, such as integer codes
+                info.real_dtype(info.param)
+        return infos
+
+    def _refuse_stray_keys(self, group: Group) -> None:
+        known = ("params", "param_names", VERSION_KEY, *INITIAL_COUNTERS, *self.defaults)
+        shared.refuse_stray_keys(type(self).__name__, group, known)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient, and return what `closure` returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._take_step()
+        return loss
+
+    def step_in_backward(self) -> StepInBackward:
+        """From now on, ``backward()`` updates each weight as its gradient arrives, and frees that.
+
+        The results are those of `step`, which may still be called. The handle has ``remove()``, and
+        ``accumulate()`` for micro-batches. Options that need all gradients at once raise.
+        """
+        return StepInBackward(self)
+
+    @untraced
+    def _take_step(self) -> None:
+        with outside_autograd():
+            (self._in_backward.step if self._in_backward else self._step)(self._settings_for_step())
+
+    def _step(self, settings: Settings, only: int | None = None) -> None:
+        """Step every parameter that has a gradient, or just the one numbered `only`."""
+        self._refuse_damage()
+        if self._is_parked:
+            raise RuntimeError("the optimizer cannot step inside `with optimizer.parked():`")
+        with Uninterrupted():
+            is_first = not self.state
+            self._manager.lent.recall()
+            step = self._plan.prepare(settings, self.state, self._scaler, only)
+            if only is None and _only_initializes(settings, is_first):
+                return
+            if only is None:
+                self._ranks.before(step, settings)
+            self._run(step, settings)
+            if settings.step.may_skip:
+                self._scaler.after_step(settings.groups)
+
+    def _run(
+        self, step: PreparedStep, settings: Settings, then: Sequence[Callable[[], object]] = ()
+    ) -> None:
+        """`then` are further calls that belong to the step."""
+        self._scaler.warn_if_unread(settings.groups)
+        scale, found_inf = self._scaler.scale(settings.groups), vars(self).get("found_inf", 0)
+        if settings.step.loss_scale == "GradScaler":
+            scale = 1.0 if vars(self).get("grad_scale") is None else vars(self)["grad_scale"]
+        # No other mode can write tensors that were made in inference mode.
+        with torch.inference_mode():
+            step.read(() if scale is None else (scale, found_inf))
+            self._damage = "a step failed after it had begun to write"
+            step.write()
+            for call in then:
+                call()
+            self._damage, self._result = None, step.batch.result
+
+    def _check_trainable(self, settings: Settings) -> None:
+        numbers = [number for number, param in enumerate(settings.params) if param.requires_grad]
+        self._plan.check(settings, self.state, numbers)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler takes fp16 gradients no other way, but this makes Lightning refuse to clip.
+
+        With a loss scale of our own, it is how a step learns of the scaler and can refuse it.
+        """
+        return self.param_groups[0]["loss_scale"] is not None or any(
+            (param.grad_dtype if param.is_leaf else param.dtype) == torch.float16
+            for group in self.param_groups
+            for param in group["params"]
+            if param.requires_grad or param.grad is not None
+        )
+
+    @untraced
+    def scale(self, loss: Tensor) -> Tensor:
+        """`loss` times the loss scale, to call ``backward()`` on; with no scale, `loss` itself."""
+        self._scaler.was_read = True
+        if (scale := self._scaler.scale(self.param_groups)) is None:
+            return loss
+        dtype = torch.promote_types(loss.dtype, torch.float32)
+        if isinstance(scale, Tensor):
+            scale = scale.to(scale.device if scale.is_cpu else loss.device, dtype, copy=True)
+        return loss.to(dtype) * scale
+
+    @property
+    def loss_scale(self) -> float:
+        """The number that `scale` multiplies by."""
+        self._scaler.was_read = True
+        self._scaler.synchronize(self.param_groups)
+        group = self.param_groups[0]
+        return float(
+            group["dynamic_scale"] if group["loss_scale"] == "dynamic" else group["loss_scale"] or 1
+        )
+
+    @property
+    def last_step(self) -> LastStep:
+        """Whether the latest step was skipped, and its gradient norm."""
+        return LastStep(self._result)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps have been skipped for inf or NaN gradients."""
+        self._scaler.synchronize(self.param_groups)
+        return int(self.param_groups[0]["skipped_steps"])
+
+
+def _only_initializes(settings: Settings, is_first: bool) -> bool:
+    """torch's distributed checkpoints make state appear by a step at lr 0 on zero gradients."""
+    if any(isinstance(g["lr"], Tensor) or g["lr"] != 0 for g in settings.numbers):
+        return False
+    if settings.partition.is_partial or has_dtensors(settings.params):
+        # One rank's zeros say nothing of the others'. A collective here would hang, because a
+        # rank that already has state skips this call.
+        return bool(callers_in("torch.distributed.checkpoint."))
+    if not is_first:
+        return False
+    grads = [param.grad for param in settings.params if param.grad is not None]
+    return not any(grad.is_sparse or real_view(grad).any() for grad in grads)

@@ -1,0 +1,64 @@
+"""What the ranks that take a step together must have in common."""
+
+from __future__ import annotations
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from leanstep._backends.tensors import real_shape
+from leanstep._distributed.agreement import Agreement, Collective, Facts, warn_if_seeds_differ
+from leanstep._distributed.sharding import Sharding, has_dtensors, is_dtensor
+from leanstep._distributed.sums import ShardSums
+from leanstep._runtime.plan import PreparedStep
+from leanstep._runtime.settings import Settings
+
+_LOCAL_OPTIONS = ("backend", "foreach", "fused", "capturable", "differentiable")
+
+
+def facts_of(settings: Settings, stepping: list[int]) -> Facts:
+    config = settings.step
+    of_step = {
+        "max_grad_norm or clip_scope": config.clip_scope,
+        "skip_nonfinite or max_grad_norm": config.checks,
+        "loss_scale": (config.loss_scale, settings.options[0]["loss_scale"]),
+    }
+    names = [name for name in settings.options[0] if name not in (*_LOCAL_OPTIONS, *of_step)]
+    of_parameters: dict[str, object] = {
+        "which parameters have a gradient": stepping,
+        "lr": [None if isinstance(x["lr"], Tensor) else x["lr"] for x in settings.numbers],
+        **{name: [options[name] for options in settings.options] for name in names},
+    }
+    return Facts(of_step, of_parameters)
+
+
+class RankCheck:
+    """Compares this rank's step with the others', wherever there are any."""
+
+    def __init__(self) -> None:
+        self.agreement = Agreement()
+        self._groups: list[Collective] | None = None
+
+    def before(self, step: PreparedStep, settings: Settings) -> None:
+        if self._groups is None:
+            self._groups = _groups(settings, step)
+            if not has_dtensors(settings.params) and any(
+                row.spec.layout.stochastic for row in step.batch.distinct
+            ):
+                warn_if_seeds_differ(
+                    settings.seed, [None if is_lazy(p) else p.shape for p in settings.params]
+                )
+        if self._groups or step.batch.collectives:
+            self.agreement.begin(
+                step.batch.collectives, facts_of(settings, step.numbers), self._groups
+            )
+
+
+def _groups(settings: Settings, step: PreparedStep) -> list[Collective]:
+    """Those of all meshes, whether or not their parameters have gradients now."""
+    device, partition = step.batch.device, settings.partition.group
+    sharded = [
+        p for p in settings.params if is_dtensor(p) and p.device_mesh.get_coordinate() is not None
+    ]
+    shardings = [Sharding(p.device_mesh, tuple(p.placements), real_shape(p)) for p in sharded]
+    groups = [Collective(group, device) for group in ShardSums(shardings, device).groups]
+    return groups + ([Collective(partition, device, same_parameters=False)] if partition else [])

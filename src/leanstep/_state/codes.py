@@ -1,0 +1,103 @@
+"""Scaled moments in `optimizer.state`, which refuse to be taken for the values they stand for."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from leanstep._compat import plain_tensors
+
+# What moves, cuts or describes a tensor, and so means the same for codes as for values.
+_KEEPS_CODES = {
+    *("__get__", "__getitem__", "clone", "contiguous", "cpu", "cuda", "detach", "flatten"),
+    *("narrow", "permute", "pin_memory", "reshape", "t", "to", "transpose", "view", "view_as"),
+}
+_IGNORES_VALUES = {
+    *("__set__", "__len__", "__repr__", "__format__", "__dir__", "__eq__", "__ne__", "eq", "ne"),
+    *("all", "any", "allclose", "bool", "count_nonzero", "equal", "isclose", "isfinite", "isinf"),
+    *("isnan", "data_ptr", "dim", "element_size", "get_device", "nelement", "numel", "numpy"),
+    *("size", "storage", "storage_offset", "stride", "tolist", "untyped_storage", "record_stream"),
+    *("detach_", "requires_grad_", "resize_", "set_", "share_memory_", "broadcast", "recv", "send"),
+    "__array__",
+}
+_WRITES = {"__setitem__", "__imul__", "fill_", "index_fill_", "masked_fill_", "mul_", "zero_"}
+
+
+class Codes(Tensor):
+    """They can be moved, copied and set to zero. Anything else raises, and changes nothing."""
+
+    whole: Codes | None = None
+    """The tensor that this is a view of."""
+    dependent: weakref.ref[Tensor] | None = None
+    """The first moment that is stored relative to this second one."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs, first = func.__name__, kwargs or {}, args[0] if args else None
+        with plain_tensors():
+            if (
+                name in _IGNORES_VALUES
+                or name.startswith(("is_", "new_"))
+                or name.endswith("_like")
+            ):
+                return func(*args, **kwargs)
+            if name == "copy_" and args[0].dtype == args[1].dtype:
+                return func(*args, **kwargs)
+            if isinstance(first, Codes) and name in _WRITES:
+                return first._zeroing(name, lambda: func(*args, **kwargs))
+            # Rows that are picked by a mask or a list would part from their scales.
+            picks_rows = name == "__getitem__" and not _is_basic_index(args[1])
+            if isinstance(first, Codes) and name in _KEEPS_CODES and not picks_rows:
+                result = func(*args, **kwargs)
+                if result is first or not isinstance(result, Tensor):
+                    return result
+                if result.dtype == first.dtype:
+                    codes = result.as_subclass(Codes)
+                    if result.untyped_storage() is first.untyped_storage():
+                        codes.whole = first if first.whole is None else first.whole
+                    return codes
+                if name == "view":
+                    return result
+        raise _refusal(name)
+
+    def _zeroing(self, name: str, write: Callable[[], object]) -> object:
+        whole = self if self.whole is None else self.whole
+        before, dependent = whole.clone(), whole.dependent() if whole.dependent else None
+        result, changed = write(), whole != before
+        parts = [x for x in (whole, dependent) if x is not None and x.shape == changed.shape]
+        if any((changed & (part != 0)).any() for part in parts):
+            whole.copy_(before)
+            raise _refusal(name)
+        return result
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return plain(self).__reduce_ex__(protocol)
+
+
+def plain(value: Any) -> Any:
+    """Codes as an ordinary tensor on the same memory, and anything else as it is."""
+    if not isinstance(value, Codes):
+        return value
+    with plain_tensors():
+        return value.detach()
+
+
+def _is_basic_index(index: object) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(part is None or part is ... or isinstance(part, int | slice) for part in parts)
+
+
+def _refusal(name: str) -> RuntimeError:
+    return RuntimeError(  # an operator would swallow a TypeError's message
+        f"{name} cannot work on this tensor: it holds a compact moment's codes, not its values. "
+        "Read or edit moments inside `with optimizer.decoded_state(param) as state:`, or forget "
+        "them with optimizer.reset_state()"
+    )
