@@ -41,7 +41,7 @@ def test_the_torch_back_end_never_mixes_devices(monkeypatch):
     monkeypatch.setattr(eager, "control_device", lambda _: torch.device("cpu"))  # as on an XPU
     programs, tensors = lambs_sweeps()
     assert len(programs) == 3
-    with FakeTensorMode(), mock.patch.object(eager, "_sqrt", torch.sqrt):
+    with FakeTensorMode(), mock.patch.dict(eager._OPERATIONS, sqrt=torch.sqrt):
         fakes = {
             name: [torch.empty(x.shape, dtype=x.dtype, device=device if x.dim() else "cpu")]
             for name, x in tensors.items()

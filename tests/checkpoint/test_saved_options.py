@@ -130,8 +130,11 @@ def test_named_parameters_load_by_name(storage):
     )
 
     named(["module.a", "module.b"], clones([a, b]), 1.0).load_state_dict(source.state_dict())
-    with pytest.raises(ValueError, match="'b' has another place"):
-        named("bc", clones([a, b]), 1.0).load_state_dict(source.state_dict())
+    with pytest.warns(UserWarning, match="'b' has another place"):
+        named("bc", clones([a, b]), 1.0).load_state_dict(source.state_dict())  # renumbered
+    shuffled = named("bac", clones([b, a, a]), 1.0).state_dict()
+    with pytest.raises(ValueError, match=r"'a' has another place.*delete its 'param_names'"):
+        named("abd", clones([a, b, a]), 1.0).load_state_dict(shuffled)
 
 
 def test_a_name_in_another_group_is_refused():

@@ -50,6 +50,8 @@ FAULTS = {
     "no clipping": ("AdamW", CLIP, setting(max_grad_norm=None), "max_grad_norm"),
     "the scope": ("Lamb", CLIP, setting(clip_scope="tensor"), "clip_scope"),
     "the seed": ("Lamb", {}, setting(seed=1), "seed"),
+    "a reset": ("SGD", CLIP, lambda optimizer: optimizer.reset_state([]), "reset_state"),
+    "the loss scale": ("SGD", {"loss_scale": "dynamic"}, setting(dynamic_scale=4), "dynamic_scale"),
     "the rate": ("SGD", CLIP, setting(lr=0.5), "lr"),
 }
 
@@ -127,6 +129,7 @@ def replica():
 
 QADAM_FAULTS = {
     "seed": setting(seed=1),
+    "load_state_dict": lambda optimizer: optimizer.load_state_dict(optimizer.state_dict()),
     "moments": setting(moments="bf16"),
     "max_grad_norm": setting(max_grad_norm=0.1),
     "which parameters have a gradient": drop(1),
@@ -135,7 +138,10 @@ QADAM_FAULTS = {
 
 def check_qadam(cause, steps_before):
     model = replica()
-    optimizer = leanstep.QAdam(model.parameters(), warmup_steps=1, **LEAN.options)
+    zero = [0, 0.0][dist.get_rank()]  # no disagreement
+    optimizer = leanstep.QAdam(
+        model.parameters(), weight_decay=zero, warmup_steps=1, **LEAN.options
+    )
     optimizer.attach(model)
     for step in range(steps_before):
         replica_step(model, optimizer, step)

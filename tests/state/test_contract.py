@@ -215,7 +215,103 @@ def test_a_wrapper_that_loads_with_torchs_method_resumes_or_is_told_why_not(stor
             train(target, 1)
 
 
+def entry_of(moments, dtype=torch.float32, **options):
+    optimizer = train(leanstep.AdamW(make_weights([SHAPE], dtype), moments=moments, **options), 2)
+    return optimizer, optimizer.state[weights_of(optimizer)[0]]
+
+
+@pytest.mark.parametrize(
+    ("moments", "edit"),
+    [
+        ("int4", lambda x: x.__setitem__((slice(None), slice(10, 20)), 0)),
+        ("int4", lambda x: x.data[:, 100:].zero_()),
+        ("int8", lambda x: x[1].copy_(x[0])),
+    ],
+)
+def test_codes_never_land_on_other_elements(moments, edit):
+    optimizer, entry = entry_of(moments)
+    with unchanged(optimizer), pytest.raises(RuntimeError, match="decoded_state"):
+        edit(entry["exp_avg"])
+
+
+@pytest.mark.parametrize("moments", ["fp16", "int8", "int4"])
+@pytest.mark.parametrize(
+    "zero",
+    [
+        lambda x: torch._foreach_zero_([x]),
+        lambda x: torch.nn.init.constant_(x, 0),
+        lambda x: x.copy_(other=torch.zeros(x.shape)),
+    ],
+)
+def test_state_that_was_zeroed_by_hand_saves_and_loads(moments, zero):
+    optimizer, entry = entry_of(moments)
+    for key in entry.keys() - {"step", *KEYS}:
+        zero(entry[key])
+    for key in KEYS:
+        zero(entry[key])
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert not decoded(optimizer, "exp_avg").any()
+
+
+def test_plain_codes_that_are_put_back_are_guarded_again():
+    optimizer, entry = entry_of("int8")
+    entry.update(copy.deepcopy(optimizer.state_dict()["state"][0]))
+    train(optimizer, 1)
+    with pytest.raises(RuntimeError, match="decoded_state"):
+        entry["exp_avg_sq"].mul_(2)
+
+
+@pytest.mark.parametrize("value", [0.0, 1.0])
+@pytest.mark.parametrize(("moments", "dtype"), [("int8", torch.bfloat16), ("fp16", torch.float16)])
+def test_values_put_in_place_of_codes_are_encoded_with_a_warning(moments, dtype, value):
+    optimizer, entry = entry_of(moments, dtype, betas=(0.5, 0.5))
+    entry.update({key: torch.full(SHAPE, value, dtype=dtype) for key in KEYS})
+    with pytest.warns(UserWarning, match="is replaced by a copy"):
+        train(optimizer, 1, scale=0.0)
+    torch.testing.assert_close(
+        decoded(optimizer, "exp_avg"), torch.full(SHAPE, value / 2), rtol=0.02, atol=0
+    )
+
+
+def test_blank_tensors_of_another_dtype_are_reported_and_the_count_is_kept():
+    (weight,), count = make_weights([SHAPE], torch.bfloat16), torch.tensor(0.0)
+    optimizer = leanstep.AdamW([weight])
+    optimizer.state[weight] = {"step": count} | {key: torch.zeros_like(weight) for key in KEYS}
+    with pytest.warns(UserWarning, match="is replaced by a copy"):
+        train(optimizer, 1)
+    assert count == 1
+
+
+def test_a_replaced_parameter_keeps_accumulating_in_accum_dtype():
+    old, new = make_weights([SHAPE] * 2, torch.bfloat16)
+    optimizer = leanstep.AdamW([old], accum_dtype=torch.float32)
+    old.sum().backward()
+    optimizer.step()
+    swap(optimizer, new)
+    optimizer.state[new] = optimizer.state.pop(old)
+    new.sum().backward()
+    optimizer.step()
+    assert new.grad_dtype == torch.float32
+
+
+def test_torchs_cast_is_noticed_without_master_bits():
+    optimizer, _ = entry_of("fp32", torch.bfloat16, master_bits=16)
+    torch.optim.Optimizer.load_state_dict(optimizer, copy.deepcopy(optimizer.state_dict()))
+    with pytest.raises(ValueError, match="casts state"):
+        train(optimizer, 1)
+
+
 # Blank state
+
+
+def test_a_blank_state_dict_that_outlived_a_step_serves_torch():
+    ours, theirs, fresh = (
+        make(make_weights()) for make in (leanstep.AdamW, torch.optim.AdamW, torch.optim.AdamW)
+    )
+    start = ours.state_dict()
+    train(ours, 1)
+    theirs.load_state_dict(start)
+    assert_close_weights(train(theirs, 2), train(fresh, 2))
 
 
 @plain_and_lean

@@ -112,3 +112,20 @@ def test_master_state_dict_has_frozen_and_tied_weights_and_buffers():
     assert not any(tensor.requires_grad for tensor in saved.values())
     with pytest.raises(ValueError, match="none of this optimizer's parameters"):
         optimizer.master_state_dict(copy.deepcopy(model))
+
+
+@each_half
+def test_a_widened_model_keeps_its_masters_in_copies_and_in_master_state_dict(dtype):
+    model, optimizer = trained_model(dtype)
+    before = masters(optimizer)
+    model.float()
+    assert_same_bits(masters(copy.deepcopy(optimizer)), before)
+    assert_same_bits(list(optimizer.master_state_dict(model).values()), before)
+
+
+@each_half
+@pytest.mark.parametrize("widens", [False, True])
+def test_a_zeroed_weight_leaves_as_zero(dtype, widens):
+    model, optimizer = trained_model(dtype)
+    model.to(torch.float32 if widens else dtype)[0].data.zero_()
+    assert not optimizer.master_state_dict(model)["0"].any()

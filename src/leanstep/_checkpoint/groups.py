@@ -107,12 +107,16 @@ def in_order_of(groups: Sequence[Group], state_dict: dict[str, Any]) -> dict[str
     if ours is None or saved is None or ours == saved:
         return state_dict
     if set(ours) != set(saved):  # such as under a wrapper's prefix
-        for name, other in zip(ours, saved, strict=True):
-            if name != other and name in set(saved):
-                raise ValueError(
-                    f"parameter {name!r} has another place in the checkpoint, whose names are not "
-                    f"the optimizer's: it has {sorted(set(saved) - set(ours))[0]!r}"
-                )
+        common = set(ours) & set(saved)
+        moved = [a for a, b in zip(ours, saved, strict=True) if a != b and a in common]
+        if moved:
+            message = (
+                f"parameter {moved[0]!r} has another place in the checkpoint, whose names are not "
+                f"the optimizer's: it has {sorted(set(saved) - common)[0]!r}"
+            )
+            if [name for name in ours if name in common] != [n for n in saved if n in common]:
+                raise ValueError(f"{message}. To load by position, delete its 'param_names'")
+            warnings.warn(f"{message}. State is matched by position", stacklevel=5)
         return state_dict
     ids = _listed(state_dict["param_groups"], "params") or []
     # torch's distributed checkpoints use names as ids, and may have put those in order already.

@@ -149,6 +149,16 @@ def _check_entry(
     return stored
 
 
+def mark_as_scaled(info: ParamInfo, entry: Mapping[str, Any]) -> None:
+    """Before saving. Scales that a user has zeroed would look like those that a cast left out."""
+    moments = info.config.rule.moments
+    scales = entry.get(scale_key(moments[0].key)) if moments else None
+    if scales is not None and not (scales.is_meta or info.config.lazy):
+        first = scales.data[:1, :1].view(torch.int32)
+        with torch.inference_mode():
+            first |= (first == 0) & (entry[STEP] > 0).to(first.device)  # the least above zero
+
+
 def _names(layout: MomentLayout) -> list[str]:
     return ["fp32" if codec.name == "fp64" else codec.name for _, codec in layout.codecs]
 

@@ -34,6 +34,9 @@ def without_ties(info: ParamInfo, master: Tensor) -> Tensor:
     Half-way between two 16-bit values, torch takes the even one and we the one further from zero.
     """
     wide, visible = real_view(local_part(master)), real_view(info.local)
+    if wide.dtype == visible.dtype:
+        return master
+    wide *= visible.any()  # beside a weight that was zeroed, master bits are stale
     is_tie = wide.to(visible.dtype) != visible
     wide[is_tie] = torch.nextafter(wide[is_tie], visible[is_tie].to(wide.dtype))
     return master

@@ -7,6 +7,7 @@ old ones. Only the first step has collectives that serve the comparison alone.
 
 from __future__ import annotations
 
+import re
 import warnings
 import zlib
 from collections import Counter
@@ -24,7 +25,7 @@ from leanstep._compat import default_store
 from leanstep._distributed.collectives import all_reduce
 
 _BITS = 16
-_FACTS = 40  # a fixed size, so that ranks can compare even different optimizers
+_FACTS = 48  # a fixed size, so that ranks can compare even different optimizers
 _SIZES = "the number or the sizes of their tensors"
 
 
@@ -110,7 +111,8 @@ class Agreement:
 
     def _digest(self, name: str, value: object) -> int:
         if name not in self._known or self._known[name][0] != value:
-            self._known[name] = value, zlib.crc32(repr(value).encode()) % 2**_BITS
+            text = re.sub(r"\.0\b", "", repr(value))  # 0 and 0.0 mean the same
+            self._known[name] = value, zlib.crc32(text.encode()) % 2**_BITS
         return self._known[name][1]
 
     def _refuse(self, marks: Tensor) -> None:

@@ -127,6 +127,7 @@ class Optimizer(OptimizerCore):
             chosen = [params] if isinstance(params, Tensor) else params
             infos = [self._info(param, "reset_state") for param in chosen]
         with Uninterrupted(), outside_autograd(), torch.inference_mode():
+            self._ranks.restarts += 1
             for info in infos:
                 self._reset_entry(info, self.state.get(info.param, {}))
 
@@ -166,6 +167,7 @@ class Optimizer(OptimizerCore):
             state = live["state"].copy()
             with outside_autograd():
                 for info in (info for info in settings.infos if info.number in state):
+                    loading.mark_as_scaled(info, state[info.number])
                     keys = convert.managed_keys(info.config.rule)
                     entry = self._manager.lent.lend(state[info.number], keys)
                     state[info.number] = resharding.saved_entry(info, entry, settings.seed)
@@ -242,6 +244,7 @@ class Optimizer(OptimizerCore):
             groups.warn_of_overrides(self.param_groups, settings.groups, self.defaults)
             with Uninterrupted():
                 self._replace_state(settings, entries, loading.unowned_entries(state_dict))
+                self._ranks.restarts += 1
         for post_hook in load_hooks(self, "post"):
             post_hook(self)
 

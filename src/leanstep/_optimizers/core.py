@@ -100,13 +100,14 @@ class OptimizerCore(torch.optim.Optimizer):
         self._refuse_damage()
         self._scaler.synchronize(self.param_groups)
         partition = {"_partition": self._partition} if self._partition.is_partial else {}
-        return super().__getstate__() | partition
+        return super().__getstate__() | partition | {"_half_dtypes": self._manager.half_dtypes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # The first release called it "_peers".
         self.__dict__.setdefault("_partition", self.__dict__.pop("_peers", Partition()))
         self._reset_runtime()
+        self._manager.half_dtypes |= self.__dict__.pop("_half_dtypes", set())
         (settings := self._settings()).apply_accum_dtype()
         with outside_autograd():
             for info in settings.infos:
@@ -157,6 +158,7 @@ class OptimizerCore(torch.optim.Optimizer):
         apply_accum_dtype(param_group["params"], param_group["accum_dtype"])
         for info in infos:
             self._places[id(info.param)] = info.group, info.position
+            self._manager.note_dtype(info.param)
         self._avert_hidden_step(infos)
         if self._in_backward is not None:
             self._in_backward.watch(param_group["params"])
@@ -174,7 +176,8 @@ class OptimizerCore(torch.optim.Optimizer):
         """Fill in and check a new group, in a time that does not grow with the earlier ones."""
         groups = self.param_groups
         self._refuse_stray_keys(group)
-        group.update(plain_options(group))
+        options = group.keys() & {*self.defaults, "param_names"}  # the loop's own keys stay its own
+        group.update(plain_options({name: group[name] for name in options}))
         if "lr" in group:
             shared.scheduled(group["lr"], "lr", "learning rate")
         common = groups[0] if groups else self.defaults | INITIAL_COUNTERS
@@ -249,7 +252,7 @@ class OptimizerCore(torch.optim.Optimizer):
             if only is None and _only_initializes(settings, is_first):
                 return
             if only is None:
-                self._ranks.before(step, settings)
+                self._ranks.before(step, settings, self._scaler)
             self._run(step, settings)
             if settings.step.may_skip:
                 self._scaler.after_step(settings.groups)

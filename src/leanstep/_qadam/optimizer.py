@@ -35,7 +35,6 @@ from leanstep._rules.base import Rule
 from leanstep._runtime.backward import StepInBackward
 from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
 from leanstep._runtime.plan import PreparedStep
-from leanstep._runtime.ranks import facts_of
 from leanstep._runtime.settings import Group, Hyperparameters, Settings
 from leanstep._state.params import STEP, ParamInfo
 
@@ -212,7 +211,8 @@ class QAdam(Optimizer):
         self, step: PreparedStep, settings: Settings, then: Sequence[Callable[[], object]] = ()
     ) -> None:
         if self._exchange is not None:
-            self._exchange.compare_ranks(facts_of(settings, step.numbers), step.batch.device)
+            facts = self._ranks.facts(step, settings, self._scaler)
+            self._exchange.compare_ranks(facts, step.batch.device)
             then = [*then, *self._exchange.settling(step, settings, self.state)]
         super()._run(step, settings, then)
 

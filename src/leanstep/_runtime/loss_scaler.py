@@ -38,6 +38,8 @@ class LossScaler:
         self._in_flight: HostCopy | None = None
         self._keep(torch.zeros(len(INITIAL_COUNTERS), dtype=torch.float64, device=CPU))
         self.was_read = False
+        self.last_given = INITIAL_COUNTERS["dynamic_scale"]
+        """The dynamic scale as it was last loaded or edited."""
 
     def counters(self, settings: Settings, device: torch.device) -> Operands:
         """The variables of the step's control program."""
@@ -88,6 +90,7 @@ class LossScaler:
         refuse_capture(self._counters.device, "take up an edited loss scale or skip count")
         self._mirrored, self._in_flight = self._read(groups[0]), None
         upload_into(self._counters, self._mirrored)
+        self.last_given = self._mirrored[0]
 
     def _adopt_edits(self, groups: Sequence[Group]) -> None:
         if [groups[0][name] for name in INITIAL_COUNTERS] != self._mirrored:

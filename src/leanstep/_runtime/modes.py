@@ -4,7 +4,7 @@ import _signal  # type: ignore[import-not-found]  # `signal` takes ten times as 
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -42,9 +42,10 @@ class Uninterrupted:
     def __exit__(self, *exception: object) -> None:
         for number, handler in reversed(self._handlers.items()):
             _signal.signal(number, handler)
-        while self._arrived:
-            number, frame = self._arrived.pop(0)
-            self._handlers[number](number, frame)
+        if self._arrived:
+            with ExitStack() as handlers:  # each runs, even if an earlier one raises
+                for number, frame in reversed(self._arrived):
+                    handlers.callback(self._handlers[number], number, frame)
 
 
 def untraced(function: _F) -> _F:

@@ -14,6 +14,8 @@ from torch import Tensor
 from leanstep._backends.base import Integers, Operands
 from leanstep._backends.fingerprint import fingerprint
 from leanstep._backends.sparse import as_sparse_rows
+from leanstep._compat import CAN_GUARD_CODES
+from leanstep._formats.layout import scale_key
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import GRAD, WEIGHT
 from leanstep._runtime.batch import Batch
@@ -75,6 +77,16 @@ class OperandReader:
     def has_moved(self, snapshot: Snapshot) -> bool:
         """Whether any tensor but a gradient has another address than at the last `read`."""
         return snapshot.addresses[:-1].tobytes() != self._addresses[:-1].tobytes()
+
+    def unguarded(self, snapshot: Snapshot) -> set[int]:
+        """The places of parameters with codes in plain tensors, which a fingerprint cannot tell."""
+        tensors = snapshot.tensors
+        return {
+            place
+            for key in (key for key in self.keys if scale_key(key) in tensors and CAN_GUARD_CODES)
+            for place, scale in enumerate(tensors[scale_key(key)])
+            if scale is not None and type(tensors[key][place]) is Tensor
+        }
 
     def read(
         self,

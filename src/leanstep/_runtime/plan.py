@@ -36,6 +36,7 @@ from leanstep._state.manager import (
     needs_state,
     undoing_new_entries,
 )
+from leanstep._state.params import apply_accum_dtype
 
 _GRAD = attrgetter("grad")
 _BATCHES_KEPT = 8  # with experts, a few sets of rows keep coming back
@@ -156,6 +157,9 @@ class Plan:
             if last:
                 self._warn_if_captured(self._last.pop(chosen).reader)
             numbers = list(compress(chosen, present))
+            for number, param in zip(numbers, params, strict=True):  # it may be a new one
+                if dtype := settings.configs[settings.group_of(number)].accum_dtype:
+                    apply_accum_dtype([param], dtype)
             rows = self._find_rows(settings, state, numbers, grads)
             for number in compress(numbers, map(is_flat_shard, params)):
                 refuse_flat_shard(settings, number, rows)
@@ -165,8 +169,12 @@ class Plan:
             self._last[chosen] = last
 
         reader, batch = last.reader, last.reader.batch
-        if reader in self._captured and reader.has_moved(snapshot):
+        if reader.has_moved(snapshot):
             self._warn_if_captured(reader)
+            if unguarded := reader.unguarded(snapshot):
+                for place in unguarded:
+                    self._manager.conform(settings.info(last.numbers[place]), state, settings.seed)
+                return self._prepare(settings, state, scaler, chosen, groups)
         counters = scaler.counters(settings, batch.device)
         operands = reader.read(snapshot, counters, last.numbers, settings, state)
         if is_capturing(batch.device):

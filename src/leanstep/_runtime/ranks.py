@@ -9,26 +9,11 @@ from leanstep._backends.tensors import real_shape
 from leanstep._distributed.agreement import Agreement, Collective, Facts, warn_if_seeds_differ
 from leanstep._distributed.sharding import Sharding, has_dtensors, is_dtensor
 from leanstep._distributed.sums import ShardSums
+from leanstep._runtime.loss_scaler import LossScaler
 from leanstep._runtime.plan import PreparedStep
 from leanstep._runtime.settings import Settings
 
 _LOCAL_OPTIONS = ("backend", "foreach", "fused", "capturable", "differentiable")
-
-
-def facts_of(settings: Settings, stepping: list[int]) -> Facts:
-    config = settings.step
-    of_step = {
-        "max_grad_norm or clip_scope": config.clip_scope,
-        "skip_nonfinite or max_grad_norm": config.checks,
-        "loss_scale": (config.loss_scale, settings.options[0]["loss_scale"]),
-    }
-    names = [name for name in settings.options[0] if name not in (*_LOCAL_OPTIONS, *of_step)]
-    of_parameters: dict[str, object] = {
-        "which parameters have a gradient": stepping,
-        "lr": [None if isinstance(x["lr"], Tensor) else x["lr"] for x in settings.numbers],
-        **{name: [options[name] for options in settings.options] for name in names},
-    }
-    return Facts(of_step, of_parameters)
 
 
 class RankCheck:
@@ -36,9 +21,11 @@ class RankCheck:
 
     def __init__(self) -> None:
         self.agreement = Agreement()
+        self.restarts = 0
+        """How often state was loaded or reset. Comparing the state itself would wait for it."""
         self._groups: list[Collective] | None = None
 
-    def before(self, step: PreparedStep, settings: Settings) -> None:
+    def before(self, step: PreparedStep, settings: Settings, scaler: LossScaler) -> None:
         if self._groups is None:
             self._groups = _groups(settings, step)
             if not has_dtensors(settings.params) and any(
@@ -49,8 +36,25 @@ class RankCheck:
                 )
         if self._groups or step.batch.collectives:
             self.agreement.begin(
-                step.batch.collectives, facts_of(settings, step.numbers), self._groups
+                step.batch.collectives, self.facts(step, settings, scaler), self._groups
             )
+
+    def facts(self, step: PreparedStep, settings: Settings, scaler: LossScaler) -> Facts:
+        config, options = settings.step, settings.options
+        of_step = {
+            "max_grad_norm or clip_scope": config.clip_scope,
+            "skip_nonfinite or max_grad_norm": config.checks,
+            "loss_scale": (config.loss_scale, options[0]["loss_scale"]),
+        }
+        names = [name for name in options[0] if name not in (*_LOCAL_OPTIONS, *of_step)]
+        of_parameters: dict[str, object] = {
+            "which parameters have a gradient": step.numbers,
+            "their calls of load_state_dict() and reset_state()": self.restarts,
+            "dynamic_scale": config.loss_scale == "dynamic" and scaler.last_given,
+            "lr": [None if isinstance(x["lr"], Tensor) else x["lr"] for x in settings.numbers],
+            **{name: [own[name] for own in options] for name in names},
+        }
+        return Facts(of_step, of_parameters)
 
 
 def _groups(settings: Settings, step: PreparedStep) -> list[Collective]:

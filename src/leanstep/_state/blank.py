@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from leanstep._backends.tensors import why_unreadable
@@ -33,26 +35,27 @@ class LentState:
     """
 
     def __init__(self) -> None:
-        self._entries: list[dict[str, weakref.ref[Tensor]]] = []
+        self._entries: list[tuple[dict[str, weakref.ref[Tensor]], frozenset[str]]] = []
 
     def lend(self, entry: dict[str, Any], keys: frozenset[str]) -> dict[str, Any]:
-        """`entry`, with aliases under `keys` if it has taken no step."""
+        """`entry`, with aliases if it has taken no step. Those under `keys` tell if it is blank."""
         if not is_zero(entry.get(STEP, 1)):
             return entry
-        aliases = {key: entry[key].detach() for key in keys & entry.keys()}
-        self._entries.append({key: weakref.ref(alias) for key, alias in aliases.items()})
+        aliases = {key: x.detach() for key, x in entry.items() if isinstance(x, Tensor)}
+        self._entries.append(({key: weakref.ref(alias) for key, alias in aliases.items()}, keys))
         return entry | aliases
 
     def recall(self) -> None:
-        """Before live state is written. Aliases that nobody has filled get zeros of their own."""
+        """Before live state is written. Aliases that nobody has filled get memory of their own."""
         while self._entries:
-            aliases = {
-                key: x for key, ref in self._entries.pop().items() if (x := ref()) is not None
-            }
-            if is_blank(aliases):
-                for key, alias in aliases.items():
-                    alias.data = (
-                        alias.clone()
-                        if key == ROUNDING_ID
-                        else alias.new_zeros(()).expand(alias.shape)
-                    )
+            refs, keys = self._entries.pop()
+            aliases = {key: x for key, ref in refs.items() if (x := ref()) is not None}
+            if is_blank({key: aliases[key] for key in keys & aliases.keys()}):
+                for alias in aliases.values():
+                    is_large = alias.numel() > 1 and not alias.is_meta and is_zero(alias)
+                    alias.data = _untouched_zeros(alias) if is_large else alias.clone()
+
+
+def _untouched_zeros(like: Tensor) -> Tensor:
+    """On the host, where the system gives numpy's zeros no memory until they are written."""
+    return torch.from_numpy(np.zeros(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +24,11 @@ _IGNORES_VALUES = {
     *("detach_", "requires_grad_", "resize_", "set_", "share_memory_", "broadcast", "recv", "send"),
     "__array__",
 }
-_WRITES = {"__setitem__", "__imul__", "fill_", "index_fill_", "masked_fill_", "mul_", "zero_"}
+_WRITES = {
+    *("__setitem__", "__imul__", "constant_", "copy_", "fill_", "index_fill_", "masked_fill_"),
+    *("mul_", "zero_"),
+}
+_PICKS_ELEMENTS = {"__getitem__", "__setitem__", "index_fill_", "masked_fill_", "narrow"}
 
 
 class Codes(Tensor):
@@ -33,21 +38,32 @@ class Codes(Tensor):
     """The tensor that this is a view of."""
     dependent: weakref.ref[Tensor] | None = None
     """The first moment that is stored relative to this second one."""
+    is_packed = False
+    """Whether an item holds several elements, so that no index means what it would for torch."""
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs, first = func.__name__, kwargs or {}, args[0] if args else None
+        name, kwargs = func.__name__, kwargs or {}
+        first, *rest = chain(args, kwargs.values())
+        if name in ("_foreach_zero_", "_foreach_copy_"):
+            for tensor, *source in zip(first, *rest[:1], strict=True):
+                getattr(tensor, name.removeprefix("_foreach_"))(*source)
+            return first
         with plain_tensors():
             if (
                 name in _IGNORES_VALUES
                 or name.startswith(("is_", "new_"))
                 or name.endswith("_like")
+                or (name == "type" and not rest)
             ):
                 return func(*args, **kwargs)
-            if name == "copy_" and args[0].dtype == args[1].dtype:
+            if name == "copy_" and first.dtype == rest[0].dtype and not _is_part(first):
                 return func(*args, **kwargs)
+            is_masked = name in ("mul_", "__imul__") and isinstance(rest[0], Tensor)
+            if getattr(first, "is_packed", False) and (name in _PICKS_ELEMENTS or is_masked):
+                raise _refusal(name)
             if isinstance(first, Codes) and name in _WRITES:
                 return first._zeroing(name, lambda: func(*args, **kwargs))
             # Rows that are picked by a mask or a list would part from their scales.
@@ -58,6 +74,7 @@ class Codes(Tensor):
                     return result
                 if result.dtype == first.dtype:
                     codes = result.as_subclass(Codes)
+                    codes.is_packed = first.is_packed
                     if result.untyped_storage() is first.untyped_storage():
                         codes.whole = first if first.whole is None else first.whole
                     return codes
@@ -88,6 +105,12 @@ def plain(value: Any) -> Any:
         return value
     with plain_tensors():
         return value.detach()
+
+
+def _is_part(tensor: Tensor) -> bool:
+    """Codes that are copied into part of a moment would meet another part's scales."""
+    whole = getattr(tensor, "whole", None)
+    return whole is not None and whole.numel() != tensor.numel()
 
 
 def _is_basic_index(index: object) -> bool:

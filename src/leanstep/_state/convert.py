@@ -26,6 +26,7 @@ from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Type, constant, is_finite, scalar
 from leanstep._rules.base import Rule
 from leanstep._state.allocate import copy_of, is_usable, zeros
+from leanstep._state.blank import is_zero
 from leanstep._state.params import STEP, ParamInfo
 from leanstep._state.recognize import recognize, residual_slots
 
@@ -69,7 +70,7 @@ def conformed(
     device = control_device(info.param.device)
     # torch's SGD counts no steps, and only asks whether its momentum has begun.
     steps = state.get(STEP, int(bool(stored.codecs)))
-    if layout.moments.codecs and not stored.codecs:
+    if layout.moments.codecs and not stored.codecs and not (is_zero(steps) and _is_real(steps)):
         steps = 0
     result: State = {STEP: _counter(steps, device, share, COUNT_DTYPES)}
 
@@ -153,7 +154,8 @@ def master_weight(info: ParamInfo, state: Mapping[str, Any]) -> Tensor:
         tensors[buffer.name] = info.own_elements(state[buffer.name]).to(info.param.device)
     _run(info, info.shard, _decoding(weight), tensors, {})
     if narrow is not visible:  # values that were written since it was widened stand
-        master = torch.where(narrow == visible, real_view(master), visible)
+        is_unchanged = (narrow == visible) & visible.any()  # zeroing is a change too
+        master = torch.where(is_unchanged, real_view(master), visible)
         master = torch.view_as_complex(master.contiguous()) if info.param.is_complex() else master
     return info.like_weight(master)
 
@@ -178,6 +180,10 @@ def split_master(info: ParamInfo, master: Tensor, seed: int) -> tuple[Tensor, St
     tensors = {_MASTER: master.to(visible.device, torch.float32), WEIGHT: visible, **residuals}
     _run(info, info.shard, _encoding(weight), tensors, {SEED: seed, ROUNDING_ID: info.number})
     return visible, residuals
+
+
+def _is_real(count: object) -> bool:
+    return isinstance(count, Tensor) and not count.is_meta
 
 
 def _counter(

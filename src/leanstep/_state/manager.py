@@ -19,8 +19,9 @@ from leanstep._formats.floats import HALVES
 from leanstep._formats.layout import scale_key
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import MASTER_DTYPE, RESIDUAL_KEYS
+from leanstep._rules.base import Rule
 from leanstep._state.allocate import copy_of, zeroed
-from leanstep._state.blank import LentState, is_blank
+from leanstep._state.blank import LentState, is_blank, is_zero
 from leanstep._state.codes import Codes
 from leanstep._state.convert import State, conformed, managed_keys, moment_keys
 from leanstep._state.params import STEP, ParamInfo, apply_accum_dtype
@@ -45,23 +46,24 @@ class StateManager:
         Kernels write behind autograd's back, so a step must advance the counter of each tensor
         that it writes. With small tensors, one for each would take a sixth of the step.
         """
-        self._half_dtypes: set[torch.dtype] = set()
+        self.half_dtypes: set[torch.dtype] = set()
 
     def conform(self, info: ParamInfo, state: AllState, seed: int) -> None:
         """Give a parameter state in its layout and on its device, keeping what it has."""
         old = self.current(info, state)
         if old and info.sharding is not None:
             _check_sharded_state(info, old)
-        given = self._supplied(old, info.layout.slots)
+        held = state.get(info.param, {})
+        given = self._supplied(held, info.layout.slots)
         new = conformed(info, old, seed, share=True)
-        for key in old.keys() & info.layout.slots:
+        for key in held.keys() & info.layout.slots:
             # Ours follow the weight's order in memory. A user's stay, and take the slower route.
-            is_ours = new[key] is old[key] and key not in given and not new[key].is_meta
+            is_ours = new[key] is held[key] and key not in given and not new[key].is_meta
             if is_ours and not real_view(new[key], info.order).is_contiguous():
                 new[key] = copy_of(info, info.layout.slots[key], new[key])
-            elif key in given and new[key].dtype != old[key].dtype:
+            elif key in given and _is_recoded(key, held, old, new):
                 warnings.warn(
-                    f"{key!r} was put into optimizer.state as {old[key].dtype}, and is replaced "
+                    f"{key!r} was put into optimizer.state as {held[key].dtype}, and is replaced "
                     f"by a copy in {new[key].dtype}, which the group's `moments` asks for",
                     stacklevel=2,
                 )
@@ -76,31 +78,51 @@ class StateManager:
             return entry
         moments = {key: entry[key] for key in (STEP, *moment_keys(rule)) if key in entry}
         if not _fits(info, entry) and is_blank(moments):
-            entry = {key: value for key, value in entry.items() if key not in moments}
-        for moment in rule.moments:  # zeros are zeros in any format
-            value = entry.get(moment.key)
-            if (
-                isinstance(value, Tensor)
-                and value.dtype.itemsize > 2
-                and scale_key(moment.key) in entry
-                and is_blank({"": value})
-            ):
-                del entry[scale_key(moment.key)]
+            entry = {key: x for key, x in entry.items() if key not in moments or key == STEP}
+        for key in self._values_beside_scales(rule, entry):
+            del entry[scale_key(key)]
         residual = entry.get(RESIDUAL_KEYS[0])
         if isinstance(residual, Tensor):
             is_scaled = any(scale_key(moment.key) in entry for moment in rule.moments)
             if not is_scaled and (residual.is_meta or real_shape(residual) != info.state_shape):
                 return {k: v for k, v in entry.items() if k not in (*RESIDUAL_KEYS, MASTER_DTYPE)}
-            if info.layout.weight.dtype not in HALVES and self._half_dtypes:
+            if info.layout.weight.dtype not in HALVES and self.half_dtypes:
                 entry.setdefault(
                     MASTER_DTYPE, torch.zeros((), dtype=self._half_dtype(info), device="cpu")
                 )
         return entry
 
+    def _values_beside_scales(self, rule: Rule, entry: State) -> list[str]:
+        """The moments whose codes a user has replaced by floats, leaving our scales in place."""
+        floats = [
+            moment.key
+            for moment in rule.moments
+            if type(value := entry.get(moment.key)) is Tensor
+            and value.is_floating_point()
+            and isinstance(entry.get(scale_key(moment.key)), Tensor)
+            and (CAN_GUARD_CODES or value.dtype != torch.float16)
+        ]
+        cast = self._supplied(entry, [scale_key(key) for key in floats])
+        found = [key for key in floats if scale_key(key) not in cast or is_zero(entry[key])]
+        # A first moment in integers means nothing without the second that it was stored beside.
+        needed = {
+            moment.scaled_by.key
+            for moment in rule.moments
+            if moment.scaled_by
+            and isinstance(first := entry.get(moment.key), Tensor)
+            and not (first.is_floating_point() or is_zero(first))
+        }
+        return [key for key in found if key not in needed]
+
+    def note_dtype(self, param: Tensor) -> None:
+        """So that master bits can still be read once the weight has been widened."""
+        if (dtype := param.dtype.to_real()) in HALVES:
+            self.half_dtypes.add(dtype)
+
     def _half_dtype(self, info: ParamInfo) -> torch.dtype:
         """What a weight was before it was widened. In a model with both, its values tell."""
-        if len(self._half_dtypes) == 1:
-            return next(iter(self._half_dtypes))
+        if len(self.half_dtypes) == 1:
+            return next(iter(self.half_dtypes))
         weight = real_view(info.local)
         return torch.bfloat16 if (weight.bfloat16() == weight).all() else torch.float16
 
@@ -115,8 +137,7 @@ class StateManager:
 
     def adopt(self, info: ParamInfo, entry: State, keys: Collection[str]) -> None:
         """Replace new tensors by aliases that share the version counter, and guard their codes."""
-        if (dtype := info.param.dtype.to_real()) in HALVES:
-            self._half_dtypes.add(dtype)
+        self.note_dtype(info.param)
         for key in keys:
             tensor = entry[key]
             if tensor.device not in self.counters:
@@ -126,6 +147,11 @@ class StateManager:
                 alias.as_subclass(Codes) if scale_key(key) in entry and CAN_GUARD_CODES else alias
             )
             entry[key].data = tensor  # takes the memory, and keeps the counter
+        for moment, codec in info.layout.moments.codecs:
+            if CAN_GUARD_CODES and scale_key(moment.key) in entry and moment.key in entry:
+                if not isinstance(codes := entry[moment.key], Codes):
+                    codes = entry[moment.key] = codes.as_subclass(Codes)
+                codes.is_packed = codec.storage.bits < 8
         for moment in info.config.rule.moments:
             second = moment.scaled_by and entry.get(moment.scaled_by.key)
             if (
@@ -164,6 +190,11 @@ def replace_entry(state: AllState, param: Tensor, new: State) -> None:
     entry.update(new)
     for key in entry.keys() - new.keys():
         del entry[key]
+
+
+def _is_recoded(key: str, held: State, kept: State, new: State) -> bool:
+    gained_scale = scale_key(key) in new and scale_key(key) not in kept
+    return bool(new[key].dtype != held[key].dtype or gained_scale)
 
 
 def _fits(info: ParamInfo, entry: State) -> bool:

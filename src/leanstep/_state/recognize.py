@@ -8,6 +8,7 @@ from torch import Tensor
 
 from leanstep._backends.tensors import real_shape, why_unreadable
 from leanstep._distributed.sharding import is_dtensor, local_part, why_unusable
+from leanstep._formats.floats import HALVES
 from leanstep._formats.layout import MomentLayout, Slot, scale_key
 from leanstep._formats.moments import FP64, MOMENT_FORMATS, TORCH_FP16, Codec
 from leanstep._formats.noise import ROUNDING_ID
@@ -109,6 +110,8 @@ def _check_slot(
 
 def _check_counter(info: ParamInfo, key: str, value: object) -> None:
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        if key == ROUNDING_ID and value.dtype in HALVES:
+            raise StateError(info, key, f"was rounded to {value.dtype}. {_CAST}")
         if not value.is_cpu and value.dtype == torch.int64:
             return  # our own, and reading it would wait for its device
         value = None if value.is_meta else value.item()
