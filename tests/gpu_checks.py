@@ -8,12 +8,14 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 import leanstep
+from leanstep._runtime import transfers
 
 CPU = torch.device("cpu")
 Action = Callable[[], object]
@@ -293,6 +295,29 @@ def past_32_bits(device: torch.device, limit: int = 2**31) -> None:
         del weight, flat, optimizer
 
 
+def offload(device: torch.device) -> None:
+    """Small buffers, so that the streams' waits matter. Nothing here waits for the device."""
+    _need_gpu(device)
+    for options in (LEAN, GUARDED, {**LEAN, "rule": "Lamb"}):
+        with mock.patch.multiple(transfers, BUFFER_BYTES=1 << 14, _TRANSFERS={}):
+            ours = train(build(device, "triton", offload=True, **options), range(2))
+            ours.load_state_dict(copy.deepcopy(ours.state_dict()))
+            train(ours, range(2, 4))
+        assert ours.state[weights_of(ours)[0]]["exp_avg"].is_pinned()
+        assert_same(ours, train(build(CPU, "torch", **options), range(4)))
+
+
+def offload_in_backward(device: torch.device) -> None:
+    """Each forward pass reads the weights straight after the updates."""
+    _need_gpu(device)
+    optimizers = [build(device, "triton", offload=x, lr=0.1, **LEAN) for x in (True, False)]
+    for optimizer in optimizers:
+        with optimizer.step_in_backward():
+            for _ in range(4):
+                sum(weight.sin().sum() for weight in weights_of(optimizer)).backward()
+    assert_same(*optimizers)
+
+
 CHECKS: dict[str, Callable[[torch.device], None]] = {
     **{
         f"Same bits: {name}": functools.partial(same_bits, options=options)
@@ -310,5 +335,7 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "Graph capture": graph_capture,
     "Two GPUs": several_gpus,
     "A GPU and the CPU": gpu_and_cpu,
+    "Offload": offload,
+    "Offload, stepping in backward": offload_in_backward,
     "Past 2^31 elements": past_32_bits,
 }

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
-from itertools import repeat
+from itertools import dropwhile, repeat
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -173,6 +173,12 @@ def ddp_parameters(model: Any) -> list[Tensor]:
     return [param for param in model.parameters() if param.requires_grad]
 
 
+def ddp_averages(model: Any, ids: set[int]) -> bool:
+    """Whether it averages the gradient of a parameter with one of these ids."""
+    params = getattr(model, "_module_parameters", None) or model.parameters()
+    return hasattr(model, "reducer") and not ids.isdisjoint(map(id, params))
+
+
 def ddp_tolerates_uneven_inputs(model: Any) -> bool:
     """Whether it runs under `join()`. Without this, QAdam cannot refuse that."""
     config = getattr(model, "_join_config", None)
@@ -185,6 +191,9 @@ def ddp_uses_python_reducer(model: Any) -> bool:
 
 
 # The call stack, for callers that leave no other mark. An unknown caller counts as absent.
+
+
+_RUNS_BACKWARD = "_engine_run_backward"
 
 
 def _frames(tops: Iterable[FrameType]) -> Iterator[FrameType]:
@@ -204,25 +213,33 @@ def callers_in(package: str, function: str | None = None) -> list[Any]:
 
 
 def running_custom_backwards() -> list[Any]:
-    """The nodes whose Python `backward` is running, as a reentrant checkpoint's does."""
-    return [x for x in callers_in("torch.autograd.function") if isinstance(x, BackwardCFunction)]
+    """The nodes whose Python `backward` began the running pass, as reentrant checkpoints do."""
+    frames = dropwhile(lambda f: f.f_code.co_name != _RUNS_BACKWARD, _frames([sys._getframe()]))
+    found = (f for f in frames if f.f_globals.get("__name__") == "torch.autograd.function")
+    return [x for x in map(_first_argument, found) if isinstance(x, BackwardCFunction)]
 
 
 def backward_roots() -> set[Node]:
     """Where the running backward passes began. An accelerator's hooks run on another thread."""
     frames = _frames(sys._current_frames().values())
-    calls = [_first_argument(f) for f in frames if f.f_code.co_name == "_engine_run_backward"]
+    calls = [_first_argument(f) for f in frames if f.f_code.co_name == _RUNS_BACKWARD]
     roots = (x.grad_fn if isinstance(x, Tensor) else x.node for losses in calls for x in losses)
     return {root for root in roots if root is not None}
 
 
-def grad_scaler_in_use() -> bool:
-    """A GradScaler leaves no mark before its `step`, so only the collector's list shows it."""
+def live_instances(kind: type) -> list[Any]:
+    """For wrappers that leave no mark on parameters, and so show only in the collector's list."""
     is_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()
-    scalers = [x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler)]
+    found = [x for x in gc.get_objects() if issubclass(type(x), kind)]
     if is_frozen:
         gc.freeze()
+    return found
+
+
+def grad_scaler_in_use() -> bool:
+    """A GradScaler leaves no mark before its `step`."""
+    scalers = live_instances(torch.amp.GradScaler)
     return any(x.is_enabled() and getattr(x, "_scale", True) is not None for x in scalers)
 
 

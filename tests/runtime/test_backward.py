@@ -400,15 +400,17 @@ def test_a_disabled_grad_scaler_is_harmless():
     compare(loop=loop)
 
 
-def test_distributed_training_raises_whichever_comes_first():
+def test_ddp_raises_whichever_comes_first():
     model, early = make()
     early.step_in_backward()
+    model(0).backward()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         wrapped = nn.parallel.DistributedDataParallel(model)
         with unchanged(early), pytest.raises(RuntimeError, match="DDP"):
             wrapped(0).backward()
         with pytest.raises(RuntimeError, match="DDP"):
-            make()[1].step_in_backward()
+            leanstep.AdamW(model.parameters()).step_in_backward()
+        compare()  # a process group alone is no obstacle
     finally:
         dist.destroy_process_group()

@@ -116,9 +116,14 @@ class RowLaunch(StagedLaunch):
             sparse = operands.tensors[listed][self._jobs.sources[owner]]
             ids, width = sparse.indices()[0], math.prod(sparse.shape[1:])
             tensors[listed] = sparse.values().contiguous()
-            gathered = {n: t[ids].contiguous() for n, t in tensors.items() if not t.is_contiguous()}
+            gathered = {
+                name: tensor[ids.to(tensor.device)].to(self._device).contiguous()
+                for name in (buffer.name for buffer in self._program.buffers)
+                if not (tensor := tensors[name]).is_contiguous() or tensor.device != self._device
+            }
             rows = Slice(len(ids), width, whole.first_index, width)
             job = Job(rows, {**tensors, **gathered, ROW_IDS: ids})
             yield [_Staged(owner, job, [], frozenset({listed, *gathered}))]
             for name in gathered.keys() & written:
-                tensors[name][ids] = gathered[name]
+                home = tensors[name].device
+                tensors[name][ids.to(home)] = gathered[name].to(home)

@@ -16,7 +16,7 @@ from leanstep._runtime.settings import Group
 FORMAT_VERSION = 1
 VERSION_KEY = "format_version"
 
-FROM_CONSTRUCTOR = ("params", "moments", "master_bits", "backend", "differentiable")
+FROM_CONSTRUCTOR = ("params", "moments", "master_bits", "offload", "backend", "differentiable")
 TORCH_OPTIONS = frozenset(
     {"lr", "betas", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay", "maximize"}
     | {"momentum", "dampening", "nesterov", "foreach", "fused", "capturable", "differentiable"}
@@ -55,10 +55,15 @@ def named_dtype(value: Any) -> Any:
     return dtype if isinstance(dtype, torch.dtype) else value
 
 
-def saved_group(group: Group) -> Group:
+def saved_group(group: Group, for_distributed_checkpoint: bool) -> Group:
     """torch gathers and offloads only tensors, numbers and strings, so a dtype goes by its name."""
-    dtype = group["accum_dtype"]
-    return plain_options(group) | {"accum_dtype": dtype and str(dtype)}
+    dtype, unsaved = group["accum_dtype"], ("offload",)
+    saved = plain_options({key: value for key, value in group.items() if key not in unsaved})
+    # A distributed checkpoint must have every key that is saved here, and older ones lack these.
+    # But its flattened form looks up every key of the live group. An empty dict satisfies both.
+    if for_distributed_checkpoint:
+        saved |= {key: {} for key in unsaved}
+    return saved | {"accum_dtype": dtype and str(dtype)}
 
 
 def check_version(saved_group: Mapping[str, Any]) -> None:

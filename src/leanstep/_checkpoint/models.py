@@ -33,7 +33,8 @@ def without_ties(info: ParamInfo, master: Tensor) -> Tensor:
 
     Half-way between two 16-bit values, torch takes the even one and we the one further from zero.
     """
-    wide, visible = real_view(local_part(master)), real_view(info.local)
+    wide = real_view(local_part(master))
+    visible = real_view(info.local).to(wide.device)
     if wide.dtype == visible.dtype:
         return master
     wide *= visible.any()  # beside a weight that was zeroed, master bits are stale

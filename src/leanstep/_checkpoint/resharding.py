@@ -129,7 +129,7 @@ def _items(slot: Slot, blocks: Slice) -> Ranges:
 def _moved(info: ParamInfo, slot: Slot, held: Tensor, source: Ranges, target: Ranges) -> Tensor:
     """The `target` items of a 1-D tensor's state, of which each rank has its `source` items."""
     assert info.sharding is not None
-    result = torch.empty(tuple(map(len, target)), dtype=slot.dtype, device=info.param.device)
+    result = torch.empty(tuple(map(len, target)), dtype=slot.dtype, device=info.state_device)
     length = slot.buffer.width(info.sharding.shape[0])
     for start in range(0, length, _SLICE_ELEMENTS):
         part = result.new_zeros(min(_SLICE_ELEMENTS, length - start))
@@ -152,7 +152,7 @@ class _Rows:
     """Some of a matrix's local rows: our columns of them, and all columns."""
 
     def __init__(self, info: ParamInfo, sharding: Sharding, start: int, count: int) -> None:
-        self._device, self._groups = info.param.device, sharding.row_groups
+        self._device, self._groups = info.state_device, sharding.row_groups
         self._span, pitch = slice(start, start + count), math.prod(sharding.shape[1:])
         self.our_shape, self.whole_shape = (
             (count, *sharding.local_shape[1:]),

@@ -15,6 +15,7 @@ from leanstep._backends.tensors import real_view, why_unreadable
 from leanstep._checkpoint import editing, groups, loading, models, naming, resharding
 from leanstep._checkpoint.exporting import exported_groups, exported_state
 from leanstep._compat import callers_in, load_hooks
+from leanstep._distributed.sharding import local_part
 from leanstep._optimizers import options as shared
 from leanstep._optimizers.core import OptimizerCore
 from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
@@ -33,7 +34,7 @@ class Optimizer(OptimizerCore):
 
     def _conformed(self) -> Settings:
         """With current counters, and state that fits for every parameter that needs any."""
-        self._refuse_damage()
+        self._await_state()
         settings = self._settings()
         numbers: Iterable[int] = range(len(settings.params))
         # Accelerate saves and loads an optimizer to move it, before it shards the model.
@@ -53,10 +54,10 @@ class Optimizer(OptimizerCore):
 
     def master_weight(self, param: Tensor) -> Tensor:
         """A copy of a weight at the full precision that the optimizer keeps: fp32 or wider."""
-        return self._master_weight(self._info(param, "master_weight"))
+        return _beside(param, self._master_weight(self._info(param, "master_weight")))
 
     def _master_weight(self, info: ParamInfo) -> Tensor:
-        self._refuse_damage()
+        self._await_state()
         if reason := why_unreadable(real_view(info.local)):
             raise ValueError(f"{info.name} {reason}")
         with outside_autograd():
@@ -66,7 +67,8 @@ class Optimizer(OptimizerCore):
         """``model.state_dict()`` with every trained weight at master precision.
 
         Loaded into a 16-bit model, it gives the weights that the model has now. For that, a value
-        half-way between two of them is moved by the last bit of fp32.
+        half-way between two of them is moved by the last bit of fp32. Weights with offloaded state
+        come on the host.
         """
         if self._partition.whole_groups():
             raise ValueError(
@@ -90,7 +92,7 @@ class Optimizer(OptimizerCore):
         the parameter may be resized, or replaced in its group. For a DTensor, every rank of its
         mesh must make the call.
         """
-        self._refuse_damage()
+        self._await_state()
         before, seed = self._numbered_info(param), shared.kernel_seed(self.param_groups[0]["seed"])
         with Uninterrupted(), outside_autograd():
             self._manager.conform(before, self.state, seed)
@@ -162,6 +164,7 @@ class Optimizer(OptimizerCore):
         The state of a DTensor comes as DTensors, and every rank of its mesh must make the call.
         """
         settings = self._conformed()
+        for_dcp = bool(callers_in("torch.distributed.checkpoint.state_dict"))
 
         def as_saved(_: object, live: dict[str, Any]) -> dict[str, Any]:
             state = live["state"].copy()
@@ -171,10 +174,8 @@ class Optimizer(OptimizerCore):
                     keys = convert.managed_keys(info.config.rule)
                     entry = self._manager.lent.lend(state[info.number], keys)
                     state[info.number] = resharding.saved_entry(info, entry, settings.seed)
-            return {
-                "state": state,
-                "param_groups": [*map(groups.saved_group, live["param_groups"])],
-            }
+            saved = [groups.saved_group(group, for_dcp) for group in live["param_groups"]]
+            return {"state": state, "param_groups": saved}
 
         # First in line, so that the user's hooks see what is saved.
         with self.register_state_dict_post_hook(as_saved, prepend=True):
@@ -227,7 +228,8 @@ class Optimizer(OptimizerCore):
         """Load leanstep's state in any format, or torch's. Nothing changes unless all of it fits.
 
         Options come from the checkpoint, with a warning for those that torch does not have;
-        ``moments``, ``master_bits`` and ``backend`` stay. Named parameters are matched by name.
+        ``moments``, ``master_bits``, ``offload`` and ``backend`` stay. Named parameters are
+        matched by name.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
@@ -290,3 +292,7 @@ class Optimizer(OptimizerCore):
             finish()
             if not isinstance(error, Exception):
                 raise
+
+
+def _beside(param: Tensor, value: Tensor) -> Tensor:
+    return value if local_part(value).device == local_part(param).device else value.to(param.device)

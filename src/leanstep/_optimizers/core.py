@@ -31,6 +31,7 @@ from leanstep._runtime.settings import (
     param_info,
     refuse_duplicates,
 )
+from leanstep._runtime.transfers import finish_transfers
 from leanstep._schedule.control import INITIAL_COUNTERS
 from leanstep._state.manager import StateManager
 from leanstep._state.params import ELSEWHERE, ParamInfo, apply_accum_dtype
@@ -89,6 +90,12 @@ class OptimizerCore(torch.optim.Optimizer):
         self._in_backward: BackwardHooks | None = None
         self._places: dict[int, tuple[int, int]] = {}
 
+    def _await_state(self) -> None:
+        """Before anything but a step reads the state, as a hook in a backward pass might."""
+        if self._in_backward is not None:
+            self._in_backward.finish_updates()
+        self._refuse_damage()
+
     def _refuse_damage(self) -> None:
         if self._damage:
             raise RuntimeError(
@@ -97,13 +104,15 @@ class OptimizerCore(torch.optim.Optimizer):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        self._refuse_damage()
+        self._await_state()
         self._scaler.synchronize(self.param_groups)
         partition = {"_partition": self._partition} if self._partition.is_partial else {}
         return super().__getstate__() | partition | {"_half_dtypes": self._manager.half_dtypes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for group in (self.defaults, *self.param_groups):  # options that later releases added
+            group.update({name: x for name, x in shared.DEFAULTS.items() if name not in group})
         # The first release called it "_peers".
         self.__dict__.setdefault("_partition", self.__dict__.pop("_peers", Partition()))
         self._reset_runtime()
@@ -253,7 +262,11 @@ class OptimizerCore(torch.optim.Optimizer):
                 return
             if only is None:
                 self._ranks.before(step, settings, self._scaler)
-            self._run(step, settings)
+            try:
+                self._run(step, settings)
+            finally:
+                if only is None:
+                    finish_transfers()
             if settings.step.may_skip:
                 self._scaler.after_step(settings.groups)
 

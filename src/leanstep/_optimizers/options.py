@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     Attributes:
         moments: How moments are stored: one format, or a (first, second) pair.
         master_bits: Bits kept of a bf16 or fp16 weight. With 16 it is rounded stochastically.
+        offload: Keep the state of GPU parameters in pinned host memory.
         lr_ratio: Multiplies ``lr``: a number, one for each parameter, or ``callable(param)``.
         max_grad_norm: Clip gradients to this L2 norm.
         clip_scope: What that norm covers.
@@ -58,6 +59,7 @@ class Options(TypedDict, total=False):
 
     moments: MomentFormat | tuple[MomentFormat, MomentFormat]
     master_bits: Literal[32, 24, 16]
+    offload: bool
     lr_ratio: float | Sequence[float] | Callable[[Tensor], float]
     max_grad_norm: float | None
     clip_scope: Literal["global", "group", "tensor"]
@@ -78,6 +80,7 @@ class Options(TypedDict, total=False):
 DEFAULTS: Options = {
     "moments": "fp32",
     "master_bits": 32,
+    "offload": False,
     "lr_ratio": 1.0,
     "max_grad_norm": None,
     "clip_scope": "global",
@@ -326,5 +329,6 @@ def read_group(
         lazy="lazy" in group and flag(group, "lazy"),
         accum_dtype=accum_dtype,
         backend=group["backend"],
+        offload=flag(group, "offload"),
     )
     return config, own | dict(zip(SHARED_NUMBERS[1:], shared, strict=True))

@@ -131,15 +131,16 @@ class CompressedBucket:
 
     def _bind_octaves(self, infos: Sequence[ParamInfo]) -> Iterator[Run]:
         """Second moments lie in rows, in any format and order; the wire wants them as DDP's."""
-        alike: dict[tuple[Program, Route], list[int]] = defaultdict(list)
+        alike: dict[tuple[Program, Bucket], list[int]] = defaultdict(list)
         for place, info in enumerate(infos):
             second = MomentLayout(tuple(x for x in info.layout.moments.codecs if x[0].second))
             route = Route.DIRECT if info.order == memory_order(info.param) else Route.STRIDED
-            alike[programs.trace_octaves(second), route].append(place)
-        for (program, route), places in alike.items():
+            bucket = self._bucket._replace(route=route, offloaded=info.offloaded)
+            alike[programs.trace_octaves(second), bucket].append(place)
+        for (program, bucket), places in alike.items():
             slices = np.array([infos[place].shard for place in places])
             jobs = JobTable(slices, np.array(places), np.zeros((len(places), 0), dtype=np.int64))
-            yield bind_program(program, jobs, self._bucket._replace(route=route), self._scalars)
+            yield bind_program(program, jobs, bucket, self._scalars)
 
 
 class _Exchange(NamedTuple):

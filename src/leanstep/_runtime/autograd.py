@@ -2,27 +2,39 @@
 
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import torch
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from leanstep._compat import autograd_engine, grad_scaler_in_use, running_custom_backwards
+from leanstep._compat import (
+    autograd_engine,
+    ddp_averages,
+    grad_scaler_in_use,
+    live_instances,
+    running_custom_backwards,
+)
 
 
 class BackwardCall:
     """The user's call of ``backward()``. Reentrant checkpointing nests further calls inside it.
 
-    Make it in a hook. `on_end` runs when the user's call has computed every gradient.
+    Make it in a hook. `on_end` runs when the user's call has computed every gradient, and
+    `always` after that or after a failure.
     """
 
-    def __init__(self, on_end: Callable[[], None]) -> None:
+    def __init__(self, on_end: Callable[[], None], always: Callable[[], None]) -> None:
         self._task: int | None = None
         hooks: list[RemovableHandle] = []
 
         def end() -> None:
             on_end()
+
+        weakref.finalize(end, always)
 
         def join(_gradients: object = None) -> None:
             for hook in hooks:
@@ -71,3 +83,14 @@ def is_under_grad_scaler(roots: set[Node]) -> bool:
         return False
     gc.collect()  # it may be garbage
     return grad_scaler_in_use()
+
+
+def is_under_ddp(params: Sequence[Tensor]) -> bool:
+    def search() -> bool:
+        ids = {*map(id, params)}
+        return any(ddp_averages(model, ids) for model in live_instances(DistributedDataParallel))
+
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized() and search()):
+        return False
+    gc.collect()  # it may be garbage
+    return search()

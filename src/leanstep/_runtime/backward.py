@@ -8,17 +8,28 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
-from leanstep._compat import autograd_engine, backward_roots, mark_stepped
+from leanstep._backends import pinned
+from leanstep._compat import autograd_engine, backward_roots, is_flat_shard, mark_stepped
+from leanstep._distributed.sharding import local_part
 from leanstep._runtime import autograd
 from leanstep._runtime.batch import StepResult
 from leanstep._runtime.modes import outside_autograd, untraced
 from leanstep._runtime.settings import Settings
+from leanstep._runtime.transfers import SideStream, finish_transfers
 from leanstep._schedule.stages import Scope
+
+_AVERAGES_LATER = (
+    "step_in_backward() cannot work under {}, which averages gradients over the ranks after they "
+    "would have been applied. Use fully_shard, or ordinary steps"
+)
 
 
 class Steppable(Protocol):
@@ -111,11 +122,13 @@ class BackwardHooks:
         self._graph_is_checked = False
         self._reentrant = False
         self._arrives_whole: dict[int, bool] = {}
+        self._side_streams: dict[torch.device, SideStream] = {}
         self.is_accumulating = False
 
         autograd_engine()
         settings = optimizer._settings()
         _refuse_whole_step_needs(settings)
+        _refuse_ddp(settings)
         for info in settings.infos:
             if any(info.param in other._hooks for other in _ACTIVE):
                 raise RuntimeError(
@@ -124,8 +137,15 @@ class BackwardHooks:
                 )
         self.watch(settings.params)
         _ACTIVE.add(self)
+        self._wrapping = register_module_module_registration_hook(_notice_ddp)
+        weakref.finalize(self, self._wrapping.remove)
+
+    def finish_updates(self) -> None:
+        """Wait for those that run beside the backward pass."""
+        _finish(self._side_streams)
 
     def remove(self) -> None:
+        self._wrapping.remove()
         while self._hooks:
             self._hooks.popitem()[1].remove()
 
@@ -168,6 +188,7 @@ class BackwardHooks:
         passes, self._passes_since_step = self._passes_since_step, 0
         if left := [param for param in settings.params if param.grad is not None]:
             _refuse_whole_step_needs(settings)
+            self.watch(left)  # a wrapper may have swapped them in
             self._optimizer._step(settings)
             for param in left:
                 param.grad = None
@@ -188,9 +209,10 @@ class BackwardHooks:
             self.watch(settings.params)
             self._checked = trainable
         if not self._graph_is_checked:
+            _refuse_ddp(settings)
             self._check_graph()
         current = _Pass(settings)
-        current.call = autograd.BackwardCall(self._end)
+        current.call = autograd.BackwardCall(self._end, partial(_finish, self._side_streams))
         self._pass = current
 
     def _check_graph(self) -> None:
@@ -205,8 +227,16 @@ class BackwardHooks:
         self._graph_is_checked = True
 
     def _update(self, current: _Pass, param: Tensor) -> None:
+        settings, number = current.settings, current.numbers[id(param)]
+        update, grad = partial(self._optimizer._step, settings, number), param.grad
+        is_offloaded = settings.configs[settings.group_of(number)].offload
         with outside_autograd():
-            self._optimizer._step(current.settings, current.numbers[id(param)])
+            if is_offloaded and pinned.has_own_memory(param.device) and grad is not None:
+                if param.device not in self._side_streams:
+                    self._side_streams[param.device] = SideStream(param.device)
+                self._side_streams[param.device].run(update, local_part(grad))
+            else:
+                update()
         current.results[id(param)], param.grad = self._optimizer._result, None
 
     def _end(self) -> None:
@@ -221,8 +251,21 @@ class BackwardHooks:
             for key, count in current.arrivals.items():
                 self._arrives_whole[key] = self._arrives_whole.get(key, True) and count == 1
         self._passes_since_step += 1
+        self.finish_updates()
         self._optimizer._result = _combined(current.results.values())
         mark_stepped(self._optimizer)
+
+
+def _notice_ddp(module: object, name: str, child: object) -> None:
+    """The search for DDP is slow, so it is repeated only when a model has been wrapped."""
+    for hooks in _ACTIVE if isinstance(module, DistributedDataParallel) else ():
+        hooks._graph_is_checked = False
+
+
+def _finish(side_streams: dict[torch.device, SideStream]) -> None:
+    for stream in side_streams.values():
+        stream.finish()
+    finish_transfers()
 
 
 def _combined(results: Iterable[StepResult]) -> StepResult:
@@ -250,9 +293,10 @@ def _refuse_whole_step_needs(settings: Settings) -> None:
             "step_in_backward() cannot skip a whole step for a gradient that is not finite. Pass "
             "skip_nonfinite=False; max_grad_norm and loss_scale turn it on otherwise"
         )
-    # Wrappers leave no mark on parameters or optimizers, but all of them need a process group.
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        raise RuntimeError(
-            "step_in_backward() cannot work under torch.distributed: DDP, FSDP and ZeRO average "
-            "gradients over the ranks after it would have applied them"
-        )
+    if settings.partition.whole_groups() or any(map(is_flat_shard, settings.params[:1])):
+        raise RuntimeError(_AVERAGES_LATER.format("ZeRO or the first FSDP"))
+
+
+def _refuse_ddp(settings: Settings) -> None:
+    if autograd.is_under_ddp(settings.params):
+        raise RuntimeError(_AVERAGES_LATER.format("DDP"))

@@ -15,6 +15,7 @@ from leanstep._backends.staging import RowLaunch, StagedLaunch
 from leanstep._backends.tensors import Order
 from leanstep._formats.weights import GRAD
 from leanstep._ir.program import Program
+from leanstep._runtime.offload import OffloadedSweep
 from leanstep._runtime.rows import Bucket, Route
 from leanstep._runtime.scalars import Scalars
 
@@ -27,6 +28,11 @@ def bind_program(
     """Compiles now, so that a failure comes before any weight has changed."""
     backend, device = select_backend(bucket.backend, bucket.device), bucket.device
     jobs = jobs if program.blocked or program.outputs else jobs.flattened()
+    offloaded = bucket.offloaded & {buffer.name for buffer in program.buffers}
+    if offloaded and bucket.route is not Route.ROWS:
+        on_device = bucket._replace(offloaded=frozenset())
+        bind = partial(bind_program, program, bucket=on_device, scalars=scalars)
+        return OffloadedSweep(program, jobs, offloaded, device, scalars.values, bind)
     if bucket.route is Route.DIRECT:
         launch = backend.prepare(program, jobs, device)
     elif bucket.route is Route.ROWS:

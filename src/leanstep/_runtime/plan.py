@@ -113,7 +113,7 @@ class Plan:
                 state.setdefault(info.param, {}).update(self._manager.blank_like(info, blanks[key]))
             else:
                 self._manager.conform(info, state, settings.seed)
-                blanks |= {key: state[info.param]} if is_new else {}
+                blanks |= {key: state[info.param]} if is_new and not info.offloaded else {}
         self._conforming.update(_keys(settings, state, list(stale)))
 
     def check(self, settings: Settings, state: AllState, numbers: list[int]) -> None:
@@ -178,6 +178,8 @@ class Plan:
         counters = scaler.counters(settings, batch.device)
         operands = reader.read(snapshot, counters, last.numbers, settings, state)
         if is_capturing(batch.device):
+            if any(row.bucket.offloaded for row in batch.distinct):
+                raise RuntimeError("a step with offload=True cannot be part of a CUDA graph")
             self._captured[reader] = operands
         written = [*params, *reader.written_state(snapshot)]
         return PreparedStep(last.numbers, batch, operands, settings.numbers[groups], written)

@@ -13,7 +13,7 @@ from leanstep._runtime.loss_scaler import LossScaler
 from leanstep._runtime.plan import PreparedStep
 from leanstep._runtime.settings import Settings
 
-_LOCAL_OPTIONS = ("backend", "foreach", "fused", "capturable", "differentiable")
+_LOCAL_OPTIONS = ("backend", "offload", "foreach", "fused", "capturable", "differentiable")
 
 
 class RankCheck:

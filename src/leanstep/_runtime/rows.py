@@ -38,6 +38,8 @@ class Bucket(NamedTuple):
     backend: str
     device: torch.device
     route: Route
+    offloaded: frozenset[str] = frozenset()
+    """The buffers that lie on the host."""
 
     @property
     def control(self) -> Bucket:
@@ -69,7 +71,8 @@ class Row:
         spec = kernel_spec(
             config.rule, config.hyperparameters, layout, config.transform, grad_dtype, count
         )
-        bucket = Bucket(config.backend, info.param.device, _route(info, entry, grad, order))
+        route = _route(info, entry, grad, order)
+        bucket = Bucket(config.backend, info.param.device, route, info.offloaded)
         # Only rounding noise depends on positions. Without it, the rows may run together.
         elements = info.state_slice if layout.stochastic else Slice.whole(info.state_shape)
         written = {WEIGHT: info.local, **{key: entry[key] for key in layout.slots}}

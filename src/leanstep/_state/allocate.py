@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from leanstep._backends.pinned import is_pinned, pinned_zeros
 from leanstep._backends.tensors import Order, real_view, why_unwritable
 from leanstep._formats.layout import Slot
 from leanstep._state.params import ParamInfo
@@ -18,24 +19,34 @@ _HUGE_PAGE = 2 << 20
 def zeros(
     info: ParamInfo, slot: Slot, order: Order, shape: tuple[int, ...] | None = None
 ) -> Tensor:
-    param = info.param
     shape = slot.shape(info.state_shape if shape is None else shape)
     order = order or tuple(range(len(shape)))
-    tensor = zeroed(torch.empty_permuted(shape, order, dtype=slot.dtype, device=param.device))
+    tensor = zeroed(torch.empty_permuted(shape, order, dtype=slot.dtype, device=info.state_device))
+    return _like_weight(info, slot, tensor)
+
+
+def _like_weight(info: ParamInfo, slot: Slot, tensor: Tensor) -> Tensor:
+    """Complex, if the weight is and the slot holds plain values."""
     plain = slot.dtype in (torch.float32, torch.float64) and slot.elementwise
-    return torch.view_as_complex(tensor) if plain and param.is_complex() else tensor
+    return torch.view_as_complex(tensor) if plain and info.param.is_complex() else tensor
 
 
 def is_usable(info: ParamInfo, tensor: Tensor) -> bool:
     """Whether a state tensor of the right format can stay where and as it is."""
-    if tensor.device != info.param.device:
+    if tensor.device != info.state_device:
+        return False
+    if info.offloaded and tensor.numel() and not (tensor.is_contiguous() and is_pinned(tensor)):
         return False
     return tensor.is_meta or why_unwritable(tensor) is None
 
 
 def copy_of(info: ParamInfo, slot: Slot, old: Tensor | None) -> Tensor:
     """A new tensor for a slot, with the values of `old` if that has any."""
-    new = zeros(info, slot, info.order)
+    if info.offloaded:
+        shape = torch.Size(slot.shape(info.state_shape))
+        new = _like_weight(info, slot, pinned_zeros(shape, slot.dtype, info.param.device))
+    else:
+        new = zeros(info, slot, info.order)
     if old is not None and not old.is_meta:
         real_view(new).copy_(real_view(old))
     return new

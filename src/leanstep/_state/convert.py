@@ -139,9 +139,9 @@ def plain_moments(info: ParamInfo) -> MomentLayout:
 
 
 def master_weight(info: ParamInfo, state: Mapping[str, Any]) -> Tensor:
-    """A new tensor with the weight as the rule sees it."""
+    """A new tensor with the weight as the rule sees it, where the state lies."""
     recognize(info, state)
-    weight, visible = info.layout.weight, real_view(info.local)
+    weight, visible = info.layout.weight, real_view(info.local).to(info.state_device)
     if is_widened(info, state):
         weight = WeightFormat.choose(state[MASTER_DTYPE].dtype, 32)
     weight = replace(weight, residuals=(*takewhile(lambda b: b.name in state, weight.residuals),))
@@ -151,7 +151,7 @@ def master_weight(info: ParamInfo, state: Mapping[str, Any]) -> Tensor:
     )
     tensors = {WEIGHT: narrow, _MASTER: master}
     for buffer in weight.residuals:
-        tensors[buffer.name] = info.own_elements(state[buffer.name]).to(info.param.device)
+        tensors[buffer.name] = info.own_elements(state[buffer.name]).to(info.state_device)
     _run(info, info.shard, _decoding(weight), tensors, {})
     if narrow is not visible:  # values that were written since it was widened stand
         is_unchanged = (narrow == visible) & visible.any()  # zeroing is a change too
@@ -176,7 +176,7 @@ def split_master(info: ParamInfo, master: Tensor, seed: int) -> tuple[Tensor, St
     if not weight.residuals:
         return master, {}
     residuals = {b.name: zeros(info, slots[b.name], None) for b in weight.residuals}
-    visible = torch.empty_like(info.param)
+    visible = torch.empty_like(info.param, device=info.state_device)
     tensors = {_MASTER: master.to(visible.device, torch.float32), WEIGHT: visible, **residuals}
     _run(info, info.shard, _encoding(weight), tensors, {SEED: seed, ROUNDING_ID: info.number})
     return visible, residuals
@@ -207,7 +207,7 @@ def recode(
 ) -> None:
     """Write the moments of `source` into the tensors of `target`. Both cover `elements`."""
     if target_layout.codecs:
-        tensors = {_SOURCE + key: source[key].to(info.param.device) for key in source_layout.slots}
+        tensors = {_SOURCE + key: source[key].to(info.state_device) for key in source_layout.slots}
         tensors |= {key: target[key] for key in target_layout.slots}
         _run(info, elements, _recoding(source_layout, target_layout), tensors, scalars)
 
@@ -246,9 +246,9 @@ def _run(
     scalars: Mapping[str, int],
 ) -> dict[str, int]:
     """Returns the program's sums, which count something."""
-    device = info.param.device
+    device = info.state_device
     jobs = job_table(program, [elements])
-    backend = select_backend(info.config.backend, device)
+    backend = select_backend(info.config.backend if device == info.param.device else "auto", device)
     launch = StagedLaunch(backend, program, jobs if program.blocked else jobs.flattened(), device)
     numbers = [scalars[name] for name in program.scalars] + [0] * len(program.sums)
     operands = Operands({name: [tensor] for name, tensor in tensors.items()}, {})

@@ -25,6 +25,9 @@ class TensorMemory:
     """The format that each moment got."""
     master_bits: int
     by_kind: dict[str, int]
+    host: int = 0
+    """The part of `total` in the host's memory. For a meta parameter, as if it were on a GPU."""
+    rule: str = ""
 
     @property
     def total(self) -> int:
@@ -40,6 +43,16 @@ class Memory:
     @property
     def total(self) -> int:
         return sum(tensor.total for tensor in self.tensors)
+
+    @property
+    def host(self) -> int:
+        """The part of `total` in the host's memory."""
+        return sum(tensor.host for tensor in self.tensors)
+
+    @property
+    def device(self) -> int:
+        """The part of `total` in an accelerator's memory."""
+        return self.total - self.host
 
     @property
     def parameters(self) -> int:
@@ -62,16 +75,23 @@ class Memory:
         return dict(totals)
 
     def __str__(self) -> str:
+        has_rules = len({tensor.rule for tensor in self.tensors}) > 1
+        places = ("device", "host") if self.device else ()
         alike: dict[tuple[str, str, str], list[TensorMemory]] = {}
         for t in self.tensors:
-            key = (str(t.group), "/".join(t.moments) or "none", str(t.master_bits))
+            key = (
+                f"{t.group} {t.rule}" if has_rules else str(t.group),
+                "/".join(t.moments) or "none",
+                str(t.master_bits),
+            )
             alike.setdefault(key, []).append(t)
         alike["all", "", ""] = list(self.tensors)
-        counted = ("tensors", "parameters", *_KINDS, "total")
+        counted = ("tensors", "parameters", *_KINDS, "total", *places)
         rows = [["group", "format", "weight bits", *counted, "per parameter"]]
         for key, tensors in alike.items():
             part = Memory(tuple(tensors))
             counts = [len(tensors), part.parameters, *part.by_kind.values(), part.total]
+            counts += [getattr(part, place) for place in places]
             rows.append([*key, *(f"{n:,}" for n in counts), f"{part.bytes_per_parameter:.2f}"])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
@@ -89,10 +109,12 @@ def _measure(info: ParamInfo, entry: Mapping[str, Any]) -> TensorMemory:
     kinds = dict.fromkeys(RESIDUAL_KEYS, "masters")
     for moment, _ in layout.moments.codecs:
         kinds |= {moment.key: "moments", scale_key(moment.key): "scales"}
-    by_kind = dict.fromkeys(_KINDS, 0)
+    by_kind, host = dict.fromkeys(_KINDS, 0), 0
     for key, value in entry.items():
         if isinstance(value, Tensor):
-            by_kind[kinds.get(key, "other")] += real_view(value).nbytes
+            by_kind[kinds.get(key, "other")] += (size := real_view(value).nbytes)
+            is_offloaded = info.config.offload and key in layout.slots
+            host += size * (is_offloaded if info.param.is_meta else value.is_cpu)
     return TensorMemory(
         name=info.label or str(info.number),
         group=info.group,
@@ -101,4 +123,6 @@ def _measure(info: ParamInfo, entry: Mapping[str, Any]) -> TensorMemory:
         moments=tuple(codec.name for _, codec in layout.moments.codecs),
         master_bits=layout.weight.bits,
         by_kind=by_kind,
+        host=host,
+        rule=type(info.config.rule).__name__,
     )

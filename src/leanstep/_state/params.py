@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from leanstep._backends import pinned
+from leanstep._backends.devices import CPU
 from leanstep._backends.slices import Slice
 from leanstep._backends.tensors import Order, memory_order, real_shape, real_view
 from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, why_unusable
@@ -35,6 +37,7 @@ class GroupConfig:
     lazy: bool
     accum_dtype: torch.dtype | None
     backend: str
+    offload: bool
 
 
 @dataclass
@@ -75,8 +78,19 @@ class ParamInfo:
     @cached_property
     def order(self) -> Order:
         """The order of the state in memory: the weight's own, unless positions matter."""
-        positions_matter = self.layout.stochastic or self.config.lazy
+        positions_matter = self.layout.stochastic or self.config.lazy or self.offloaded
         return None if positions_matter else memory_order(real_view(self.local))
+
+    @cached_property
+    def offloaded(self) -> frozenset[str]:
+        """The state that lies on the host, away from the weight. Counts stay with the weight."""
+        is_offloaded = self.config.offload and pinned.has_own_memory(self.param.device)
+        return frozenset(self.layout.slots if is_offloaded else ())
+
+    @property
+    def state_device(self) -> torch.device:
+        """Where the state lies, and where it is converted."""
+        return CPU if self.offloaded else self.param.device
 
     @property
     def local(self) -> Tensor:

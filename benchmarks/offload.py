@@ -1,0 +1,105 @@
+"""Memory and time of offloaded state on this machine's GPU, beside torchao's offload.
+
+The link's time is that of copying the state's bytes both ways at once, between pinned memory and
+the device. Device memory is the peak that torch's allocator saw, less the 1 GB allowed for scratch.
+"""
+
+import argparse
+import gc
+import math
+
+import torch
+from report import peer_optimizer, verdict
+
+import leanstep
+from leanstep._cli.timing import interleave, make_parameters
+
+LAYER = [(2048,), *[(2048, 2048)] * 4, (2048,), (8192, 2048), (8192, 2048), (2048, 8192)]
+SETTINGS = {"int8/24": ("int8", 24, 3.0625), "int4/16": ("int4", 16, 1.0625)}
+SCRATCH = 10**9
+
+
+def both_ways(size: int, device: torch.device):
+    piece = min(size, 1 << 26)
+    host = torch.empty(2, piece, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    there, api = host.to(device, copy=True), torch.get_device_module(device)
+    copies = ((api.Stream(), there[0], host[0]), (api.Stream(), host[1], there[1]))
+
+    def copy() -> None:
+        for start in range(0, size, piece):
+            for stream, target, source in copies:
+                with api.stream(stream):
+                    target[: size - start].copy_(source[: size - start], non_blocking=True)
+
+    return copy
+
+
+def peak_bytes(action, device: torch.device) -> float:
+    if device.type != "cuda":
+        action()
+        return math.nan
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats(device)
+    action()
+    return max(0, torch.cuda.max_memory_allocated(device) - SCRATCH)
+
+
+def measure(name: str, shapes: list[tuple[int, ...]], device: torch.device) -> None:
+    moments, master_bits, state_bytes = SETTINGS[name]
+    count, wait = sum(map(math.prod, shapes)), torch.get_device_module(device).synchronize
+    weights = make_parameters(shapes, torch.bfloat16, device)
+    optimizer = leanstep.AdamW(weights, moments=moments, master_bits=master_bits, offload=True)
+
+    def show(label: str, value: float, target: float | None) -> None:
+        print(f"{name:<10}{label:<46}{value:8.2f}  {verdict(value, target)}", flush=True)
+
+    def backward() -> None:
+        sum(weight.sum() for weight in weights).backward()
+
+    show("Device bytes per parameter", peak_bytes(optimizer.step, device) / count, 4.1)
+    host = optimizer.memory().host
+    show("Host bytes over the format's", host / count / state_bytes, 1.05)
+    contenders = {"ours": optimizer.step, "link": both_ways(host, device)}
+    timings = interleave(contenders, rounds=5, synchronize=wait)
+    show("Step, in ms", timings.median("ours") * 1e3, None)
+    show("Step over the link's time", timings.ratio("ours", "link"), 1.3)
+    optimizer.zero_grad()
+    with optimizer.step_in_backward():
+        show("Device bytes per parameter, in backward", peak_bytes(backward, device) / count, 2.1)
+        timings = interleave({"ours": backward}, rounds=5, synchronize=wait)
+    show("Backward and step, in ms", timings.median("ours") * 1e3, None)
+
+
+def measure_torchao(shapes: list[tuple[int, ...]], device: torch.device) -> None:
+    if device.type != "cuda" or not (peer := peer_optimizer("torchao", "CPUOffloadOptimizer")):
+        print("torchao   not run: it needs to be installed, and a GPU")
+        return
+    weights = make_parameters(shapes, torch.bfloat16, device)
+    optimizer = peer(weights, torch.optim.AdamW, offload_gradients=True, fused=True)
+
+    def iteration() -> None:  # its gradients leave in the backward pass
+        optimizer.zero_grad()
+        sum(weight.sum() for weight in weights).backward()
+        optimizer.step()
+
+    timings = interleave({"peer": iteration}, rounds=5, synchronize=torch.cuda.synchronize)
+    print(f"{'torchao':<10}{'Backward and step, in ms':<46}{timings.median('peer') * 1e3:8.2f}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=45, help="of 67M parameters each")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU; figures mean nothing")
+    arguments = parser.parse_args(argv)
+    if not (arguments.rehearse or torch.cuda.is_available()):
+        parser.error("torch sees no GPU; --rehearse runs without one")
+    device = torch.device("cpu" if arguments.rehearse else "cuda:0")
+    shapes = [(64, 256)] * 2 if arguments.rehearse else LAYER * arguments.layers
+    print("The CPU" if arguments.rehearse else torch.cuda.get_device_name(device))
+    for name in SETTINGS:
+        measure(name, shapes, device)
+    measure_torchao(shapes, device)
+
+
+if __name__ == "__main__":
+    main()

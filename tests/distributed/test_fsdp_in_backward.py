@@ -1,0 +1,94 @@
+"""Under FSDP2, stepping in backward gives the ordinary step's bits and frees each gradient."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from offloading import stand_in
+from ranks import on_ranks
+from sharded import mesh, outcome
+from support import LEAN, PLAIN, Storage, assert_same_bits, build, normal
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.checkpoint import checkpoint
+
+import leanstep
+
+
+class Net(nn.Module):
+    """The root holds an embedding that is tied to the head."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        self.table, self.reentrant = nn.Embedding(71, 130), reentrant
+        self.layers = nn.ModuleList(nn.Linear(130, 130) for _ in range(3))
+
+    def forward(self, words):
+        x = self.table(words)
+        for layer in self.layers:
+            plain = self.reentrant is None
+            x = (layer(x) if plain else checkpoint(layer, x, use_reentrant=self.reentrant)).tanh()
+        return (x @ self.table.weight.T).float().square().mean()
+
+
+def run(in_backward, rule="AdamW", storage=LEAN, reentrant=None, micro_batches=1, **options):
+    torch.manual_seed(0)
+    model, most = Net(reentrant).to(storage.dtype), [0]
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh(dist.get_world_size() // 2))
+    params = list(model.parameters())
+    optimizer = build(rule, params, lr=0.01, **storage.options, **options)
+    for param in params:
+        param.register_post_accumulate_grad_hook(
+            lambda _: most.append(sum(p.grad is not None for p in params))
+        )
+    handle = optimizer.step_in_backward() if in_backward else None
+    for step in range(3):
+        most.clear()
+        for batch in range(micro_batches):
+            words = (normal((5,), 100 * step + 10 * batch + dist.get_rank()).abs() * 9).long()
+            with handle.accumulate(batch + 1 < micro_batches) if handle else nullcontext():
+                model(words).backward()
+        assert not in_backward or all(param.grad is None for param in params)
+        optimizer.step()
+        optimizer.zero_grad()
+    return outcome(optimizer), max(most)
+
+
+def check(options):
+    with stand_in() if options.get("offload") else nullcontext():
+        (ours, most), (reference, _) = run(True, **options), run(False, **options)
+    assert_same_bits(ours, reference)
+    assert most == 1 or "micro_batches" in options
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (2, {"storage": PLAIN}),
+        (2, {"offload": True}),
+        (2, {"rule": "Lamb", "storage": Storage(torch.float32, "fp16")}),
+        (2, {"max_grad_norm": 0.01, "clip_scope": "tensor", "skip_nonfinite": False}),
+        (2, {"reentrant": False}),
+        (2, {"reentrant": True}),
+        (2, {"micro_batches": 2}),
+        (4, {}),
+    ],
+    ids=str,
+)
+def test_equals_the_ordinary_step(ranks, options):
+    on_ranks(ranks, check, options)
+
+
+def check_zero():
+    make = partial(leanstep.AdamW, process_group=dist.group.WORLD)
+    zero = ZeroRedundancyOptimizer(Net(None).parameters(), make)
+    with pytest.raises(RuntimeError, match="ZeRO"):
+        zero.optim.step_in_backward()
+
+
+def test_zero_is_refused():
+    on_ranks(2, check_zero)
