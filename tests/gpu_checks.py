@@ -318,6 +318,18 @@ def offload_in_backward(device: torch.device) -> None:
     assert_same(*optimizers)
 
 
+def muon(device: torch.device) -> None:
+    """Matrix products round otherwise on each device, so only the momentum has equal bits."""
+    runs, shapes = [], [(64, 512), (64, 512), (130, 33), (96, 96)]
+    for where, backend in ((device, "triton"), (CPU, "torch")):
+        weights = [torch.zeros(shape, device=where, requires_grad=True) for shape in shapes]
+        runs.append(train(leanstep.Muon(weights, moments="int8", backend=backend), range(2)))
+    states = (run.state_dict()["state"] for run in runs)
+    torch.testing.assert_close(*states, rtol=0, atol=0, check_device=False)
+    for ours, reference in zip(*map(weights_of, runs), strict=True):
+        assert (ours.cpu() - reference).norm() < 0.03 * reference.norm()
+
+
 CHECKS: dict[str, Callable[[torch.device], None]] = {
     **{
         f"Same bits: {name}": functools.partial(same_bits, options=options)
@@ -335,6 +347,7 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "Graph capture": graph_capture,
     "Two GPUs": several_gpus,
     "A GPU and the CPU": gpu_and_cpu,
+    "Muon": muon,
     "Offload": offload,
     "Offload, stepping in backward": offload_in_backward,
     "Past 2^31 elements": past_32_bits,

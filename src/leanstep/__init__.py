@@ -5,6 +5,7 @@ The names below are the public interface. Modules whose names begin with an unde
 
 from leanstep._interop.paddle import load_paddle
 from leanstep._interop.trainer import for_trainer
+from leanstep._muon.optimizer import Muon
 from leanstep._old_paths import restore_old_paths as _restore_old_paths
 from leanstep._optimizers.adam import Adam, AdamW
 from leanstep._optimizers.base import Optimizer
@@ -23,6 +24,7 @@ __all__ = [
     "AdamW",
     "Lamb",
     "Lion",
+    "Muon",
     "Optimizer",
     "Options",
     "QAdam",

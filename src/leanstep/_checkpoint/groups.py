@@ -20,6 +20,7 @@ FROM_CONSTRUCTOR = ("params", "moments", "master_bits", "offload", "backend", "d
 TORCH_OPTIONS = frozenset(
     {"lr", "betas", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay", "maximize"}
     | {"momentum", "dampening", "nesterov", "foreach", "fused", "capturable", "differentiable"}
+    | {"ns_coefficients", "ns_steps", "adjust_lr_fn"}
 )
 
 

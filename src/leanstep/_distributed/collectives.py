@@ -1,8 +1,9 @@
-"""Reductions in place, for tensors on any device."""
+"""Collectives for tensors on any device."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -25,10 +26,24 @@ def all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     """The sum over the ranks, or for bytes the maximum."""
     op = dist.ReduceOp.MAX if tensor.dtype == torch.uint8 else dist.ReduceOp.SUM
     if tensor.numel():
-        # With FSDP's offload the step runs on a CPU, but NCCL carries only GPU tensors.
-        types = device_types(group)
-        carried = tensor if tensor.device.type in types else tensor.to(types[0])
-        dist.all_reduce(carried, op, group)
+        dist.all_reduce(carried := _carried(tensor, group), op, group)
         if carried is not tensor:
             tensor.copy_(carried)
     return tensor
+
+
+def all_to_all(
+    parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], group: dist.ProcessGroup
+) -> list[Tensor]:
+    """Send each rank one of `parts`, and get from each a tensor of one of `shapes`."""
+    sent, sizes = [part.numel() for part in parts], list(map(math.prod, shapes))
+    outgoing = _carried(torch.cat([part.reshape(-1) for part in parts]), group)
+    dist.all_to_all_single(incoming := outgoing.new_empty(sum(sizes)), outgoing, sizes, sent, group)
+    arrived = incoming.to(parts[0].device).split(sizes)
+    return [flat.view(tuple(shape)) for flat, shape in zip(arrived, shapes, strict=True)]
+
+
+def _carried(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """With FSDP's offload the step runs on a CPU, but NCCL carries only GPU tensors."""
+    types = device_types(group)
+    return tensor if tensor.device.type in types else tensor.to(types[0])

@@ -88,6 +88,18 @@ class Sharding:
             runs = [_chunk(run, count, index) for run in runs for index in range(count)]
         return runs
 
+    def lengths(self, mesh_dim: int) -> list[int]:
+        """Those of the parts that a mesh dimension cuts this rank's part of coarser cuts into."""
+        order = self.cutting_order(dim := self.cut_dims[mesh_dim])
+        run, count = range(self.shape[dim]), self.mesh.size(mesh_dim)
+        for coarser in order[: order.index(mesh_dim)]:
+            run = _chunk(run, self.mesh.size(coarser), self.mesh.get_local_rank(coarser))
+        return [len(_chunk(run, count, index)) for index in range(count)]
+
+    def cutting_order(self, dim: int) -> list[int]:
+        """The mesh dimensions that cut a dimension, coarsest first."""
+        return self._cutting_order[0][dim]
+
     @cached_property
     def ranges(self) -> tuple[range, ...]:
         """This rank's run of each dimension."""

@@ -8,6 +8,7 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from leanstep._backends.tensors import real_view
@@ -215,6 +216,8 @@ class OptimizerCore(torch.optim.Optimizer):
                 )
             if info.param.requires_grad:  # a frozen one may be anything, such as integer codes
                 info.real_dtype(info.param)
+                if not is_lazy(info.param):
+                    info.check_matrices()
         return infos
 
     def _refuse_stray_keys(self, group: Group) -> None:

@@ -77,11 +77,11 @@ def create_optimizer(
     """Build an optimizer over the groups of :func:`param_groups`.
 
     LAMB gets a third group: biases go without the trust ratio, which would hold a bias that
-    starts at zero near zero.
+    starts at zero near zero. Muon gets the hidden matrices, and AdamW groups for the rest.
 
     Args:
         model: The model to train.
-        name: ``"adamw"``, ``"adam"``, ``"sgd"``, ``"lamb"``, ``"lion"`` or ``"qadam"``; any case.
+        name: That of a class, such as ``"adamw"``, ``"muon"`` or ``"sgd"``, in any case.
         no_decay: As in :func:`param_groups`.
         layer_decay: As in :func:`param_groups`. It multiplies ``lr_ratio``.
         **options: The optimizer's own, with its own defaults, ``weight_decay`` included.
@@ -99,9 +99,24 @@ def create_optimizer(
         layer_decay,
         separate_biases=name.lower() == "lamb",
     )
+    if route := getattr(optimizer_class, "_route", None):
+        groups = _divided(groups, route(model, options))
     if "lr_ratio" in options:
         _fold_lr_ratio(groups, options.pop("lr_ratio"))
     return optimizer_class(groups, **options)
+
+
+def _divided(groups: list[dict[str, Any]], own: dict[int, dict[str, Any]]) -> list[dict[str, Any]]:
+    """Groups in which all parameters have the same `own` options."""
+    parts: dict[tuple[object, ...], dict[str, Any]] = {}
+    for group in groups:
+        for param, name in zip(group["params"], group["param_names"], strict=True):
+            options = own[id(param)]
+            empty = {**group, **options, "params": [], "param_names": []}
+            part = parts.setdefault((group["name"], *options.items()), empty)
+            part["params"].append(param)
+            part["param_names"].append(name)
+    return list(parts.values())
 
 
 def _fold_lr_ratio(groups: list[dict[str, Any]], lr_ratio: object) -> None:
@@ -192,18 +207,26 @@ def _matching_names(patterns: Iterable[str], names: list[str]) -> set[str]:
 
 
 def _classify(entry: _Entry, exempt: set[str]) -> _Kind:
-    if "bias" in entry.names[0].rpartition(".")[2].split("_"):
+    if _is_bias(entry.names[0]):
         return _Kind.BIAS
-    if exempt.intersection(entry.names) or entry.parameter.ndim <= 1:
-        return _Kind.NO_DECAY
-    if _declares(entry.owner, _LINEAR_MAP_ATTRIBUTES):
-        return _Kind.DECAY
+    decays = is_matrix(entry.names[0], entry.parameter, entry.owner)
+    return _Kind.DECAY if decays and not exempt.intersection(entry.names) else _Kind.NO_DECAY
+
+
+def _is_bias(name: str) -> bool:
+    return "bias" in name.rpartition(".")[2].split("_")
+
+
+def is_matrix(name: str, parameter: nn.Parameter, owner: nn.Module) -> bool:
+    """Whether it is a linear map or a table, and no bias, gain or other vector."""
+    if _is_bias(name) or parameter.ndim <= 1:
+        return False
+    if _declares(owner, _LINEAR_MAP_ATTRIBUTES):
+        return True
     # Gains are often shaped for broadcasting, as (1, C, 1, 1), or span several axes.
-    is_vector = sum(size > 1 for size in entry.parameter.shape) <= 1
-    is_norm = _declares(entry.owner, _NORM_ATTRIBUTES) and not any(
-        _has_parameters(child) for child in entry.owner.children()
-    )
-    return _Kind.NO_DECAY if is_vector or is_norm else _Kind.DECAY
+    is_vector = sum(size > 1 for size in parameter.shape) <= 1
+    is_norm = _declares(owner, _NORM_ATTRIBUTES) and not any(map(_has_parameters, owner.children()))
+    return not (is_vector or is_norm)
 
 
 def _declares(module: nn.Module, attributes: tuple[str, ...]) -> bool:
@@ -214,20 +237,21 @@ def _has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The model's repeated blocks."""
+    return _in_stacks(model, lambda module: any(map(_has_parameters, module.children())))
+
+
+def _in_stacks(module: nn.Module, is_layer: Callable[[nn.Module], bool]) -> list[nn.Module]:
+    children = [child for child in module.children() if _has_parameters(child)]
+    if isinstance(module, nn.ModuleList | nn.Sequential) and all(map(is_layer, children)):
+        return children
+    return [layer for child in children for layer in _in_stacks(child, is_layer)]
+
+
 def _find_layers(model: nn.Module) -> list[nn.Module]:
     """The model's repeated blocks or, if it is a plain chain such as an MLP, its links."""
-
-    def is_block(module: nn.Module) -> bool:
-        return any(_has_parameters(child) for child in module.children())
-
-    def search(module: nn.Module, is_layer: Callable[[nn.Module], bool]) -> list[nn.Module]:
-        children = [child for child in module.children() if _has_parameters(child)]
-        is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
-        if is_stack and all(map(is_layer, children)):
-            return children
-        return [layer for child in children for layer in search(child, is_layer)]
-
-    layers = search(model, is_block) or search(model, _has_parameters)
+    layers = find_blocks(model) or _in_stacks(model, _has_parameters)
     if not layers:
         raise ValueError(
             "layer_decay needs a model whose layers are in a torch.nn.ModuleList or Sequential; "

@@ -97,6 +97,7 @@ DEFAULTS: Options = {
     "differentiable": False,
 }
 
+TORCH_SWITCHES = ("foreach", "fused", "capturable", "differentiable")
 PROCESS_GROUP = "process_group"
 """The one option that is not kept in the groups, since it cannot be saved."""
 
@@ -109,6 +110,7 @@ SIGNATURES = {
     "adam": {"betas", "eps", "amsgrad"},
     "sgd": {"momentum", "dampening", "nesterov"},
     "lion": {"betas"},
+    "muon": {"momentum", "nesterov", "ns_coefficients", "ns_steps"},
 }
 """A state dict does not name its class, but each class saves its own set of options."""
 
@@ -119,9 +121,7 @@ RULE_OPTIONS = frozenset({"lazy", "bias_correction"}.union(*SIGNATURES.values())
 def saved_by(group: Collection[str]) -> list[str]:
     """The classes whose options a group has. Whatever else it has, a training loop put there."""
     found = [name for name, options in SIGNATURES.items() if options <= set(group)]
-    return [
-        name for name in found if not any(SIGNATURES[name] < SIGNATURES[other] for other in found)
-    ]
+    return [name for name in found if name != "lion"] or found  # most others have betas too
 
 
 def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
 
 from leanstep._ir.program import Program
 from leanstep._ir.values import Type, Value, scalar, select, sqrt
@@ -19,6 +22,16 @@ class Moment:
     """An average of squares, so never negative."""
     scaled_by: Moment | None = None
     """The second moment whose root the rule divides this one by."""
+
+
+class MatrixFunction(Protocol):
+    """Work on whole matrices, which no elementwise program can do."""
+
+    def stack_dims(self, shape: Sequence[int]) -> int:
+        """How many leading dimensions count matrices. Raises ValueError for an unfit shape."""
+
+    def __call__(self, matrices: Tensor) -> None:
+        """In place, on a batch of shape (matrices, rows, columns)."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,15 @@ class Step:
     """For a weight with master bits, whether the model sees anything but zero."""
     rounds: list[dict[str, Value]] = field(default_factory=list)
     """The sums asked for, by name. Each is in the first round after all those that it reads."""
+    matrix_result: Value | None = None
+    matrix_inputs: list[Value] = field(default_factory=list)
+
+    def through_matrices(self, x: Value) -> Value:
+        """`x` after the rule's `matrix_function`, in the precision of bf16."""
+        if self.matrix_result is None or self.matrix_inputs:
+            raise ValueError("a rule with a matrix_function, and no other, applies it once")
+        self.matrix_inputs.append(x.to(Type.F32))
+        return self.matrix_result
 
     def __getitem__(self, name: str) -> Value:
         if name not in self.hyperparameters:
@@ -76,6 +98,10 @@ class Rule(ABC):
     def rests_without_gradient(self) -> bool:
         """Whether a zero gradient changes nothing, so that absent rows need no visit."""
         return False
+
+    @property
+    def matrix_function(self) -> MatrixFunction | None:
+        return None
 
 
 def apply_rule(rule: Rule, step: Step) -> tuple[Value, Mapping[Moment, Value]]:

@@ -10,16 +10,17 @@ from torch import Tensor
 
 from leanstep._backends.base import Integers, JobTable, Operands
 from leanstep._backends.devices import CPU, control_device, upload_into
-from leanstep._distributed.agreement import Agreement
+from leanstep._distributed.agreement import Agreement, Collective
 from leanstep._distributed.sums import ShardSums
 from leanstep._runtime.launch import Run, bind_program
+from leanstep._runtime.matrices import bind_matrices
 from leanstep._runtime.reduce import bind_reduce
 from leanstep._runtime.rows import Bucket, Route, Row
 from leanstep._runtime.scalars import Names, Scalars
 from leanstep._runtime.settings import SHARED_NUMBERS, Hyperparameters, Settings
 from leanstep._runtime.split_blocks import SplitBlocks
 from leanstep._schedule.control import FOUND_INF, GRAD_NORM, LOSS_SCALE, LR_RATIO, SKIP, StepConfig
-from leanstep._schedule.stages import Control, Reduce, Scope, Stage, Sweep, summed_name
+from leanstep._schedule.stages import Control, Matrix, Reduce, Scope, Stage, Sweep, summed_name
 from leanstep._schedule.step import schedule
 from leanstep._state.params import GroupConfig
 
@@ -88,7 +89,12 @@ class Batch:
         self.collectives = list(self.split.collectives) if self.split else []
         self._reading: list[Run] = [self.split.gather] if self.split else []
         self._writing: list[Run] = []
+        matrix_stages = [stage for stage in stages if isinstance(stage, Matrix)]
         for stage in stages:
+            if isinstance(stage, Matrix):
+                if stage is matrix_stages[0]:  # together, since their matrices can share batches
+                    self._bind_matrices(matrix_stages, agreement)
+                continue
             if isinstance(stage, Reduce):
                 sizes = np.bincount(in_groups, minlength=group_count)
                 calls, collectives = bind_reduce(
@@ -123,6 +129,18 @@ class Batch:
         """Run the other stages."""
         for run in self._writing:
             run(operands)
+
+    def _bind_matrices(self, stages: list[Matrix], agreement: Agreement) -> None:
+        batches = bind_matrices(stages, self.rows, self.owners, self.scalars)
+        # Ranks that disagree would hang in an all-to-all, so they must have met before it.
+        met = [collective.group for collective in self.collectives]
+        shardings = dict.fromkeys(row.sharding for row in self.distinct if row.sharding)
+        for group in ShardSums(list(shardings), self.device).groups:
+            if group not in met:
+                self.collectives.append(Collective(group, self.device))
+                meet = partial(agreement.all_reduce, self.scalars.values.new_empty(0), group)
+                (self._writing or self._reading).append(partial(_ignoring_operands, meet))
+        self._writing += batches
 
     def _bind(self, stage: Sweep | Control) -> Iterator[Run]:
         program, is_sweep = stage.program, isinstance(stage, Sweep)

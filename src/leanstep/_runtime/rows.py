@@ -13,7 +13,7 @@ from torch import Tensor
 from leanstep._backends import select_backend
 from leanstep._backends.devices import control_device
 from leanstep._backends.slices import Slice
-from leanstep._backends.tensors import Order, real_view, why_unreadable, why_unwritable
+from leanstep._backends.tensors import Order, real_shape, real_view, why_unreadable, why_unwritable
 from leanstep._compat import sparse_parts
 from leanstep._distributed.sharding import Sharding, is_dtensor
 from leanstep._formats.moments import MOMENT_FORMATS
@@ -55,6 +55,8 @@ class Row:
     bucket: Bucket
     slice: Slice
     """The elements that have state here."""
+    shape: tuple[int, ...]
+    """Of the whole parameter."""
     order: Order
     sharding: Sharding | None
     has_split_blocks: bool
@@ -77,7 +79,10 @@ class Row:
         elements = info.state_slice if layout.stochastic else Slice.whole(info.state_shape)
         written = {WEIGHT: info.local, **{key: entry[key] for key in layout.slots}}
         sizes = {name: _bytes_claimed(real_view(t, order)) for name, t in written.items()}
-        return cls(spec, bucket, elements, order, info.sharding, info.has_split_blocks, sizes)
+        shape = real_shape(info.param)
+        return cls(
+            spec, bucket, elements, shape, order, info.sharding, info.has_split_blocks, sizes
+        )
 
 
 def _bytes_claimed(tensor: Tensor) -> int:
@@ -109,6 +114,7 @@ def check_tensors(info: ParamInfo, grad: Tensor) -> None:
     if reason := why_unwritable(param):
         raise ValueError(f"{info.name} {reason}")
     select_backend(info.config.backend, param.device)
+    info.check_matrices()
     reason = why_unreadable(sparse_parts(grad)[1] if grad.is_sparse else grad)
     if grad.shape != param.shape:
         reason = f"has shape {tuple(grad.shape)}"
@@ -135,7 +141,7 @@ def refuse_flat_shard(settings: Settings, number: int, rows: Sequence[Row]) -> N
     needs_whole_tensors = (
         config.clip_scope is Scope.TENSOR
         or (config.measures and settings.partition.group is None)
-        or any(len(trace_rule(row.spec, config)) > 1 for row in rows)
+        or any(trace_rule(row.spec, config)[0] for row in rows)
     )
     if needs_whole_tensors and torch.distributed.get_world_size() > 1:
         raise ValueError(

@@ -6,6 +6,8 @@ from enum import IntEnum
 from typing import TypeAlias
 
 from leanstep._ir.program import Program
+from leanstep._ir.values import Buffer, Storage
+from leanstep._rules.base import MatrixFunction
 
 
 class Scope(IntEnum):
@@ -50,4 +52,17 @@ class Reduce:
     """For a run of `names`, the groups that count towards the step's sum if not all do."""
 
 
-Stage: TypeAlias = Sweep | Control | Reduce
+@dataclass(frozen=True)
+class Matrix:
+    """For a batch of matrices at a time: one sweep fills the scratch, and another reads it back."""
+
+    before: Program
+    function: MatrixFunction
+    after: Program
+    specs: frozenset[object] = frozenset()
+
+
+MATRIX_SCRATCH = Buffer("matrix scratch", Storage.I16)
+"""bf16: it has the range of fp32, and half its bytes to exchange between ranks."""
+
+Stage: TypeAlias = Sweep | Control | Reduce | Matrix

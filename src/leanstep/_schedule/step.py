@@ -2,13 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
+from typing import TypeVar
 
 from leanstep._ir.program import Program
 from leanstep._schedule import control
 from leanstep._schedule.control import StepConfig
-from leanstep._schedule.stages import Control, Reduce, Scope, Stage, Sweep
+from leanstep._schedule.stages import Control, Matrix, Reduce, Scope, Stage, Sweep
 from leanstep._schedule.trace import KernelSpec, trace_rule, trace_squares
+
+_P = TypeVar("_P", bound=Program | Matrix)
 
 
 @lru_cache(maxsize=256)
@@ -17,14 +21,16 @@ def schedule(
 ) -> tuple[Stage, ...]:
     """The stages of a step over parameters of `specs`. `clipping` says which groups clip."""
     stages = list(_decisions(specs, config, clipping))
-    sweeps = {spec: trace_rule(spec, config) for spec in specs}
-    for number in range(max(map(len, sweeps.values()), default=1) - 1):
-        summing = {spec: own[number] for spec, own in sweeps.items() if number < len(own) - 1}
+    rounds = {spec: trace_rule(spec, config)[0] for spec in specs}
+    for number in range(max(map(len, rounds.values()), default=0)):
+        summing = {spec: own[number] for spec, own in rounds.items() if number < len(own)}
         names = sorted({name for program in summing.values() for name in program.sums})
         stages += [Sweep(*item) for item in _by_program(summing)]
         stages.append(Reduce(tuple(names), Scope.TENSOR))
-    # No weight changes until every collective has ended.
-    stages += [Sweep(*item) for item in _by_program({spec: sweeps[spec][-1] for spec in specs})]
+    # No weight changes until every reduction has ended.
+    updates = _by_program({spec: trace_rule(spec, config)[1] for spec in specs})
+    stages += [replace(x, specs=own) for x, own in updates if isinstance(x, Matrix)]
+    stages += [Sweep(x, own) for x, own in updates if isinstance(x, Program)]
     counts = {spec: control.trace_count(spec.count, config) for spec in specs}
     return *stages, *(Control(program, Scope.TENSOR, own) for program, own in _by_program(counts))
 
@@ -51,9 +57,9 @@ def _decisions(
             yield Control(program, scope, frozenset(specs))
 
 
-def _by_program(programs: Mapping[KernelSpec, Program]) -> list[tuple[Program, frozenset[object]]]:
+def _by_program(programs: Mapping[KernelSpec, _P]) -> list[tuple[_P, frozenset[object]]]:
     """Parameters that have a program in common share its launch."""
-    specs: dict[Program, set[object]] = defaultdict(set)
+    specs: dict[_P, set[object]] = defaultdict(set)
     for spec, program in programs.items():
         specs[program].add(spec)
     return [(program, frozenset(own)) for program, own in specs.items()]

@@ -6,16 +6,17 @@ from functools import cache
 
 import torch
 
-from leanstep._formats.floats import load_float
+from leanstep._formats.floats import BF16, load_float
 from leanstep._formats.layout import Layout
 from leanstep._formats.noise import ROUNDING_ID, NoiseSource
 from leanstep._formats.weights import GRAD
 from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Type, Value, Variable, constant, scalar
-from leanstep._rules.base import Rule, Step, apply_rule
+from leanstep._rules.base import MatrixFunction, Rule, Step, apply_rule
 from leanstep._rules.gradients import GradTransform
 from leanstep._schedule import control
 from leanstep._schedule.control import StepConfig
+from leanstep._schedule.stages import MATRIX_SCRATCH, Matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +35,11 @@ kernel_spec = cache(KernelSpec)
 
 
 @cache
-def trace_rule(spec: KernelSpec, config: StepConfig) -> tuple[Program, ...]:
+def trace_rule(
+    spec: KernelSpec, config: StepConfig
+) -> tuple[tuple[Program, ...], Program | Matrix]:
     """A sweep for each round of sums that the rule asks for, and then the update."""
-    layout, skip = spec.layout, config.skip()
+    layout, skip, function = spec.layout, config.skip(), spec.rule.matrix_function
     weight = layout.weight.decode()
     grad = _unscaled(spec.grad_dtype, config.loss_scale is not None, weight.type)
     step = Step(
@@ -47,6 +50,9 @@ def trace_rule(spec: KernelSpec, config: StepConfig) -> tuple[Program, ...]:
         count=spec.count.load() + 1,
         hyperparameters=spec.hyperparameters,
         is_visible=layout.weight.is_visible(),
+        matrix_result=load_float(MATRIX_SCRATCH.name, torch.bfloat16).to(weight.type)
+        if function
+        else None,
     )
     new_weight, new_moments = apply_rule(spec.rule, step)
 
@@ -55,12 +61,27 @@ def trace_rule(spec: KernelSpec, config: StepConfig) -> tuple[Program, ...]:
     moment_stores = layout.moments.encode(new_moments, noise)
     rounds = step.rounds
     sweeps = [Program(sums=sums, skip=skip) for sums in rounds]
+    if function:
+        return (*sweeps,), _around(function, step, weight_stores | moment_stores, skip)
     if not (rounds and _can_store_early(layout, moment_stores, weight_stores, rounds[-1])):
-        return *sweeps, Program(weight_stores | moment_stores, skip=skip)
+        return (*sweeps,), Program(weight_stores | moment_stores, skip=skip)
     # The update then reads the new moments back, and not the old ones and the gradient.
     known = {value: buffer.load() for buffer, value in moment_stores.items()}
     last = Program(moment_stores, rounds[-1], skip=skip)
-    return *sweeps[:-1], last, Program(weight_stores, skip=skip, known=known)
+    return (*sweeps[:-1], last), Program(weight_stores, skip=skip, known=known)
+
+
+def _around(
+    function: MatrixFunction, step: Step, stores: dict[Buffer, Value], skip: Value | None
+) -> Matrix:
+    """What does not need the function's result is stored before it, and so is read only once."""
+    late = {b: x for b, x in stores.items() if MATRIX_SCRATCH in Program({b: x}).buffers}
+    early = {buffer: x for buffer, x in stores.items() if buffer not in late}
+    after, (given,) = Program(late, skip=skip), step.matrix_inputs
+    if not early.keys().isdisjoint(after.buffers):
+        raise ValueError("after its matrix_function, a rule cannot read a moment that it changed")
+    nearest = (BF16.to_code(given) + 0x8000) >> 16
+    return Matrix(Program(early | {MATRIX_SCRATCH: nearest}, skip=skip), function, after)
 
 
 def _can_store_early(

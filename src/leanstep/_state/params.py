@@ -75,10 +75,26 @@ class ParamInfo:
             )
         return dtype
 
+    def check_matrices(self) -> None:
+        """For a rule that works on matrices."""
+        if (function := self.config.rule.matrix_function) is None:
+            return
+        try:
+            if self.param.is_complex():
+                raise ValueError("is complex, but its rule takes real matrices")
+            function.stack_dims(self.param.shape)
+            if self.sharding and self.sharding.interleaved:
+                raise ValueError("has shards that are interleaved, and cannot be put together")
+        except ValueError as error:
+            raise ValueError(f"{self.name} {error}") from None
+
     @cached_property
     def order(self) -> Order:
         """The order of the state in memory: the weight's own, unless positions matter."""
-        positions_matter = self.layout.stochastic or self.config.lazy or self.offloaded
+        config = self.config
+        positions_matter = (
+            self.layout.stochastic or config.lazy or self.offloaded or config.rule.matrix_function
+        )
         return None if positions_matter else memory_order(real_view(self.local))
 
     @cached_property

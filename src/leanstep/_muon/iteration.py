@@ -1,0 +1,123 @@
+"""The Newton-Schulz iteration, on a batch of matrices.
+
+A step multiplies X by a polynomial of R = X Xᵀ. For a wide matrix, several steps are taken on the
+small R alone, and X is multiplied by their product (Zhang, Amsel, Chen and Dao, 2026). Rounding
+gives R negative eigenvalues, which those steps inflate, so R is made anew after at most three.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+Coefficients = tuple[float, float, float]
+
+LR_ADJUSTMENTS: dict[str, Callable[[int, int], float]] = {
+    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+}
+_GRAM_FROM = 1.25  # columns over rows, beyond which the small matrix saves work
+_STRIP = 192  # rows of a symmetric product taken at a time
+
+
+@dataclass(frozen=True)
+class Orthogonalize:
+    steps: tuple[Coefficients, ...]
+    eps: float
+    adjust_lr: str
+    stacked: bool | None
+    split: tuple[int, ...] | None
+
+    def stack_dims(self, shape: Sequence[int]) -> int:
+        if len(shape) < 2:
+            raise ValueError(
+                "is no matrix, so Muon cannot take it. Put it into a group with algorithm='adamw', "
+                "as leanstep.create_optimizer(model, 'muon') does"
+            )
+        if len(shape) == 3 and self.stacked is None:
+            raise ValueError(
+                "may be a stack of matrices or a convolution: set stacked=True or stacked=False"
+            )
+        dims = len(shape) - 2 if self.stacked else 0
+        if self.split and sum(self.split) != shape[dims]:
+            raise ValueError(
+                f"has {shape[dims]} rows, but split={self.split} does not add up to it"
+            )
+        return dims
+
+    def __call__(self, matrices: Tensor) -> None:
+        dtype = iteration_dtype(matrices.device)
+        with torch.autocast(matrices.device.type, enabled=False):
+            for part in matrices.split(list(self.split or [matrices.shape[1]]), 1):
+                x = newton_schulz(_normalized(part, self.eps).to(dtype), self.steps)
+                torch.mul(x, LR_ADJUSTMENTS[self.adjust_lr](*part.shape[1:]), out=part)
+
+
+@cache
+def iteration_dtype(device: torch.device) -> torch.dtype:
+    """The fastest that is exact enough. A CPU without bf16 instructions emulates them slowly."""
+    if device.type != "cpu":
+        return torch.float16
+    has = torch.cpu.get_capabilities()
+    return torch.bfloat16 if has.get("avx512_bf16") or has.get("amx_bf16") else torch.float32
+
+
+def _normalized(matrices: Tensor, eps: float) -> Tensor:
+    """Over their largest element first, so that no square leaves the range of fp32."""
+    x, tiny = matrices.float(), torch.finfo(torch.float32).tiny
+    top = torch.maximum(x.amax((1, 2), keepdim=True), -x.amin((1, 2), keepdim=True)).clamp_(tiny)
+    norm = x.div_(top).norm(dim=2, keepdim=True).norm(dim=1, keepdim=True)
+    return x.div_(torch.maximum(norm, eps / top).clamp_(tiny))
+
+
+def newton_schulz(x: Tensor, steps: Sequence[Coefficients]) -> Tensor:
+    is_tall = x.shape[1] > x.shape[2]
+    is_wide = max(x.shape[1:]) > _GRAM_FROM * min(x.shape[1:]) and x.dtype != torch.bfloat16
+    starts = [0, *range(2, len(steps), 3)] if is_wide else range(len(steps))
+    for start, stop in pairwise([*starts, len(steps)] if steps else []):
+        gram = _symmetric(x.mT, x) if is_tall else _symmetric(x, x.mT)
+        factor, k0 = _polynomial(gram, steps[start:stop])
+        x = torch.baddbmm(x, *((x, factor) if is_tall else (factor, x)), beta=k0)
+    return x
+
+
+def _polynomial(gram: Tensor, steps: Sequence[Coefficients]) -> tuple[Tensor, float]:
+    """Q and k, such that `steps` turn X into k X + Q X."""
+    k0, k1, k2 = steps[0]
+    z = _symmetric(gram, gram, k1, k2)
+    if len(steps) == 1:
+        return z, k0
+    product = z.clone()
+    product.diagonal(dim1=1, dim2=2).add_(k0)
+    for following in steps[1:]:
+        gram = _symmetric(z, _symmetric(z, gram, k0), k0)
+        k0, k1, k2 = following
+        z = _symmetric(gram, gram, k1, k2)
+        product = _symmetric(z, product, k0)
+    return product, 0.0
+
+
+def _symmetric(left: Tensor, right: Tensor, beta: float = 0, alpha: float = 1) -> Tensor:
+    """beta right + alpha left right, which is symmetric. A CPU computes only the upper part."""
+    size = left.shape[1]
+    strips = size // _STRIP if left.is_cpu else 1
+
+    def block(rows: slice, columns: slice) -> Tensor:
+        factors = left[:, rows], right[:, :, columns]
+        if not beta and alpha == 1:
+            return torch.bmm(*factors)
+        return torch.baddbmm(right[:, rows, columns], *factors, beta=beta, alpha=alpha)
+
+    if strips < 2:
+        return block(slice(None), slice(None))
+    result = left.new_empty(len(left), size, size)
+    for start, stop in pairwise(size * strip // strips for strip in range(strips + 1)):
+        result[:, start:stop, start:] = strip = block(slice(start, stop), slice(start, None))
+        result[:, stop:, start:stop] = strip[:, :, stop - start :].mT
+    return result

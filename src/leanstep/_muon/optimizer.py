@@ -1,0 +1,158 @@
+"""Muon."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from leanstep._muon import rule
+from leanstep._muon.iteration import LR_ADJUSTMENTS, Coefficients, Orthogonalize
+from leanstep._muon.routing import muon_options
+from leanstep._optimizers import options as shared
+from leanstep._optimizers.base import Optimizer
+from leanstep._optimizers.options import Betas, Options, flag, is_on, is_sequence, number, one_of
+from leanstep._optimizers.registry import register
+from leanstep._rules.adam import Adam
+from leanstep._rules.base import Rule
+from leanstep._runtime.settings import Group, Hyperparameters
+
+_OF_MUON = ("momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
+_MOST_STEPS = 99
+
+
+@register
+class Muon(Optimizer):
+    """Steps along each matrix's momentum, with its singular values brought near 1::
+
+        b = momentum * b + (1 - momentum) * g
+        x = (1 - momentum) * g + momentum * b if nesterov else b
+        w = w * (1 - lr * weight_decay) - lr * s * newton_schulz(x / max(norm(x), eps))
+
+    For ``r`` rows and ``c`` columns, ``s`` is ``sqrt(max(1, r / c))``, or ``0.2 * sqrt(max(r, c))``
+    with ``adjust_lr_fn="match_rms_adamw"``. For a whole model, use `create_optimizer`.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate.
+        weight_decay: The share of a weight that a step at ``lr=1`` removes.
+        momentum: How much of its buffer a step keeps.
+        nesterov: Look one step ahead.
+        ns_coefficients: The iteration's polynomial: one triple, or one for each step.
+        eps: The least norm that is divided by.
+        ns_steps: Steps of the iteration.
+        adjust_lr_fn: ``None`` stands for ``"original"``.
+        algorithm: ``"adamw"`` for a group of embeddings, heads and vectors.
+        betas: Those of an AdamW group.
+        adam_eps: Likewise.
+        stacked: Beyond 2 dimensions, whether the last two form each matrix, as for experts, or the
+            whole is one matrix of (dim 0, rest), as for convolutions. ``None`` takes 4 or more for
+            a convolution, and refuses 3.
+        split: The row counts of the matrices that one weight holds, such as q, k and v.
+        maximize: Climb the gradient.
+        options: See `Options`.
+
+    Example:
+        >>> import torch, leanstep
+        >>> w = torch.zeros(2, 2, requires_grad=True)
+        >>> opt = leanstep.Muon([w], lr=1.0)
+        >>> w.grad = torch.diag(torch.tensor([3.0, 1.0]))
+        >>> opt.step()
+        >>> bool(((0.6 < -w.diag()) & (-w.diag() < 1.25)).all())
+        True
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Coefficients | Sequence[Coefficients] = (3.4445, -4.7750, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        *,
+        algorithm: Literal["muon", "adamw"] = "muon",
+        betas: Betas = (0.9, 0.95),
+        adam_eps: float = 1e-8,
+        stacked: bool | None = None,
+        split: Sequence[int] | None = None,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        own: Group = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "eps": eps}
+        own |= {"nesterov": nesterov, "ns_coefficients": ns_coefficients, "ns_steps": ns_steps}
+        own |= {"adjust_lr_fn": adjust_lr_fn, "stacked": stacked, "split": split}
+        own |= {"algorithm": algorithm, "betas": betas, "adam_eps": adam_eps, "maximize": maximize}
+        super().__init__(params, own, options)
+
+    @staticmethod
+    def _route(model: nn.Module, options: dict[str, Any]) -> dict[int, dict[str, Any]]:
+        """For `create_optimizer`, whose `options` get the rate that suits both algorithms."""
+        for name in options.keys() & {"algorithm", "stacked", "split"}:
+            raise ValueError(f"{name} differs from weight to weight; set it in the groups")
+        options.setdefault("adjust_lr_fn", "match_rms_adamw")
+        return muon_options(model)
+
+    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+        of_adamw = shared.read_adam_numbers({**group, "eps": group["adam_eps"]})
+        momentum = shared.scheduled(group["momentum"], "momentum", "momentum value")
+        decays = is_on(of_adamw["weight_decay"])
+        muon = rule.Muon(decays, flag(group, "nesterov"), _read_iteration(group))
+        if one_of(group["algorithm"], "algorithm", ("muon", "adamw")) == "muon":
+            return muon, shared.read_decay(group) | {"momentum": momentum}
+        return Adam("decoupled" if decays else "none", False, True), of_adamw
+
+    def _for_torch(
+        self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
+    ) -> dict[str, Any]:
+        """Each group as torch's Muon would save it, or as its AdamW would."""
+        exported = super()._for_torch(state, saved, ids)
+        for group in exported["param_groups"]:
+            own = {name: group.pop(name, None) for name in ("algorithm", "stacked", "split")}
+            if own["algorithm"] == "adamw":
+                group.update(eps=group["adam_eps"], amsgrad=False, decoupled_weight_decay=True)
+                unknown = [*_OF_MUON, "adam_eps"]
+            else:
+                by_step = is_sequence(group["ns_coefficients"][0])
+                if own["stacked"] or own["split"] or by_step or group.get("maximize"):
+                    raise ValueError(
+                        "torch's Muon has no stacked, split, maximize or coefficients for each step"
+                    )
+                unknown = ["betas", "adam_eps", "maximize", *shared.TORCH_SWITCHES]
+                for entry in filter(None, map(state.get, group["params"])):
+                    del entry["step"]
+            for name in unknown:
+                group.pop(name, None)
+        return exported
+
+
+def _read_iteration(group: Group) -> Orthogonalize:
+    count, given, split = group["ns_steps"], group["ns_coefficients"], group["split"]
+    if type(count) is not int or not 0 <= count <= _MOST_STEPS:
+        raise ValueError(f"ns_steps must be an integer from 0 to {_MOST_STEPS}, not {count!r}")
+    by_step = is_sequence(given) and any(map(is_sequence, given))
+    steps = given if by_step else [given] * max(count, 1)
+    if len(steps) != max(count, 1) or not all(is_sequence(x) and len(x) == 3 for x in steps):
+        raise ValueError(
+            f"ns_coefficients must be three numbers, or three for each of ns_steps={count}, not "
+            f"{given!r}"
+        )
+    if split is not None and not (
+        is_sequence(split) and split and all(type(rows) is int and rows > 0 for rows in split)
+    ):
+        raise ValueError(f"split must list the matrices' row counts, not {split!r}")
+    numbers = [[number(k, "ns_coefficients", -float("inf")) for k in step] for step in steps]
+    adjust_lr = "original" if group["adjust_lr_fn"] is None else group["adjust_lr_fn"]
+    return Orthogonalize(
+        steps=tuple((k0, k1, k2) for k0, k1, k2 in numbers[:count]),
+        eps=number(group["eps"], "epsilon value"),
+        adjust_lr=one_of(adjust_lr, "adjust_lr_fn", LR_ADJUSTMENTS),
+        stacked=None if group["stacked"] is None else flag(group, "stacked"),
+        split=split and tuple(split),
+    )
