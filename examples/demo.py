@@ -89,7 +89,7 @@ def plot(baseline: Run, lean: Run, path: Path) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", help="a text file (default: Python's language reference)")
-    parser.add_argument("--encoding", help="of that file (default: detected)")
+    parser.add_argument("--encoding", help="of that file (default: utf-8)")
     parser.add_argument("--steps", type=int, default=1000, help="per run (default: %(default)s)")
     parser.add_argument(
         "--out", type=Path, default="out", help="folder for the plot (default: out)"

@@ -4,12 +4,14 @@ Needs `pip install transformers accelerate`, and `peft` for --lora.
 """
 
 import argparse
+import contextlib
 import math
 import sys
 from pathlib import Path
 
 import torch
 from tiny_gpt import TextError, load_text
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
 import leanstep
@@ -21,7 +23,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--text", help="a text file (default: Python's language reference)")
-    add("--encoding", help="of that file (default: detected)")
+    add("--encoding", help="of that file (default: utf-8)")
     add("--model", default="distilbert/distilgpt2", help="name or folder (default: %(default)s)")
     add("--lora", action="store_true", help="train a LoRA adapter and leave the model as it is")
     add("--steps", type=int, default=30, help="default: %(default)s")
@@ -29,7 +31,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--context", type=int, default=128, help="tokens per example (default: %(default)s)")
     add("--lr", type=float, help="default: 1e-4, or 1e-3 with --lora")
     add("--moments", default="int8", help="how moments are stored (default: %(default)s)")
-    add("--bf16", action="store_true", help="bf16 weights; slow on CPUs without bf16 instructions")
+    add("--bf16", action="store_true", help="bf16 weights, with 24-bit masters")
+    add("--torch", action="store_true", help="train with torch's fused AdamW, to compare")
     add("--out", type=Path, default="out/finetuned", help="for the result (default: %(default)s)")
     arguments = parser.parse_args(argv)
     if min(arguments.steps, arguments.batch_size, arguments.context - 1) < 1:
@@ -63,6 +66,26 @@ def with_lora(model: torch.nn.Module) -> torch.nn.Module:
         task_type="CAUSAL_LM", lora_alpha=16, target_modules="all-linear", fan_in_fan_out=transposed
     )
     return get_peft_model(model, config)
+
+
+class ProductsInFp32(TorchDispatchMode):
+    """Most CPUs multiply bf16 matrices far slower than fp32 ones. Results are bf16 either way."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_product = func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+        if is_product and args[0].dtype == torch.bfloat16:
+            return func(*(x.float() for x in args), **kwargs or {}).bfloat16()
+        return func(*args, **kwargs or {})
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: the GPU's tensors, or else the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -101,16 +124,21 @@ def main(argv: list[str] | None = None) -> None:
         args,
         train_dataset=training,
         eval_dataset=validation,
-        optimizer_cls_and_kwargs=optimizer,
+        optimizer_cls_and_kwargs=None if arguments.torch else optimizer,
     )
-    before = trainer.evaluate()["eval_loss"]
-    trainer.train()
-    after = trainer.evaluate()["eval_loss"]
+    bf16_on_cpu = arguments.bf16 and args.device.type == "cpu"
+    with ProductsInFp32() if bf16_on_cpu else contextlib.nullcontext():
+        before = trainer.evaluate()["eval_loss"]
+        trainer.train()
+        after = trainer.evaluate()["eval_loss"]
     trainer.save_model()
     tokenizer.save_pretrained(arguments.out)
 
-    print(f"\n{trainer.optimizer.optimizer.memory()}")  # inside Accelerate's wrapper
-    print(f"\nValidation loss: {before:.3f} before, {after:.3f} after {arguments.steps} steps")
+    if not arguments.torch:
+        print(f"\n{trainer.optimizer.optimizer.memory()}\n")  # inside Accelerate's wrapper
+    if args.device.type == "cuda" or sys.platform != "win32":
+        print(f"Peak memory: {peak_memory(args.device) / 1e6:,.0f} MB")
+    print(f"Validation loss: {before:.4f} before, {after:.4f} after {arguments.steps} steps")
     print(f"Saved the {'adapter' if arguments.lora else 'model'} in {arguments.out}")
 
 

@@ -1,6 +1,5 @@
 """The demo trains end to end, and reads a user's text however it was saved."""
 
-import codecs
 import math
 import re
 import unicodedata
@@ -33,12 +32,6 @@ def test_demo_trains_both_runs_and_plots(tmp_path, capsys):
 SAVED_AS = {
     "utf-8": TEXT.encode(),
     "utf-8 with a mark": TEXT.encode("utf-8-sig"),
-    "utf-16 with a mark": TEXT.encode("utf-16"),
-    "big-endian utf-16 with a mark": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
-    "bare utf-16-le": TEXT.encode("utf-16-le"),
-    "bare utf-16-be": TEXT.encode("utf-16-be"),
-    "utf-32": TEXT.encode("utf-32"),
-    "windows-1252": TEXT.encode("windows-1252"),
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
     "decomposed accents": unicodedata.normalize("NFD", TEXT).encode(),
@@ -46,30 +39,41 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
-def test_text_reads_the_same_however_it_was_saved(form, tmp_path, capsys):
+def test_utf8_reads_the_same_however_it_was_saved(form, tmp_path):
     (tmp_path / "text").write_bytes(SAVED_AS[form])
     assert load_text(tmp_path / "text") == TEXT
-    assert ("Windows-1252" in capsys.readouterr().err) == (form == "windows-1252")
 
 
-def test_a_named_encoding_is_used(tmp_path):
-    (tmp_path / "text").write_bytes("Привет, мир".encode("koi8-r"))
-    assert load_text(tmp_path / "text", "koi8-r") == "Привет, мир"
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        *((name, TEXT) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
+        ("utf-16-le", "Plain ASCII, which is valid UTF-8 too"),
+        ("gbk", "优化器的状态"),
+        ("koi8-r", "Привет, мир"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_another_encoding_is_asked_for_and_never_guessed(encoding, text, tmp_path):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    with pytest.raises(ValueError, match="--encoding"):
+        load_text(tmp_path / "text")
+    assert load_text(tmp_path / "text", encoding) == text
 
 
 BAD_FILES = {
     "is empty": b" \r\n",
     "too short": b"Hello.",
-    "binary": bytes(range(256)) * 20,
-    "line 121, is not valid utf-8": TEXT.encode() + b"\xff",
+    "binary": bytes(range(128)) * 40,
+    f"byte 0xff in position {len(TEXT.encode())}": TEXT.encode() + b"\xff",
     "No such file": None,
-    "is a directory": None,
+    "Is a directory": None,
 }
 
 
 @pytest.mark.parametrize("cause", BAD_FILES)
 def test_unusable_text_gets_one_line(cause, tmp_path):
-    path = tmp_path if cause == "is a directory" else tmp_path / "text"
+    path = tmp_path if cause == "Is a directory" else tmp_path / "text"
     if BAD_FILES[cause] is not None:
         path.write_bytes(BAD_FILES[cause])
     with pytest.raises(SystemExit) as stop:
