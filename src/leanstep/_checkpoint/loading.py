@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.sparse import as_sparse_rows
+from leanstep._checkpoint import importing
 from leanstep._checkpoint.resharding import check_placement, loaded_entry
 from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._formats.layout import MomentLayout, scale_key
@@ -76,6 +77,9 @@ def saved_entries(
 def _checked(info: ParamInfo, entry: object, formats: tuple[str, str] | None) -> SavedEntry:
     if not isinstance(entry, Mapping):
         raise ValueError(f"the saved state of {info.name} is not a dict")
+    if importing.library_of(entry):  # decoded one at a time, as it is loaded
+        outline = importing.outline(entry, info.name)
+        return SavedEntry(info, entry, _check_entry(info, outline, formats))
     entry = _densified(info, entry)
     # A shard's zeros say nothing of the others', and all ranks must join in loading.
     is_meta = any(isinstance(value, Tensor) and value.is_meta for value in entry.values())
@@ -175,7 +179,7 @@ def fill_state(
     """Add the entries that `state` lacks, so that a call that has failed can be repeated."""
     for info, saved, stored in entries:
         if saved and info.param not in state:
-            entry = loaded_entry(info, saved, seed, stored)
+            entry = loaded_entry(info, importing.decoded(saved), seed, stored)
             manager.adopt(info, entry, info.layout.slots)
             state[info.param] = entry
         apply_accum_dtype([info.param], info.config.accum_dtype)

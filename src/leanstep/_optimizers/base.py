@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from leanstep._backends.tensors import real_view, why_unreadable
-from leanstep._checkpoint import editing, groups, loading, models, naming, resharding
+from leanstep._checkpoint import editing, groups, importing, loading, models, naming, resharding
 from leanstep._checkpoint.exporting import exported_groups, exported_state
 from leanstep._compat import callers_in, load_hooks
 from leanstep._distributed.sharding import local_part
@@ -225,8 +225,9 @@ class Optimizer(OptimizerCore):
 
     @untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load leanstep's state in any format, or torch's. Nothing changes unless all of it fits.
+        """Load leanstep's state in any format, torch's, or the AdamW of bitsandbytes or torchao.
 
+        Nothing changes unless all of it fits.
         Options come from the checkpoint, with a warning for those that torch does not have;
         ``moments``, ``master_bits``, ``offload`` and ``backend`` stay. Named parameters are
         matched by name.
@@ -252,6 +253,7 @@ class Optimizer(OptimizerCore):
 
     def _read_saved(self, state_dict: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
         """The settings that loading would give, and the state dict in this optimizer's order."""
+        state_dict = importing.with_torchs_groups(state_dict)
         groups.check_groups(self.param_groups, state_dict)
         state_dict = groups.in_order_of(self.param_groups, state_dict)
         merged = groups.merged_groups(self.param_groups, state_dict)
