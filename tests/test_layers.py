@@ -10,18 +10,9 @@ import leanstep
 
 PACKAGE = Path(leanstep.__file__).parent
 LAYERS = [
-    *("_compat", "_ir", "_rules", "_formats", "_backends", "_distributed", "_state", "_schedule"),
-    *(
-        "_runtime",
-        "_checkpoint",
-        "_optimizers",
-        "_muon",
-        "_qadam",
-        "_interop",
-        "_old_paths",
-        "_cli",
-    ),
-    *("__init__", "__main__"),
+    *("_version", "_compat", "_ir", "_rules", "_formats", "_backends", "_distributed", "_state"),
+    *("_schedule", "_runtime", "_checkpoint", "_optimizers", "_muon", "_qadam", "_interop"),
+    *("_old_paths", "_cli", "axolotl", "__init__", "__main__"),
 ]
 MODULES = {
     ".".join(("leanstep", *path.relative_to(PACKAGE).with_suffix("").parts)): ast.parse(

@@ -4,7 +4,7 @@ The names below are the public interface. Modules whose names begin with an unde
 """
 
 from leanstep._interop.paddle import load_paddle
-from leanstep._interop.trainer import for_trainer
+from leanstep._interop.trainer import configure_trainer, for_trainer
 from leanstep._muon.optimizer import Muon
 from leanstep._old_paths import restore_old_paths as _restore_old_paths
 from leanstep._optimizers.adam import Adam, AdamW
@@ -15,6 +15,9 @@ from leanstep._optimizers.lion import Lion
 from leanstep._optimizers.options import Options
 from leanstep._optimizers.sgd import SGD
 from leanstep._qadam.optimizer import QAdam
+from leanstep._version import VERSION as _VERSION
+
+__version__ = _VERSION
 
 _restore_old_paths()
 
@@ -28,6 +31,7 @@ __all__ = [
     "Optimizer",
     "Options",
     "QAdam",
+    "configure_trainer",
     "create_optimizer",
     "for_trainer",
     "load_paddle",

@@ -3,16 +3,16 @@
 import argparse
 import copy
 import errno
-import json
 import os
 import re
 import subprocess
 import sys
-from importlib.metadata import EntryPoint
+from importlib.metadata import EntryPoint, version
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import (
     LEAN,
     MATRIX,
@@ -37,35 +37,6 @@ from leanstep._cli.main import main
 
 PACKED = Storage(torch.bfloat16, "int4", 16)
 ODD_SHAPES = [(11, 5, 9, 9), (7,)]  # rows of 405, so the last byte of int4 is half full
-
-
-@pytest.fixture(autouse=True)
-def in_empty_directory(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def run(capsys):
-    def run(command, status=0):
-        assert main(command.split()) == status
-        out, err = capsys.readouterr()
-        assert err == ""
-        return re.sub(" +", " ", out)
-
-    return run
-
-
-@pytest.fixture
-def refused(capsys):
-    def refused(command, message):
-        before = {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
-        assert main(command.split()) == 1
-        out, err = capsys.readouterr()
-        assert out == ""
-        assert re.fullmatch(f"leanstep: .*{message}.*\n", err), err
-        assert {path: path.read_bytes() for path in Path().iterdir() if path.is_file()} == before
-
-    return refused
 
 
 def trained(rule="AdamW", storage=LEAN, **options):
@@ -216,8 +187,7 @@ def test_int4_takes_its_shapes_from_the_weights(run, refused):
     run("convert both.pt b.pt --moments int8")
     assert_converted(load("b.pt")["optimizer"], original, "AdamW", "int8")
 
-    header = json.dumps({"__metadata__": {}, "a": {"shape": ODD_SHAPES[0]}}).encode()
-    Path("model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    save_file(model, "model.safetensors")
     for weights in ("both.pt", "model.safetensors"):
         run(f"convert alone.pt c.pt --moments int8 --weights {weights}")
         assert_converted(load("c.pt"), original, "AdamW", "int8")
@@ -337,6 +307,13 @@ def test_entry_points():
     command = [sys.executable, "-m", "leanstep", "inspect", "absent.pt"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"leanstep {leanstep.__version__}\n"
+    assert leanstep.__version__ == version("leanstep")
 
 
 @pytest.mark.parametrize("path", ["fused", "foreach"])

@@ -4,12 +4,10 @@ import re
 from unittest import mock
 
 import finetune
-import huggingface_hub.constants
 import lightning
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from peft import PeftModel
 from support import (
     LEAN,
@@ -21,61 +19,15 @@ from support import (
     weights_of,
 )
 from tiny_gpt import TinyGPT
-from tokenizers import Tokenizer, models, pre_tokenizers
+from trainers import TOKENS, WORDS, arguments, flat, gpt2, isolated, tokenizer, trained  # noqa: F401
 from transformers import (
-    GPT2Config,
     GPT2LMHeadModel,
-    PreTrainedTokenizerFast,
-    Trainer,
-    TrainingArguments,
 )
 
 import leanstep
 from leanstep._state import allocate
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-
-VOCABULARY = 70
-TOKENS = torch.randint(VOCABULARY, (12, 8), generator=torch.Generator().manual_seed(0))
-
-
-@pytest.fixture(autouse=True)
-def isolated(monkeypatch):
-    # peft imports bitsandbytes where it is installed, which looks online for kernels.
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)  # a singleton
-
-
-def gpt2(dtype=torch.float32):
-    torch.manual_seed(0)
-    config = GPT2Config(vocab_size=VOCABULARY, n_positions=8, n_embd=64, n_layer=1, n_head=2)
-    config.bos_token_id = config.eos_token_id = 0
-    return GPT2LMHeadModel(config).to(dtype)
-
-
-def arguments(folder, **changes):
-    defaults = {
-        "max_steps": 4,
-        "per_device_train_batch_size": 2,
-        "learning_rate": 0.01,
-        "save_strategy": "no",
-        "use_cpu": True,
-        "disable_tqdm": True,
-        "report_to": "none",
-    }
-    return TrainingArguments(folder, **defaults | changes)
-
-
-def trained(model, args, optimizer=None, resume=None):
-    examples = [{"input_ids": row, "labels": row} for row in TOKENS]
-    trainer = Trainer(model, args, train_dataset=examples, optimizer_cls_and_kwargs=optimizer)
-    trainer.train(resume)
-    return trainer.optimizer.optimizer
-
-
-def flat(model):
-    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
 def test_trainer_matches_its_own_adamw(tmp_path):
@@ -261,14 +213,11 @@ def test_lightning_with_step_in_backward():
 @pytest.fixture
 def example_arguments(tmp_path):
     """A model in a folder, with a token for each word of a short text."""
-    words = ["the", "cat", "sat", "on", "a", "mat"]
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "the"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
     gpt2().save_pretrained(tmp_path / "model")
-    (tmp_path / "text").write_text((" ".join(words) + "\n") * 30, encoding="utf-16")
+    (tmp_path / "text").write_text((" ".join(WORDS) + "\n") * 30, encoding="utf-16")
     paths = [f"--{name}={tmp_path / name}" for name in ("model", "text", "out")]
-    return [*paths, "--context=8", "--steps=5", "--lr=0.01"]
+    return [*paths, "--encoding=utf-16", "--context=8", "--steps=5", "--lr=0.01"]
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -282,6 +231,15 @@ def test_the_example_learns_and_saves(tmp_path, capsys, example_arguments, lora)
     else:
         saved = GPT2LMHeadModel.from_pretrained(tmp_path / "out")
     assert not torch.equal(flat(saved), flat(gpt2()))
+
+
+def test_the_example_compares_bf16_with_torch(capsys, example_arguments):
+    for flag in ("--bf16", "--torch"):
+        finetune.main([*example_arguments, flag])
+    out = capsys.readouterr().out
+    ours, theirs = map(float, re.findall(r"([\d.]+) after", out))
+    assert ours == pytest.approx(theirs, rel=0.02)
+    assert (out.count("int8/int8"), out.count("Peak memory")) == (1, 2)
 
 
 @pytest.mark.parametrize(

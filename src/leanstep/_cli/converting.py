@@ -11,8 +11,8 @@ import torch
 from leanstep._checkpoint.exporting import exported_step
 from leanstep._checkpoint.groups import FORMAT_VERSION, VERSION_KEY
 from leanstep._checkpoint.loading import saved_ids
-from leanstep._cli import files
-from leanstep._cli.output import Refusal, size
+from leanstep._cli import files, model_files
+from leanstep._cli.output import size
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
 from leanstep._optimizers.options import saved_by
 from leanstep._state.params import STEP
@@ -24,17 +24,13 @@ def convert(
     source: Path, target: Path, formats: tuple[str, str] | None, weights: Path | None
 ) -> None:
     """Write `source` with every optimizer's moments in `formats`, or else as torch would have."""
-    if (
-        weights
-        and target.exists()
-        and weights.exists()
-        and target.samefile(weights)
-        and not target.samefile(source)
-    ):
-        raise Refusal(f"{target} is the --weights file, and writing it would destroy the model")
+    weights = weights or (source if source.is_dir() else None)
+    source = files.optimizer_file(source)
     checkpoint = files.read(source)
+    if weights and not files.is_one_of(target, [source]):
+        model_files.refuse_overwriting(weights, target)
     size_before = source.stat().st_size
-    shapes = files.read_shapes(weights) if weights else files.tensor_shapes(checkpoint)
+    shapes = model_files.shapes(weights) if weights else files.tensor_shapes(checkpoint)
     optimizers = saved_optimizers(checkpoint, source)
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
@@ -43,13 +39,18 @@ def convert(
                 _recode(optimizer, formats or _FP32, shapes)
                 if formats is None:
                     _leave_no_trace(optimizer)
-    files.write(checkpoint, target)
+    files.write(target, lambda partial: _save(checkpoint, partial))
     for note in notes:
         print(f"leanstep: {note.message}", file=sys.stderr)
     for optimizer in optimizers:
         change = f"moments now {'/'.join(formats)}" if formats else "now in torch's format"
         print(f"{optimizer.place}: {optimizer.rule}, {change}")
     print(f"wrote {target}: {size(target.stat().st_size)}, from {size(size_before)}")
+
+
+def _save(checkpoint: object, path: Path) -> None:
+    with path.open("wb") as file:  # given a path, torch would put the temporary name in the file
+        torch.save(checkpoint, file)
 
 
 def _leave_no_trace(saved: SavedOptimizer) -> None:

@@ -1,32 +1,44 @@
 """Opens checkpoints without running what they hold, and writes them whole or not at all."""
 
 import contextlib
-import json
 import os
 import pickle
 import re
 import secrets
 import shutil
+import stat
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from leanstep._backends.tensors import real_shape
+from leanstep._checkpoint.importing import TORCHAO_CLASSES
 from leanstep._cli.output import Refusal, first_sentence, is_out_of_memory
 
 Shape = tuple[int, ...]
 
 
+def optimizer_file(path: Path) -> Path:
+    """`path`, or the optimizer's file in a folder that Trainer or Accelerate saved."""
+    if not path.is_dir():
+        return path
+    for file in (path / "optimizer.pt", path / "optimizer.bin"):
+        if file.exists():
+            return file
+    inside = sorted(path.glob("checkpoint-*"), key=lambda found: (len(found.name), found.name))
+    hint = f"a checkpoint in it, such as {inside[-1]}" if inside else "a file written by torch.save"
+    raise Refusal(f"{path} is a directory with no optimizer.pt; name {hint}")
+
+
 def read(path: Path) -> Any:
-    if path.is_dir():
-        raise Refusal(f"{path} is a directory; name one file written by torch.save")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.serialization.safe_globals(TORCHAO_CLASSES):
             warnings.simplefilter("ignore")
             mappable = zipfile.is_zipfile(path)
             if mappable:
@@ -68,24 +80,34 @@ def _verify_checksums(path: Path) -> None:
             raise zipfile.BadZipFile
 
 
-def write(content: object, path: Path) -> None:
+def is_one_of(path: Path, others: Iterable[Path]) -> bool:
+    return path.exists() and any(other.exists() and path.samefile(other) for other in others)
+
+
+def write(path: Path, fill: Callable[[Path], object], as_folder: bool = False) -> None:
+    """`fill` is given a file or folder under a temporary name, which takes `path` once whole."""
     target = Path(os.path.realpath(path))
     partial = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.partial"
     try:
-        if target.exists() and not target.is_file():
+        if target.exists() and not as_folder and not target.is_file():
             raise Refusal(f"cannot write {path}: it is not a regular file")
-        file = partial.open("xb")
+        (partial.mkdir if as_folder else partial.touch)(exist_ok=False)
         try:
-            with file:
-                if target.exists():
-                    shutil.copymode(target, partial)
-                torch.save(content, file)
-                file.flush()
-                os.fsync(file.fileno())
+            mode = (target if target.exists() else partial).stat().st_mode
+            partial.chmod(mode | stat.S_IWUSR)
+            fill(partial)
+            for written in partial.iterdir() if as_folder else [partial]:
+                with written.open("r+b") as file:
+                    os.fsync(file.fileno())
+                written.chmod(mode & 0o666)  # safetensors makes its files private
+            partial.chmod(mode)
             partial.replace(target)
         finally:
-            partial.unlink(missing_ok=True)
-    except (OSError, RuntimeError) as error:
+            if as_folder:
+                shutil.rmtree(partial, ignore_errors=True)
+            else:
+                partial.unlink(missing_ok=True)
+    except (OSError, RuntimeError, SafetensorError) as error:
         # When a write fails, torch raises an error of its own on top of the system's.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         reason = getattr(cause, "strerror", None) or first_sentence(cause)
@@ -120,19 +142,3 @@ def tensor_shapes(checkpoint: object) -> list[tuple[str, Shape]]:
         for keys, value in contents(checkpoint)
         if keys and isinstance(value, Tensor) and not value.is_nested
     ]
-
-
-def read_shapes(path: Path) -> list[tuple[str, Shape]]:
-    """`tensor_shapes` of a file. Those of a .safetensors file stand in its header."""
-    if path.suffix != ".safetensors":
-        return tensor_shapes(read(path))
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(length, path.stat().st_size)))
-        header.pop("__metadata__", None)
-        return [(name, torch.Size(tensor["shape"])) for name, tensor in header.items()]
-    except OSError as error:
-        raise Refusal(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise Refusal(f"{path} is cut short, damaged, or not a safetensors file") from None

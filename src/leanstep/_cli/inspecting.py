@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from leanstep._backends.tensors import real_view
+from leanstep._checkpoint import importing
 from leanstep._checkpoint.groups import VERSION_KEY
-from leanstep._cli import files
+from leanstep._cli import files, model_files
 from leanstep._cli.output import size, table
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
 from leanstep._state.params import STEP
@@ -16,8 +17,9 @@ _FINDINGS_SHOWN = 10
 
 def inspect(path: Path, each_tensor: bool) -> bool:
     """Describe every optimizer in a checkpoint, and return whether all its state is finite."""
+    folder, path = path, files.optimizer_file(path)
     checkpoint = files.read(path)
-    weights = files.tensor_shapes(checkpoint)
+    weights = model_files.shapes(folder) if folder.is_dir() else files.tensor_shapes(checkpoint)
     reports, is_finite = [], True
     for optimizer in saved_optimizers(checkpoint, path):
         with blaming(optimizer.place):
@@ -41,6 +43,9 @@ def _heading(optimizer: SavedOptimizer) -> list[str]:
     groups = optimizer.state_dict["param_groups"]
     first = groups[0]
     form = f"leanstep format {first[VERSION_KEY]}" if VERSION_KEY in first else "torch's format"
+    for parameter in optimizer.parameters:
+        if library := importing.library_of(parameter.stored):
+            form = f"saved by {library}"
     lines = [f"{optimizer.place}: {optimizer.rule}, {form}"]
     counts = [int(p.entry[STEP]) for p in optimizer.parameters if STEP in p.entry]
     ends = dict.fromkeys([min(counts), max(counts)] if counts else [])

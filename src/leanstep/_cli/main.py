@@ -9,22 +9,28 @@ from pathlib import Path
 
 from leanstep._cli.bench import bench
 from leanstep._cli.converting import convert
+from leanstep._cli.exporting import export
 from leanstep._cli.inspecting import inspect
 from leanstep._cli.output import Refusal
+from leanstep._cli.running import run, setting
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._optimizers.options import read_formats
+from leanstep._optimizers.registry import OPTIMIZERS
+from leanstep._version import VERSION
 
 REFUSED, NOT_FINITE, INTERRUPTED, PIPE_CLOSED = 1, 3, 130, 141
+_CHECKPOINT = "a file written by torch.save, or a Trainer's checkpoint folder"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if arguments.command == "run":
+        return _run_script(arguments)
     try:
         status = _run(arguments)
         sys.stdout.flush()
     except Refusal as refusal:
-        print(f"leanstep: {' '.join(str(refusal).splitlines())}", file=sys.stderr)
-        return REFUSED
+        return _refuse(refusal)
     except MemoryError:
         print("leanstep: there is not enough memory", file=sys.stderr)
         return REFUSED
@@ -37,11 +43,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _refuse(refusal: Refusal) -> int:
+    print(f"leanstep: {' '.join(str(refusal).splitlines())}", file=sys.stderr)
+    return REFUSED
+
+
+def _run_script(arguments: argparse.Namespace) -> int:
+    """The script's own errors and exit status pass through, as they would under Python."""
+    try:
+        run(arguments.script, arguments.args, arguments.m, arguments.optimizer, dict(arguments.set))
+    except Refusal as refusal:
+        return _refuse(refusal)
+    return 0
+
+
 def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "bench":
         bench(arguments.device, arguments.millions, arguments.rounds, arguments.threads)
     elif arguments.command == "convert":
         convert(arguments.source, arguments.target, arguments.moments, arguments.weights)
+    elif arguments.command == "export":
+        export(arguments.source, arguments.target, arguments.weights, arguments.in_order)
     elif not inspect(arguments.file, arguments.tensors):
         return NOT_FINITE
     return 0
@@ -49,12 +71,33 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="leanstep", description="Time leanstep's optimizers, and work on their checkpoints."
+        prog="leanstep",
+        description="Train with leanstep's optimizers, time them, and work on their checkpoints.",
     )
+    parser.add_argument("--version", action="version", version=f"leanstep {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
+
+    add = command("run", "run an unedited Trainer or timm script with leanstep").add_argument
+    add(
+        "--optimizer",
+        type=str.lower,
+        choices=sorted(OPTIMIZERS),
+        help="default: the kind that the script asks for",
+    )
+    add(
+        "--set",
+        type=setting,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an option of the optimizer, such as moments=int8; may be repeated",
+    )
+    add("-m", action="store_true", help="SCRIPT is a module, as for python -m")
+    add("script", metavar="SCRIPT")
+    add("args", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own").required = False
 
     add = command("bench", "time each setting beside torch, and show its memory").add_argument
     add("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
@@ -63,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--threads", type=_positive(int), help="on the CPU (default: torch's choice)")
 
     add = command("inspect", "show formats, bytes, steps and non-finite state").add_argument
-    add("file", type=Path, metavar="FILE", help="a checkpoint written by torch.save")
+    add("file", type=Path, metavar="CHECKPOINT", help=_CHECKPOINT)
     add("--tensors", action="store_true", help="give each parameter a line")
 
     convert = command("convert", "store a checkpoint's moments in another format, or for torch")
@@ -71,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
         convert.add_argument,
         convert.add_mutually_exclusive_group(required=True).add_argument,
     )
-    add("source", type=Path, metavar="IN", help="a checkpoint written by torch.save")
+    add("source", type=Path, metavar="IN", help=_CHECKPOINT)
     add("target", type=Path, metavar="OUT", help="replaced only once it is whole; may be IN")
     choose(
         "--to", choices=["torch"], help="state for torch's own class, with nothing of leanstep's"
@@ -87,6 +130,16 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         metavar="FILE",
         help="the model's weights, to tell the shapes of int4 moments if IN has none",
+    )
+
+    add = command("export", "write the model at master precision, as safetensors").add_argument
+    add("source", type=Path, metavar="CHECKPOINT", help=_CHECKPOINT)
+    add("target", type=Path, metavar="OUT", help="a .safetensors file; for a folder, a new folder")
+    add("--weights", type=Path, metavar="FILE", help="the model's weights, if saved elsewhere")
+    add(
+        "--in-order",
+        action="store_true",
+        help="for state without names: each group had its parameters in the model's order",
     )
     return parser
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.tensors import real_shape
-from leanstep._checkpoint import loading
+from leanstep._checkpoint import importing, loading
 from leanstep._checkpoint.groups import VERSION_KEY, check_version
 from leanstep._checkpoint.resharding import saved_entry
 from leanstep._cli.files import Shape, contents, is_optimizer_state
@@ -40,6 +40,8 @@ class SavedParameter:
     """Its key in the saved `state`."""
     info: ParamInfo
     entry: Mapping[str, Any]
+    """Of another library's state, only its outline in torch's layout."""
+    stored: Mapping[str, Any]
     seed: int
     knows_shape: bool
     """Packed moments tell the number of rows, but their length only to within one."""
@@ -47,20 +49,26 @@ class SavedParameter:
     @property
     def formats(self) -> str:
         codecs = recognize(self.info, self.entry).codecs
+        if self.stored is not self.entry:
+            for value in importing.parsed(self.stored).values():
+                if isinstance(value, importing.Quantized):
+                    return value.name
         return "/".join(codec.name for _, codec in codecs) or "none"
 
     @property
     def bytes(self) -> int:
-        return sum(value.nbytes for value in self.entry.values() if isinstance(value, Tensor))
+        values = importing.parsed(self.stored).values()
+        return sum(x.nbytes for x in values if isinstance(x, Tensor | importing.Quantized))
 
     def recoded(self, formats: tuple[str, str]) -> dict[str, Any]:
         """The entry as an optimizer with these formats would hold it after loading it."""
         info = replace(self.info, config=replace(self.info.config, formats=formats))
-        return saved_entry(info, conformed(info, self.entry, self.seed, share=True), self.seed)
+        entry = conformed(info, importing.decoded(self.stored), self.seed, share=True)
+        return saved_entry(info, entry, self.seed)
 
     def non_finite(self) -> dict[str, int]:
         """How many decoded values are inf or NaN, under each key that has any."""
-        counts = count_non_finite(self.info, self.entry)
+        counts = count_non_finite(self.info, importing.decoded(self.stored))
         return {key: count for key, count in counts.items() if count}
 
     def with_shape_from(self, weights: Sequence[tuple[str, Shape]]) -> SavedParameter:
@@ -112,6 +120,7 @@ def saved_optimizers(checkpoint: object, path: Path) -> list[SavedOptimizer]:
 
 
 def _read_optimizer(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
+    state_dict.update(importing.with_torchs_groups(state_dict))
     saved_groups = state_dict["param_groups"]
     if not (
         isinstance(saved_groups, list | tuple)
@@ -129,10 +138,12 @@ def _read_optimizer(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
     settings, _ = optimizer._read_saved(state_dict)
     parameters = []
     for key, info in zip(loading.saved_ids(state_dict), settings.infos, strict=True):
-        entry = state_dict["state"].get(key, {})
+        entry = stored = state_dict["state"].get(key, {})
+        if isinstance(stored, Mapping) and importing.library_of(stored):
+            entry = importing.outline(stored, f"parameter {key!r}")
         info = replace(info, label=key if isinstance(key, str) else info.label)
         info, knows_shape = _stand_in(info, entry if isinstance(entry, Mapping) else {})
-        parameters.append(SavedParameter(key, info, entry, settings.seed, knows_shape))
+        parameters.append(SavedParameter(key, info, entry, stored, settings.seed, knows_shape))
     infos = [parameter.info for parameter in parameters]
     loading.saved_entries(infos, state_dict, saved_formats(state_dict))
 
@@ -149,7 +160,10 @@ def _optimizer_class(group: Mapping[str, Any]) -> Any:
     # Many of torch's optimizers have betas as Lion has, but none of those has its state.
     if len(kinds) == 1 and (VERSION_KEY in group or kinds != ["lion"] or "eps" not in group):
         return OPTIMIZERS[kinds[0]]
-    raise ValueError("this is the state of neither leanstep nor torch's AdamW, Adam or SGD")
+    raise ValueError(
+        "this is the state of neither leanstep nor torch's AdamW, Adam or SGD, nor the AdamW of "
+        "bitsandbytes or torchao"
+    )
 
 
 def _stand_in(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[ParamInfo, bool]:

@@ -1,11 +1,15 @@
 """Builds the optimizer of a Hugging Face ``Trainer`` from its ``TrainingArguments``."""
 
+import contextlib
+import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from torch.optim.optimizer import ParamsT
 
+from leanstep._compat import callers_in
+from leanstep._interop.groups import optimizer_over
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.registry import find_optimizer
 
@@ -43,17 +47,58 @@ def for_trainer(
     """
     if not hasattr(args, "adam_epsilon"):
         raise TypeError(f"expected the Trainer's TrainingArguments, not {type(args).__name__}")
-    optimizer_class = find_optimizer(name)
+    _refuse_conflicts(args, options)
+    numbers = _hyperparameters(args, optimizer_class := find_optimizer(name))
+    optimizer_class([{"params": []}], **numbers, **options)  # report bad options now
+    return trainers_class(args, name), options
 
+
+def configure_trainer(trainer: Any, name: str = "adamw", **options: Any) -> None:
+    """:func:`for_trainer` for a Trainer that exists already, or whose class lacks the argument.
+
+    Args:
+        trainer: A ``Trainer`` or a subclass, such as TRL's ``DPOTrainer``, before ``train()``.
+        name: As in :func:`create_optimizer`.
+        **options: The optimizer's other options, such as ``moments``.
+    """
+    if not hasattr(trainer, "optimizer_cls_and_kwargs"):
+        raise TypeError(f"expected a Hugging Face Trainer, not {type(trainer).__name__}")
+    if trainer.optimizer is not None:
+        raise ValueError(
+            "the trainer has an optimizer already; leave out its `optimizers` argument, and "
+            "configure it before train()"
+        )
+    trainer.optimizer_cls_and_kwargs = for_trainer(trainer.args, name, **options)
+
+
+def trainers_class(
+    args: TrainingArguments, name: str, on_built: Callable[[Optimizer], object] = lambda _: None
+) -> type[Optimizer]:
     class FromArguments(Optimizer):
         """Trainer wants a class. `args` is read late, since a hyperparameter search edits it."""
 
         def __new__(cls, params: ParamsT, **options: Any) -> Any:
-            _refuse_conflicts(args, options)
-            return optimizer_class(params, **_hyperparameters(args, optimizer_class), **options)
+            _refuse_doubles(args, options)
+            if getattr(args, "optim", None) in ("adamw_torch_4bit", "adamw_torch_8bit"):
+                with contextlib.suppress(ImportError):  # Trainer opens its checkpoints only then
+                    importlib.import_module("torchao.optim")
+            options = _hyperparameters(args, find_optimizer(name)) | options
+            optimizer = optimizer_over(params, name, options, *_model_of_caller())
+            on_built(optimizer)
+            return optimizer
 
-    FromArguments.__new__(FromArguments, [{"params": []}], **options)  # report bad options now
-    return FromArguments, options
+    return FromArguments
+
+
+def _model_of_caller() -> tuple[Any, bool]:
+    """Trainer hands a class only its groups. Also whether their parameters may be given names.
+
+    DeepSpeed flattens the groups, and FSDP's checkpoints have names of their own.
+    """
+    for trainer in callers_in("", "create_optimizer"):
+        if hasattr(trainer, "optimizer_cls_and_kwargs"):
+            return trainer.model, not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+    return None, False
 
 
 def _hyperparameters(
@@ -73,6 +118,10 @@ def _refuse_conflicts(args: TrainingArguments, options: dict[str, Any]) -> None:
     for name, field in _SET_IN_ARGUMENTS.items():
         if name in options:
             raise ValueError(f"{name} comes from TrainingArguments; set {field} there")
+    _refuse_doubles(args, options)
+
+
+def _refuse_doubles(args: TrainingArguments, options: Mapping[str, Any]) -> None:
     if options.get("max_grad_norm") is not None and args.max_grad_norm > 0:
         raise ValueError(
             f"Trainer clips to a norm of {args.max_grad_norm} already. To clip in the optimizer "

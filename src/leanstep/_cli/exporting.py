@@ -1,0 +1,111 @@
+"""``leanstep export``."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from leanstep._checkpoint.models import without_ties
+from leanstep._cli import files, model_files
+from leanstep._cli.matching import matched, tied_names
+from leanstep._cli.output import Refusal, size
+from leanstep._cli.saved import SavedParameter, blaming, saved_optimizers
+from leanstep._formats.floats import HALVES
+from leanstep._formats.weights import RESIDUAL_HIGH
+from leanstep._state.convert import is_widened, master_weight
+
+_SUFFIX = ".safetensors"
+_NOT_COPIED = (_SUFFIX, ".index.json", ".pt", ".pth", ".bin", ".pkl", "trainer_state.json")
+
+
+def export(source: Path, target: Path, weights_path: Path | None, in_order: bool) -> None:
+    """Write the checkpoint's model with every trained weight at master precision."""
+    weights_path = weights_path or (source if source.is_dir() else None)
+    path = files.optimizer_file(source)
+    _check_target(source, target, weights_path or path)
+    checkpoint = files.read(path)
+    optimizers = saved_optimizers(checkpoint, path)
+    if weights_path is None:
+        weights = model_files.model_in(checkpoint, path)
+    else:
+        weights = model_files.weights(weights_path)
+    stored_in = model_files.paths(weights_path or path)
+
+    tied, exact = tied_names(weights), dict[str, Tensor]()
+    for optimizer in optimizers:
+        wanted = [p for p in optimizer.parameters if RESIDUAL_HIGH.name in p.entry]
+        with blaming(optimizer.place):
+            # safetensors sorts its names, so such a file does not tell the model's order.
+            has_order = all(file.suffix != _SUFFIX for file in stored_in)
+            names = matched(wanted, weights, in_order, has_order)
+            for parameter, name in zip(wanted, names, strict=True):
+                if name in exact:
+                    raise ValueError(f"{name!r} has state twice")
+                exact[name] = _master(parameter, weights[name], name)
+    # safetensors takes no two tensors on the same memory.
+    result = {
+        name: exact[first] if name in exact else _copy(exact.get(first, weights[name]))
+        for first, names in tied.items()
+        for name in names
+    }
+
+    if target.suffix == _SUFFIX:
+        files.write(target, lambda file: _save(result, file))
+    else:
+        name = "adapter_model" if stored_in[0].name.startswith("adapter") else "model"
+        files.write(target, lambda to: _fill(to, source, name, result, bool(exact)), as_folder=True)
+    total = size(sum(tensor.nbytes for tensor in result.values()))
+    print(f"wrote {target}: {total}, with master bits for {len(exact):,} of {len(tied):,} tensors")
+
+
+def _check_target(source: Path, target: Path, weights: Path) -> None:
+    model_files.refuse_overwriting(weights, target)
+    if target.suffix == _SUFFIX:
+        if files.is_one_of(target, [files.optimizer_file(source)]):
+            raise Refusal(f"{target} is the checkpoint itself")
+    elif not source.is_dir():
+        raise Refusal(f"{target} must end in {_SUFFIX}; only a folder is exported to a folder")
+    elif target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise Refusal(f"{target} exists; name a new folder, or a {_SUFFIX} file")
+
+
+def _master(parameter: SavedParameter, weight: Tensor, name: str) -> Tensor:
+    info = replace(parameter.info, param=weight.detach())
+    if weight.dtype not in HALVES and not is_widened(info, parameter.entry):
+        raise ValueError(
+            f"{name!r} is saved as {weight.dtype}, but its master bits belong to a 16-bit weight"
+        )
+    return without_ties(info, master_weight(info, parameter.entry)).contiguous()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape).copy_(tensor.detach())
+
+
+def _save(weights: Mapping[str, Tensor], path: Path) -> None:
+    save_file(dict(weights), path, metadata={"format": "pt"})
+
+
+def _fill(
+    folder: Path, source: Path, name: str, weights: Mapping[str, Tensor], is_wider: bool
+) -> None:
+    """A folder for ``from_pretrained``: the weights, the configuration and the tokenizer."""
+    for file in source.iterdir():
+        if file.is_file() and not file.name.endswith(_NOT_COPIED):
+            shutil.copyfile(file, folder / file.name)
+    if is_wider and (config := folder / "config.json").exists():
+        with blaming(str(source / config.name)):
+            content = json.loads(config.read_bytes(), object_hook=_as_float32)
+        config.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+    _save(weights, folder / (name + _SUFFIX))
+
+
+def _as_float32(config: dict[str, Any]) -> dict[str, Any]:
+    """``from_pretrained`` would round the weights to the dtype that the configuration names."""
+    halves = [k for k in ("dtype", "torch_dtype") if config.get(k) in ("bfloat16", "float16")]
+    return config | dict.fromkeys(halves, "float32")

@@ -1,0 +1,166 @@
+"""``leanstep run``."""
+
+import argparse
+import ast
+import contextlib
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from leanstep._checkpoint.groups import is_same
+from leanstep._cli.output import Refusal, size
+from leanstep._interop.patches import PATCHES, Choice
+from leanstep._optimizers.base import Optimizer
+from leanstep._optimizers.options import DEFAULTS
+from leanstep._optimizers.registry import OPTIMIZERS
+
+_SCRIPTS_OWN = ("lr", "betas", "eps", "weight_decay", "loss_scale")
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+_ROUTES = "Trainer's `optim` or timm's create_optimizer_v2"
+_LAUNCHERS = "A launcher goes first, as in `torchrun ... -m leanstep run SCRIPT`"
+
+
+def setting(text: str) -> tuple[str, Any]:
+    """KEY=VALUE, with the value as in Python or YAML. Words need no quotes, nor pairs brackets."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals and value):
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
+    try:
+        return key, _value(ast.parse(value, mode="eval").body)
+    except (SyntaxError, ValueError):
+        return key, value
+
+
+def _value(node: ast.expr) -> Any:
+    if isinstance(node, ast.Tuple | ast.List):
+        return tuple(map(_value, node.elts))
+    if isinstance(node, ast.Name):
+        return _WORDS.get(node.id.lower(), node.id)
+    return ast.literal_eval(node)
+
+
+def run(
+    script: str, args: Sequence[str], is_module: bool, name: str | None, options: Mapping[str, Any]
+) -> None:
+    """Frameworks are patched as the script imports them, since it may have set-up to do first."""
+    from wrapt import register_post_import_hook
+
+    _check_options(name, options)
+    was_asked = False
+
+    def on_built(optimizer: Optimizer, asked: str) -> None:
+        nonlocal was_asked
+        was_asked = True
+        _announce(optimizer, asked)
+
+    def refuse_another(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not was_asked:
+            kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+            raise Refusal(
+                f"{script} was about to train with a {kind} of its own; `leanstep run` can "
+                f"replace only what comes from {_ROUTES}"
+            )
+
+    def patch(module_name: str, module: ModuleType) -> None:
+        owner, attribute, value = PATCHES[module_name](module, Choice(name, options, on_built))
+        undo.callback(setattr, owner, attribute, vars(owner)[attribute])
+        setattr(owner, attribute, value)
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(register_optimizer_step_pre_hook(refuse_another))
+        undo.callback(vars(sys).update, argv=sys.argv, path=sys.path)
+        for module_name in PATCHES:
+            register_post_import_hook(partial(patch, module_name), module_name)
+        try:
+            _execute(script, args, is_module)
+        except SystemExit as stop:
+            if stop.code:
+                raise
+    if not was_asked:
+        raise Refusal(
+            f"{script} never asked for an optimizer through {_ROUTES}, so leanstep was not used. "
+            f"Processes that it starts are not reached. {_LAUNCHERS}"
+        )
+
+
+def _check_options(name: str | None, options: Mapping[str, Any]) -> None:
+    """Before the script loads a model. Until it asks, any of the optimizers may be meant."""
+    for key in options.keys() & _SCRIPTS_OWN:
+        raise Refusal(f"{key} comes from the script; set it there")
+    errors = {}
+    for candidate in [name] if name else OPTIMIZERS:
+        try:
+            OPTIMIZERS[candidate]([{"params": []}], **options)
+        except (TypeError, ValueError) as error:
+            errors[candidate] = error
+        else:
+            return
+    raise Refusal(f"--set: {errors[name or 'adamw']}")
+
+
+def _execute(script: str, args: Sequence[str], is_module: bool) -> None:
+    """As ``python SCRIPT`` or ``python -m SCRIPT`` would."""
+    first = Path.cwd() if is_module else Path(script).resolve().parent
+    sys.argv, sys.path = [script, *args], [str(first), *sys.path[1:]]
+    if not is_module:
+        if not Path(script).exists():
+            raise Refusal(f"there is no script {script}; a module needs -m. {_LAUNCHERS}")
+        runpy.run_path(os.path.abspath(script), run_name="__main__")
+        return
+    try:
+        found = importlib.util.find_spec(script)
+    except ImportError as error:
+        raise Refusal(f"cannot import {script}: {error}") from None
+    if found is None:
+        raise Refusal(f"there is no module {script}")
+    runpy.run_module(script, run_name="__main__", alter_sys=True)
+
+
+def _announce(optimizer: Optimizer, asked: str) -> None:
+    """Now what was chosen, and after the first step what it takes: sharding may come between."""
+    always = ("lr", "betas", "eps", "momentum", "moments", "master_bits")
+    defaults: Mapping[str, Any] = DEFAULTS
+    shown = {
+        key: value
+        for key, value in optimizer.defaults.items()
+        if key in always or not is_same(value, defaults.get(key, value))
+    }
+    shown["weight_decay"] = max(group["weight_decay"] for group in optimizer.param_groups)
+    listed = ", ".join(f"{key}={value!r}" for key, value in shown.items())
+    _say(f"{type(optimizer).__name__}({listed}) in place of {asked}")
+    has_stepped = False
+
+    def after_step(optimizer: Any, *_: object) -> None:
+        nonlocal has_stepped
+        if not has_stepped:
+            has_stepped = True
+            _say(_savings(optimizer))
+
+    optimizer.register_step_post_hook(after_step)
+
+
+def _savings(optimizer: Optimizer) -> str:
+    memory = optimizer.memory()
+    weights = (t.elements * t.master_bits // 8 - t.by_kind["masters"] for t in memory.tensors)
+    torchs = sum(len(t.moments) * n for t, n in zip(memory.tensors, weights, strict=True))
+    saved, masters = torchs - memory.total, memory.by_kind["masters"]
+    return (
+        f"state takes {size(memory.total)} in this process, {memory.bytes_per_parameter:.2f} bytes "
+        f"a parameter{f', with {size(masters)} of master bits' if masters else ''}; "
+        f"{size(abs(saved))} {'less' if saved >= 0 else 'more'} than the {size(torchs)} of "
+        "torch's moments in the weights' dtype"
+    )
+
+
+def _say(line: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"leanstep: {line}", file=sys.stderr)

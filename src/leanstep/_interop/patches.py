@@ -1,0 +1,88 @@
+"""Replacements for the functions through which Trainer and timm choose their optimizer."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from leanstep._interop.groups import optimizer_over
+from leanstep._interop.trainer import trainers_class
+from leanstep._optimizers.base import Optimizer
+from leanstep._optimizers.registry import find_optimizer
+
+# timm's LAMB and Muon, and the Adam of bitsandbytes and apex, follow other formulas than ours.
+_SAME_RULE = {
+    "adamw": r"(paged_)?adamw(_\w+)?|adamwlegacy|fusedadamw|bnbadamw(8bit)?",
+    "adam": r"adam",
+    "lion": r"(paged_)?lion(_\w+)?",
+    "sgd": r"sgd|nesterov|momentum",
+}
+
+Patch = tuple[type, str, object]
+"""A class, the name of its attribute, and the new value."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the user wants in place of the script's optimizer."""
+
+    name: str | None
+    options: Mapping[str, Any]
+    on_built: Callable[[Optimizer, str], object]
+    """Is also told what the script asked for."""
+
+    def in_place_of(self, asked: str) -> tuple[str, dict[str, Any]]:
+        same = (name for name, pattern in _SAME_RULE.items() if re.fullmatch(pattern, asked))
+        if (name := self.name or next(same, None)) is None:
+            raise ValueError(
+                f"the script asks for {asked!r}, which leanstep does not have; to train with "
+                "another rule, name it with --optimizer"
+            )
+        # A script that asks for compact moments may have no room for others.
+        bits = re.search(r"([48])bit", asked)
+        return name, ({"moments": f"int{bits[1]}"} if bits else {}) | dict(self.options)
+
+
+def _trainer(module: ModuleType, choice: Choice) -> Patch:
+    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
+        name, options = choice.in_place_of(asked := getattr(args.optim, "value", args.optim))
+        if args.optim_args:
+            asked += f" and its optim_args {args.optim_args!r}"
+        made = trainers_class(args, name, lambda optimizer: choice.on_built(optimizer, asked))
+        return made, options | {"lr": args.learning_rate}  # which subclasses read
+
+    return (
+        module.Trainer,
+        "get_optimizer_cls_and_kwargs",
+        staticmethod(get_optimizer_cls_and_kwargs),
+    )
+
+
+def _timm(module: ModuleType, choice: Choice) -> Patch:
+    original = module.OptimizerRegistry.create_optimizer
+
+    def create_optimizer(_: Any, model_or_params: Any, opt: str, *args: Any, **kwargs: Any) -> Any:
+        name, options = choice.in_place_of(opt := opt.lower())
+
+        def build(params: Any, **given: Any) -> Optimizer:
+            for key in given.keys() & choice.options.keys():
+                raise ValueError(f"{key} comes from the script; set it there")
+            return optimizer_over(params, name, options | given, model_or_params)
+
+        taken = inspect.signature(find_optimizer(name)).parameters
+        has = {f"has_{key}": key in taken for key in ("eps", "betas", "momentum")}
+        # timm's "sgd" is Nesterov's.
+        defaults = {"nesterov": True} if name == "sgd" and opt in ("sgd", "nesterov") else None
+        registry = module.OptimizerRegistry()
+        registry.register(module.OptimInfo("leanstep", build, defaults=defaults, **has))
+        optimizer = original(registry, model_or_params, "leanstep", *args, **kwargs)
+        choice.on_built(optimizer, opt)
+        return optimizer
+
+    return module.OptimizerRegistry, "create_optimizer", create_optimizer
+
+
+PATCHES = {"transformers.trainer": _trainer, "timm.optim._optim_factory": _timm}
+"""By the module that must have been imported."""

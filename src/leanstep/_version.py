@@ -1,0 +1,3 @@
+"""The release, for the build, the package and the command."""
+
+VERSION = "0.1.0"

@@ -1,0 +1,30 @@
+"""Python in a process of its own, with packages that cannot share the tests' environment."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from pages import ROOT
+from ranks import LOOPBACK
+
+
+def python(*arguments, path=()):
+    folders = [
+        *path,
+        Path(__file__).parents[1],
+        *os.environ.get("PYTHONPATH", "").split(os.pathsep),
+    ]
+    changes = {"PYTHONPATH": os.pathsep.join(map(str, folders)), "GLOO_SOCKET_IFNAME": LOOPBACK}
+    result = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | changes, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def installed(folder, *names):
+    """Without their dependencies, which would replace torch."""
+    flags = ["-q", "--no-deps", "--no-compile", "-c", ROOT / "constraints.txt", "--target", folder]
+    python("-m", "pip", "install", *flags, *names)
+    return [folder]
