@@ -3,18 +3,13 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 from pages import ROOT
 from ranks import LOOPBACK
 
 
 def python(*arguments, path=()):
-    folders = [
-        *path,
-        Path(__file__).parents[1],
-        *os.environ.get("PYTHONPATH", "").split(os.pathsep),
-    ]
+    folders = [*path, ROOT / "tests", ROOT / "examples", os.environ.get("PYTHONPATH", ".")]
     changes = {"PYTHONPATH": os.pathsep.join(map(str, folders)), "GLOO_SOCKET_IFNAME": LOOPBACK}
     result = subprocess.run(
         [sys.executable, *arguments], env=os.environ | changes, capture_output=True, text=True
@@ -25,6 +20,15 @@ def python(*arguments, path=()):
 
 def installed(folder, *names):
     """Without their dependencies, which would replace torch."""
-    flags = ["-q", "--no-deps", "--no-compile", "-c", ROOT / "constraints.txt", "--target", folder]
+    flags = [
+        "-q",
+        "--no-deps",
+        "--no-compile",
+        "--ignore-requires-python",
+        "-c",
+        ROOT / "constraints.txt",
+        "--target",
+        folder,
+    ]
     python("-m", "pip", "install", *flags, *names)
     return [folder]

@@ -68,7 +68,9 @@ def test_configure_trainer_refuses_what_it_could_not_change(tmp_path):
 
 
 AXOLOTL = """
-import trainers
+import sys, trainers, unittest.mock
+
+sys.modules["numba"] = unittest.mock.MagicMock()  # for packing samples
 from axolotl.core.trainers.mixins.optimizer import OptimizerMixin
 from axolotl.integrations.base import PluginManager
 from axolotl.integrations.config import merge_input_args

@@ -110,7 +110,7 @@ def _check_options(name: str | None, options: Mapping[str, Any]) -> None:
 def _execute(script: str, args: Sequence[str], is_module: bool) -> None:
     """As ``python SCRIPT`` or ``python -m SCRIPT`` would."""
     first = Path.cwd() if is_module else Path(script).resolve().parent
-    sys.argv, sys.path = [script, *args], [str(first), *sys.path[1:]]
+    sys.argv, sys.path = [script, *args], [str(first), *sys.path]
     if not is_module:
         if not Path(script).exists():
             raise Refusal(f"there is no script {script}; a module needs -m. {_LAUNCHERS}")
