@@ -66,8 +66,8 @@ def test_it_says_what_it_chose_and_resumes_exactly(capsys):
     assert main(f"{command} a".split()) == 0
     chose, took = (x for x in capsys.readouterr().err.splitlines() if x.startswith("leanstep:"))
     assert chose == (
-        "leanstep: AdamW(lr=0.02, betas=(0.5, 0.6), eps=0.001, moments='int8', master_bits=32, "
-        "seed=3, weight_decay=0.5) in place of paged_adamw_8bit"
+        "leanstep: AdamW(lr=0.02, betas=(0.5, 0.6), eps=0.001, weight_decay=0.5, moments='int8', "
+        "master_bits=32, seed=3) in place of paged_adamw_8bit"
     )
     ours = sum(x.nbytes for entry in saved("a")["state"].values() for x in entry.values()) / 1e3
     theirs = 8 * gpt2().num_parameters() / 1e3
@@ -87,7 +87,23 @@ def test_another_rule_must_be_asked_for():
     assert saved("a")["param_groups"][0]["always_adapt"] is False
 
 
-def test_trls_own_script_from_yaml():
+def test_muon(capsys):
+    assert (
+        main(f"run --optimizer muon --set ns_steps=3 train.py {FLAGS} --output_dir a".split()) == 0
+    )
+    assert "ns_steps=3, adjust_lr_fn='match_rms_adamw'" in capsys.readouterr().err
+    groups = saved("a")["param_groups"]
+    assert [(g["algorithm"], len(g["params"]), g["weight_decay"]) for g in groups] == [
+        *[("adamw", 2, 0.5), ("muon", 4, 0.5), ("adamw", 10, 0.0)]
+    ]
+    assert {(g["initial_lr"], g["betas"], g["adam_eps"]) for g in groups} == {
+        (0.02, (0.5, 0.6), 1e-3)
+    }
+
+
+def test_trls_own_script_from_yaml(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     gpt2().save_pretrained("model")
     tokenizer().save_pretrained("model")
     Path("data").mkdir()
@@ -207,4 +223,8 @@ def test_timm(tmp_path):
     said = python("-m", "leanstep", "run", "a.py", "ours.pt", path=path).stderr
     python("a.py", "theirs.pt", path=path)
     assert said.count("in place of") == 5
+    muon = python("-m", "leanstep", "run", "--optimizer=muon", "a.py", "muon.pt", path=path).stderr
+    assert (
+        muon.count("Muon(lr=0.01, momentum=0.7, eps=1e-07, ") == muon.count("adam_eps=0.001") == 5
+    )
     torch.testing.assert_close(torch.load("ours.pt"), torch.load("theirs.pt"), rtol=0, atol=1e-6)

@@ -55,6 +55,16 @@ def test_trls_trainers_match_their_own_adamw(tmp_path, kind):
     torch.testing.assert_close(flat(ours.model), flat(theirs.model), rtol=0, atol=1e-5)
 
 
+def test_muon_gets_the_model_of_a_trl_trainer(tmp_path):
+    leanstep.configure_trainer(trainer := trls("DPO", tmp_path), "muon")
+    trainer.train()
+    ours, expected = (
+        {name: group["algorithm"] for group in x.param_groups for name in group["param_names"]}
+        for x in (trainer.optimizer, leanstep.create_optimizer(trainer.model, "muon"))
+    )
+    assert ours == expected
+
+
 def test_configure_trainer_refuses_what_it_could_not_change(tmp_path):
     trainer = Trainer(gpt2(), arguments(tmp_path))
     with pytest.raises(ValueError, match="learning_rate"):
@@ -146,6 +156,10 @@ def test_every_option_can_be_configured(tmp_path, monkeypatch, route, kind):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     if kind is leanstep.QAdam:
         changed = {"warmup_steps": 5, "lr": 1e-4, "betas": [0.8, 0.9], "moments": "int8"}
+    elif kind is leanstep.Muon:  # the second weight is a vector
+        steps = [[3.0, -4.0, 2.0], [2.0, -1.5, 0.5]]
+        own = {"ns_coefficients": steps, "ns_steps": 2, "split": [11, 22], "stacked": False}
+        changed = CHANGED | own | {"algorithm": "adamw", "adjust_lr_fn": "match_rms_adamw"}
     else:
         changed = CHANGED
     required = {key: changed[key] for key in changed.keys() & inspect.signature(kind).parameters}

@@ -22,6 +22,7 @@ from tiny_gpt import TinyGPT
 from trainers import TOKENS, WORDS, arguments, flat, gpt2, isolated, tokenizer, trained  # noqa: F401
 from transformers import (
     GPT2LMHeadModel,
+    Trainer,
 )
 
 import leanstep
@@ -262,3 +263,24 @@ def test_accelerate_prepares_a_fresh_optimizer_without_making_state():
     with mock.patch.object(allocate, "zeroed") as allocating:
         Accelerator(cpu=True).prepare(model, optimizer)
     assert not (allocating.called or optimizer.state)
+
+
+def test_trainer_routes_muon_as_create_optimizer_does(tmp_path):
+    values = {"adam_beta1": 0.5, "adam_beta2": 0.6, "adam_epsilon": 1e-3, "weight_decay": 0.5}
+    args = arguments(tmp_path, max_grad_norm=0.3, warmup_steps=2, save_steps=2, **values)
+    args.save_strategy = "steps"
+    setting = leanstep.for_trainer(args, "muon", momentum=0.8, eps=1e-6)
+    whole = trained(ours := gpt2(), args, setting)
+    assert_same_run(trained(gpt2(), args, setting, str(tmp_path / "checkpoint-2")), whole)
+
+    numbers = {"lr": 0.01, "betas": (0.5, 0.6), "adam_eps": 1e-3, "weight_decay": 0.5}
+    by_hand = leanstep.create_optimizer(theirs := gpt2(), "muon", momentum=0.8, eps=1e-6, **numbers)
+    examples = [{"input_ids": row, "labels": row} for row in TOKENS]
+    Trainer(theirs, args, train_dataset=examples, optimizers=(by_hand, None)).train()
+    assert_same_bits(flat(ours), flat(theirs))
+    assert [group["algorithm"] for group in whole.param_groups] == ["adamw", "muon", "adamw"]
+
+    with pytest.raises(ValueError, match="adam_epsilon"):
+        leanstep.for_trainer(args, "muon", adam_eps=0.1)
+    with pytest.raises(ValueError, match="given only parameters"):
+        setting[0](gpt2().parameters())

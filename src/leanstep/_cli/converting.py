@@ -54,7 +54,7 @@ def _save(checkpoint: object, path: Path) -> None:
 
 
 def _leave_no_trace(saved: SavedOptimizer) -> None:
-    if saved_by(saved.optimizer.defaults)[0] not in ("adam", "sgd", "qadam"):
+    if saved_by(saved.optimizer.defaults)[0] not in ("adam", "sgd", "qadam", "muon"):
         raise ValueError(f"torch has no {saved.rule}; --moments fp32 decodes its state")
     state, groups = saved.state_dict["state"], saved.state_dict["param_groups"]
     ours = set(saved_ids(saved.state_dict))

@@ -4,6 +4,7 @@ import argparse
 import ast
 import contextlib
 import importlib.util
+import inspect
 import os
 import runpy
 import sys
@@ -18,12 +19,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from leanstep._checkpoint.groups import is_same
 from leanstep._cli.output import Refusal, size
+from leanstep._interop.groups import adams_eps
 from leanstep._interop.patches import PATCHES, Choice
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import DEFAULTS
 from leanstep._optimizers.registry import OPTIMIZERS
 
-_SCRIPTS_OWN = ("lr", "betas", "eps", "weight_decay", "loss_scale")
+_SCRIPTS_OWN = ("lr", "betas", "weight_decay", "loss_scale")
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
 _ROUTES = "Trainer's `optim` or timm's create_optimizer_v2"
 _LAUNCHERS = "A launcher goes first, as in `torchrun ... -m leanstep run SCRIPT`"
@@ -94,7 +96,7 @@ def run(
 
 def _check_options(name: str | None, options: Mapping[str, Any]) -> None:
     """Before the script loads a model. Until it asks, any of the optimizers may be meant."""
-    for key in options.keys() & _SCRIPTS_OWN:
+    for key in options.keys() & {*_SCRIPTS_OWN, "adam_eps", adams_eps(name or "adamw")}:
         raise Refusal(f"{key} comes from the script; set it there")
     errors = {}
     for candidate in [name] if name else OPTIMIZERS:
@@ -127,8 +129,18 @@ def _execute(script: str, args: Sequence[str], is_module: bool) -> None:
 
 def _announce(optimizer: Optimizer, asked: str) -> None:
     """Now what was chosen, and after the first step what it takes: sharding may come between."""
-    always = ("lr", "betas", "eps", "momentum", "moments", "master_bits")
-    defaults: Mapping[str, Any] = DEFAULTS
+    always = (
+        "lr",
+        "betas",
+        "eps",
+        "adam_eps",
+        "momentum",
+        "weight_decay",
+        "moments",
+        "master_bits",
+    )
+    own = inspect.signature(type(optimizer)).parameters
+    defaults = {key: parameter.default for key, parameter in own.items()} | dict(DEFAULTS)
     shown = {
         key: value
         for key, value in optimizer.defaults.items()

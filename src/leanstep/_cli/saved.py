@@ -161,8 +161,8 @@ def _optimizer_class(group: Mapping[str, Any]) -> Any:
     if len(kinds) == 1 and (VERSION_KEY in group or kinds != ["lion"] or "eps" not in group):
         return OPTIMIZERS[kinds[0]]
     raise ValueError(
-        "this is the state of neither leanstep nor torch's AdamW, Adam or SGD, nor the AdamW of "
-        "bitsandbytes or torchao"
+        "this is the state of neither leanstep nor torch's AdamW, Adam, SGD or Muon, nor the AdamW "
+        "of bitsandbytes or torchao"
     )
 
 

@@ -1,5 +1,6 @@
 """Builds an optimizer over the parameter groups that a framework has made."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,13 +8,14 @@ from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from leanstep._optimizers.base import Optimizer
+from leanstep._optimizers.groups import divided
 from leanstep._optimizers.registry import find_optimizer
 
 
 def optimizer_over(
     params: ParamsT, name: str, options: Mapping[str, Any], model: object, with_names: bool = True
 ) -> Optimizer:
-    """Names from `model`, if it is one, let ``leanstep export`` match state to weights."""
+    """`model`, if it is one, routes Muon's parameters and names them for ``leanstep export``."""
     given: list[Any] = list(params)
     groups = (
         [dict(x) for x in given] if given and isinstance(given[0], dict) else [{"params": given}]
@@ -21,9 +23,23 @@ def optimizer_over(
     for group in groups:
         own = group["params"]
         group["params"] = [own] if isinstance(own, nn.Parameter) else list(own)
-    if isinstance(model, nn.Module) and with_names:
-        names = {id(param): name for name, param in model.named_parameters()}
-        if all(id(param) in names for group in groups for param in group["params"]):
-            for group in groups:
-                group["param_names"] = [names[id(param)] for param in group["params"]]
-    return find_optimizer(name)(groups, **options)
+    named = model.named_parameters() if isinstance(model, nn.Module) else ()
+    names = {id(param): name for name, param in named}
+    has_model = all(id(param) in names for group in groups for param in group["params"])
+    if has_model and with_names:
+        for group in groups:
+            group["param_names"] = [names[id(param)] for param in group["params"]]
+    optimizer_class, options = find_optimizer(name), dict(options)
+    if route := getattr(optimizer_class, "_route", None):
+        if not has_model:
+            raise ValueError(
+                f"{name} finds the hidden matrices in the model, but was given only parameters; "
+                f"build it with leanstep.create_optimizer(model, {name!r})"
+            )
+        groups = divided(groups, route(model, options))
+    return optimizer_class(groups, **options)
+
+
+def adams_eps(name: str) -> str:
+    """The option that a framework's eps is for. Muon's own `eps` is another number."""
+    return "adam_eps" if "adam_eps" in inspect.signature(find_optimizer(name)).parameters else "eps"

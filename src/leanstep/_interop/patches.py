@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from leanstep._interop.groups import optimizer_over
+from leanstep._interop.groups import adams_eps, optimizer_over
 from leanstep._interop.trainer import trainers_class
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.registry import find_optimizer
@@ -67,6 +67,8 @@ def _timm(module: ModuleType, choice: Choice) -> Patch:
         name, options = choice.in_place_of(opt := opt.lower())
 
         def build(params: Any, **given: Any) -> Optimizer:
+            if "eps" in given:
+                given[adams_eps(name)] = given.pop("eps")
             for key in given.keys() & choice.options.keys():
                 raise ValueError(f"{key} comes from the script; set it there")
             return optimizer_over(params, name, options | given, model_or_params)

@@ -9,14 +9,13 @@ from typing import Any, Protocol
 from torch.optim.optimizer import ParamsT
 
 from leanstep._compat import callers_in
-from leanstep._interop.groups import optimizer_over
+from leanstep._interop.groups import adams_eps, optimizer_over
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.registry import find_optimizer
 
 _SET_IN_ARGUMENTS = {
     "lr": "learning_rate",
     "betas": "adam_beta1 and adam_beta2",
-    "eps": "adam_epsilon",
     "weight_decay": "weight_decay",
 }
 
@@ -47,9 +46,9 @@ def for_trainer(
     """
     if not hasattr(args, "adam_epsilon"):
         raise TypeError(f"expected the Trainer's TrainingArguments, not {type(args).__name__}")
-    _refuse_conflicts(args, options)
-    numbers = _hyperparameters(args, optimizer_class := find_optimizer(name))
-    optimizer_class([{"params": []}], **numbers, **options)  # report bad options now
+    _refuse_conflicts(args, name, options)
+    # Bad options are reported now.
+    find_optimizer(name)([{"params": []}], **_hyperparameters(args, name), **options)
     return trainers_class(args, name), options
 
 
@@ -82,7 +81,7 @@ def trainers_class(
             if getattr(args, "optim", None) in ("adamw_torch_4bit", "adamw_torch_8bit"):
                 with contextlib.suppress(ImportError):  # Trainer opens its checkpoints only then
                     importlib.import_module("torchao.optim")
-            options = _hyperparameters(args, find_optimizer(name)) | options
+            options = _hyperparameters(args, name) | options
             optimizer = optimizer_over(params, name, options, *_model_of_caller())
             on_built(optimizer)
             return optimizer
@@ -101,23 +100,21 @@ def _model_of_caller() -> tuple[Any, bool]:
     return None, False
 
 
-def _hyperparameters(
-    args: TrainingArguments, optimizer_class: Callable[..., Any]
-) -> dict[str, Any]:
+def _hyperparameters(args: TrainingArguments, name: str) -> dict[str, Any]:
     values = {
         "lr": args.learning_rate,
         "betas": (args.adam_beta1, args.adam_beta2),
-        "eps": args.adam_epsilon,
+        adams_eps(name): args.adam_epsilon,
         "weight_decay": args.weight_decay,
     }
-    taken = inspect.signature(optimizer_class).parameters
-    return {name: value for name, value in values.items() if name in taken}
+    taken = inspect.signature(find_optimizer(name)).parameters
+    return {key: value for key, value in values.items() if key in taken}
 
 
-def _refuse_conflicts(args: TrainingArguments, options: dict[str, Any]) -> None:
-    for name, field in _SET_IN_ARGUMENTS.items():
-        if name in options:
-            raise ValueError(f"{name} comes from TrainingArguments; set {field} there")
+def _refuse_conflicts(args: TrainingArguments, name: str, options: dict[str, Any]) -> None:
+    for key, field in (_SET_IN_ARGUMENTS | {adams_eps(name): "adam_epsilon"}).items():
+        if key in options:
+            raise ValueError(f"{key} comes from TrainingArguments; set {field} there")
     _refuse_doubles(args, options)
 
 

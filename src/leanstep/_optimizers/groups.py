@@ -100,22 +100,23 @@ def create_optimizer(
         separate_biases=name.lower() == "lamb",
     )
     if route := getattr(optimizer_class, "_route", None):
-        groups = _divided(groups, route(model, options))
+        groups = divided(groups, route(model, options))
     if "lr_ratio" in options:
         _fold_lr_ratio(groups, options.pop("lr_ratio"))
     return optimizer_class(groups, **options)
 
 
-def _divided(groups: list[dict[str, Any]], own: dict[int, dict[str, Any]]) -> list[dict[str, Any]]:
+def divided(groups: list[dict[str, Any]], own: dict[int, dict[str, Any]]) -> list[dict[str, Any]]:
     """Groups in which all parameters have the same `own` options."""
     parts: dict[tuple[object, ...], dict[str, Any]] = {}
-    for group in groups:
-        for param, name in zip(group["params"], group["param_names"], strict=True):
+    for index, group in enumerate(groups):
+        lists = [key for key in ("params", "param_names") if key in group]
+        for position, param in enumerate(group["params"]):
             options = own[id(param)]
-            empty = {**group, **options, "params": [], "param_names": []}
-            part = parts.setdefault((group["name"], *options.items()), empty)
-            part["params"].append(param)
-            part["param_names"].append(name)
+            empty: dict[str, Any] = group | options | {key: [] for key in lists}
+            part = parts.setdefault((index, *options.items()), empty)
+            for key in lists:
+                part[key].append(group[key][position])
     return list(parts.values())
 
 
