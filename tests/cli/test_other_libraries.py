@@ -171,7 +171,6 @@ import bitsandbytes.optim as bnb, torchao.optim as ao, torch, leanstep, tiny_gpt
 torch.compiler.set_stance("force_eager")
 corpus = tiny_gpt.Corpus(tiny_gpt.load_text())
 batches = [batch for batch, _ in zip(corpus.batches(size=8), range(300))]
-held_out = corpus.validation.unfold(0, 65, 65)[:128].long()
 
 def train(optimizer, start):
     for step in range(start, start + 150):
@@ -179,7 +178,7 @@ def train(optimizer, start):
         optimizer.zero_grad()
         model(batches[step]).backward()
         optimizer.step()
-    return model(held_out).item()
+    return model(corpus.validation).item()
 
 for kind in (bnb.AdamW8bit, bnb.AdamW32bit, ao.AdamW8bit, ao.AdamW4bit, ao.AdamWFp8):
     model = tiny_gpt.TinyGPT(layers=2, width=64)

@@ -225,6 +225,6 @@ def test_timm(tmp_path):
     assert said.count("in place of") == 5
     muon = python("-m", "leanstep", "run", "--optimizer=muon", "a.py", "muon.pt", path=path).stderr
     assert (
-        muon.count("Muon(lr=0.01, momentum=0.7, eps=1e-07, ") == muon.count("adam_eps=0.001") == 5
+        muon.count("weight_decay=0.5, momentum=0.7, eps=1e-07") == muon.count("adam_eps=0.001") == 5
     )
     torch.testing.assert_close(torch.load("ours.pt"), torch.load("theirs.pt"), rtol=0, atol=1e-6)

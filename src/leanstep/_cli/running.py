@@ -155,7 +155,7 @@ def _announce(optimizer: Optimizer, asked: str) -> None:
         nonlocal has_stepped
         if not has_stepped:
             has_stepped = True
-            _say(_savings(optimizer))
+            _say(_savings(optimizer), start="\n")  # a progress bar may hold the line
 
     optimizer.register_step_post_hook(after_step)
 
@@ -173,6 +173,6 @@ def _savings(optimizer: Optimizer) -> str:
     )
 
 
-def _say(line: str) -> None:
+def _say(line: str, start: str = "") -> None:
     if os.environ.get("RANK", "0") == "0":
-        print(f"leanstep: {line}", file=sys.stderr)
+        print(f"{start}leanstep: {line}", file=sys.stderr)
