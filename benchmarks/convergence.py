@@ -41,13 +41,15 @@ class Task:
     batch_size: int
     rule: str
     options: dict[str, Any]
+    in_groups: bool = False
+    """Whether vectors go without decay, and without Muon."""
 
 
 @dataclass(frozen=True)
 class Setting:
     package: str
     dtype: torch.dtype = torch.float32
-    moments: str = "fp32"
+    moments: str | tuple[str, str] = "fp32"
     master_bits: int = 32
 
     def optimizer_class(self, rule: str) -> type[torch.optim.Optimizer] | None:
@@ -100,9 +102,13 @@ class Run:
         self.data = data
         self.model = task.model(seed=seed).to(setting.dtype)
         self.batches = data.batches(seed, task.batch_size)
-        self.optimizer = setting.optimizer_class(task.rule)(
-            self.model.parameters(), **task.options, **setting.options(seed)
-        )
+        options, params = task.options | setting.options(seed), self.model.parameters()
+        if task.in_groups and setting.package == "leanstep":
+            self.optimizer = leanstep.create_optimizer(self.model, task.rule, **options)
+            return
+        if task.in_groups:
+            params = leanstep.param_groups(self.model, options["weight_decay"])
+        self.optimizer = setting.optimizer_class(task.rule)(params, **options)
 
     def fingerprint(self) -> str:
         """A digest of the first few steps: it changes if the model, data, rule or format does."""
@@ -130,10 +136,12 @@ class Run:
         )
 
 
-def run_once(task: str, setting: str, data: Data, seed: int, steps: int, directory: Path) -> Result:
+def run_once(
+    name: str, task: Task, setting: Setting, data: Data, seed: int, steps: int, directory: Path
+) -> Result:
     """The result of a run, from `directory` if the same run has been finished before."""
-    recipe = (TASKS[task], SETTINGS[setting], data, seed)
-    path = directory / f"{task}.{setting}.{seed}.{steps}.{Run(*recipe).fingerprint()}.json"
+    recipe = (task, setting, data, seed)
+    path = directory / f"{name}.{seed}.{steps}.{Run(*recipe).fingerprint()}.json"
     if path.exists():
         return Result(**json.loads(path.read_text()))
     start = time.process_time()
@@ -142,9 +150,7 @@ def run_once(task: str, setting: str, data: Data, seed: int, steps: int, directo
     partial.write_text(json.dumps(asdict(result)))
     partial.replace(path)
     seconds = time.process_time() - start
-    print(
-        f"{task:<9}{setting:<13}seed {seed}  loss {result.loss:.4f}  {seconds:3.0f} s", flush=True
-    )
+    print(f"{name:<26}seed {seed}  loss {result.loss:.4f}  {seconds:3.0f} s", flush=True)
     return result
 
 
@@ -197,7 +203,15 @@ def main() -> None:
         for key, setting in SETTINGS.items():
             if (key in arguments.settings or not rows) and setting.optimizer_class(task.rule):
                 results = [
-                    run_once(name, key, data[task.model], seed, arguments.steps, arguments.out)
+                    run_once(
+                        f"{name}.{key}",
+                        task,
+                        setting,
+                        data[task.model],
+                        seed,
+                        arguments.steps,
+                        arguments.out,
+                    )
                     for seed in SEEDS
                 ]
                 rows.append(Row(setting.package, setting.weights, setting.moments, results))

@@ -1,0 +1,138 @@
+"""Tell the smallest formats, Adafactor and Muon from fp32 AdamW, to a fraction of a percent.
+
+The demo's GPT trains with betas (0.9, 0.95). Each rule's rate is first tuned in fp32, on a seed of
+its own. Every setting then runs on the same seeds, and is compared seed by seed. A control shows
+what a change that should not matter does. Finished runs are kept in out/paired/.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, stdev
+
+import numpy as np
+import torch
+from convergence import ROOT, Setting, Task, run_once, tiny_gpt
+from convergence_report import Result
+from report import describe_machine
+
+STEPS = 1000
+SEEDS, TUNING_SEED = range(5), 100
+STUDENT_T = 2.776  # two-sided 95%, for five pairs
+SHORTER = (0.5, 0.75)
+"""Muon also runs for these shares of the steps, with a whole schedule each."""
+
+ADAMW = {"betas": (0.9, 0.95), "weight_decay": 0.1}
+# Each rule's options, with the rate at which the search begins, and its fp32.
+RULES = {
+    "AdamW": (ADAMW | {"lr": 0.004}, Setting("torch")),
+    "Adafactor": ({"weight_decay": 0.1, "lr": 0.032}, Setting("torch")),
+    "Muon": (ADAMW | {"lr": 0.008}, Setting("leanstep")),
+}
+
+
+def lean(moments: str | tuple[str, str], master_bits: int) -> Setting:
+    return Setting("leanstep", torch.bfloat16, moments, master_bits)
+
+
+# A rule, a setting, and a factor on the tuned rate. Each is compared with the first.
+ROWS = {
+    "fp32": ("AdamW", Setting("torch"), 1),
+    "control": ("AdamW", Setting("torch"), 1.02),
+    "adafactor": ("Adafactor", Setting("torch"), 1),
+    "muon-fp32": ("Muon", Setting("leanstep"), 1),
+    "int8-24": ("AdamW", lean("int8", 24), 1),
+    "int4-16": ("AdamW", lean("int4", 16), 1),
+    "int8-factored-16": ("AdamW", lean(("int8", "factored"), 16), 1),
+    "int4-factored-16": ("AdamW", lean(("int4", "factored"), 16), 1),
+    "muon-int8-24": ("Muon", lean("int8", 24), 1),
+    "muon-int4-16": ("Muon", lean("int4", 16), 1),
+}
+
+
+class Study:
+    def __init__(self, steps: int, directory: Path) -> None:
+        self.steps, self.directory = steps, directory
+        self.corpus = tiny_gpt.Corpus(tiny_gpt.load_text())
+
+    def run(
+        self, name: str, rule: str, setting: Setting, lr: float, seed: int, steps: int
+    ) -> Result:
+        task = Task(rule, tiny_gpt.TinyGPT, tiny_gpt.BATCH_SIZE, rule, RULES[rule][0], True)
+        task = replace(task, options=task.options | {"lr": lr})
+        return run_once(f"{name}.{lr:.4g}", task, setting, self.corpus, seed, steps, self.directory)
+
+    def tuned_rate(self, rule: str) -> float:
+        """In steps of the root of 2, until the best rate has a worse one on either side."""
+        options, setting = RULES[rule]
+        losses: dict[int, float] = {}
+        best = 0
+        while missing := {best - 1, best, best + 1} - losses.keys():
+            for power in sorted(missing):
+                lr = options["lr"] * 2 ** (power / 2)
+                losses[power] = self.run(rule, rule, setting, lr, TUNING_SEED, self.steps).loss
+            best = min(losses, key=losses.__getitem__)
+        return options["lr"] * 2 ** (best / 2)
+
+    def row(self, name: str, share: float = 1) -> tuple[float, list[Result]]:
+        rule, setting, factor = ROWS[name]
+        lr, steps = self.tuned_rate(rule) * factor, round(self.steps * share)
+        return lr, [self.run(name, rule, setting, lr, seed, steps) for seed in SEEDS]
+
+
+def interval(values: list[float]) -> str:
+    return f"{fmean(values):+.2%} ± {STUDENT_T * stdev(values) / len(values) ** 0.5:.2%}"
+
+
+def excess(results: list[Result], baseline: list[Result]) -> str:
+    return interval(
+        [own.loss / other.loss - 1 for own, other in zip(results, baseline, strict=True)]
+    )
+
+
+def steps_saved(study: Study) -> str:
+    """Where Muon's final loss, as a function of its steps, meets that of AdamW."""
+    shares = sorted((*SHORTER, 1), reverse=True)
+    runs = [study.row("muon-fp32", share)[1] for share in shares]
+    saved = [
+        1 - np.exp(np.interp(goal.loss, [x.loss for x in own], np.log(shares), np.nan, np.nan))
+        for goal, *own in zip(study.row("fp32")[1], *runs, strict=True)
+    ]
+    if np.isnan(saved).any():
+        return f"not between 0% and {1 - min(shares):.0%} on every seed"
+    return interval(saved)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--steps", type=int, default=STEPS, help="of each run (%(default)s)")
+    parser.add_argument("--out", type=Path, default=ROOT / "out" / "paired")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)  # sums, and so the results, depend on the number of threads
+    print(describe_machine(), flush=True)
+
+    study = Study(arguments.steps, arguments.out)
+    lines = [
+        ["Row", "lr", "State bytes", "Mean loss", "Range", "Over fp32 AdamW", "Over fp32 Muon"]
+    ]
+    for name in arguments.rows:
+        lr, results = study.row(name)
+        losses = [result.loss for result in results]
+        baselines = ["fp32", "muon-fp32"] if ROWS[name][0] == "Muon" else ["fp32", name]
+        lines.append(
+            [
+                *(name, f"{lr:.3g}", f"{results[0].state_bytes:.2f}", f"{fmean(losses):.4f}"),
+                f"{min(losses):.4f} to {max(losses):.4f}",
+                *("" if x == name else excess(results, study.row(x)[1]) for x in baselines),
+            ]
+        )
+    saved = steps_saved(study) if "muon-fp32" in arguments.rows else None
+    print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
+    if saved:
+        print(f"Steps that Muon saves: {saved}")
+
+
+if __name__ == "__main__":
+    main()
