@@ -10,9 +10,9 @@ import leanstep
 
 PACKAGE = Path(leanstep.__file__).parent
 LAYERS = [
-    *("_version", "_compat", "_ir", "_rules", "_formats", "_backends", "_distributed", "_state"),
-    *("_schedule", "_runtime", "_checkpoint", "_optimizers", "_muon", "_qadam", "_interop"),
-    *("_old_paths", "_cli", "axolotl", "__init__", "__main__"),
+    *("_version", "_compat", "_ir", "rules", "_rules", "_formats", "_backends", "_distributed"),
+    *("_state", "_schedule", "_runtime", "_checkpoint", "_optimizers", "_muon", "_qadam"),
+    *("_interop", "_old_paths", "_cli", "axolotl", "__init__", "__main__"),
 ]
 MODULES = {
     ".".join(("leanstep", *path.relative_to(PACKAGE).with_suffix("").parts)): ast.parse(
@@ -73,5 +73,10 @@ def test_only_one_module_uses_private_names_of_others():
             )
     for name in (name for tree in trees for name in imports(tree)):
         used.update(name.split(".") if name.startswith("torch") else ())
-    not_torchs = {"_replace", "_sum_combine", "_elementwise_max"}  # named tuples, and Triton
+    not_torchs = {
+        "_replace",
+        "_make",
+        "_sum_combine",
+        "_elementwise_max",
+    }  # tuples, and Triton
     assert set(filter(is_private, used)) - own == not_torchs

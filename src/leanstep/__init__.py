@@ -3,6 +3,7 @@
 The names below are the public interface. Modules whose names begin with an underscore are not.
 """
 
+from leanstep import rules
 from leanstep._interop.paddle import load_paddle
 from leanstep._interop.trainer import configure_trainer, for_trainer
 from leanstep._muon.optimizer import Muon
@@ -36,4 +37,5 @@ __all__ = [
     "for_trainer",
     "load_paddle",
     "param_groups",
+    "rules",
 ]

@@ -185,3 +185,31 @@ def test_a_step_never_changes_the_gradients(backend, rule):
         before = [(grad.clone(), grad._version) for grad in grads]
         optimizer.step()
         assert_same_bits([(w.grad, w.grad._version) for w in weights_of(optimizer)], before)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1), (torch.float64, 1e200)])
+def test_each_tensors_norm_is_reported_unscaled_and_before_clipping(dtype, size):
+    weights = {name: torch.zeros(2, dtype=dtype, requires_grad=True) for name in "abc"}
+    optimizer = leanstep.AdamW(weights.items(), max_grad_norm=0.1, loss_scale=2.0)
+    assert optimizer.last_step.grad_norms is None
+    optimizer.scale(torch.ones(()))
+    weights["a"].grad = torch.tensor([6.0, 8.0], dtype=dtype) * size
+    weights["c"].grad = torch.tensor([0.0, 2.0], dtype=dtype) * size
+    optimizer.step()
+    kept = optimizer.last_step
+    weights["a"].grad[0] = torch.inf
+    optimizer.step()
+    assert kept.grad_norms == pytest.approx({"a": 5 * size, "c": size})
+    assert optimizer.last_step.grad_norms == pytest.approx({"a": torch.inf, "c": size})
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_norms_go_by_index_without_names_and_cover_what_was_measured(in_backward):
+    a, b, c = (torch.zeros(4, requires_grad=True) for _ in range(3))
+    groups = [{"params": [a]}, {"params": [b, c], "max_grad_norm": 1.0}]
+    optimizer = leanstep.SGD(groups, clip_scope="tensor", skip_nonfinite=False)
+    if in_backward:
+        optimizer.step_in_backward()
+    (a + 2 * b + 3 * c).sum().backward()
+    optimizer.step()
+    assert optimizer.last_step.grad_norms == {1: 4.0, 2: 6.0}

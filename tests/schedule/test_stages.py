@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import leanstep
+from leanstep._ir.rule import Moment, Rule
 from leanstep._ir.values import sqrt
 from leanstep._rules import lion, sgd
-from leanstep._rules.base import Moment, Rule
 
 AVERAGE = Moment("average")
 
@@ -37,7 +37,7 @@ class ByGroup(leanstep.Optimizer):
         own = {"lr": 0.1, "maximize": False, "rule": rule, "numbers": numbers}
         super().__init__(params, own, options)
 
-    def _read_rule(self, group):
+    def read_rule(self, group):
         return group["rule"], dict(group["numbers"])
 
 

@@ -83,9 +83,9 @@ def _parser() -> argparse.ArgumentParser:
     add = command("run", "run an unedited Trainer or timm script with leanstep").add_argument
     add(
         "--optimizer",
-        type=str.lower,
-        choices=sorted(OPTIMIZERS),
-        help="default: the kind that the script asks for",
+        metavar="NAME",
+        help=f"{', '.join(sorted(OPTIMIZERS))}, or package.module.Class (default: the kind that "
+        "the script asks for)",
     )
     add(
         "--set",

@@ -23,7 +23,7 @@ from leanstep._interop.groups import adams_eps
 from leanstep._interop.patches import PATCHES, Choice
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import DEFAULTS
-from leanstep._optimizers.registry import OPTIMIZERS
+from leanstep._optimizers.registry import OPTIMIZERS, find_optimizer
 
 _SCRIPTS_OWN = ("lr", "betas", "weight_decay", "loss_scale")
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
@@ -56,7 +56,6 @@ def run(
     """Frameworks are patched as the script imports them, since it may have set-up to do first."""
     from wrapt import register_post_import_hook
 
-    _check_options(name, options)
     was_asked = False
 
     def on_built(optimizer: Optimizer, asked: str) -> None:
@@ -80,10 +79,13 @@ def run(
     with contextlib.ExitStack() as undo:
         undo.enter_context(register_optimizer_step_pre_hook(refuse_another))
         undo.callback(vars(sys).update, argv=sys.argv, path=sys.path)
+        first = Path.cwd() if is_module else Path(script).resolve().parent
+        sys.argv, sys.path = [script, *args], [str(first), *sys.path]
+        _check_options(name, options)  # a class of the user's may lie beside the script
         for module_name in PATCHES:
             register_post_import_hook(partial(patch, module_name), module_name)
         try:
-            _execute(script, args, is_module)
+            _execute(script, is_module)
         except SystemExit as stop:
             if stop.code:
                 raise
@@ -96,23 +98,25 @@ def run(
 
 def _check_options(name: str | None, options: Mapping[str, Any]) -> None:
     """Before the script loads a model. Until it asks, any of the optimizers may be meant."""
+    try:
+        candidates = [find_optimizer(name)] if name else list(OPTIMIZERS.values())
+    except ValueError as error:
+        raise Refusal(f"--optimizer: {error}") from None
     for key in options.keys() & {*_SCRIPTS_OWN, "adam_eps", adams_eps(name or "adamw")}:
         raise Refusal(f"{key} comes from the script; set it there")
     errors = {}
-    for candidate in [name] if name else OPTIMIZERS:
+    for candidate in candidates:
         try:
-            OPTIMIZERS[candidate]([{"params": []}], **options)
+            candidate([{"params": []}], **options)
         except (TypeError, ValueError) as error:
             errors[candidate] = error
         else:
             return
-    raise Refusal(f"--set: {errors[name or 'adamw']}")
+    raise Refusal(f"--set: {errors[find_optimizer(name or 'adamw')]}")
 
 
-def _execute(script: str, args: Sequence[str], is_module: bool) -> None:
+def _execute(script: str, is_module: bool) -> None:
     """As ``python SCRIPT`` or ``python -m SCRIPT`` would."""
-    first = Path.cwd() if is_module else Path(script).resolve().parent
-    sys.argv, sys.path = [script, *args], [str(first), *sys.path]
     if not is_module:
         if not Path(script).exists():
             raise Refusal(f"there is no script {script}; a module needs -m. {_LAUNCHERS}")
@@ -146,7 +150,7 @@ def _announce(optimizer: Optimizer, asked: str) -> None:
         for key, value in optimizer.defaults.items()
         if key in always or not is_same(value, defaults.get(key, value))
     }
-    shown["weight_decay"] = max(group["weight_decay"] for group in optimizer.param_groups)
+    shown["weight_decay"] = max(group.get("weight_decay", 0) for group in optimizer.param_groups)
     listed = ", ".join(f"{key}={value!r}" for key, value in shown.items())
     _say(f"{type(optimizer).__name__}({listed}) in place of {asked}")
     has_stepped = False

@@ -17,8 +17,8 @@ import torch
 from leanstep._formats.moments import FP64, MOMENT_FORMATS, Codec, Linear, rough_root
 from leanstep._formats.noise import NoiseSource
 from leanstep._formats.weights import RESIDUAL_DTYPES, WeightFormat
+from leanstep._ir.rule import Moment
 from leanstep._ir.values import Buffer, Storage, Type, Value
-from leanstep._rules.base import Moment
 
 
 def as_rows(shape: Sequence[int]) -> tuple[int, int]:

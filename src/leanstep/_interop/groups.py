@@ -9,11 +9,15 @@ from torch.optim.optimizer import ParamsT
 
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.groups import divided
-from leanstep._optimizers.registry import find_optimizer
+from leanstep._optimizers.registry import OptimizerName, find_optimizer
 
 
 def optimizer_over(
-    params: ParamsT, name: str, options: Mapping[str, Any], model: object, with_names: bool = True
+    params: ParamsT,
+    name: OptimizerName,
+    options: Mapping[str, Any],
+    model: object,
+    with_names: bool = True,
 ) -> Optimizer:
     """`model`, if it is one, routes Muon's parameters and names them for ``leanstep export``."""
     given: list[Any] = list(params)
@@ -40,6 +44,6 @@ def optimizer_over(
     return optimizer_class(groups, **options)
 
 
-def adams_eps(name: str) -> str:
+def adams_eps(name: OptimizerName) -> str:
     """The option that a framework's eps is for. Muon's own `eps` is another number."""
     return "adam_eps" if "adam_eps" in inspect.signature(find_optimizer(name)).parameters else "eps"

@@ -76,7 +76,9 @@ def _timm(module: ModuleType, choice: Choice) -> Patch:
         taken = inspect.signature(find_optimizer(name)).parameters
         has = {f"has_{key}": key in taken for key in ("eps", "betas", "momentum")}
         # timm's "sgd" is Nesterov's.
-        defaults = {"nesterov": True} if name == "sgd" and opt in ("sgd", "nesterov") else None
+        defaults = (
+            {"nesterov": True} if name.lower() == "sgd" and opt in ("sgd", "nesterov") else None
+        )
         registry = module.OptimizerRegistry()
         registry.register(module.OptimInfo("leanstep", build, defaults=defaults, **has))
         optimizer = original(registry, model_or_params, "leanstep", *args, **kwargs)

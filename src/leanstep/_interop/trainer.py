@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from leanstep._compat import callers_in
 from leanstep._interop.groups import adams_eps, optimizer_over
 from leanstep._optimizers.base import Optimizer
-from leanstep._optimizers.registry import find_optimizer
+from leanstep._optimizers.registry import OptimizerName, find_optimizer
 
 _SET_IN_ARGUMENTS = {
     "lr": "learning_rate",
@@ -32,7 +32,7 @@ class TrainingArguments(Protocol):
 
 
 def for_trainer(
-    args: TrainingArguments, name: str = "adamw", **options: Any
+    args: TrainingArguments, name: OptimizerName = "adamw", **options: Any
 ) -> tuple[type[Optimizer], dict[str, Any]]:
     """The value for ``Trainer(optimizer_cls_and_kwargs=...)``.
 
@@ -52,7 +52,7 @@ def for_trainer(
     return trainers_class(args, name), options
 
 
-def configure_trainer(trainer: Any, name: str = "adamw", **options: Any) -> None:
+def configure_trainer(trainer: Any, name: OptimizerName = "adamw", **options: Any) -> None:
     """:func:`for_trainer` for a Trainer that exists already, or whose class lacks the argument.
 
     Args:
@@ -71,7 +71,9 @@ def configure_trainer(trainer: Any, name: str = "adamw", **options: Any) -> None
 
 
 def trainers_class(
-    args: TrainingArguments, name: str, on_built: Callable[[Optimizer], object] = lambda _: None
+    args: TrainingArguments,
+    name: OptimizerName,
+    on_built: Callable[[Optimizer], object] = lambda _: None,
 ) -> type[Optimizer]:
     class FromArguments(Optimizer):
         """Trainer wants a class. `args` is read late, since a hyperparameter search edits it."""
@@ -100,7 +102,7 @@ def _model_of_caller() -> tuple[Any, bool]:
     return None, False
 
 
-def _hyperparameters(args: TrainingArguments, name: str) -> dict[str, Any]:
+def _hyperparameters(args: TrainingArguments, name: OptimizerName) -> dict[str, Any]:
     values = {
         "lr": args.learning_rate,
         "betas": (args.adam_beta1, args.adam_beta2),
@@ -111,7 +113,9 @@ def _hyperparameters(args: TrainingArguments, name: str) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key in taken}
 
 
-def _refuse_conflicts(args: TrainingArguments, name: str, options: dict[str, Any]) -> None:
+def _refuse_conflicts(
+    args: TrainingArguments, name: OptimizerName, options: dict[str, Any]
+) -> None:
     for key, field in (_SET_IN_ARGUMENTS | {adams_eps(name): "adam_epsilon"}).items():
         if key in options:
             raise ValueError(f"{key} comes from TrainingArguments; set {field} there")

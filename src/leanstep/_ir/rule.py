@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -15,13 +16,26 @@ from leanstep._ir.values import Type, Value, scalar, select, sqrt
 
 @dataclass(frozen=True)
 class Moment:
-    """A running average that a rule keeps for each element, under torch's key for it."""
+    """A value that a rule keeps for each element. It starts at zero.
+
+    Attributes:
+        key: Its key in the state. With torch's own, torch's checkpoints load.
+        second: Whether it is an average of squares, and so never negative. It then gets the second
+            format of ``moments``.
+        scaled_by: The second moment whose root the rule divides this one by. Integer formats then
+            store the quotient, which is more accurate.
+    """
 
     key: str
     second: bool = False
-    """An average of squares, so never negative."""
     scaled_by: Moment | None = None
-    """The second moment whose root the rule divides this one by."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.key, str) and self.key.isidentifier()):
+            raise ValueError(f"a moment's key must be a Python name, not {self.key!r}")
+        divisor = self.scaled_by
+        if divisor is not None and (self.second or not getattr(divisor, "second", False)):
+            raise ValueError(f"{self.key!r} must be a first moment, and scaled_by a second Moment")
 
 
 class MatrixFunction(Protocol):
@@ -36,32 +50,40 @@ class MatrixFunction(Protocol):
 
 @dataclass(frozen=True)
 class Step:
-    """One element's step. A rule reads it, assigns new `moments` and returns the new weight."""
+    """One element's step. A rule reads it, assigns new `moments` and returns the new weight.
+
+    Attributes:
+        weight: The master weight.
+        grad: The gradient, after unscaling, clipping and ``maximize``.
+        moments: The decoded value of each of the rule's moments. Every one must be assigned.
+        lr: The learning rate, times ``lr_ratio``.
+        count: The number of this step for this tensor, from 1.
+    """
 
     weight: Value
     grad: Value
     moments: dict[Moment, Value]
     lr: Value
     count: Value
-    """The number of this step for this tensor, from 1."""
-    hyperparameters: Collection[str]
-    is_visible: Value | None = None
+    _hyperparameters: Collection[str]
+    _is_visible: Value | None = None
     """For a weight with master bits, whether the model sees anything but zero."""
-    rounds: list[dict[str, Value]] = field(default_factory=list)
+    _rounds: list[dict[str, Value]] = field(default_factory=list)
     """The sums asked for, by name. Each is in the first round after all those that it reads."""
-    matrix_result: Value | None = None
-    matrix_inputs: list[Value] = field(default_factory=list)
+    _matrix_result: Value | None = None
+    _matrix_inputs: list[Value] = field(default_factory=list)
 
-    def through_matrices(self, x: Value) -> Value:
-        """`x` after the rule's `matrix_function`, in the precision of bf16."""
-        if self.matrix_result is None or self.matrix_inputs:
-            raise ValueError("a rule with a matrix_function, and no other, applies it once")
-        self.matrix_inputs.append(x.to(Type.F32))
-        return self.matrix_result
+    def _through_matrices(self, x: Value) -> Value:
+        """`x` after the rule's `_matrix_function`, in the precision of bf16."""
+        if self._matrix_result is None or self._matrix_inputs:
+            raise ValueError("a rule with a matrix function, and no other, applies it once")
+        self._matrix_inputs.append(x.to(Type.F32))
+        return self._matrix_result
 
     def __getitem__(self, name: str) -> Value:
-        if name not in self.hyperparameters:
-            known = ", ".join(map(repr, self.hyperparameters))
+        """One of the numbers that `Optimizer.read_rule` gave with the rule."""
+        if name not in self._hyperparameters:
+            known = ", ".join(map(repr, self._hyperparameters))
             raise ValueError(f"the rule reads step[{name!r}], but its group gives only {known}")
         return scalar(name)
 
@@ -69,17 +91,22 @@ class Step:
         """The sum of `x` over the whole parameter. Each round of sums costs one more sweep."""
         terms = x.to(Type.F64)
         read = Program(sums={"": terms}).scalars
-        number = max((n + 1 for n, sums in enumerate(self.rounds) if sums.keys() & read), default=0)
-        if number == len(self.rounds):
-            self.rounds.append({})
-        name = f"sum {len(self.rounds[number])} of round {number}"
-        self.rounds[number][name] = terms
+        number = max(
+            (n + 1 for n, sums in enumerate(self._rounds) if sums.keys() & read), default=0
+        )
+        if number == len(self._rounds):
+            self._rounds.append({})
+        name = f"sum {len(self._rounds[number])} of round {number}"
+        self._rounds[number][name] = terms
         return scalar(name)
 
     def norm(self, x: Value) -> Value:
+        """The L2 norm of `x` over the whole parameter, by `total`."""
         # Beside weights that a user has zeroed, stale master bits must not pass for a size.
         wide = (
-            select(self.is_visible, x, 0) if x is self.weight and self.is_visible is not None else x
+            select(self._is_visible, x, 0)
+            if x is self.weight and self._is_visible is not None
+            else x
         ).to(Type.F64)
         return sqrt(self.total(wide * wide))
 
@@ -89,10 +116,12 @@ class Rule(ABC):
 
     @property
     @abstractmethod
-    def moments(self) -> tuple[Moment, ...]: ...
+    def moments(self) -> tuple[Moment, ...]:
+        """What it keeps for each element."""
 
     @abstractmethod
-    def update(self, step: Step) -> Value: ...
+    def update(self, step: Step) -> Value:
+        """Assign each of ``step.moments``, and return the new weight."""
 
     @property
     def rests_without_gradient(self) -> bool:
@@ -100,8 +129,23 @@ class Rule(ABC):
         return False
 
     @property
-    def matrix_function(self) -> MatrixFunction | None:
+    def _matrix_function(self) -> MatrixFunction | None:
         return None
+
+
+def check_rule(rule: object) -> None:
+    """What can be told before tracing."""
+    if not isinstance(rule, Rule):
+        raise TypeError(f"read_rule must give an instance of a Rule, not {rule!r}")
+    name, moments = type(rule).__name__, rule.moments
+    # Kernels are found by their rule, so one that equals only itself would be compiled again.
+    if not isinstance(rule, Hashable) or rule != copy.copy(rule):
+        raise TypeError(f"{name} must be a @dataclass(frozen=True)")
+    if not (isinstance(moments, tuple) and all(isinstance(x, Moment) for x in moments)):
+        raise TypeError(f"{name}.moments must be a tuple of Moment objects, not {moments!r}")
+    for moment in moments:
+        if moment.scaled_by not in (None, *moments):
+            raise ValueError(f"{name} scales {moment.key!r} by a moment that it does not keep")
 
 
 def apply_rule(rule: Rule, step: Step) -> tuple[Value, Mapping[Moment, Value]]:

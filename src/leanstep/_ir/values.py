@@ -89,8 +89,9 @@ class Variable:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
-    """One node. Integers wrap, `>>` shifts in zeros, and shift counts must lie in 0..31."""
+    """A traced number. Computing with it records an operation for the kernel."""
 
+    # Integers wrap, `>>` shifts in zeros, and shift counts must lie in 0..31.
     op: str
     type: Type
     args: tuple[Value, ...]
@@ -222,6 +223,7 @@ def element_index() -> Value:
 
 
 def sqrt(x: Value) -> Value:
+    """The correctly rounded square root."""
     return _node("sqrt", _require("sqrt", x, *Type).type, x)
 
 
@@ -230,6 +232,7 @@ def is_finite(x: Value) -> Value:
 
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    """In place of ``if``. At least one of the two choices must be traced."""
     _require("the condition of select", condition, Type.BOOL)
     if_true, if_false = _unify(if_true, if_false)
     return _node("select", if_true.type, condition, if_true, if_false)
@@ -248,6 +251,7 @@ def maximum(x: Value, bound: Operand) -> Value:
 
 
 def clamp(x: Value, low: Operand, high: Operand) -> Value:
+    """Between the two bounds; a NaN in `x` stays."""
     return minimum(maximum(x, low), high)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from leanstep._ir.rule import Rule
 from leanstep._muon import rule
 from leanstep._muon.iteration import LR_ADJUSTMENTS, Coefficients, Orthogonalize
 from leanstep._muon.routing import muon_options
@@ -17,7 +18,6 @@ from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import Betas, Options, flag, is_on, is_sequence, number, one_of
 from leanstep._optimizers.registry import register
 from leanstep._rules.adam import Adam
-from leanstep._rules.base import Rule
 from leanstep._runtime.settings import Group, Hyperparameters
 
 _OF_MUON = ("momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
@@ -99,7 +99,7 @@ class Muon(Optimizer):
         options.setdefault("adjust_lr_fn", "match_rms_adamw")
         return muon_options(model)
 
-    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         of_adamw = shared.read_adam_numbers({**group, "eps": group["adam_eps"]})
         momentum = shared.scheduled(group["momentum"], "momentum", "momentum value")
         decays = is_on(of_adamw["weight_decay"])

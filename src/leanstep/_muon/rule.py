@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from leanstep._ir.values import Value
-from leanstep._rules.base import MatrixFunction, Moment, Rule, Step
+from leanstep._ir.rule import MatrixFunction
 from leanstep._rules.sgd import MOMENTUM_BUFFER
+from leanstep.rules import Moment, Rule, Step, Value
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,13 @@ class Muon(Rule):
         return (MOMENTUM_BUFFER,)
 
     @property
-    def matrix_function(self) -> MatrixFunction:
+    def _matrix_function(self) -> MatrixFunction:
         return self.orthogonalize
 
     def update(self, step: Step) -> Value:
         momentum = step["momentum"]
         push = (1 - momentum) * step.grad
         buffer = step.moments[MOMENTUM_BUFFER] = momentum * step.moments[MOMENTUM_BUFFER] + push
-        direction = step.through_matrices(push + momentum * buffer if self.nesterov else buffer)
+        direction = step._through_matrices(push + momentum * buffer if self.nesterov else buffer)
         weight = step.weight * (1 - step.lr * step["weight_decay"]) if self.decays else step.weight
         return weight - step.lr * direction

@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from leanstep._ir.rule import Rule
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import Betas, Options, flag, is_on, read_adam_numbers
 from leanstep._optimizers.registry import register
 from leanstep._rules import adam
-from leanstep._rules.base import Rule
 from leanstep._runtime.settings import Group, Hyperparameters
 
 
@@ -49,7 +49,7 @@ class Adam(Optimizer):
         }
         super().__init__(params, own, options)
 
-    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_adam_numbers(group)
         decoupled = flag(group, "decoupled_weight_decay")
         rule = adam.Adam(
@@ -126,7 +126,7 @@ class AdamW(Adam):
             **options,
         )
 
-    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         # As in torch, AdamW stays AdamW after loading Adam's checkpoint.
         group["decoupled_weight_decay"] = True
-        return super()._read_rule(group)
+        return super().read_rule(group)

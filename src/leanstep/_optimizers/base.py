@@ -30,7 +30,13 @@ from leanstep._state.parking import on_host
 
 
 class Optimizer(OptimizerCore):
-    """The base of leanstep's optimizers; see `Options` for the keywords that they share."""
+    """The base of leanstep's optimizers. A subclass needs only `read_rule`.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        own: The subclass's own options with their defaults, ``lr`` among them.
+        options: The user's other keywords; see `Options`.
+    """
 
     def _conformed(self) -> Settings:
         """With current counters, and state that fits for every parameter that needs any."""
@@ -262,7 +268,7 @@ class Optimizer(OptimizerCore):
             if shared.saved_by(saved) != shared.saved_by(self.defaults):
                 self._refuse_stray_keys(saved)
             shared.read_counters(group)
-        return self._reader.read(merged, self._read_rule), state_dict
+        return self._reader.read(merged, self.read_rule), state_dict
 
     def _replace_state(
         self, settings: Settings, entries: list[loading.SavedEntry], unowned: dict[Any, Any]

@@ -16,15 +16,15 @@ from leanstep._checkpoint.groups import FORMAT_VERSION, VERSION_KEY, named_dtype
 from leanstep._compat import callers_in
 from leanstep._distributed.partition import Partition
 from leanstep._distributed.sharding import has_dtensors
+from leanstep._ir.rule import Rule
 from leanstep._optimizers import options as shared
 from leanstep._optimizers.reader import SettingsReader
-from leanstep._rules.base import Rule
 from leanstep._runtime.backward import BackwardHooks, StepInBackward
-from leanstep._runtime.batch import StepResult
 from leanstep._runtime.loss_scaler import LossScaler
 from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
 from leanstep._runtime.plan import Plan, PreparedStep
 from leanstep._runtime.ranks import RankCheck
+from leanstep._runtime.results import LastStep, StepResult
 from leanstep._runtime.settings import (
     Group,
     Hyperparameters,
@@ -38,30 +38,12 @@ from leanstep._state.manager import StateManager
 from leanstep._state.params import ELSEWHERE, ParamInfo, apply_accum_dtype
 
 
-class LastStep:
-    """What the latest step did. Reading a field waits for the device, if there is one."""
-
-    def __init__(self, result: StepResult) -> None:
-        self._result = StepResult(*(None if x is None else x.clone() for x in result))
-
-    @property
-    def skipped(self) -> bool:
-        """Whether it was skipped for an inf or NaN gradient."""
-        return self._result.skipped is not None and bool(self._result.skipped)
-
-    @property
-    def grad_norm(self) -> float | None:
-        """The gradients' L2 norm, unscaled and before clipping; None if it was not computed."""
-        return None if self._result.grad_norm is None else float(self._result.grad_norm)
-
-    def __repr__(self) -> str:
-        return f"LastStep(skipped={self.skipped}, grad_norm={self.grad_norm})"
-
-
 class OptimizerCore(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, own: Group, options: Mapping[str, Any]) -> None:
-        defaults = {**own, **shared.DEFAULTS}
+        defaults = {**own, "maximize": own.get("maximize", False), **shared.DEFAULTS}
         owner = type(self).__name__
+        if "lr" not in own or own.keys() & shared.DEFAULTS:
+            raise TypeError(f"{owner}'s own options must have 'lr', and none of leanstep.Options")
         shared.refuse_unknown_keywords(owner, options, [*defaults, shared.PROCESS_GROUP])
         defaults |= options
         self._partition = Partition.of(owner, defaults.pop(shared.PROCESS_GROUP, None))
@@ -70,12 +52,15 @@ class OptimizerCore(torch.optim.Optimizer):
         defaults["accum_dtype"] = named_dtype(defaults["accum_dtype"])
         self._reset_runtime()
         # Checked even if every group overrides them. Ratios can only be checked against a group.
-        self._reader.read([{**defaults, "params": [], "lr_ratio": 1.0}], self._read_rule)
+        self._reader.read([{**defaults, "params": [], "lr_ratio": 1.0}], self.read_rule)
         super().__init__(params, defaults)
 
-    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
-        """Check the class's own options in a group, and part them into a rule and its numbers."""
-        raise NotImplementedError
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+        """For a subclass: a group's rule, and the numbers that the rule reads by name.
+
+        It is called whenever an option of the group has changed, and may refuse it by raising.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define read_rule(self, group)")
 
     def _reset_runtime(self) -> None:
         """Make all that is derived from the groups and the state, and so is never saved."""
@@ -125,7 +110,7 @@ class OptimizerCore(torch.optim.Optimizer):
 
     def _settings(self) -> Settings:
         # A GradScaler sets `found_inf` and `grad_scale` around its call of step().
-        return self._reader.read(self.param_groups, self._read_rule, "found_inf" in self.__dict__)
+        return self._reader.read(self.param_groups, self.read_rule, "found_inf" in self.__dict__)
 
     def _settings_for_step(self) -> Settings:
         """For a subclass that has more to check."""
@@ -147,7 +132,7 @@ class OptimizerCore(torch.optim.Optimizer):
         if (place := self._place_of(param)) is None:
             raise ValueError(f"{caller}() was given a tensor that is not in this optimizer")
         group = self.param_groups[place[0]]
-        config, _ = shared.read_group(group, *self._read_rule(group))
+        config, _ = shared.read_group(group, *self.read_rule(group))
         return param_info(group, *place, ELSEWHERE, config)
 
     @untraced
@@ -202,7 +187,7 @@ class OptimizerCore(torch.optim.Optimizer):
         self.param_groups = groups
 
         first = groups[0] if groups else group
-        config = self._reader.read_group(len(groups), group, first, self._read_rule).config
+        config = self._reader.read_group(len(groups), group, first, self.read_rule).config
         self._reader.read_step(group, config.transform.clips)
         infos = [
             param_info(group, len(groups), n, ELSEWHERE, config)
@@ -288,7 +273,7 @@ class OptimizerCore(torch.optim.Optimizer):
             step.write()
             for call in then:
                 call()
-            self._damage, self._result = None, step.batch.result
+            self._damage, self._result = None, step.batch.result._replace(numbers=step.numbers)
 
     def _check_trainable(self, settings: Settings) -> None:
         numbers = [number for number, param in enumerate(settings.params) if param.requires_grad]
@@ -330,8 +315,8 @@ class OptimizerCore(torch.optim.Optimizer):
 
     @property
     def last_step(self) -> LastStep:
-        """Whether the latest step was skipped, and its gradient norm."""
-        return LastStep(self._result)
+        """Whether the latest step was skipped, and its gradient norms."""
+        return LastStep(self._result, self.param_groups)
 
     @property
     def skipped_steps(self) -> int:

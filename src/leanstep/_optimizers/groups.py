@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from leanstep._optimizers.base import Optimizer
-from leanstep._optimizers.registry import find_optimizer
+from leanstep._optimizers.lamb import Lamb
+from leanstep._optimizers.registry import OptimizerName, find_optimizer
 
 # Modules are recognised by what they declare, since every model library has classes of its own.
 _LINEAR_MAP_ATTRIBUTES = ("in_features", "in1_features", "in_channels", "num_embeddings")
@@ -68,7 +69,7 @@ def param_groups(
 
 def create_optimizer(
     model: nn.Module,
-    name: str = "adamw",
+    name: OptimizerName = "adamw",
     *,
     no_decay: Iterable[str] = (),
     layer_decay: float | None = None,
@@ -81,7 +82,8 @@ def create_optimizer(
 
     Args:
         model: The model to train.
-        name: That of a class, such as ``"adamw"``, ``"muon"`` or ``"sgd"``, in any case.
+        name: That of a class, such as ``"adamw"``, ``"muon"`` or ``"sgd"``, in any case. A
+            subclass of `Optimizer` is given as it is, or as ``"package.module.Class"``.
         no_decay: As in :func:`param_groups`.
         layer_decay: As in :func:`param_groups`. It multiplies ``lr_ratio``.
         **options: The optimizer's own, with its own defaults, ``weight_decay`` included.
@@ -91,13 +93,14 @@ def create_optimizer(
         >>> opt = leanstep.create_optimizer(torch.nn.Linear(4, 4), "lamb", lr=2e-3, moments="int8")
     """
     optimizer_class = find_optimizer(name)
-    default_decay = inspect.signature(optimizer_class).parameters["weight_decay"].default
+    decay = inspect.signature(optimizer_class).parameters.get("weight_decay")
+    default_decay = 0.0 if decay is None or decay.default is decay.empty else decay.default
     groups = _make_groups(
         model,
         options.get("weight_decay", default_decay),
         no_decay,
         layer_decay,
-        separate_biases=name.lower() == "lamb",
+        separate_biases=optimizer_class is Lamb,
     )
     if route := getattr(optimizer_class, "_route", None):
         groups = divided(groups, route(model, options))

@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from leanstep._ir.rule import Rule
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import Betas, Options, flag, is_on, number, read_adam_numbers
 from leanstep._optimizers.registry import register
 from leanstep._rules import lamb
-from leanstep._rules.base import Rule
 from leanstep._runtime.settings import Group, Hyperparameters
 
 
@@ -64,7 +64,7 @@ class Lamb(Optimizer):
         }
         super().__init__(params, own, options)
 
-    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_adam_numbers(group)
         cap = group["max_weight_norm"]
         cap = math.inf if cap in (None, math.inf) else number(cap, "max_weight_norm")

@@ -4,11 +4,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from leanstep._ir.rule import Rule
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import Betas, Options, is_on, read_betas, read_decay
 from leanstep._optimizers.registry import register
 from leanstep._rules import lion
-from leanstep._rules.base import Rule
 from leanstep._runtime.settings import Group, Hyperparameters
 
 
@@ -44,6 +44,6 @@ class Lion(Optimizer):
         own = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
         super().__init__(params, own, options)
 
-    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_betas(group) | read_decay(group)
         return lion.Lion(decays=is_on(numbers["weight_decay"])), numbers

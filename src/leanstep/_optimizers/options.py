@@ -18,7 +18,7 @@ from leanstep._checkpoint.groups import VERSION_KEY, named_dtype
 from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.weights import MASTER_BITS
-from leanstep._rules.base import Rule
+from leanstep._ir.rule import Rule, check_rule
 from leanstep._rules.gradients import GradTransform
 from leanstep._runtime.settings import SHARED_NUMBERS, Group, Hyperparameters
 from leanstep._schedule.control import CLIP_SCOPES, INITIAL_COUNTERS
@@ -145,6 +145,9 @@ def refuse_stray_keys(owner: str, group: Mapping[str, Any], known: Collection[st
             if nearest or name in RULE_OPTIONS:
                 hint = f"; the nearest is {nearest[0]!r}" if nearest else ""
                 raise ValueError(f"{owner} has no option {name!r}{hint}")
+    # Frameworks give every group one, so a decay of zero must pass.
+    if "weight_decay" not in known and group.get("weight_decay"):
+        raise ValueError(f"{owner} has no option 'weight_decay'")
 
 
 def number(
@@ -299,6 +302,7 @@ def read_group(
     group: Group, rule: Rule, own: Hyperparameters
 ) -> tuple[GroupConfig, Hyperparameters]:
     """Check a group's shared options, and add them to its rule and the rule's `own` numbers."""
+    check_rule(rule)
     _check_whole_optimizer(group)
     low, high = _read_clamp(group["max_grad_value"])
     max_norm = group["max_grad_norm"]
@@ -314,9 +318,11 @@ def read_group(
         or (isinstance(accum_dtype, torch.dtype) and accum_dtype in FLOAT_STORAGE)
     ):
         raise TypeError(f"accum_dtype must be a float dtype of 16 to 64 bits, not {accum_dtype!r}")
-    for name in own:
+    for name, x in (own := dict(own)).items():
         if name in SHARED_NUMBERS or not name.isidentifier():
             raise ValueError(f"a rule cannot call a hyperparameter of its own {name!r}")
+        if type(x) is not float or math.isnan(x):
+            own[name] = scheduled(x, name, name, -math.inf)
     shared = low, high, max_norm or 0.0, rescale, kernel_seed(group["seed"])
     config = _group_config(
         rule=rule,

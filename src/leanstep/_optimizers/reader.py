@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep._distributed.partition import Partition
+from leanstep._ir.rule import Rule
 from leanstep._optimizers.options import (
     WHOLE_OPTIMIZER,
     is_sequence,
@@ -15,7 +16,6 @@ from leanstep._optimizers.options import (
     read_lr_ratios,
     scheduled,
 )
-from leanstep._rules.base import Rule
 from leanstep._runtime.settings import Group, Hyperparameters, Settings
 from leanstep._schedule.control import CLIP_SCOPES, StepConfig
 from leanstep._schedule.stages import Scope

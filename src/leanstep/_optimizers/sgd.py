@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from leanstep._ir.rule import Rule
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import Options, flag, is_on, read_decay, scheduled
 from leanstep._optimizers.registry import register
 from leanstep._rules import sgd
-from leanstep._rules.base import Rule
 from leanstep._runtime.settings import Group, Hyperparameters
 
 
@@ -56,7 +56,7 @@ class SGD(Optimizer):
         }
         super().__init__(params, own, options)
 
-    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_decay(group) | {
             "momentum": scheduled(group["momentum"], "momentum", "momentum value"),
             "dampening": scheduled(group["dampening"], "dampening", "dampening value", -math.inf),

@@ -15,6 +15,7 @@ from leanstep._checkpoint import loading
 from leanstep._checkpoint.groups import check_groups
 from leanstep._compat import ddp_parameters, is_flat_shard, uncompiled
 from leanstep._distributed.sharding import is_dtensor
+from leanstep._ir.rule import Rule
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import (
     Betas,
@@ -31,7 +32,6 @@ from leanstep._qadam import feedback, rule
 from leanstep._qadam.hook import Exchange, Round, check_model
 from leanstep._qadam.wire import WIRE_FORMATS
 from leanstep._rules.adam import EXP_AVG_SQ
-from leanstep._rules.base import Rule
 from leanstep._runtime.backward import StepInBackward
 from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
 from leanstep._runtime.plan import PreparedStep
@@ -99,7 +99,7 @@ class QAdam(Optimizer):
         self._exchange: Exchange | None = None
         self._warmup_in_force: int | None = None
 
-    def _read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         for name in _OF_THE_EXCHANGE:
             if type(group[name]) is not int:
                 raise TypeError(f"{name} must be an integer, not {group[name]!r}")

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from leanstep._ir.values import Type, Value, maximum, minimum, select, sqrt
+from leanstep._ir.values import Type
 from leanstep._rules.adam import EXP_AVG, EXP_AVG_SQ
-from leanstep._rules.base import Moment, Rule, Step
+from leanstep.rules import Moment, Rule, Step, Value, maximum, minimum, select, sqrt
 
 LARGEST_STEP = 2.0
 """In multiples of the learning rate. A steady gradient gives 1, so the variance stays frozen."""

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from leanstep._ir.values import Value, maximum, sqrt
-from leanstep._rules.base import Moment, Rule, Step
+from leanstep.rules import Moment, Rule, Step, Value, maximum, sqrt
 
 EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
 EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from leanstep._ir.values import Value, minimum, select
 from leanstep._rules.adam import EXP_AVG, EXP_AVG_SQ, adam_direction
-from leanstep._rules.base import Moment, Rule, Step
+from leanstep.rules import Moment, Rule, Step, Value, minimum, select
 
 
 @dataclass(frozen=True)

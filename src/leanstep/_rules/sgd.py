@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from leanstep._ir.values import Value, select
-from leanstep._rules.base import Moment, Rule, Step
+from leanstep.rules import Moment, Rule, Step, Value, select
 
 MOMENTUM_BUFFER = Moment("momentum_buffer")
 

@@ -20,8 +20,8 @@ from leanstep._backends import pinned
 from leanstep._compat import autograd_engine, backward_roots, is_flat_shard, mark_stepped
 from leanstep._distributed.sharding import local_part
 from leanstep._runtime import autograd
-from leanstep._runtime.batch import StepResult
 from leanstep._runtime.modes import outside_autograd, untraced
+from leanstep._runtime.results import StepResult
 from leanstep._runtime.settings import Settings
 from leanstep._runtime.transfers import SideStream, finish_transfers
 from leanstep._schedule.stages import Scope
@@ -252,7 +252,7 @@ class BackwardHooks:
                 self._arrives_whole[key] = self._arrives_whole.get(key, True) and count == 1
         self._passes_since_step += 1
         self.finish_updates()
-        self._optimizer._result = _combined(current.results.values())
+        self._optimizer._result = StepResult.combined(current.results.values())
         mark_stepped(self._optimizer)
 
 
@@ -266,13 +266,6 @@ def _finish(side_streams: dict[torch.device, SideStream]) -> None:
     for stream in side_streams.values():
         stream.finish()
     finish_transfers()
-
-
-def _combined(results: Iterable[StepResult]) -> StepResult:
-    norms = [result.grad_norm for result in results if result.grad_norm is not None]
-    if not norms:
-        return StepResult()
-    return StepResult(grad_norm=torch.stack([norm.to(norms[0].device) for norm in norms]).norm())
 
 
 def _refuse_whole_step_needs(settings: Settings) -> None:

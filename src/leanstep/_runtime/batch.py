@@ -15,23 +15,25 @@ from leanstep._distributed.sums import ShardSums
 from leanstep._runtime.launch import Run, bind_program
 from leanstep._runtime.matrices import bind_matrices
 from leanstep._runtime.reduce import bind_reduce
+from leanstep._runtime.results import StepResult
 from leanstep._runtime.rows import Bucket, Route, Row
 from leanstep._runtime.scalars import Names, Scalars
 from leanstep._runtime.settings import SHARED_NUMBERS, Hyperparameters, Settings
 from leanstep._runtime.split_blocks import SplitBlocks
-from leanstep._schedule.control import FOUND_INF, GRAD_NORM, LOSS_SCALE, LR_RATIO, SKIP, StepConfig
+from leanstep._schedule.control import (
+    FOUND_INF,
+    GRAD_NORM,
+    LOSS_SCALE,
+    LR_RATIO,
+    SKIP,
+    SQUARES,
+    StepConfig,
+)
 from leanstep._schedule.stages import Control, Matrix, Reduce, Scope, Stage, Sweep, summed_name
 from leanstep._schedule.step import schedule
 from leanstep._state.params import GroupConfig
 
 _STEP_INPUTS = (LOSS_SCALE, FOUND_INF)
-
-
-class StepResult(NamedTuple):
-    """Views of a batch's scalars, so a graph's replay renews them. None if not computed."""
-
-    skipped: Tensor | None = None
-    grad_norm: Tensor | None = None
 
 
 class BatchKey(NamedTuple):
@@ -81,6 +83,10 @@ class Batch:
         self.scalars = scalars = Scalars([*inputs, *_results(stages)], counts, self.device)
         upload_into(scalars.matrix((LR_RATIO,))[: len(rows)], key.lr_ratios)
         self.result = StepResult(scalars.of_step(SKIP), scalars.of_step(GRAD_NORM))
+        if key.config.measures:
+            measured = [key.config.checks or row.spec.transform.clips for row in rows]
+            squares = scalars.matrix(SQUARES)[: len(rows)]
+            self.result = self.result._replace(squares=squares, is_measured=measured)
 
         shard_sums = None
         if any(row.sharding for row in places):

@@ -82,6 +82,12 @@ def trace_decisions(config: StepConfig, scope: Scope) -> Program | None:
     return Program(outputs=outputs) if outputs else None
 
 
+@cache
+def trace_tensor_norm() -> Program:
+    """No step waits for it: it runs when a user asks."""
+    return Program(outputs={GRAD_NORM: _norm(SQUARES, Scope.TENSOR)})
+
+
 def _norm(names: tuple[str, ...], scope: Scope) -> Value:
     plain, up, down = (sqrt(scalar(summed_name(name, scope))) for name in names)
     # Narrower gradients leave the shifted sums at zero: their squares fit fp64.

@@ -6,8 +6,8 @@ from enum import IntEnum
 from typing import TypeAlias
 
 from leanstep._ir.program import Program
+from leanstep._ir.rule import MatrixFunction
 from leanstep._ir.values import Buffer, Storage
-from leanstep._rules.base import MatrixFunction
 
 
 class Scope(IntEnum):

@@ -11,8 +11,8 @@ from leanstep._formats.layout import Layout
 from leanstep._formats.noise import ROUNDING_ID, NoiseSource
 from leanstep._formats.weights import GRAD
 from leanstep._ir.program import Program
+from leanstep._ir.rule import MatrixFunction, Rule, Step, apply_rule
 from leanstep._ir.values import Buffer, Type, Value, Variable, constant, scalar
-from leanstep._rules.base import MatrixFunction, Rule, Step, apply_rule
 from leanstep._rules.gradients import GradTransform
 from leanstep._schedule import control
 from leanstep._schedule.control import StepConfig
@@ -39,7 +39,7 @@ def trace_rule(
     spec: KernelSpec, config: StepConfig
 ) -> tuple[tuple[Program, ...], Program | Matrix]:
     """A sweep for each round of sums that the rule asks for, and then the update."""
-    layout, skip, function = spec.layout, config.skip(), spec.rule.matrix_function
+    layout, skip, function = spec.layout, config.skip(), spec.rule._matrix_function
     weight = layout.weight.decode()
     grad = _unscaled(spec.grad_dtype, config.loss_scale is not None, weight.type)
     step = Step(
@@ -48,9 +48,9 @@ def trace_rule(
         moments={moment: x.to(weight.type) for moment, x in layout.moments.decode().items()},
         lr=scalar("lr") * scalar(control.LR_RATIO),
         count=spec.count.load() + 1,
-        hyperparameters=spec.hyperparameters,
-        is_visible=layout.weight.is_visible(),
-        matrix_result=load_float(MATRIX_SCRATCH.name, torch.bfloat16).to(weight.type)
+        _hyperparameters=spec.hyperparameters,
+        _is_visible=layout.weight.is_visible(),
+        _matrix_result=load_float(MATRIX_SCRATCH.name, torch.bfloat16).to(weight.type)
         if function
         else None,
     )
@@ -59,7 +59,7 @@ def trace_rule(
     noise = NoiseSource(step.count, Variable(ROUNDING_ID, "int64").load())
     weight_stores = layout.weight.encode(new_weight, noise.slot(0))
     moment_stores = layout.moments.encode(new_moments, noise)
-    rounds = step.rounds
+    rounds = step._rounds
     sweeps = [Program(sums=sums, skip=skip) for sums in rounds]
     if function:
         return (*sweeps,), _around(function, step, weight_stores | moment_stores, skip)
@@ -77,9 +77,9 @@ def _around(
     """What does not need the function's result is stored before it, and so is read only once."""
     late = {b: x for b, x in stores.items() if MATRIX_SCRATCH in Program({b: x}).buffers}
     early = {buffer: x for buffer, x in stores.items() if buffer not in late}
-    after, (given,) = Program(late, skip=skip), step.matrix_inputs
+    after, (given,) = Program(late, skip=skip), step._matrix_inputs
     if not early.keys().isdisjoint(after.buffers):
-        raise ValueError("after its matrix_function, a rule cannot read a moment that it changed")
+        raise ValueError("after its matrix function, a rule cannot read a moment that it changed")
     nearest = (BF16.to_code(given) + 0x8000) >> 16
     return Matrix(Program(early | {MATRIX_SCRATCH: nearest}, skip=skip), function, after)
 

@@ -23,8 +23,8 @@ from leanstep._formats.layout import MomentLayout, Slot, scale_key
 from leanstep._formats.noise import ROUNDING_ID, SEED, NoiseSource
 from leanstep._formats.weights import GRAD, MASTER_DTYPE, RESIDUAL_KEYS, WEIGHT, WeightFormat
 from leanstep._ir.program import Program
+from leanstep._ir.rule import Rule
 from leanstep._ir.values import Buffer, Type, constant, is_finite, scalar
-from leanstep._rules.base import Rule
 from leanstep._state.allocate import copy_of, is_usable, zeros
 from leanstep._state.blank import is_zero
 from leanstep._state.params import STEP, ParamInfo

@@ -19,7 +19,7 @@ from leanstep._formats.floats import HALVES
 from leanstep._formats.layout import scale_key
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import MASTER_DTYPE, RESIDUAL_KEYS
-from leanstep._rules.base import Rule
+from leanstep._ir.rule import Rule
 from leanstep._state.allocate import copy_of, zeroed
 from leanstep._state.blank import LentState, is_blank, is_zero
 from leanstep._state.codes import Codes

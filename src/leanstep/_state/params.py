@@ -15,8 +15,8 @@ from leanstep._backends.tensors import Order, memory_order, real_shape, real_vie
 from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, why_unusable
 from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.layout import Layout, as_rows, choose_layout
+from leanstep._ir.rule import Rule
 from leanstep._ir.values import BLOCK
-from leanstep._rules.base import Rule
 from leanstep._rules.gradients import GradTransform
 
 STEP = "step"
@@ -77,7 +77,7 @@ class ParamInfo:
 
     def check_matrices(self) -> None:
         """For a rule that works on matrices."""
-        if (function := self.config.rule.matrix_function) is None:
+        if (function := self.config.rule._matrix_function) is None:
             return
         try:
             if self.param.is_complex():
@@ -93,7 +93,7 @@ class ParamInfo:
         """The order of the state in memory: the weight's own, unless positions matter."""
         config = self.config
         positions_matter = (
-            self.layout.stochastic or config.lazy or self.offloaded or config.rule.matrix_function
+            self.layout.stochastic or config.lazy or self.offloaded or config.rule._matrix_function
         )
         return None if positions_matter else memory_order(real_view(self.local))
 

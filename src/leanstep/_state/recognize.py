@@ -13,8 +13,8 @@ from leanstep._formats.layout import MomentLayout, Slot, scale_key
 from leanstep._formats.moments import FP64, MOMENT_FORMATS, TORCH_FP16, Codec
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import RESIDUAL_DTYPES
+from leanstep._ir.rule import Moment
 from leanstep._ir.values import Buffer
-from leanstep._rules.base import Moment
 from leanstep._state.params import STEP, ParamInfo
 
 _COUNTER_LIMITS = {STEP: 2**53, ROUNDING_ID: 2**31}

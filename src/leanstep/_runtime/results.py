@@ -1,0 +1,82 @@
+"""What a step reports. Nothing here waits for a device until a user reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from itertools import compress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep._backends import select_backend
+from leanstep._backends.devices import CPU
+from leanstep._backends.jobs import Job, run_jobs
+from leanstep._backends.slices import Slice
+from leanstep._runtime.settings import Group
+from leanstep._schedule.control import SQUARES, trace_tensor_norm
+
+
+class StepResult(NamedTuple):
+    """Views of a batch's scalars, so a graph's replay renews them. None if not computed."""
+
+    skipped: Tensor | None = None
+    grad_norm: Tensor | None = None
+    squares: Tensor | None = None
+    """A row of `SQUARES` for each parameter that took the step."""
+    is_measured: Sequence[bool] = ()
+    numbers: Sequence[int] = ()
+    """Those parameters' numbers."""
+
+    @classmethod
+    def combined(cls, results: Collection[StepResult]) -> StepResult:
+        """Of the updates of one backward pass, none of which can skip."""
+        found = [(x, x.grad_norm, x.squares) for x in results]
+        parts = [(x, norm, own) for x, norm, own in found if norm is not None and own is not None]
+        if not parts:
+            return cls()
+        device = parts[0][1].device
+        return cls(
+            grad_norm=torch.stack([norm.to(device) for _, norm, _ in parts]).norm(),
+            squares=torch.cat([squares.to(device) for _, _, squares in parts]),
+            is_measured=[flag for x, _, _ in parts for flag in x.is_measured],
+            numbers=[number for x, _, _ in parts for number in x.numbers],
+        )
+
+
+class LastStep:
+    """What the latest step did. Reading a field waits for the device, if there is one."""
+
+    def __init__(self, result: StepResult, groups: Sequence[Group]) -> None:
+        self._result = StepResult._make(x.clone() if isinstance(x, Tensor) else x for x in result)
+        self._names = [name for group in groups for name in group.get("param_names", ())]
+
+    @property
+    def skipped(self) -> bool:
+        """Whether it was skipped for an inf or NaN gradient."""
+        return self._result.skipped is not None and bool(self._result.skipped)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The gradients' L2 norm, unscaled and before clipping; None if it was not computed."""
+        return None if self._result.grad_norm is None else float(self._result.grad_norm)
+
+    @property
+    def grad_norms(self) -> dict[str | int, float] | None:
+        """Likewise for each tensor that was measured, by its name or else by its index."""
+        result, program = self._result, trace_tensor_norm()
+        if result.squares is None:
+            return None
+        inputs = result.squares.cpu()[:, [*map(SQUARES.index, program.scalars)]]
+        scalars = torch.nn.functional.pad(inputs, (0, 1)).contiguous()
+        jobs = [Job(Slice(1, 1, 0, 1), {})] * len(scalars)
+        if jobs:
+            run_jobs(select_backend("torch", CPU), program, jobs, scalars, CPU)
+        norms = zip(result.numbers, scalars[:, -1].tolist(), strict=True)
+        return {
+            self._names[number] if number < len(self._names) else number: norm
+            for number, norm in sorted(compress(norms, result.is_measured))
+        }
+
+    def __repr__(self) -> str:
+        return f"LastStep(skipped={self.skipped}, grad_norm={self.grad_norm})"

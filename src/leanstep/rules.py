@@ -1,0 +1,12 @@
+"""All that an update rule needs. `leanstep.Optimizer.read_rule` gives it to an optimizer.
+
+A rule is traced once, and then compiled for every format and back end. It computes on `Value`
+objects with ``+ - * /``, ``** 2``, ``abs``, comparisons, ``& | ~`` on conditions, and the functions
+here. Values that are the same for a whole tensor also take any ``**``. Other methods of `Value` are
+not public.
+"""
+
+from leanstep._ir.rule import Moment, Rule, Step
+from leanstep._ir.values import Value, clamp, maximum, minimum, select, sqrt
+
+__all__ = ["Moment", "Rule", "Step", "Value", "clamp", "maximum", "minimum", "select", "sqrt"]

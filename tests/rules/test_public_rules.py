@@ -1,0 +1,144 @@
+"""A rule from outside the package, as the page on adding one has it."""
+
+import ast
+import dataclasses
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from pages import ROOT, blocks
+from ranks import on_ranks
+from sharded import gathered, place
+from sharded import train as train_shards
+from support import (
+    DRIFT,
+    MATRIX,
+    assert_same_bits,
+    assert_same_run,
+    clones,
+    drift,
+    each_moment_format,
+    make_weights,
+    train,
+    weights_of,
+)
+from trainers import TOKENS, arguments, gpt2, isolated  # noqa: F401
+from transformers import Trainer
+
+import leanstep
+from leanstep._cli.main import main
+from leanstep.rules import Moment, Rule
+
+SOURCE = blocks(ROOT / "docs" / "adding-a-rule.md", "python")[0]
+page = sys.modules["rule_from_the_page"] = types.ModuleType("rule_from_the_page")
+exec(SOURCE, vars(page))
+RMSprop = page.RMSprop
+DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
+
+
+@each_moment_format
+def test_it_follows_torch_in_every_format(moments, backend):
+    ours = train(RMSprop(make_weights(), weight_decay=0.1, moments=moments, backend=backend), 8)
+    theirs = train(torch.optim.RMSprop(make_weights(), weight_decay=0.1), 8)
+    assert drift(weights_of(ours)[0], weights_of(theirs)[0], make_weights()[0]) < DRIFT[moments]
+
+
+def test_it_loads_torchs_checkpoint_and_resumes_its_own_exactly():
+    theirs = train(torch.optim.RMSprop(make_weights(), maximize=True), 3)
+    ours = RMSprop(clones(weights_of(theirs)), moments="int8")
+    ours.load_state_dict(theirs.state_dict())
+    resumed = RMSprop(clones(weights_of(train(ours, 2, 3))), moments="int8")
+    resumed.load_state_dict(ours.state_dict())
+    assert_same_run(train(resumed, 2, 5), train(ours, 2, 5))
+    train(theirs, 4, 3)
+    assert drift(weights_of(ours)[0], weights_of(theirs)[0], make_weights()[0]) < DRIFT["int8"]
+
+
+def run_placed(how):
+    weight = torch.nn.Parameter(place(make_weights([MATRIX])[0].detach(), how))
+    return gathered(weights_of(train_shards(RMSprop([weight], moments="int4"), 3)))
+
+
+def test_it_shards():
+    assert_same_bits(on_ranks(2, run_placed, "rows")[0], run_placed(None))
+
+
+@pytest.mark.parametrize("name", [RMSprop, "rule_from_the_page.RMSprop"])
+def test_it_is_found_as_a_class_and_by_its_path(name):
+    optimizer = leanstep.create_optimizer(torch.nn.Linear(4, 4), name, weight_decay=0.5, alpha=0.9)
+    assert type(optimizer) is RMSprop
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.5, 0]
+
+
+@pytest.mark.parametrize("name", ["torch.optim.AdamW", torch.optim.AdamW, "no.such.Class", 3])
+def test_other_names_are_refused(name):
+    with pytest.raises(ValueError, match=r"no optimizer is named|cannot import"):
+        leanstep.create_optimizer(torch.nn.Linear(4, 4), name)
+
+
+class Bare(leanstep.Optimizer):
+    rule = page.RMSpropRule(False)
+
+    def __init__(self, params, lr=0.1, alpha=0.9, **options):
+        super().__init__(params, {"lr": lr, "alpha": alpha}, options)
+
+    def read_rule(self, group):
+        return self.rule, {"alpha": group["alpha"], "eps": 1}
+
+
+def test_trainer_and_the_command_take_it(tmp_path):
+    trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=DATA)
+    leanstep.configure_trainer(trainer, RMSprop, moments="int8")
+    trainer.train()
+    assert type(trainer.optimizer.optimizer) is RMSprop
+
+    (tmp_path / "my_rule.py").write_text(SOURCE)
+    (tmp_path / "train.py").write_text(
+        "import transformers, trainers\n"
+        f"arguments = trainers.arguments({str(tmp_path)!r})\n"
+        "built = transformers.Trainer(trainers.gpt2(), arguments).create_optimizer()\n"
+        "assert type(built).__module__ == 'my_rule' and built.defaults['alpha'] == 0.5"
+    )
+    flags = ["--optimizer", "my_rule.RMSprop", "--set", "alpha=0.5"]
+    assert main(["run", *flags, str(tmp_path / "train.py")]) == 0
+
+
+def test_a_class_without_decay_refuses_one():
+    train(leanstep.create_optimizer(torch.nn.Linear(4, 4), Bare), 1)
+    with pytest.raises(ValueError, match="Bare has no option 'weight_decay'"):
+        Bare([{"params": make_weights(), "weight_decay": 0.1}])
+
+
+@pytest.mark.parametrize("alpha", [None, "0.9", float("nan"), (0.9, 0.99)])
+def test_a_number_must_be_one(alpha):
+    with pytest.raises((TypeError, ValueError), match="Invalid alpha"):
+        Bare(make_weights(), alpha=alpha)
+
+
+def rule_with(moments, decorate=dataclasses.dataclass(frozen=True)):  # noqa: B008
+    return decorate(type("Mine", (Rule,), {"moments": moments, "update": lambda *_: None}))()
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (page.RMSpropRule, "an instance of a Rule"),
+        (rule_with((), dataclasses.dataclass), "frozen=True"),
+        (rule_with((), lambda plain: plain), "frozen=True"),
+        (rule_with(Moment("m")), "a tuple of Moment"),
+        (rule_with(("m",)), "a tuple of Moment"),
+        (rule_with((Moment("m", scaled_by=Moment("v", True)),)), "does not keep"),
+    ],
+)
+def test_a_malformed_rule_is_refused_at_construction(rule, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        type("Mine", (Bare,), {"rule": rule})(make_weights())
+
+
+@pytest.mark.parametrize("rule", ["adam", "lamb", "lion", "sgd"])
+def test_built_in_rules_use_only_the_public_names(rule):
+    tree = ast.parse((Path(leanstep.__file__).parent / "_rules" / f"{rule}.py").read_text())
+    modules = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    assert {m for m in modules if "leanstep" in m} <= {"leanstep.rules", "leanstep._rules.adam"}
