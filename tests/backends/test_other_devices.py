@@ -53,7 +53,7 @@ def test_the_torch_back_end_never_mixes_devices(monkeypatch):
                 Operands(fakes, {}), scalars
             )
         with pytest.raises(RuntimeError, match="device"):
-            scalars[:1] += fakes["exp_avg_scale"][0][0, :1]
+            torch.add(scalars[:1], fakes["exp_avg_scale"][0][0, :1])
 
 
 def test_an_accelerator_gets_slices_that_repay_a_launch():
