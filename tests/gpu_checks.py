@@ -153,6 +153,23 @@ def strides_and_sparse_rows(device: torch.device) -> None:
     assert_same(run(device, "triton"), run(CPU, "torch"))
 
 
+def short_rows_and_transposed_weights(device: torch.device) -> None:
+    def run(device: torch.device, backend: str, moments: str) -> Optimizer:
+        weights = [normal((259, length), length) for length in (16, 24, 32, 64)]
+        weights.append(normal((24, 40, 3, 3), 0).contiguous(memory_format=torch.channels_last))
+        weights.append(normal((130, 70), 1).t())
+        weights = [torch.nn.Parameter(weight.to(device, torch.bfloat16)) for weight in weights]
+        optimizer = leanstep.AdamW(weights, moments=moments, master_bits=24, backend=backend)
+        for step in range(2):
+            for weight in weights:
+                weight.grad = torch.empty_like(weight).copy_(normal(weight.shape, step))
+            optimizer.step()
+        return optimizer
+
+    for moments in ("int8", "int4"):
+        assert_same(run(device, "triton", moments), run(CPU, "torch", moments))
+
+
 def resume(device: torch.device) -> None:
     original = train(build(CPU, "torch", **LEAN), range(2))
     resumed = build(device, "triton", **LEAN)
@@ -340,6 +357,7 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "The torch back end on the device": fallback,
     "An overflow skips the step": overflow,
     "Strides and sparse rows": strides_and_sparse_rows,
+    "Short rows and transposed weights": short_rows_and_transposed_weights,
     "Resume from a CPU checkpoint": resume,
     "Sums repeat exactly": repeatable_sums,
     "No synchronisation": no_synchronisation,

@@ -8,6 +8,7 @@ import torch
 from support import STORAGES, assert_same_run, build_stored, train
 
 from leanstep._backends import select_backend
+from leanstep._backends.base import Addressing
 from leanstep._backends.cpu import threads
 from leanstep._backends.cpu.codegen import write_module
 from leanstep._backends.cpu.jit import optimized_module
@@ -49,7 +50,7 @@ def test_vectors_as_wide_as_for_avx512_give_the_same_bits(monkeypatch, storage):
 @pytest.mark.parametrize(
     ("target", "vector_root"),
     [
-        (Target("x86_64-unknown-linux-gnu", "skylake-avx512", AVX512), r"vsqrtps\s+%zmm"),
+        (Target("x86_64-unknown-linux-gnu", "skylake-avx512", AVX512), r"vsqrtps\s.*%zmm"),
         (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), r"fsqrt\s+v\d+\.4s"),
     ],
     ids=["avx512", "aarch64"],
@@ -59,8 +60,8 @@ def test_kernels_compile_to_vector_code(target, vector_root, moments):
     layout = choose_layout((64, 256), torch.bfloat16, rule.moments, (moments, moments), 24)
     names, count = ("beta1", "beta2", "eps", "weight_decay"), Variable("step", "int64")
     spec = KernelSpec(rule, names, layout, GradTransform(), torch.bfloat16, count)
-    (program,) = trace_rule(spec, StepConfig(None, False, None))
-    module, machine = optimized_module(write_module(program, frozenset(), target), target)
+    _, program = trace_rule(spec, StepConfig(None, False, None))
+    module, machine = optimized_module(write_module(program, Addressing(), target), target)
     assembly = machine.emit_assembly(module)
     assert re.search(vector_root, assembly)
     # A fused multiply-add rounds once, and would make results depend on the processor.

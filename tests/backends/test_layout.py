@@ -21,6 +21,7 @@ from support import (
 )
 
 import leanstep
+from leanstep._backends.staging import StagedLaunch
 
 SHAPE = (12, 10, 6, 7)
 FILL = 77.0
@@ -102,6 +103,40 @@ def test_save_in_one_layout_and_resume_in_another(backend, storage, saved_in, re
     weights_of(resumed)[0].data.copy_(weights_of(original)[0])
     resumed.load_state_dict(original.state_dict())
     assert_same_run(train(resumed, 2, start=2), train(original, 2, start=2))
+
+
+@pytest.mark.parametrize(
+    "storage", [LEAN, Storage(torch.float64, "int4"), Storage(torch.float32, "bf16")], ids=str
+)
+def test_transposed_weights_are_stepped_without_copies(monkeypatch, backend, storage):
+    """Several chunks, matrices that a chunk cuts, sides of every size, and a plain neighbour."""
+    orders = {
+        (70, 131, 3, 3): (0, 2, 3, 1),
+        (64, 3, 7, 7): (0, 2, 3, 1),
+        (40, 24, 2, 2): (0, 2, 3, 1),
+        (300, 257): (1, 0),
+        (2100, 16): (1, 0),
+        (9, 9000): (1, 0),
+        (33, 130): (0, 1),
+    }
+    plain, ours = (build_stored("Lamb", storage, backend, orders) for _ in range(2))
+    train(plain, 2)
+    monkeypatch.setattr(StagedLaunch, "run", None)
+    for weight, order in zip(weights_of(ours), orders.values(), strict=True):
+        weight.data = torch.empty_permuted(weight.shape, order, dtype=weight.dtype).copy_(weight)
+    for step in range(2):
+        for index, weight in enumerate(weights_of(ours)):
+            weight.grad = torch.empty_like(weight).copy_(gradient(weight, step, index))
+        ours.step()
+    # The layout decides the order of float64 sums.
+    (assert_close_weights if storage.dtype == torch.float64 else assert_same_run)(ours, plain)
+
+
+@pytest.mark.parametrize("storage", [LEAN, Storage(torch.float16, ("int4", "fp16"), 16)], ids=str)
+def test_short_rows_give_the_torch_back_ends_bits(compiled_backend, storage):
+    shapes = [(rows, length) for rows in (259, 320) for length in (16, 17, 24, 32, 48, 64, 72)]
+    runs = (build_stored("AdamW", storage, name, shapes) for name in (compiled_backend, "torch"))
+    assert_same_run(*(train(optimizer, 2) for optimizer in runs))
 
 
 def test_torchs_channels_last_state_loads(backend):

@@ -16,11 +16,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leanstep._ir.program import Program
+from leanstep._ir.values import BLOCK, Buffer
 
 Integers: TypeAlias = NDArray[np.int64]
 
 ROW_IDS = "row ids"
 """The operand that lists the rows to visit: int64, distinct, one for each row of the slice."""
+
+
+class Addressing(NamedTuple):
+    """What a kernel must know of its jobs when it is compiled. The fields are a `JobTable`'s."""
+
+    compact: frozenset[str] = frozenset()
+    transposed: frozenset[str] = frozenset()
+
+    def transposed_buffers(self, program: Program) -> list[Buffer]:
+        return [buffer for buffer in program.buffers if buffer.name in self.transposed]
 
 
 @dataclass(frozen=True)
@@ -37,12 +48,28 @@ class JobTable:
     """By buffer, the element of the operand at which the job begins, if not the first."""
     compact: frozenset[str] = frozenset()
     """If not empty, jobs have `ROW_IDS`, and these buffers hold just the listed rows."""
+    transposed: frozenset[str] = frozenset()
+    """These buffers hold a job's elements as a run of matrices, each one column after column."""
+    matrices: Integers = field(default_factory=lambda: np.ones((1, 2), dtype=np.int64))
+    """The height and the width of those matrices. With a height of 1, nothing is transposed."""
 
-    def flattened(self) -> JobTable:
-        """Slices of consecutive elements as single rows, for a program that is not blocked."""
+    @property
+    def addressing(self) -> Addressing:
+        return Addressing(self.compact, self.transposed)
+
+    def transposing(self, program: Program, names: frozenset[str], matrices: Integers) -> JobTable:
+        """With these buffers transposed, unless `program` can take the elements in any order."""
+        is_placed = program.blocked or any(node.op == "index" for node in program.nodes)
+        are_all_alike = names.issuperset(buffer.name for buffer in program.buffers)
+        matters = (is_placed or not are_all_alike) and (matrices > 1).any()
+        return replace(self, transposed=names, matrices=matrices) if matters else self
+
+    def flattened(self, program: Program) -> JobTable:
+        """Slices of consecutive elements as single rows, where `program` cannot tell."""
         slices = self.slices.copy()
         rows, length, _, pitch = slices.T
-        joined = np.where(length == pitch, rows, 1)
+        is_one_run = (length == pitch) & ((length % BLOCK == 0) | (not program.blocked))
+        joined = np.where(is_one_run, rows, 1)
         for column in (length, pitch):
             column *= joined
         rows //= np.maximum(joined, 1)

@@ -62,6 +62,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "abs": torch.abs,
     "sqrt": _sqrt,
     "select": torch.where,
+    "from_fp16": lambda x: x.to(torch.int16).view(torch.float16).float(),
     "block_max": lambda x: x.amax(-1, keepdim=True),
     "block_sum": lambda x: x.sum(-1, keepdim=True, dtype=torch.int32),
 }
@@ -139,7 +140,7 @@ class _Launch:
                         0, start, job.rows * buffer.width(job.row_length)
                     )
             for part in job.split(slice_elements(self._device, _SLICE_ELEMENTS)):
-                run = _SliceRun(program, job, part, flat, row_ids, jobs.compact, self._device)
+                run = _SliceRun(program, jobs, number, part, flat, row_ids, self._device)
                 run.run(dict(given), sums[number])
         return sums
 
@@ -175,15 +176,17 @@ class _SliceRun:
     def __init__(
         self,
         program: Program,
-        job: Slice,
+        jobs: JobTable,
+        number: int,
         part: Slice,
         flat: dict[Buffer, Tensor],
         row_ids: Tensor | None,
-        compact: frozenset[str],
         device: torch.device,
     ) -> None:
-        self._program, self._job, self._part, self._flat = program, job, part, flat
-        self._compact, self._device = compact, device
+        self._program, self._part, self._flat, self._device = program, part, flat, device
+        self._job, self._compact = Slice(*jobs.slices[number].tolist()), jobs.compact
+        self._matrix = jobs.matrices[number].tolist() if jobs.transposed else (1, 1)
+        self._transposed = jobs.transposed if self._matrix[0] > 1 else frozenset()
         self._row, self._column = part.corner
         self._block = min(BLOCK, part.row_length) if program.blocked else part.row_length
         self._padding = -part.row_length % self._block
@@ -233,6 +236,11 @@ class _SliceRun:
     def _items(self, buffer: Buffer) -> tuple[Tensor, Tensor | slice]:
         """The part's columns of a buffer, and its rows among them."""
         part = self._part
+        if buffer.name in self._transposed:
+            height, width = self._matrix
+            at = torch.arange(*part.span(buffer), device=self._device).view(part.rows, -1)
+            within = at % (height * width)
+            return self._flat[buffer], at - within + within % width * height + within // width
         items = self._flat[buffer].view(-1, buffer.width(self._job.row_length))
         columns = items.narrow(1, buffer.width(self._column), buffer.width(part.row_length))
         if self._row_ids is None or buffer.name in self._compact:

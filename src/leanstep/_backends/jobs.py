@@ -1,13 +1,14 @@
 """Runs a program once, on tensors that nothing has checked yet."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import ROW_IDS, Backend, JobTable, Operands
+from leanstep._backends.base import ROW_IDS, Addressing, Backend, JobTable, Operands
 from leanstep._backends.slices import Slice
 from leanstep._backends.tensors import has_memory
 from leanstep._ir.program import Program
@@ -16,6 +17,7 @@ from leanstep._ir.program import Program
 class Job(NamedTuple):
     slice: Slice
     tensors: Mapping[str, Tensor]
+    matrix: tuple[int, int] = (1, 1)
 
 
 def job_table(
@@ -33,11 +35,14 @@ def run_jobs(
     jobs: Sequence[Job],
     scalars: Tensor,
     device: torch.device,
-    compact: frozenset[str] = frozenset(),
+    addressing: Addressing = Addressing(),  # noqa: B008
 ) -> None:
     """`scalars` has the program's `all_scalars` for each job, and receives the results."""
-    table = job_table(program, [job.slice for job in jobs], compact)
-    operands = checked_operands(program, jobs, device, compact)
+    table = job_table(program, [job.slice for job in jobs], addressing.compact)
+    if addressing.transposed:
+        matrices = np.array([job.matrix for job in jobs], dtype=np.int64)
+        table = replace(table, transposed=addressing.transposed, matrices=matrices)
+    operands = checked_operands(program, jobs, device, addressing.compact)
     backend.prepare(program, table, device).run(operands, scalars.view(-1))
 
 
@@ -48,7 +53,7 @@ def checked_operands(
     compact: frozenset[str] = frozenset(),
 ) -> Operands:
     """The last line of defence: callers have already refused bad tensors by name."""
-    for (rows, row_length, *_), tensors in jobs:
+    for (rows, row_length, *_), tensors, _ in jobs:
         rows_reached = rows
         if compact and rows:
             low, high = (int(bound) for bound in tensors[ROW_IDS].aminmax())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import ROW_IDS, Backend, JobTable, Operands
+from leanstep._backends.base import ROW_IDS, Addressing, Backend, JobTable, Operands
 from leanstep._backends.devices import control_device, slice_elements, upload
 from leanstep._backends.jobs import Job, job_table, run_jobs
 from leanstep._backends.slices import Slice, views_of_span
@@ -52,7 +52,8 @@ class StagedLaunch:
         for batch in self._batches(operands):
             results = torch.stack([own[staged.owner] for staged in batch])
             jobs = [staged.job for staged in batch]
-            run_jobs(self._backend, self._program, jobs, results, self._device, batch[0].compact)
+            addressing = Addressing(batch[0].compact)
+            run_jobs(self._backend, self._program, jobs, results, self._device, addressing)
             for staged, result in zip(batch, results, strict=True):
                 if self._program.sums:
                     own[staged.owner, inputs:] += result[inputs:]

@@ -7,7 +7,7 @@ import numpy as np
 
 from leanstep._backends.base import ROW_IDS, Integers, JobTable, Operands
 from leanstep._ir.program import Program
-from leanstep._ir.values import Buffer, Variable
+from leanstep._ir.values import BLOCK, Buffer, Variable
 
 
 class Column(IntEnum):
@@ -18,6 +18,8 @@ class Column(IntEnum):
     FIRST_INDEX = 2
     INDEX_PITCH = 3
     ROW_IDS = 4
+    HEIGHT = 5
+    WIDTH = 6
 
 
 @cache
@@ -34,23 +36,24 @@ def table_width(program: Program) -> int:
 class Tables:
     """A row of numbers for each job, and the jobs' work in chunks.
 
-    Each row of a slice is cut into *segments* of `segment` elements, numbered through all its rows.
+    Each row of a slice is cut into *segments* of `BLOCK` elements, numbered through all its rows.
     A chunk is (job, first segment, number of segments), about `chunk` elements in all. Chunks
     depend on shapes alone, so sums taken over them do not depend on how many workers there are.
     """
 
-    def __init__(self, program: Program, jobs: JobTable, segment: int, chunk: int) -> None:
+    def __init__(self, program: Program, jobs: JobTable, chunk: int | Integers) -> None:
         self._program, self._jobs = program, jobs
         self._addresses: object = None
         count, width = len(jobs.sources), table_width(program)
         self.jobs: Integers = np.zeros((count, width), dtype=np.int64)
         self.jobs[:, : Column.ROW_IDS] = jobs.slices
+        self.jobs[:, Column.HEIGHT : Column.WIDTH + 1] = jobs.matrices
         self.jobs[:, width - len(program.all_scalars) :] = jobs.places
         self.result_places = jobs.places[:, len(program.scalars) :]
 
         rows, lengths = jobs.slices.T[:2]
-        segments = rows * -(-lengths // segment)
-        per_chunk = np.maximum(1, chunk // np.maximum(1, np.minimum(lengths, segment)))
+        segments = rows * -(-lengths // BLOCK)
+        per_chunk = np.maximum(1, chunk // np.maximum(1, np.minimum(lengths, BLOCK)))
         self.chunk_counts: Integers = -(-segments // per_chunk)
         self.first_chunks: Integers = self.chunk_counts.cumsum() - self.chunk_counts
         owners = np.arange(count).repeat(self.chunk_counts)

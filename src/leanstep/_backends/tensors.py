@@ -1,5 +1,8 @@
 """A parameter, gradient or state tensor as kernels see it."""
 
+import math
+from itertools import combinations
+
 import torch
 from torch import Tensor
 
@@ -27,6 +30,19 @@ def memory_order(tensor: Tensor) -> Order:
     strides = tensor.stride()
     order = tuple(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
     return order if tensor.permute(order).is_contiguous() else None
+
+
+def transposed_matrices(tensor: Tensor) -> tuple[int, int] | None:
+    """Height and width, if a gapless tensor's elements form matrices that lie column after column.
+
+    A channels-last convolution has one of (input channels, positions) for each output channel.
+    """
+    sizes, dims = tensor.shape, range(tensor.dim())
+    for first, middle in () if tensor.is_contiguous() else combinations(dims, 2):
+        if tensor.permute(*dims[:first], *dims[middle:], *dims[first:middle]).is_contiguous():
+            sides = math.prod(sizes[first:middle]), math.prod(sizes[middle:])
+            return sides if max(sides) < 2**31 else None  # kernels divide by them in 32 bits
+    return None
 
 
 def why_unreadable(tensor: Tensor) -> str | None:

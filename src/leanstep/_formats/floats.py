@@ -2,8 +2,8 @@
 
 A 16-bit float is handled as an *extended code*: an integer with the float's own bits on top and 16
 more bits of fraction below. Adding to the code and dropping the low half rounds the float. For
-bf16 the extended code is simply the fp32 value. Only integer operations touch 16-bit data, so the
-result does not depend on what conversions the hardware has.
+bf16 the extended code is simply the fp32 value. Only integer operations round, so the result does
+not depend on what conversions the hardware has.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from leanstep._ir.values import INT_MIN, Buffer, Storage, Type, Value, minimum, select
+from leanstep._ir.values import INT_MIN, Buffer, Storage, Type, Value, maximum, minimum, select
 
 MAGNITUDE = 0x7FFFFFFF
 F32_INFINITY = 0x7F800000
@@ -25,6 +25,10 @@ _REBIAS = (127 - 15) << 23
 class Half:
     to_code: Callable[[Value], Value]
     to_float: Callable[[Value], Value]
+    """Of the float's own 16 bits."""
+    to_master: Callable[[Value, Value], Value]
+    """Of a code, and of the float that it should round to. That stands if it is an infinity, or a
+    zero that the code falls short of: a stale residual could spell a NaN there."""
 
 
 def _bf16_code(x: Value) -> Value:
@@ -32,25 +36,29 @@ def _bf16_code(x: Value) -> Value:
     return select(x == x, x.bits(), 0x7FC00000)
 
 
+def _bf16_master(code: Value, visible: Value) -> Value:
+    master = code.as_float()
+    return select(master == master, master, visible)
+
+
 def _fp16_code(x: Value) -> Value:
     magnitude = minimum(x.bits() & MAGNITUDE, _REBIAS + (_FP16_INFINITY >> 3))
-    is_subnormal = magnitude < _REBIAS + (_FP16_SMALLEST_NORMAL >> 3)
-    subnormal = (select(is_subnormal, magnitude, 0).as_float() * 2.0**40).to(Type.I32)
-    code = select(is_subnormal, subnormal, (magnitude - _REBIAS) << 3)
+    # Each formula is the larger one where it holds.
+    subnormal = minimum(magnitude, _REBIAS + (_FP16_SMALLEST_NORMAL >> 3)).as_float() * 2.0**40
+    code = maximum(maximum(magnitude - _REBIAS, 0) << 3, subnormal.to(Type.I32))
     return select(x == x, code | (x.bits() & INT_MIN), 0x7E000000)
 
 
-def _fp16_float(code: Value) -> Value:
+def _fp16_master(code: Value, visible: Value) -> Value:
     magnitude = code & MAGNITUDE
-    normal = (magnitude >> 3) + _REBIAS
-    normal = select(magnitude < _FP16_INFINITY, normal, normal | F32_INFINITY)
     subnormal = (magnitude.to(Type.F32) * 2.0**-40).bits()
-    bits = select(magnitude < _FP16_SMALLEST_NORMAL, subnormal, normal)
-    return (bits | (code & INT_MIN)).as_float()
+    bits = select(magnitude < _FP16_SMALLEST_NORMAL, subnormal, (magnitude >> 3) + _REBIAS)
+    master = (bits | (code & INT_MIN)).as_float()
+    return select(magnitude < _FP16_INFINITY - 0x8000, master, visible)
 
 
-BF16 = Half(_bf16_code, Value.as_float)
-FP16 = Half(_fp16_code, _fp16_float)
+BF16 = Half(_bf16_code, lambda bits: (bits << 16).as_float(), _bf16_master)
+FP16 = Half(_fp16_code, Value.from_fp16, _fp16_master)
 HALVES = {torch.bfloat16: BF16, torch.float16: FP16}
 
 FLOAT_STORAGE = {
@@ -64,4 +72,10 @@ FLOAT_STORAGE = {
 def load_float(name: str, dtype: torch.dtype) -> Value:
     """The elements of a float tensor, as F64 if that is what they are and otherwise as F32."""
     stored = Buffer(name, FLOAT_STORAGE[dtype]).load()
-    return HALVES[dtype].to_float(stored << 16) if dtype in HALVES else stored
+    return HALVES[dtype].to_float(stored) if dtype in HALVES else stored
+
+
+def fp16_by_integers(bits: Value) -> Value:
+    """`from_fp16`, for a processor that has no such instruction."""
+    code = bits << 16
+    return _fp16_master(code, (code.shift_signed(3) | F32_INFINITY).as_float())

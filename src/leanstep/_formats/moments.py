@@ -72,7 +72,7 @@ class Plain(Codec):
 
 class UnscaledHalf(Codec):
     def decode(self, codes: Value, scale: Value) -> Value:
-        return HALVES[self.dtype].to_float(codes << 16)
+        return HALVES[self.dtype].to_float(codes)
 
     def encode(self, x: Value, noise: Noise) -> Encoded:
         return Encoded((HALVES[self.dtype].to_code(x) + noise(16)) >> 16)
@@ -86,7 +86,7 @@ class ScaledHalf(Codec):
     scaled = True
 
     def decode(self, codes: Value, scale: Value) -> Value:
-        x = FP16.to_float(codes << 16) * scale
+        x = FP16.to_float(codes) * scale
         return x * x if self.root else x
 
     def encode(self, x: Value, noise: Noise) -> Encoded:
@@ -114,10 +114,10 @@ class Linear(Codec):
     scaled = True
 
     def decode(self, codes: Value, scale: Value) -> Value:
-        if not self.storage.signed:
-            spare = 32 - self.storage.bits
-            codes = (codes << spare).shift_signed(spare)
-        return codes.to(Type.F32) * (scale * ROOT_UNIT if self.relative else scale)
+        # At the top of the word a code has its sign, and the scale can make up for the shift.
+        spare = 32 - self.storage.bits
+        unit = ROOT_UNIT if self.relative else 1.0
+        return (codes << spare).to(Type.F32) * (scale * unit * 2.0**-spare)
 
     def encode(self, x: Value, noise: Noise) -> Encoded:
         unit = ROOT_UNIT if self.relative else 1.0

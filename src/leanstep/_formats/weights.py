@@ -13,7 +13,7 @@ import torch
 
 from leanstep._formats.floats import FLOAT_STORAGE, HALVES, load_float
 from leanstep._formats.noise import Noise
-from leanstep._ir.values import Buffer, Storage, Value, is_finite, select
+from leanstep._ir.values import Buffer, Storage, Value
 
 WEIGHT, GRAD = "weight", "grad"
 RESIDUAL_HIGH = Buffer("master_residual", Storage.I8)
@@ -60,12 +60,7 @@ class WeightFormat:
         code = (self._buffer.load() << 16) + (RESIDUAL_HIGH.load() << 8)
         if RESIDUAL_LOW in self.residuals:
             code = code + RESIDUAL_LOW.load()
-        master = HALVES[self.dtype].to_float(code)
-        # Beside a new zero or infinity, a stale residual could spell a NaN.
-        master = select(master == master, master, visible)
-        if self.dtype == torch.float16:  # whose infinity is so near that a step could come back
-            return select(is_finite(visible), master, visible)
-        return master
+        return HALVES[self.dtype].to_master(code, visible)
 
     def is_visible(self) -> Value | None:
         return (self._buffer.load() & 0x7FFF) > 0 if self.residuals else None

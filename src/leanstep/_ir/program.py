@@ -57,6 +57,9 @@ class Program:
         assert len({*self.all_scalars}) == len(self.all_scalars), "a scalar is read or written"
         assert not (self.outputs and (self.buffers or self.sums or skip is not None))
 
+    def replacing(self, known: Mapping[Value, Value]) -> "Program":
+        return Program(self.stores, self.sums, self.outputs, self.skip, known) if known else self
+
     def _read_by(self, op: str) -> tuple[Any, ...]:
         return tuple(node.attribute for node in self.nodes if node.op == op)
 

@@ -200,6 +200,10 @@ class Value:
     def as_float(self) -> Value:
         return _node("bitcast", Type.F32, _require("as_float", self, Type.I32))
 
+    def from_fp16(self) -> Value:
+        """The fp16 number that the low 16 bits spell, as F32. A NaN's bits are the back end's."""
+        return _node("from_fp16", Type.F32, _require("from_fp16", self, Type.I32))
+
 
 Operand: TypeAlias = Value | float
 

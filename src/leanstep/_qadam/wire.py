@@ -81,7 +81,7 @@ class WireFormat(ABC):
         return Packet(codes, select(is_finite, select(bound > _SMALLEST, scale, 0), _BF16_NAN))
 
     def decode(self, packet: Packet, context: Context) -> Value:
-        return self._level(packet.codes, context) * BF16.to_float(packet.scale << 16)
+        return self._level(packet.codes, context) * BF16.to_float(packet.scale)
 
 
 class Bytes(WireFormat):
@@ -89,7 +89,7 @@ class Bytes(WireFormat):
 
     def _quantize(self, x: Value, top: Value, context: Context) -> Packet:
         scale = ((top * (1 / 127)).bits() + 0xFFFF) >> 16  # up, so that the top stays in range
-        levels = x * (1 / BF16.to_float(scale << 16))
+        levels = x * (1 / BF16.to_float(scale))
         return Packet((levels + 128.5).to(Type.I32) - 128, scale)
 
     def _level(self, codes: Value, context: Context) -> Value:

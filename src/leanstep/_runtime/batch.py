@@ -12,6 +12,7 @@ from leanstep._backends.base import Integers, JobTable, Operands
 from leanstep._backends.devices import CPU, control_device, upload_into
 from leanstep._distributed.agreement import Agreement, Collective
 from leanstep._distributed.sums import ShardSums
+from leanstep._formats.weights import GRAD, WEIGHT
 from leanstep._runtime.launch import Run, bind_program
 from leanstep._runtime.matrices import bind_matrices
 from leanstep._runtime.reduce import bind_reduce
@@ -160,7 +161,7 @@ class Batch:
         buckets: dict[Bucket, list[bool]] = defaultdict(lambda: [False] * len(self.distinct))
         for place, row in enumerate(self.distinct):
             if row.spec in stage.specs:
-                buckets[row.bucket if is_sweep else row.bucket.control][place] = True
+                buckets[row.bucket.whole if is_sweep else row.bucket.control][place] = True
         kinds = self.kinds[self.owners[:, Scope.TENSOR]] if is_sweep else self.kinds
         for bucket, chosen in buckets.items():
             jobs = np.array(chosen)[kinds].nonzero()[0]
@@ -178,9 +179,11 @@ class Batch:
                 )
             is_strided = bucket.route is Route.STRIDED
             orders = [self.distinct[kind].order for kind in kinds[jobs]] if is_strided else ()
-            yield bind_program(
-                program, JobTable(slices, jobs, places, starts), bucket, self.scalars, orders
-            )
+            table = JobTable(slices, jobs, places, starts)
+            if is_sweep and bucket.route is Route.DIRECT:
+                matrices = np.array([row.matrices for row in self.distinct])[kinds[jobs]]
+                table = table.transposing(program, frozenset({WEIGHT, GRAD}), matrices)
+            yield bind_program(program, table, bucket, self.scalars, orders)
 
 
 def _results(stages: Sequence[Stage]) -> Iterator[tuple[Scope, Names]]:

@@ -27,7 +27,7 @@ def bind_program(
 ) -> Run:
     """Compiles now, so that a failure comes before any weight has changed."""
     backend, device = select_backend(bucket.backend, bucket.device), bucket.device
-    jobs = jobs if program.blocked or program.outputs else jobs.flattened()
+    jobs = jobs if program.outputs else jobs.flattened(program)
     offloaded = bucket.offloaded & {buffer.name for buffer in program.buffers}
     if offloaded and bucket.route is not Route.ROWS:
         on_device = bucket._replace(offloaded=frozenset())

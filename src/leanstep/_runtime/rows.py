@@ -13,7 +13,15 @@ from torch import Tensor
 from leanstep._backends import select_backend
 from leanstep._backends.devices import control_device
 from leanstep._backends.slices import Slice
-from leanstep._backends.tensors import Order, real_shape, real_view, why_unreadable, why_unwritable
+from leanstep._backends.tensors import (
+    Order,
+    memory_order,
+    real_shape,
+    real_view,
+    transposed_matrices,
+    why_unreadable,
+    why_unwritable,
+)
 from leanstep._compat import sparse_parts
 from leanstep._distributed.sharding import Sharding, is_dtensor
 from leanstep._formats.moments import MOMENT_FORMATS
@@ -27,6 +35,7 @@ from leanstep._state.params import STEP, ParamInfo
 
 class Route(Enum):
     DIRECT = "the kernel reads and writes the tensors where they are"
+    TRANSPOSED = "weight and gradient are transposed alike, and the state is not"
     STRIDED = "some tensor has gaps, or another order than the rest"
     DENSIFIED = "a sparse gradient stands for the dense one"
     ROWS = "only a sparse gradient's rows take a step"
@@ -40,6 +49,12 @@ class Bucket(NamedTuple):
     route: Route
     offloaded: frozenset[str] = frozenset()
     """The buffers that lie on the host."""
+
+    @property
+    def whole(self) -> Bucket:
+        """Where whole tensors are swept. Kernels can transpose those, but not parts of them."""
+        is_direct = self.route is Route.TRANSPOSED and not self.offloaded
+        return self._replace(route=Route.DIRECT) if is_direct else self
 
     @property
     def control(self) -> Bucket:
@@ -62,6 +77,8 @@ class Row:
     has_split_blocks: bool
     written_bytes: Mapping[str, int]
     """For the weight and each state tensor, how far from its address no other may begin."""
+    matrices: tuple[int, int]
+    """Those of a `JobTable`."""
 
     @classmethod
     def of(cls, info: ParamInfo, entry: Mapping[str, Any], grad: Tensor) -> Row:
@@ -74,20 +91,31 @@ class Row:
             config.rule, config.hyperparameters, layout, config.transform, grad_dtype, count
         )
         route = _route(info, entry, grad, order)
+        matrices = _transposed_alike(info, entry, grad) if route is Route.STRIDED else None
+        route = Route.TRANSPOSED if matrices else route
         bucket = Bucket(config.backend, info.param.device, route, info.offloaded)
         # Only rounding noise depends on positions. Without it, the rows may run together.
         elements = info.state_slice if layout.stochastic else Slice.whole(info.state_shape)
         written = {WEIGHT: info.local, **{key: entry[key] for key in layout.slots}}
-        sizes = {name: _bytes_claimed(real_view(t, order)) for name, t in written.items()}
+        sizes = {name: _bytes_claimed(real_view(t)) for name, t in written.items()}
         shape = real_shape(info.param)
         return cls(
-            spec, bucket, elements, shape, order, info.sharding, info.has_split_blocks, sizes
+            spec,
+            bucket,
+            elements,
+            shape,
+            order,
+            info.sharding,
+            info.has_split_blocks,
+            sizes,
+            matrices or (1, 1),
         )
 
 
 def _bytes_claimed(tensor: Tensor) -> int:
     # Views with gaps may interleave without meeting, and MPS has no byte addresses.
-    is_one_run = tensor.is_contiguous() and (tensor.is_cpu or tensor.is_cuda)
+    is_gapless = tensor.is_contiguous() or memory_order(tensor) is not None
+    is_one_run = is_gapless and (tensor.is_cpu or tensor.is_cuda)
     return tensor.nbytes if is_one_run else min(1, tensor.numel())
 
 
@@ -104,6 +132,17 @@ def _route(info: ParamInfo, entry: Mapping[str, Any], grad: Tensor, order: Order
         )
     rests = config.rule.rests_without_gradient and not config.transform.clamps
     return Route.ROWS if config.lazy or rests else Route.DENSIFIED
+
+
+def _transposed_alike(
+    info: ParamInfo, entry: Mapping[str, Any], grad: Tensor
+) -> tuple[int, int] | None:
+    """Autograd lays a gradient out like its weight, but compact state keeps the logical order."""
+    state = (entry[key] for key in info.layout.slots)
+    if info.order or grad.is_conj() or grad.is_neg() or not all(x.is_contiguous() for x in state):
+        return None
+    matrices = {transposed_matrices(real_view(x.data)) for x in (info.local, grad)}
+    return matrices.pop() if len(matrices) == 1 else None
 
 
 def check_tensors(info: ParamInfo, grad: Tensor) -> None:

@@ -249,7 +249,7 @@ def _run(
     device = info.state_device
     jobs = job_table(program, [elements])
     backend = select_backend(info.config.backend if device == info.param.device else "auto", device)
-    launch = StagedLaunch(backend, program, jobs if program.blocked else jobs.flattened(), device)
+    launch = StagedLaunch(backend, program, jobs.flattened(program), device)
     numbers = [scalars[name] for name in program.scalars] + [0] * len(program.sums)
     operands = Operands({name: [tensor] for name, tensor in tensors.items()}, {})
     launch.run(operands, values := upload(numbers, torch.float64, control_device(device)))

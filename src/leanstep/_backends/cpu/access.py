@@ -1,10 +1,10 @@
 """Loads and stores of buffers as LLVM instructions."""
 
-from leanstep._backends.cpu.assembler import Assembler, suffix, vector
+from leanstep._backends.cpu.assembler import Assembler, literal, suffix, vector
 from leanstep._backends.cpu.instructions import ELEMENT
 from leanstep._ir.values import Buffer, Storage, Type, Value
 
-# A shift by whole bytes next to a widening load or a narrowing store is a single shuffle.
+# A shift by whole items next to a widening load or a narrowing store is a single shuffle.
 
 
 def as_load(node: Value) -> tuple[Buffer, int] | None:
@@ -12,9 +12,10 @@ def as_load(node: Value) -> tuple[Buffer, int] | None:
     if node.op == "load":
         return node.attribute, 0
     shift = _constant_shift(node, "shl")
-    if shift in (16, 24) and node.args[0].op == "load":
+    if shift and node.args[0].op == "load":
         buffer = node.args[0].attribute
-        return (buffer, shift) if shift + buffer.storage.bits == 32 else None
+        bits = buffer.storage.bits
+        return (buffer, shift) if bits >= 8 and shift % bits == 0 else None
     return None
 
 
@@ -43,35 +44,48 @@ class Access:
         if self._valid is None:
             return value
         code, type = self._code, vector(element, self._lanes)
-        mask = f"{vector('i1', self._lanes)} {self._mask(1)}"
+        mask = f"{vector('i1', self._lanes)} {self._mask(self.order)}"
         padding = code.splat(element, filler, self._lanes)
         return code.let(f"select {mask}, {type} {value}, {type} {padding}")
 
     def load(self, storage: Storage, pointer: str, shift: int = 0) -> str:
-        code = self._code
-        item, count = self._items(storage)
-        type = vector(item, count)
-        if self._valid is None:
-            value = code.load(type, pointer)
-        else:
-            function = f"llvm.masked.load.{suffix(item, count)}.p0"
-            mask = (vector("i1", count), self._mask(self._lanes // count))
-            filler = (type, "zeroinitializer")
-            value = code.call(type, function, ("ptr", pointer), ("i32", "1"), mask, filler)
-        return self._widen(storage, value, shift) if storage.loads_as is Type.I32 else value
+        items = self._read(storage, pointer)
+        if storage.bits < 8:
+            items = self._unpack(storage, items)
+        return self._widen(storage, items, shift)
+
+    def load_fp16(self, pointer: str) -> str:
+        code, bits, halves = self._code, vector("i16", self._lanes), vector("half", self._lanes)
+        items = code.cast(bits, self._read(Storage.I16, pointer), halves)
+        return self._widen(
+            Storage.F32, code.let(f"fpext {halves} {items} to {vector('float', self._lanes)}"), 0
+        )
 
     def store(self, storage: Storage, value: str, pointer: str, shift: int = 0) -> None:
-        code = self._code
+        if storage.bits < 8:
+            items = self._pack(
+                storage, self._narrow(Storage.U8, self.keep_valid("i32", value, 0), 0)
+            )
+        else:
+            items = self._narrow(storage, value, shift)
+        self._write(storage, items, pointer)
+
+    def _read(self, storage: Storage, pointer: str) -> str:
         item, count = self._items(storage)
         type = vector(item, count)
-        if storage.loads_as is Type.I32:
-            value = self._narrow(storage, value, shift)
         if self._valid is None:
-            code.store(type, value, pointer)
+            return self._code.load(type, pointer)
+        function, filler = f"llvm.masked.load.{suffix(item, count)}.p0", (type, "zeroinitializer")
+        return self._code.call(type, function, *self._masked(pointer, count), filler)
+
+    def _write(self, storage: Storage, items: str, pointer: str) -> None:
+        item, count = self._items(storage)
+        type = vector(item, count)
+        if self._valid is None:
+            self._code.store(type, items, pointer)
         else:
             function = f"llvm.masked.store.{suffix(item, count)}.p0"
-            mask = (vector("i1", count), self._mask(self._lanes // count))
-            code.call("void", function, (type, value), ("ptr", pointer), ("i32", "1"), mask)
+            self._code.call("void", function, (type, items), *self._masked(pointer, count))
 
     def _items(self, storage: Storage) -> tuple[str, int]:
         """The type of what memory holds, and how many of them fill the lanes."""
@@ -79,117 +93,143 @@ class Access:
             return ELEMENT[storage.loads_as], self._lanes
         return f"i{max(8, storage.bits)}", self._lanes // max(1, 8 // storage.bits)
 
-    def _mask(self, per_item: int) -> str:
-        assert self._valid is not None
-        code, items = self._code, self._lanes // per_item
-        starts = ", ".join(f"i32 {lane}" for lane in range(0, self._lanes, per_item))
-        valid = code.splat("i32", code.let(f"trunc i64 {self._valid} to i32"), items)
-        return code.let(f"icmp slt {vector('i32', items)} <{starts}>, {valid}")
+    def _masked(self, pointer: str, count: int) -> list[tuple[str, str]]:
+        mask = self._mask(list(range(0, self._lanes, self._lanes // count)))
+        return [("ptr", pointer), ("i32", "1"), (vector("i1", count), mask)]
+
+    def _mask(self, elements: list[int]) -> str:
+        code, count = self._code, len(elements)
+        valid = code.splat("i32", code.let(f"trunc i64 {self._valid} to i32"), count)
+        return code.let(f"icmp slt {vector('i32', count)} {literal('i32', elements)}, {valid}")
 
     def _widen(self, storage: Storage, items: str, shift: int) -> str:
-        if shift:
-            return self._spread(storage, items, shift)
-        type = vector(*self._items(storage))
-        if storage.bits < 8:
-            items, type = self._unpack(storage, items)
+        """From the order of memory, and whole bytes, to lanes."""
+        if storage.loads_as is not Type.I32:
+            return items
+        code, lanes, bits = self._code, self._lanes, max(8, storage.bits)
+        if shift + bits == 32:
+            return self._spread(bits, lanes, items, self.order, shift)
         widen = "sext" if storage.signed else "zext"
-        return self._code.let(f"{widen} {type} {items} to {vector('i32', self._lanes)}")
+        value = code.let(f"{widen} {vector(f'i{bits}', lanes)} {items} to {vector('i32', lanes)}")
+        return code.with_constant("shl", "i32", lanes, value, shift)
 
     def _narrow(self, storage: Storage, value: str, shift: int) -> str:
-        if storage.bits < 8:
-            return self._pack(storage, self.keep_valid("i32", value, 0))
-        if shift:
-            return self._gather(storage, value, shift)
-        type = vector(*self._items(storage))
-        return self._code.let(f"trunc {vector('i32', self._lanes)} {value} to {type}")
-
-    def _spread(self, storage: Storage, items: str, shift: int) -> str:
-        """Each item in its lane, `shift` bits up, among zeros."""
+        """The inverse of `_widen`."""
+        if storage.loads_as is not Type.I32:
+            return value
         code, lanes, item = self._code, self._lanes, f"i{storage.bits}"
-        places = range(0, 32, storage.bits)
-        picks = [at if place == shift else lanes for at in self.order for place in places]
-        spread = code.shuffle(item, lanes, items, picks)
-        return code.let(f"bitcast {vector(item, len(picks))} {spread} to {vector('i32', lanes)}")
-
-    def _gather(self, storage: Storage, value: str, shift: int) -> str:
-        """The inverse of `_spread`."""
-        code, lanes, item = self._code, self._lanes, f"i{storage.bits}"
+        if not shift:
+            return code.let(f"trunc {vector('i32', lanes)} {value} to {vector(item, lanes)}")
         count = 32 // storage.bits
-        parts = code.let(f"bitcast {vector('i32', lanes)} {value} to {vector(item, count * lanes)}")
-        picks = [self.order.index(at) * count + shift // storage.bits for at in range(lanes)]
+        parts = code.cast(vector("i32", lanes), value, vector(item, count * lanes))
+        picks = [at * count + shift // storage.bits for at in range(lanes)]
         return code.shuffle(item, count * lanes, parts, picks)
+
+    def _spread(self, bits: int, count: int, items: str, chosen: list[int], shift: int) -> str:
+        """Each of the `chosen` among `count` items in a lane, `shift` bits up, among zeros."""
+        code, item = self._code, f"i{bits}"
+        picks = [at if place == shift else count for at in chosen for place in range(0, 32, bits)]
+        spread = code.shuffle(item, count, items, picks)
+        return code.cast(vector(item, len(picks)), spread, vector("i32", len(chosen)))
 
     # LLVM takes vectors of i4 apart lane by lane, so a byte's halves are moved by shifts.
 
-    def _unpack(self, storage: Storage, packed: str) -> tuple[str, str]:
+    def _unpack(self, storage: Storage, packed: str) -> str:
+        """A byte for each field."""
+        code, half, fields = self._code, self._lanes // 2, vector("i8", self._lanes)
         if storage is Storage.U1:
-            octets, bits = vector("i8", self._lanes // 8), vector("i1", self._lanes)
-            return self._code.let(f"bitcast {octets} {packed} to {bits}"), bits
-        assert storage is Storage.U4
-        code, half = self._code, self._lanes // 2
-        pairs, fields = vector("i16", half), vector("i8", self._lanes)
+            bits = vector("i1", self._lanes)
+            x = code.cast(vector(*self._items(storage)), packed, bits)
+            return code.let(f"zext {bits} {x} to {fields}")
+        pairs = vector("i16", half)
         x = code.let(f"zext {vector('i8', half)} {packed} to {pairs}")
         x = code.let(f"or {pairs} {x}, {code.with_constant('shl', 'i16', half, x, 4)}")
-        x = code.with_constant("and", "i16", half, x, 0x0F0F)
-        return code.let(f"bitcast {pairs} {x} to {fields}"), fields
+        return code.cast(pairs, code.with_constant("and", "i16", half, x, 0x0F0F), fields)
 
     def _pack(self, storage: Storage, value: str) -> str:
+        """The inverse of `_unpack`."""
+        code, half, fields = self._code, self._lanes // 2, vector("i8", self._lanes)
         if storage is Storage.U1:
-            octets, bits = vector("i8", self._lanes // 8), vector("i1", self._lanes)
-            x = self._code.let(f"trunc {vector('i32', self._lanes)} {value} to {bits}")
-            return self._code.let(f"bitcast {bits} {x} to {octets}")
-        assert storage is Storage.U4
-        code, half = self._code, self._lanes // 2
-        pairs, fields = vector("i16", half), vector("i8", self._lanes)
-        x = code.let(f"trunc {vector('i32', self._lanes)} {value} to {fields}")
-        x = code.let(f"bitcast {fields} {x} to {pairs}")
-        x = code.with_constant("and", "i16", half, x, 0x0F0F)
+            bits = vector("i1", self._lanes)
+            x = code.let(f"trunc {fields} {value} to {bits}")
+            return code.cast(bits, x, vector(*self._items(storage)))
+        pairs = vector("i16", half)
+        x = code.with_constant("and", "i16", half, code.cast(fields, value, pairs), 0x0F0F)
         x = code.let(f"or {pairs} {x}, {code.with_constant('lshr', 'i16', half, x, 4)}")
         return code.let(f"trunc {pairs} {x} to {vector('i8', half)}")
 
 
-class EvenOddAccess(Access):
-    """Whole vectors with the even elements in their first half, and the odd ones in the second.
+class Avx2Access(Access):
+    """The first half of the elements is in the low halves of the registers, the rest in the high.
 
-    Neighbours in memory then share a lane of two registers, and narrow values are parted and joined
-    without crossing the register's halves, which is slow in AVX2.
+    That is the order in which AVX2 widens and narrows, and crossing a register's halves is slow.
+    `lanes` of the narrowest items must fill one register.
     """
-
-    def __init__(self, code: Assembler, lanes: int) -> None:
-        super().__init__(code, lanes)
-
-    @staticmethod
-    def takes(buffer: Buffer) -> bool:
-        return buffer.per_block or 4 <= buffer.storage.bits <= 16
 
     @property
     def order(self) -> list[int]:
-        return [*range(0, self._lanes, 2), *range(1, self._lanes, 2)]
+        return self._by_halves(self._lanes, 4)
+
+    @staticmethod
+    def _by_halves(count: int, run: int) -> list[int]:
+        """Runs from the first and the second half in turn."""
+        starts = range(0, count // 2, run)
+        return [
+            start + half + n for start in starts for half in (0, count // 2) for n in range(run)
+        ]
+
+    # AVX2 cannot mask narrow items, so a short vector goes through a copy.
+
+    def _read(self, storage: Storage, pointer: str) -> str:
+        code, type = self._code, vector(*self._items(storage))
+        if self._valid is not None:
+            source, pointer = pointer, code.variable(type, "zeroinitializer")
+            self._copy(storage, source, pointer)
+        return code.load(type, pointer)
+
+    def _write(self, storage: Storage, items: str, pointer: str) -> None:
+        type = vector(*self._items(storage))
+        if self._valid is None:
+            self._code.store(type, items, pointer)
+        else:
+            self._copy(storage, self._code.variable(type, items), pointer)
+
+    def _copy(self, storage: Storage, source: str, target: str) -> None:
+        code = self._code
+        size = code.i64(
+            "udiv", code.i64("add", code.i64("mul", str(self._valid), storage.bits), 7), 8
+        )
+        code.copy(source, target, size)
 
     def _widen(self, storage: Storage, items: str, shift: int) -> str:
-        code, half = self._code, self._lanes // 2
-        if storage is Storage.U4:
-            pairs = code.let(f"zext {vector('i8', half)} {items} to {vector('i32', half)}")
-            even = code.with_constant("and", "i32", half, pairs, 15)
-            odd = code.with_constant("lshr", "i32", half, pairs, 4)
-            return code.join("i32", half, [even, odd])
-        if shift or not storage.signed:
-            return self._spread(storage, items, shift)
-        on_top = self._spread(storage, items, 32 - storage.bits)
-        return code.with_constant("ashr", "i32", self._lanes, on_top, 32 - storage.bits)
+        code, lanes, bits = self._code, self._lanes, max(8, storage.bits)
+        if storage.loads_as is not Type.I32:
+            return code.shuffle("float", lanes, items, self.order)
+        item, count, place = f"i{bits}", 256 // bits, 32 - bits if storage.signed else shift
+        items = code.shuffle(item, lanes, items, self._by_halves(lanes, count // 2))
+        order = self._by_halves(count, 4)
+        # Unless they are hidden, LLVM merges these shuffles with others, and crosses halves again.
+        parts = [
+            code.opaque(self._spread(bits, count, register, order[start : start + 8], place))
+            for register in code.split(item, lanes, items, count)
+            for start in range(0, count, 8)
+        ]
+        return code.with_constant("ashr", "i32", lanes, code.join("i32", 8, parts), place - shift)
 
     def _narrow(self, storage: Storage, value: str, shift: int) -> str:
-        if storage.bits == 8:
-            return self._gather(storage, value, shift)
-        code, half, bits = self._code, self._lanes // 2, storage.bits
-        even, odd = code.split("i32", self._lanes, value, half)
-        if shift:
-            even = code.with_constant("lshr", "i32", half, even, bits)
-            odd = code.with_constant("and", "i32", half, odd, -(1 << bits))
-        else:
-            even = code.with_constant("and", "i32", half, even, (1 << bits) - 1)
-            odd = code.with_constant("shl", "i32", half, odd, bits)
-        type = vector("i32", half)
-        pairs = code.let(f"or {type} {even}, {odd}")
-        cast = "trunc" if storage is Storage.U4 else "bitcast"
-        return code.let(f"{cast} {type} {pairs} to {vector(*self._items(storage))}")
+        code, lanes, bits = self._code, self._lanes, storage.bits
+        if storage.loads_as is Type.I32:
+            value = code.with_constant("lshr", "i32", lanes, value, shift)
+            value = code.with_constant("and", "i32", lanes, value, (1 << bits) - 1)
+            registers = code.split("i32", lanes, value, 8)
+            for name, width in (("packusdw", 32), ("packuswb", 16))[: 16 // bits]:
+                wide, narrow = (vector(f"i{w}", 256 // w) for w in (width, width // 2))
+                registers = [
+                    code.call(narrow, f"llvm.x86.avx2.{name}", (wide, a), (wide, b))
+                    for a, b in zip(registers[::2], registers[1::2], strict=True)
+                ]
+            value = code.join(f"i{bits}", 256 // bits, registers)
+        order = self._by_halves(lanes, 128 // bits)
+        return code.shuffle(
+            self._items(storage)[0], lanes, value, [*map(order.index, range(lanes))]
+        )

@@ -45,6 +45,12 @@ class Assembler:
             return self.call("i64", "llvm.smin.i64", ("i64", str(left)), ("i64", str(right)))
         return self.let(f"{op} i64 {left}, {right}")
 
+    def divmod(self, value: str, divisor: str | int) -> tuple[str, str]:
+        return self.i64("udiv", value, divisor), self.i64("urem", value, divisor)
+
+    def select(self, condition: str, if_true: str | int, if_false: str | int) -> str:
+        return self.let(f"select i1 {condition}, i64 {if_true}, i64 {if_false}")
+
     def call(self, returns: str, function: str, *args: tuple[str, str]) -> str:
         self._declarations.add(f"declare {returns} @{function}({', '.join(t for t, _ in args)})")
         text = f"call {returns} @{function}({', '.join(f'{t} {v}' for t, v in args)})"
@@ -75,6 +81,10 @@ class Assembler:
 
     def store(self, type: str, value: str | int, pointer: str) -> None:
         self.do(f"store {type} {value}, ptr {pointer}, align 1")
+
+    def copy(self, source: str, target: str, size: str) -> None:
+        arguments = ("ptr", target), ("ptr", source), ("i64", size), ("i1", "false")
+        self.call("void", "llvm.memcpy.p0.p0.i64", *arguments)
 
     def prefetch(self, pointer: str) -> None:
         hints = (("i32", "0"), ("i32", "3"), ("i32", "1"))  # read, keep, data
@@ -112,6 +122,13 @@ class Assembler:
         wider = [self.shuffle(element, width, a, list(range(2 * width)), b) for a, b in pairs]
         return self.join(element, 2 * width, wider)
 
+    def cast(self, type: str, value: str, to: str) -> str:
+        return self.let(f"bitcast {type} {value} to {to}")
+
+    def opaque(self, register: str) -> str:
+        """The same eight integers, but LLVM no longer knows where they came from."""
+        return self.let(f'call <8 x i32> asm "", "=x,0"(<8 x i32> {register})')
+
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:
         body, after = self._label(), self._label()
@@ -127,7 +144,7 @@ class Assembler:
         self.do(f"br label %{head}\n{self._label()}:")
 
     @contextmanager
-    def loop(self, stop: str | int, stride: int = 1) -> Iterator[str]:
+    def loop(self, stop: str | int, stride: str | int = 1) -> Iterator[str]:
         """Count from 0 up to, but not including, `stop`."""
         counter, head = self.variable("i64", 0), self._label()
         self.do(f"br label %{head}\n{head}:")

@@ -1,34 +1,46 @@
 """Writes a program as one LLVM function, which every worker thread runs.
 
-A worker takes a batch of chunks from a shared counter, and walks each chunk in *tiles* of a few
-segments (see `Tables`). Each phase runs over the whole tile before the next begins, and per-block
-values are computed for the tile's blocks side by side. So no loop waits for a reduction that it has
-just fed.
+A worker takes a batch of chunks from a shared counter, and walks each chunk in tiles (see `Tile`).
+Each phase runs over the whole tile before the next begins, and per-block values are computed for
+the tile's blocks side by side. So no loop waits for a result that it has just asked for.
 """
 
 from enum import IntEnum
+from functools import partial, reduce
 
-from leanstep._backends.cpu.access import Access, EvenOddAccess, as_load, as_store
+from leanstep._backends.base import Addressing
+from leanstep._backends.cpu.access import Access, Avx2Access, as_load, as_store
 from leanstep._backends.cpu.assembler import Assembler, literal, suffix, vector
 from leanstep._backends.cpu.instructions import (
     ELEMENT,
+    combine,
     compute,
+    reduce_each,
     shift_in_avx2,
     shifts_all_alike,
     spell_constant,
 )
 from leanstep._backends.cpu.phases import Phases
 from leanstep._backends.cpu.target import Target
-from leanstep._backends.cpu.tile import CACHE_LINE, Segment, Tile
+from leanstep._backends.cpu.tile import (
+    BLOCK_LANES,
+    CACHE_LINE,
+    MOST_BLOCKS,
+    SHORTEST_ROW,
+    TILE_ELEMENTS,
+    Tile,
+    Vector,
+    slot_count,
+)
+from leanstep._backends.cpu.transpose import LARGEST_CHUNK, through_scratch
 from leanstep._backends.table import columns, table_width
+from leanstep._formats.floats import fp16_by_integers
 from leanstep._ir.program import Program
-from leanstep._ir.values import BLOCK, REDUCTION_IDENTITY, Level, Value, Variable
+from leanstep._ir.values import REDUCTION_IDENTITY, Buffer, Level, Value, Variable
 
 FUNCTION = "run"
-CHUNK = 1 << 16
 
-_BLOCKS_PER_TILE = 8
-_PREFETCH_ELEMENTS = 1024
+_PARTIAL = vector("i32", BLOCK_LANES)
 _REDUCTIONS = {"block_max": "smax", "block_sum": "add"}
 # A variable's type in memory, and the casts to and from float64.
 _VARIABLES = {
@@ -42,6 +54,7 @@ class Argument(IntEnum):
     """The function's one argument points to these, as int64."""
 
     NEXT_BATCH = 0
+    NEXT_SCRATCH = 1
     BATCH_COUNT = 8  # a cache line away from the contended counter
     CHUNKS = 9
     JOBS = 10
@@ -50,41 +63,59 @@ class Argument(IntEnum):
     BATCH_BOUNDS = 13
 
 
-def segment_length(program: Program) -> int:
-    return BLOCK if program.blocked else CHUNK
+def scratch_bytes(program: Program, addressing: Addressing) -> int:
+    """What a worker takes from `Argument.NEXT_SCRATCH`: a chunk of each transposed buffer."""
+    return sum(LARGEST_CHUNK * b.item_bytes for b in addressing.transposed_buffers(program))
 
 
-def write_module(program: Program, compact: frozenset[str], target: Target) -> str:
-    """`compact` is that of the jobs: if it is not empty, they list their rows."""
-    return _Writer(program, compact, target).write()
+def write_module(program: Program, addressing: Addressing, target: Target) -> str:
+    if not target.converts_fp16:
+        halves = (node for node in program.nodes if node.op == "from_fp16")
+        program = program.replacing({node: fp16_by_integers(*node.args) for node in halves})
+    return _Writer(program, addressing, target).write()
 
 
 class _Writer:
-    def __init__(self, program: Program, compact: frozenset[str], target: Target) -> None:
-        self.program, self.compact, self.target = program, compact, target
-        self.lanes = target.lanes
-        self.phases = Phases(program)
-        self.tile = _BLOCKS_PER_TILE if program.blocked else 1
+    def __init__(self, program: Program, addressing: Addressing, target: Target) -> None:
+        self.program, self.addressing, self.target = program, addressing, target
         self.code = code = Assembler()
-        is_narrow = target.stops_at_avx2 and all(map(EvenOddAccess.takes, program.buffers))
-        self.whole = (EvenOddAccess if is_narrow else Access)(code, self.lanes)
+        self.phases = Phases(program)
+        widths = {b.storage.bits for b in program.buffers if not b.per_block} or {32}
+        is_narrow = target.stops_at_avx2 and 4 <= min(widths) <= 16 and max(widths) <= 32
+        self.access = Avx2Access if is_narrow else Access
+        self.lanes = lanes = 256 // max(8, min(widths)) if is_narrow else target.lanes
         # These outrun the hardware's prefetching. A loop that waits for memory is better without.
-        self.prefetches = (self.phases.count > 1 or is_narrow) and not compact
+        self.prefetches = (
+            self.phases.last > 0 or (is_narrow and max(widths) <= 16)
+        ) and not addressing.compact
         self.uniform: dict[Value, str] = {}
         self.totals: dict[Value, str] = {}
+        self.scratch: dict[Buffer, str] = {}
 
         # What one loop over the tile leaves for the next.
         self.kept = {
-            node: code.reserve(f"[{self.tile * (BLOCK if carried else 1)} x {_kept_as(node)}]")
+            node: code.reserve(
+                f"[{slot_count(lanes) * lanes if carried else MOST_BLOCKS} x {_kept_as(node)}]"
+            )
             for node in program.nodes
             if (carried := node in self.phases.carried) or node.level is Level.BLOCK
+        }
+        self.partial = {
+            node: code.reserve(f"[{MOST_BLOCKS} x {_PARTIAL}]")
+            for node in program.nodes
+            if node.op in REDUCTION_IDENTITY
         }
 
     def write(self) -> str:
         code = self.code
         for node, pointer in self.kept.items():
-            if node.level is Level.BLOCK:  # a short tile leaves some lanes unwritten
-                code.store(vector(_kept_as(node), self.tile), "zeroinitializer", pointer)
+            if node.level is Level.BLOCK and node.op == "load":  # a short tile leaves lanes unset
+                code.store(vector(_kept_as(node), MOST_BLOCKS), "zeroinitializer", pointer)
+        for buffer in self.addressing.transposed_buffers(self.program):
+            free = code.offset("i64", "%arguments", Argument.NEXT_SCRATCH.value)
+            size = LARGEST_CHUNK * buffer.item_bytes
+            address = code.let(f"atomicrmw add ptr {free}, i64 {size} monotonic")
+            self.scratch[buffer] = code.let(f"inttoptr i64 {address} to ptr")
         with code.forever():
             batch = code.let("atomicrmw add ptr %arguments, i64 1 monotonic")
             with code.when(code.i64("icmp sge", batch, self._argument(Argument.BATCH_COUNT))):
@@ -152,147 +183,161 @@ class _Writer:
         return code.offset("double", scalars, code.load_at("i64", job, column))
 
     def _walk(self, job: str, first: str, count: str) -> None:
-        code, length = self.code, segment_length(self.program)
-        tile = Tile(
-            code, self.program, self.compact, job, first, count, size=self.tile, length=length
-        )
-        with code.loop(count, self.tile) as done:
-            size = code.i64("min", code.i64("sub", count, done), self.tile)
-            with code.loop(size) as number:
-                segment = tile.take(number)
-                for node in self.phases.nodes(0, Level.BLOCK):
-                    if node.op == "load":
-                        pointer = tile.pointer(node.attribute, segment)
-                        value = Access(code, 1).load(node.attribute.storage, pointer)
-                        self._keep(node, value, number, 1)
-            for phase in range(self.phases.count):
-                self._compute_blocks(phase)
-                with code.loop(size) as number:
-                    self._run_segment(phase, tile, tile.segment(number))
+        code, program = self.code, self.program
+        bases = {b: code.load_at("ptr", job, columns(program)[b]) for b in program.buffers}
+        with through_scratch(code, job, first, count, bases, self.scratch, program.stores) as bases:
+            tile = Tile(code, job, bases, self.addressing.compact, self.lanes, program.blocked)
+            with tile.walk(first, count) as blocks:
+                self._run_tile(tile, blocks)
+
+    def _run_tile(self, tile: Tile, blocks: str) -> None:
+        for node in self.phases.nodes(0, Level.BLOCK):
+            if node.op == "load":
+                self._move_blocks(tile, blocks, node.attribute, node, is_store=False)
+        for phase in range(self.phases.last + 1):
+            with self.code.loop(blocks, BLOCK_LANES) as first:
+                self._compute_blocks(phase, first)
+            for at in tile.vectors():
+                self._run_vector(phase, tile, at)
+        for buffer, node in self.program.stores.items():
+            if buffer.per_block:
+                self._move_blocks(tile, blocks, buffer, node, is_store=True)
+
+    def _move_blocks(
+        self, tile: Tile, blocks: str, buffer: Buffer, node: Value, *, is_store: bool
+    ) -> None:
+        """Between a per-block buffer and what is kept of `node`."""
+        code, one = self.code, Access(self.code, 1)
+        if buffer.storage.bits >= 32 and node in self.kept and not self.addressing.compact:
+            ends = tile.pointer(buffer, "0"), self.kept[node]
+            source, target = reversed(ends) if is_store else ends
+            code.copy(source, target, code.i64("mul", blocks, buffer.item_bytes))
+            return
+        with code.loop(blocks) as block:
+            pointer = tile.pointer(buffer, block)
+            if is_store:
+                one.store(buffer.storage, self._per_block(node, block), pointer)
+            else:
+                self._keep(node, one.load(buffer.storage, pointer), block, 1)
 
     def _keep(self, node: Value, value: str, position: str | int, lanes: int) -> None:
         code, element = self.code, _kept_as(node)
         if element != ELEMENT[node.type]:
-            value = code.let(f"zext {vector('i1', lanes)} {value} to {vector(element, lanes)}")
+            value = code.let(f"sext {vector('i1', lanes)} {value} to {vector(element, lanes)}")
         code.store(vector(element, lanes), value, code.offset(element, self.kept[node], position))
 
     def _recall(self, node: Value, position: str | int, lanes: int) -> str:
         code, element = self.code, _kept_as(node)
         value = code.load(vector(element, lanes), code.offset(element, self.kept[node], position))
         if element != ELEMENT[node.type]:
-            value = code.let(f"trunc {vector(element, lanes)} {value} to {vector('i1', lanes)}")
+            value = code.let(f"icmp slt {vector(element, lanes)} {value}, zeroinitializer")
         return value
 
-    def _compute_blocks(self, phase: int) -> None:
+    def _compute_blocks(self, phase: int, first: str) -> None:
+        code, lanes = self.code, BLOCK_LANES
+
+        def partials(node: Value) -> list[str]:
+            start = code.offset(_PARTIAL, self.partial[node], first)
+            return [code.offset(_PARTIAL, start, block) for block in range(lanes)]
+
         for node in self.phases.nodes(phase, Level.BLOCK):
-            if node.op != "load" and node.op not in REDUCTION_IDENTITY:
+            if node.op in REDUCTION_IDENTITY:
+                parts = [code.load(_PARTIAL, pointer) for pointer in partials(node)]
+                self._keep(node, reduce_each(code, _REDUCTIONS[node.op], parts), first, lanes)
+            elif node.op != "load":
                 args = [
-                    self.code.splat(ELEMENT[arg.type], self.uniform[arg], self.tile)
+                    code.splat(ELEMENT[arg.type], self.uniform[arg], lanes)
                     if arg in self.uniform
-                    else self._recall(arg, 0, self.tile)
+                    else self._recall(arg, first, lanes)
                     for arg in node.args
                 ]
-                self._keep(node, compute(self.code, node, args, self.tile), 0, self.tile)
+                self._keep(node, compute(code, node, args, lanes), first, lanes)
+        for node in self.phases.reductions_fed_by(phase):
+            for pointer in partials(node):
+                code.store(_PARTIAL, code.splat("i32", REDUCTION_IDENTITY[node.op], lanes), pointer)
 
-    def _per_segment(self, node: Value, segment: Segment) -> str:
-        return self.uniform.get(node) or self._recall(node, segment.number, 1)
+    def _per_block(self, node: Value, block: str) -> str:
+        return self.uniform.get(node) or self._recall(node, block, 1)
 
-    def _run_segment(self, phase: int, tile: Tile, segment: Segment) -> None:
-        code, lanes = self.code, self.lanes
-        width = lanes // 2  # reductions take half the registers that way
-        integers = vector("i32", width)
-        partial = {
-            node: code.variable(integers, code.splat("i32", REDUCTION_IDENTITY[node.op], width))
-            for node in self.phases.reductions_fed_by(phase)
-        }
-        # Whatever the phase does not use, LLVM drops.
-        shared = {
-            node: code.splat(ELEMENT[node.type], self._per_segment(node, segment), lanes)
-            for node in self.program.nodes
-            if node.level < Level.ELEMENT and self.phases.of[node] <= phase
-        }
-        whole = code.i64("and", segment.length, -lanes)
-        with code.loop(whole, lanes) as at:
-            if phase == 0 and self.prefetches:
-                self._prefetch(tile, segment, at)
-            self._run_vector(phase, tile, segment, at, self.whole, dict(shared), partial)
-        with code.when(code.i64("icmp slt", whole, segment.length)):
-            tail = Access(code, lanes, code.i64("sub", segment.length, whole))
-            self._run_vector(phase, tile, segment, whole, tail, dict(shared), partial)
+    def _in_lanes(self, node: Value, at: Vector, order: list[int]) -> str:
+        element = ELEMENT[node.type]
+        if not at.is_pair or node in self.uniform:
+            return self.code.splat(element, self._per_block(node, at.block), self.lanes)
+        code, type = self.code, vector(element, self.lanes)
+        blocks = at.block, code.i64("add", at.block, 1)
+        first, second = (code.splat(element, self._recall(node, b, 1), self.lanes) for b in blocks)
+        is_first = literal("i1", [int(place < SHORTEST_ROW) for place in order])
+        return code.let(
+            f"select {vector('i1', self.lanes)} {is_first}, {type} {first}, {type} {second}"
+        )
 
-        for node, pointer in partial.items():
-            function = f"llvm.vector.reduce.{_REDUCTIONS[node.op]}.{suffix('i32', width)}"
-            reduced = code.call("i32", function, (integers, code.load(integers, pointer)))
-            self._keep(node, reduced, segment.number, 1)
-        for buffer, node in self.program.stores.items():
-            if buffer.per_block and self.phases.of[node] == phase:
-                value = self._per_segment(node, segment)
-                Access(code, 1).store(buffer.storage, value, tile.pointer(buffer, segment))
+    def _accumulate(self, node: Value, term: str, at: Vector, order: list[int]) -> None:
+        """Fold a vector's terms into the partial results of its block, or of its two."""
+        code, fold = self.code, partial(combine, self.code, _REDUCTIONS[node.op])
+        pointer = code.offset(_PARTIAL, self.partial[node], at.block)
+        if not at.is_pair:
+            parts = code.split("i32", self.lanes, term, BLOCK_LANES)
+            code.store(_PARTIAL, reduce(fold, [*parts, code.load(_PARTIAL, pointer)]), pointer)
+            return
+        for block in range(2):
+            own = [lane for lane, place in enumerate(order) if place // SHORTEST_ROW == block]
+            parts = [code.shuffle("i32", self.lanes, term, own[n : n + 8]) for n in (0, 8)]
+            code.store(_PARTIAL, fold(*parts), code.offset(_PARTIAL, pointer, block))
 
-    def _prefetch(self, tile: Tile, segment: Segment, at: str) -> None:
-        code = self.code
-        ahead = code.i64("add", at, _PREFETCH_ELEMENTS)
-        for buffer in self.program.buffers:
-            if not buffer.per_block:
-                start = tile.pointer(buffer, segment, ahead)
-                for line in range(0, self.lanes * buffer.storage.bits // 8, CACHE_LINE):
-                    code.prefetch(code.offset("i8", start, line))
+    def _run_vector(self, phase: int, tile: Tile, at: Vector) -> None:
+        code, lanes, phases = self.code, self.lanes, self.phases
+        access = self.access(code, lanes, at.valid)
+        in_tile = code.i64("mul", at.slot, lanes)
+        own, reductions = phases.nodes(phase, Level.ELEMENT), phases.reductions_fed_by(phase)
+        stores, totals = (self.program.stores, self.totals) if phase == phases.last else ({}, {})
+        stores = {buffer: node for buffer, node in stores.items() if not buffer.per_block}
 
-    def _run_vector(
-        self,
-        phase: int,
-        tile: Tile,
-        segment: Segment,
-        at: str,
-        access: Access,
-        values: dict[Value, str],
-        partial: dict[Value, str],
-    ) -> None:
-        code, lanes = self.code, self.lanes
-        in_tile = code.i64("add", code.i64("mul", segment.number, BLOCK), at)
-        for node in self.kept:
-            if node.level is Level.ELEMENT and self.phases.of[node] < phase:
+        values: dict[Value, str] = {}
+        args = (arg for node in (*own, *reductions) for arg in node.args)
+        for node in dict.fromkeys((*args, *stores.values(), *totals)):
+            if node.level < Level.ELEMENT:
+                values[node] = self._in_lanes(node, at, access.order)
+            elif phases.of[node] < phase:
                 values[node] = self._recall(node, in_tile, lanes)
-        for node in self.phases.nodes(phase, Level.ELEMENT):
-            if phase == 0 and (load := as_load(node)):
+        for node in own:
+            if load := as_load(node):
                 buffer, shift = load
-                pointer = tile.pointer(buffer, segment, at)
+                pointer = tile.pointer(buffer, at.slot)
                 values[node] = access.load(buffer.storage, pointer, shift)
+                if self.prefetches and node.op == "load" and at.valid is None:
+                    self._prefetch(buffer, pointer)
+            elif node.op == "from_fp16" and node.args[0].op == "load":
+                values[node] = access.load_fp16(tile.pointer(node.args[0].attribute, at.slot))
             elif node.op == "index":
-                start = code.let(f"trunc i64 {code.i64('add', segment.first_index, at)} to i32")
-                first, ramp = code.splat("i32", start, lanes), literal("i32", access.order)
+                first = code.splat("i32", tile.first_index(at.slot), lanes)
+                ramp = literal("i32", access.order)
                 values[node] = code.let(f"add {vector('i32', lanes)} {first}, {ramp}")
             else:
-                is_special = self.target.stops_at_avx2 and shifts_all_alike(node)
+                is_special = self.target.stops_at_avx2 and shifts_all_alike(node) and not at.is_pair
                 emit = shift_in_avx2 if is_special else compute
                 values[node] = emit(code, node, [values[arg] for arg in node.args], lanes)
             if node in self.kept:
                 self._keep(node, values[node], in_tile, lanes)
 
-        for buffer, node in self.program.stores.items():
-            if not buffer.per_block and self.phases.of[node] == phase:
-                pointer = tile.pointer(buffer, segment, at)
-                source, shift = as_store(buffer, node)
-                access.store(buffer.storage, values[source], pointer, shift)
-        for node, pointer in partial.items():
+        for buffer, node in stores.items():
+            source, shift = as_store(buffer, node)
+            if source not in values:  # it belongs to an earlier phase
+                source, shift = node, 0
+            access.store(buffer.storage, values[source], tile.pointer(buffer, at.slot), shift)
+        for node in reductions:
             term = access.keep_valid("i32", values[node.args[0]], REDUCTION_IDENTITY[node.op])
-            for part in code.split("i32", lanes, term, lanes // 2):
-                self._accumulate(_REDUCTIONS[node.op], "i32", lanes // 2, part, pointer)
-        for node, pointer in self.totals.items():
-            if self.phases.of[node] == phase:
-                term = access.keep_valid("double", values[node], "0.0")
-                self._accumulate("fadd", "double", lanes, term, pointer)
+            self._accumulate(node, term, at, access.order)
+        for node, pointer in totals.items():
+            type, term = vector("double", lanes), access.keep_valid("double", values[node], "0.0")
+            code.store(type, code.let(f"fadd {type} {code.load(type, pointer)}, {term}"), pointer)
 
-    def _accumulate(self, op: str, element: str, lanes: int, term: str, pointer: str) -> None:
-        code, type = self.code, vector(element, lanes)
-        so_far = code.load(type, pointer)
-        if op == "smax":
-            function = f"llvm.smax.{suffix(element, lanes)}"
-            code.store(type, code.call(type, function, (type, so_far), (type, term)), pointer)
-        else:
-            code.store(type, code.let(f"{op} {type} {so_far}, {term}"), pointer)
+    def _prefetch(self, buffer: Buffer, pointer: str) -> None:
+        """The same place in the next tile."""
+        start, size = (count * buffer.storage.bits // 8 for count in (TILE_ELEMENTS, self.lanes))
+        for line in range(start, start + size, CACHE_LINE):
+            self.code.prefetch(self.code.offset("i8", pointer, line))
 
 
 def _kept_as(node: Value) -> str:
-    """Memory cannot address single bits, so conditions are kept as bytes."""
-    return "i8" if ELEMENT[node.type] == "i1" else ELEMENT[node.type]
+    """Memory cannot address single bits, so conditions are kept as masks."""
+    return "i32" if ELEMENT[node.type] == "i1" else ELEMENT[node.type]

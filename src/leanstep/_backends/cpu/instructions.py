@@ -49,6 +49,12 @@ def compute(code: Assembler, node: Value, args: list[str], lanes: int) -> str:
         condition, if_true, if_false = args
         mask = vector("i1", lanes)
         return code.let(f"select {mask} {condition}, {result} {if_true}, {result} {if_false}")
+    if node.op == "from_fp16":
+        bits, halves = vector("i16", lanes), vector("half", lanes)
+        value = code.let(
+            f"bitcast {bits} {code.let(f'trunc {operand} {args[0]} to {bits}')} to {halves}"
+        )
+        return code.let(f"fpext {halves} {value} to {result}")
     if node.op in ("cast", "bitcast"):
         op = _CASTS[source, node.type] if node.op == "cast" else "bitcast"
         value = code.let(f"{op} {operand} {args[0]} to {result}")
@@ -74,3 +80,24 @@ def shift_in_avx2(code: Assembler, node: Value, args: list[str], lanes: int) -> 
         for part in code.split("i32", lanes, args[0], 8)
     ]
     return code.join("i32", 8, parts)
+
+
+def combine(code: Assembler, op: str, left: str, right: str) -> str:
+    """The `smax` or the `add` of two vectors of eight integers."""
+    type = vector("i32", 8)
+    if op != "smax":
+        return code.let(f"{op} {type} {left}, {right}")
+    return code.call(type, f"llvm.{op}.{suffix('i32', 8)}", (type, left), (type, right))
+
+
+def reduce_each(code: Assembler, op: str, parts: list[str]) -> str:
+    """Eight vectors of eight integers, each reduced to one lane of the result."""
+    # Only the last round crosses the halves of a register.
+    neighbours = [0, 2, 8, 10, 4, 6, 12, 14]
+    for picks, apart in ((neighbours, 1), (neighbours, 1), ([0, 1, 2, 3, 8, 9, 10, 11], 4)):
+        sides = picks, [pick + apart for pick in picks]
+        parts = [
+            combine(code, op, *(code.shuffle("i32", 8, a, side, b) for side in sides))
+            for a, b in zip(parts[::2], parts[1::2], strict=True)
+        ]
+    return parts[0]

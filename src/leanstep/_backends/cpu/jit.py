@@ -8,6 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from leanstep._backends.base import Addressing
 from leanstep._backends.cpu.codegen import FUNCTION, write_module
 from leanstep._backends.cpu.target import Target
 from leanstep._ir.program import Program
@@ -47,8 +48,8 @@ def optimized_module(text: str, target: Target) -> tuple[Any, Any]:
 
 
 @cache
-def compile_kernel(program: Program, compact: frozenset[str], target: Target) -> Kernel:
-    return compile_module(write_module(program, compact, target), target)
+def compile_kernel(program: Program, addressing: Addressing, target: Target) -> Kernel:
+    return compile_module(write_module(program, addressing, target), target)
 
 
 def compile_module(text: str, target: Target) -> Kernel:

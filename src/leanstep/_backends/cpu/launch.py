@@ -5,12 +5,15 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import Integers, JobTable, Launch, Operands
-from leanstep._backends.cpu.codegen import CHUNK, Argument, segment_length
+from leanstep._backends.cpu.codegen import Argument, scratch_bytes
 from leanstep._backends.cpu.jit import Kernel, compile_kernel
 from leanstep._backends.cpu.target import Target, host_target
 from leanstep._backends.cpu.threads import run_on_threads
+from leanstep._backends.cpu.tile import CACHE_LINE
+from leanstep._backends.cpu.transpose import CHUNK, chunk_sizes
 from leanstep._backends.table import Column, Tables
 from leanstep._ir.program import Program
+from leanstep._ir.values import BLOCK
 
 _SHARES, _LARGEST_SHARE = 256, 4 * CHUNK
 _PARALLEL_FROM = 1 << 15  # fewer elements do not repay waking the other threads
@@ -23,10 +26,10 @@ class CpuBackend:
         self._target = target or host_target()
 
     def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
-        return _Launch(program, compile_kernel(program, jobs.compact, self._target), jobs)
+        return _Launch(program, compile_kernel(program, jobs.addressing, self._target), jobs)
 
 
-def _batch_bounds(tables: Tables, segment: int, elements: int) -> Integers:
+def _batch_bounds(tables: Tables, elements: int) -> Integers:
     """Where each worker's share of chunks begins, and the last one ends.
 
     Neighbouring chunks are usually neighbours in memory, so what one prefetches the next can use.
@@ -34,7 +37,7 @@ def _batch_bounds(tables: Tables, segment: int, elements: int) -> Integers:
     owners, _, segments = tables.chunks.T
     if elements < _PARALLEL_FROM:
         return np.array([0, len(owners)], dtype=np.int64)
-    sizes = segments * np.minimum(tables.jobs[owners, Column.ROW_LENGTH], segment)
+    sizes = segments * np.minimum(tables.jobs[owners, Column.ROW_LENGTH], BLOCK)
     share = min(max(elements // _SHARES, CHUNK // 4), _LARGEST_SHARE)
     shares = (sizes.cumsum() - sizes) // share
     return np.concatenate([[True], shares[1:] != shares[:-1], [True]]).nonzero()[0]
@@ -42,11 +45,11 @@ def _batch_bounds(tables: Tables, segment: int, elements: int) -> Integers:
 
 class _Launch:
     def __init__(self, program: Program, kernel: Kernel, jobs: JobTable) -> None:
-        self._kernel, segment = kernel, segment_length(program)
-        self._tables = tables = Tables(program, jobs, segment, CHUNK)
+        self._kernel, self._scratch_bytes = kernel, scratch_bytes(program, jobs.addressing)
+        self._tables = tables = Tables(program, jobs, chunk_sizes(jobs))
         self._elements = int(jobs.slices[:, 0] @ jobs.slices[:, 1])
         self._chunk_sums = np.zeros((len(tables.chunks), len(program.sums)))
-        self._batch_bounds = _batch_bounds(tables, segment, self._elements)
+        self._batch_bounds = _batch_bounds(tables, self._elements)
 
         self._arguments = arguments = np.zeros(max(Argument) + 1, dtype=np.int64)
         self._arguments_address = arguments.ctypes.data
@@ -64,6 +67,9 @@ class _Launch:
         self._arguments[Argument.SCALARS] = scalars.data_ptr()
         # Always the whole team: OpenMP would end and restart threads to fit a smaller one.
         threads = torch.get_num_threads() if self._elements >= _PARALLEL_FROM else 1
+        if self._scratch_bytes:
+            scratch = np.empty(threads * self._scratch_bytes + CACHE_LINE, dtype=np.uint8)
+            self._arguments[Argument.NEXT_SCRATCH] = (scratch.ctypes.data | CACHE_LINE - 1) + 1
         run_on_threads(self._kernel, self._arguments_address, threads)
 
         if self._chunk_sums.shape[1]:

@@ -1,4 +1,4 @@
-"""Splits a program at its block reductions into phases, each one loop over a block."""
+"""Splits a program at its block reductions into phases, each one pass over a tile."""
 
 from leanstep._ir.program import Program
 from leanstep._ir.values import REDUCTION_IDENTITY, Level, Value
@@ -13,24 +13,24 @@ class Phases:
         for node in program.nodes:
             latest = max((self.of[arg] for arg in node.args), default=0)
             self.of[node] = latest + (node.op in REDUCTION_IDENTITY)
-        self.count = max(self.of.values()) + 1
+        self.last = max(self.of.values())
+        """The phase of all stores and sums, so that every load comes before them."""
 
-        # Putting work off until it is needed leaves fewer values to carry. Loads stay first,
-        # ahead of every store.
+        # Putting work off until it is needed leaves fewer values to carry.
         results = (*program.stores.values(), *program.sums.values())
-        needed_in = {node: self.of[node] for node in results}
-        self.carried: set[Value] = set()
+        needed_in, last_use = dict.fromkeys(results, self.last), dict.fromkeys(results, self.last)
         for node in reversed(program.nodes):
-            if node.level is Level.ELEMENT and node.op != "load":
+            if node.level is Level.ELEMENT:
                 self.of[node] = needed_in[node]
             phase = self.of[node] - (node.op in REDUCTION_IDENTITY)
             for arg in node.args:
                 needed_in[arg] = min(phase, needed_in.get(arg, phase))
-        for node in program.nodes:
-            phase = self.of[node] - (node.op in REDUCTION_IDENTITY)
-            self.carried.update(
-                arg for arg in node.args if arg.level is Level.ELEMENT and self.of[arg] < phase
-            )
+                last_use[arg] = max(phase, last_use.get(arg, phase))
+        self.carried = {
+            node
+            for node in program.nodes
+            if node.level is Level.ELEMENT and last_use[node] > self.of[node]
+        }
 
     def nodes(self, phase: int, level: Level) -> list[Value]:
         return [node for node in self._nodes if node.level is level and self.of[node] == phase]

@@ -20,6 +20,11 @@ class Target(NamedTuple):
     def stops_at_avx2(self) -> bool:
         return "+avx2" in self.features and "+avx512bw" not in self.features
 
+    @property
+    def converts_fp16(self) -> bool:
+        """Elsewhere LLVM would call a library that may not be loaded."""
+        return "+f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
+
 
 @cache
 def host_target() -> Target:

@@ -1,13 +1,20 @@
-"""Where the segments of a tile lie in a job's buffers."""
+"""Where the blocks and vectors of a tile lie in a job's buffers."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from leanstep._backends.cpu.assembler import Assembler
-from leanstep._backends.table import Column, columns
-from leanstep._ir.program import Program
-from leanstep._ir.values import Buffer
+from leanstep._backends.cpu.assembler import Assembler, literal, vector
+from leanstep._backends.table import Column
+from leanstep._ir.values import BLOCK, Buffer
 
 CACHE_LINE = 64
+TILE_ELEMENTS = 1024
+BLOCK_LANES = 8
+"""Blocks whose values are computed side by side."""
+SHORTEST_ROW = 16
+MOST_BLOCKS = TILE_ELEMENTS // SHORTEST_ROW
+
 _ROWS_AHEAD, _ELEMENTS_AHEAD = 4, 64
 
 
@@ -18,108 +25,185 @@ class _Spacing(NamedTuple):
     is_compact: bool
 
 
-class Segment(NamedTuple):
-    number: str
-    """Its place in the tile."""
-    length: str
-    first_index: str
-    first_items: dict[_Spacing, str]
+class Vector(NamedTuple):
+    slot: str
+    block: str
+    valid: str | None
+    """How many of its lanes hold an element, if not all do."""
+    is_pair: bool
+    """Whether it holds two rows of `SHORTEST_ROW` elements: this block and the next."""
+
+
+def slot_count(lanes: int) -> int:
+    """The most vectors that a tile has, and room for `Tile` to list a block's all at once."""
+    return (TILE_ELEMENTS + BLOCK) // lanes
 
 
 class Tile:
-    """Walks `count` of a job's segments from `first` on, `size` of them at a time."""
+    """Some consecutive segments of a job, which are its *blocks*, as a list of vectors.
+
+    One flat loop then serves rows of any length. Places are counted from the tile's start, so tiles
+    of the same shape share one list. Whole vectors fill the slots from the first, and those that
+    end a row early from the last.
+    """
 
     def __init__(
         self,
         code: Assembler,
-        program: Program,
-        compact: frozenset[str],
         job: str,
-        first: str,
-        count: str,
-        *,
-        size: int,
-        length: int,
+        bases: Mapping[Buffer, str],
+        compact: frozenset[str],
+        lanes: int,
+        blocked: bool,
     ) -> None:
-        self._code, self._length = code, length
-        self._spacings = {
-            buffer: _Spacing(buffer.elements_per_item, buffer.name in compact)
-            for buffer in program.buffers
-        }
-        self._bases = {
-            buffer: code.load_at("ptr", job, columns(program)[buffer]) for buffer in program.buffers
-        }
+        self._code, self._bases, self._lanes = code, bases, lanes
+        self._spacings = {b: _Spacing(b.elements_per_item, b.name in compact) for b in bases}
         self._row_length, self._first_index, self._pitch = (
             code.load_at("i64", job, field.value)
             for field in (Column.ROW_LENGTH, Column.FIRST_INDEX, Column.INDEX_PITCH)
         )
+        self._rows = code.load_at("i64", job, Column.ROWS.value)
         self._row_ids = code.load_at("ptr", job, Column.ROW_IDS.value) if compact else None
-        per_row = self._divide_up(self._row_length, length)
-        self._last_row = code.i64(
-            "udiv", code.i64("add", first, code.i64("sub", count, 1)), per_row
-        )
-        self._row = code.variable("i64", code.i64("udiv", first, per_row))
-        self._column = code.variable(
-            "i64", code.i64("mul", code.i64("urem", first, per_row), length)
-        )
+        self._per_row = self._divide_up(self._row_length, BLOCK)
+        vectors = self._divide_up(code.i64("min", self._row_length, BLOCK), lanes)
+        fitting = code.i64("udiv", TILE_ELEMENTS // lanes, vectors)
+        self._capacity = code.i64("and", fitting, -BLOCK_LANES)
+        self._pairs_rows = None
+        if blocked and lanes == 2 * SHORTEST_ROW and not compact:
+            are_short = (
+                code.i64("icmp eq", x, SHORTEST_ROW) for x in (self._row_length, self._pitch)
+            )
+            self._pairs_rows = code.let(f"and i1 {', '.join(are_short)}")
+            self._capacity = code.select(self._pairs_rows, MOST_BLOCKS, self._capacity)
 
-        self._lengths, self._indices = (code.reserve(f"[{size} x i64]") for _ in range(2))
-        self._items = {
-            spacing: code.reserve(f"[{size} x i64]")
-            for spacing in dict.fromkeys(self._spacings.values())
-        }
+        def per_slot() -> str:
+            return code.reserve(f"[{slot_count(lanes)} x i64]")
 
-    def take(self, number: str) -> Segment:
-        """Make the job's next segment the tile's `number`."""
+        self._blocks, self._indices, self._valid = per_slot(), per_slot(), per_slot()
+        self._items = {spacing: per_slot() for spacing in dict.fromkeys(self._spacings.values())}
+        self._whole, self._short, self._listed = (code.variable("i64", 0) for _ in range(3))
+
+    @contextmanager
+    def walk(self, first: str, count: str) -> Iterator[str]:
+        """Loop over the tiles of `count` segments from `first` on. Gives the number of blocks."""
         code = self._code
-        row, column = code.load("i64", self._row), code.load("i64", self._column)
-        listed_row = row if self._row_ids is None else code.load_at("i64", self._row_ids, row)
-        length = code.i64("min", code.i64("sub", self._row_length, column), self._length)
-        index = code.i64("add", code.i64("mul", listed_row, self._pitch), self._first_index)
-        noted = {self._lengths: length, self._indices: code.i64("add", index, column)}
-        for (per_item, is_compact), items in self._items.items():
-            start = self._first_item(row if is_compact else listed_row, per_item)
-            noted[items] = code.i64("add", start, code.i64("udiv", column, per_item))
-        for array, value in noted.items():
-            code.store("i64", value, code.offset("i64", array, number))
+        with code.loop(count, self._capacity) as done:
+            size = code.i64("min", code.i64("sub", count, done), self._capacity)
+            row, column = code.divmod(code.i64("add", first, done), self._per_row)
+            column = code.i64("mul", column, BLOCK)
+            self._first_items = {s: self._item(s, row, column) for s in self._items}
+            self._starts = {
+                buffer: self._address(buffer, self._bases[buffer], self._first_items[spacing])
+                for buffer, spacing in self._spacings.items()
+            }
+            self._start_index = self._index(row, column)
 
-        if self._row_ids is not None:
-            self._prefetch_listed_row(self._row_ids, code.i64("add", row, _ROWS_AHEAD))
-        following = code.i64("add", column, self._length)
-        code.store("i64", following, self._column)
-        with code.when(code.i64("icmp sge", following, self._row_length)):
-            code.store("i64", 0, self._column)
-            code.store("i64", code.i64("add", row, 1), self._row)
-        return self.segment(number)
+            end = code.i64("add", column, code.i64("mul", size, BLOCK))
+            in_one_row = code.i64("icmp sle", end, self._row_length)
+            is_regular = code.let(f"or i1 {in_one_row}, {code.i64('icmp eq', self._per_row, 1)}")
+            shape = "0" if self._row_ids else code.select(is_regular, size, 0)
+            is_new = code.i64("icmp ne", shape, code.load("i64", self._listed))
+            with code.when(code.let(f"or i1 {is_new}, {code.i64('icmp eq', shape, 0)}")):
+                self._list(row, column, size)
+                code.store("i64", shape, self._listed)
+            yield size
 
-    def segment(self, number: str) -> Segment:
+    def vectors(self) -> Iterator[Vector]:
+        """Writes a loop for each kind of vector. What the caller writes meanwhile is its body."""
         code = self._code
-        return Segment(
-            number,
-            code.load_at("i64", self._lengths, number),
-            code.load_at("i64", self._indices, number),
-            {key: code.load_at("i64", items, number) for key, items in self._items.items()},
-        )
+        whole, short = (code.load("i64", count) for count in (self._whole, self._short))
+        counts = [whole]
+        if self._pairs_rows:
+            counts = [code.select(self._pairs_rows, *sides) for sides in ((0, whole), (whole, 0))]
+        for is_pair, count in enumerate(counts):
+            with code.loop(count) as slot:
+                yield Vector(slot, code.load_at("i64", self._blocks, slot), None, bool(is_pair))
+        with code.loop(short) as number:
+            slot = self._short_slot(number)
+            block, valid = (code.load_at("i64", x, slot) for x in (self._blocks, self._valid))
+            yield Vector(slot, block, valid, False)
 
-    def pointer(self, buffer: Buffer, segment: Segment, element: str = "0") -> str:
+    def pointer(self, buffer: Buffer, slot: str) -> str:
+        """For a per-block buffer, `slot` is the block."""
+        item = self._code.load_at("i64", self._items[self._spacings[buffer]], slot)
+        return self._address(buffer, self._starts[buffer], item)
+
+    def first_index(self, slot: str) -> str:
         code = self._code
-        within = code.i64("udiv", element, buffer.elements_per_item)
-        item = code.i64("add", segment.first_items[self._spacings[buffer]], within)
-        return self._address(buffer, item)
+        index = code.i64("add", self._start_index, code.load_at("i64", self._indices, slot))
+        return code.let(f"trunc i64 {index} to i32")
 
-    def _first_item(self, row: str, elements_per_item: int) -> str:
-        return self._code.i64("mul", row, self._divide_up(self._row_length, elements_per_item))
+    def _list(self, first_row: str, first_column: str, size: str) -> None:
+        code = self._code
+        rows, columns = code.variable("i64", first_row), code.variable("i64", first_column)
+        for count in (self._whole, self._short):
+            code.store("i64", 0, count)
+        with code.loop(size) as block:
+            row, column = code.load("i64", rows), code.load("i64", columns)
+            listed_row = row if self._row_ids is None else code.load_at("i64", self._row_ids, row)
+            index = code.i64("sub", self._index(listed_row, column), self._start_index)
+            ramps = {self._blocks: (block, 0), self._indices: (index, self._lanes)}
+            for spacing, items in self._items.items():
+                item = self._item(spacing, row if spacing.is_compact else listed_row, column)
+                item = code.i64("sub", item, self._first_items[spacing])
+                if spacing.elements_per_item == BLOCK:
+                    code.store("i64", item, code.offset("i64", items, block))
+                else:
+                    ramps[items] = item, self._lanes // spacing.elements_per_item
+            length = code.i64("min", code.i64("sub", self._row_length, column), BLOCK)
+            if self._pairs_rows:  # the first of two brings the other along
+                both = code.i64("mul", code.i64("min", code.i64("sub", size, block), 2), length)
+                paired = code.select(code.let(f"trunc i64 {block} to i1"), 0, both)
+                length = code.select(self._pairs_rows, paired, length)
+            self._append(ramps, *code.divmod(length, self._lanes))
 
-    def _address(self, buffer: Buffer, item: str) -> str:
-        return self._code.offset(f"[{buffer.item_bytes} x i8]", self._bases[buffer], item)
+            if self._row_ids is not None:
+                self._prefetch_listed_row(self._row_ids, code.i64("add", row, _ROWS_AHEAD))
+            following = code.i64("add", column, BLOCK)
+            code.store("i64", following, columns)
+            with code.when(code.i64("icmp sge", following, self._row_length)):
+                code.store("i64", 0, columns)
+                code.store("i64", code.i64("add", row, 1), rows)
+
+    def _append(self, ramps: Mapping[str, tuple[str, int]], whole: str, rest: str) -> None:
+        """List a block's vectors. `ramps` has, for each list, the first entry and the increment."""
+        code, most = self._code, BLOCK // self._lanes
+        slot, type = code.load("i64", self._whole), vector("i64", most)
+        for entries, (first, increment) in ramps.items():
+            ramp = literal("i64", [n * increment for n in range(most)])
+            values = code.let(f"add {type} {code.splat('i64', first, most)}, {ramp}")
+            code.store(type, values, code.offset("i64", entries, slot))
+        code.store("i64", code.i64("add", slot, whole), self._whole)
+        with code.when(code.i64("icmp ne", rest, 0)):
+            number = code.load("i64", self._short)
+            for entries, (first, increment) in {**ramps, self._valid: (rest, 0)}.items():
+                value = code.i64("add", first, code.i64("mul", whole, increment))
+                code.store("i64", value, code.offset("i64", entries, self._short_slot(number)))
+            code.store("i64", code.i64("add", number, 1), self._short)
+
+    def _short_slot(self, number: str) -> str:
+        return self._code.i64("sub", slot_count(self._lanes) - 1, number)
+
+    def _index(self, row: str, column: str) -> str:
+        code = self._code
+        start = code.i64("add", code.i64("mul", row, self._pitch), self._first_index)
+        return code.i64("add", start, column)
+
+    def _item(self, spacing: _Spacing, row: str, column: str) -> str:
+        code, per_item = self._code, spacing.elements_per_item
+        start = code.i64("mul", row, self._divide_up(self._row_length, per_item))
+        return code.i64("add", start, code.i64("udiv", column, per_item))
+
+    def _address(self, buffer: Buffer, base: str, item: str) -> str:
+        return self._code.offset(f"[{buffer.item_bytes} x i8]", base, item)
 
     def _prefetch_listed_row(self, row_ids: str, row: str) -> None:
         """The hardware cannot guess where a row begins, but follows it from there."""
         code = self._code
-        listed_row = code.load_at("i64", row_ids, code.i64("min", row, self._last_row))
-        for buffer, (per_item, is_compact) in self._spacings.items():
-            if not is_compact:
-                start = self._address(buffer, self._first_item(listed_row, per_item))
+        row = code.load_at("i64", row_ids, code.i64("min", row, code.i64("sub", self._rows, 1)))
+        for buffer, spacing in self._spacings.items():
+            if not spacing.is_compact:
+                start = self._address(buffer, self._bases[buffer], self._item(spacing, row, "0"))
                 for line in range(0, buffer.width(_ELEMENTS_AHEAD) * buffer.item_bytes, CACHE_LINE):
                     code.prefetch(code.offset("i8", start, line))
 

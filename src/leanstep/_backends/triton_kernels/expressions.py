@@ -24,6 +24,7 @@ _ANY_TYPE = {
     "abs": "tl.abs({})",
     "sqrt": "tl.sqrt({})",
     "select": "tl.where({}, {}, {})",
+    "from_fp16": "{}.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)",
     "cast": "{}.to({type})",
     "bitcast": "{}.to({type}, bitcast=True)",
 }

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import JobTable, Launch, Operands, UnavailableError
+from leanstep._backends.base import Addressing, JobTable, Launch, Operands, UnavailableError
 from leanstep._backends.devices import is_capturing, upload, upload_into
 from leanstep._backends.table import Tables
 from leanstep._backends.triton_kernels import source
 from leanstep._backends.triton_kernels.runtime import Runtime
 from leanstep._backends.triton_kernels.trial import check_against_torch
 from leanstep._ir.program import Program
-from leanstep._ir.values import BLOCK
 
 
 class TritonBackend:
@@ -28,13 +27,13 @@ class TritonBackend:
         self._kernels = cache(self._build)
 
     def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
-        return self._kernels(program, jobs.compact, device).prepare(program, jobs, device)
+        return self._kernels(program, jobs.addressing, device).prepare(program, jobs, device)
 
-    def _build(self, program: Program, compact: frozenset[str], device: torch.device) -> Kernels:
+    def _build(self, program: Program, addressing: Addressing, device: torch.device) -> Kernels:
         try:
-            kernels = Kernels(self._runtime, program, compact)
+            kernels = Kernels(self._runtime, program, addressing)
             if self._checks:
-                check_against_torch(kernels, program, compact, device)
+                check_against_torch(kernels, program, addressing, device)
         except (UnavailableError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # Triton fails in many ways, such as for want of a C compiler
@@ -47,12 +46,12 @@ class Kernels:
 
     name = "triton"
 
-    def __init__(self, runtime: Runtime, program: Program, compact: frozenset[str]) -> None:
+    def __init__(self, runtime: Runtime, program: Program, addressing: Addressing) -> None:
         self.runtime, self.program = runtime, program
         self.slot_count = len(source.uniform_values(program))
         with runtime.active():
             self.uniforms = runtime.kernel("uniforms", source.uniforms_source(program))
-            self.sweep = runtime.kernel("sweep", source.sweep_source(program, compact))
+            self.sweep = runtime.kernel("sweep", source.sweep_source(program, addressing))
             self.add_chunks = runtime.kernel("add_chunks", source.ADD_CHUNKS)
 
     def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
@@ -64,7 +63,7 @@ class _Launch:
     def __init__(self, kernels: Kernels, jobs: JobTable, device: torch.device) -> None:
         program, runtime = kernels.program, kernels.runtime
         self._kernels, self._device = kernels, device
-        self._tables = tables = Tables(program, jobs, BLOCK, runtime.chunk)
+        self._tables = tables = Tables(program, jobs, runtime.chunk)
         self._jobs = torch.empty(tables.jobs.shape, dtype=torch.int64, device=device)
         self._is_uploaded = False
         self._slots = self._jobs.new_empty(

@@ -19,12 +19,15 @@ from leanstep._backends.base import UnavailableError
 
 _OLDEST_TRITON = (3, 6)
 _THREADS = 128
+_REGISTERS = 80  # with so many, 24 warps fit a multiprocessor
 _INTERPRETER_LOCK = threading.Lock()  # it keeps the running program in global variables
 
 # What printed source calls besides `tl`. `triton.jit`, and so `tl.sum` and `tl.max`, fix on import
 # whether they are compiled or interpreted; without them, one process can have both kinds.
 _HELPERS = {
     "plus": "(a, b): return tl.add(a, b, sanitize_overflow=False)",
+    "mul": "(a, b): return tl.mul(a, b, sanitize_overflow=False)",
+    "add": "(a, b): return tl.add(a, b, sanitize_overflow=False)",
     "larger": "(a, b): return tl.maximum(a, b)",
     "root": "(x): return tl.sqrt_rn(x)",
 }
@@ -40,7 +43,10 @@ class Runtime(Protocol):
         """The context in which to compile and launch."""
 
     def kernel(self, name: str, source: str) -> Callable[..., Any]:
-        """A call `(grid, *arguments, **tiles)`, which compiles when it is first made."""
+        """A call `(grid, *arguments, **tiles)`, which compiles when it is first made.
+
+        Later calls must have the same tiles, and arguments of the same types.
+        """
 
     def tiles(self, most_segments: int) -> tuple[int, int]:
         """Segments in a tile, with vectors and without, if no chunk has over `most_segments`."""
@@ -64,11 +70,33 @@ class Compiled:
         if target.backend == "cuda":
             options["enable_reflect_ftz"] = False  # or square roots would lose subnormals
 
-        return lambda grid, *arguments, **tiles: function[grid](*arguments, **tiles, **options)
+        return _Launcher(function, options, may_limit=target.backend == "cuda")
 
     def tiles(self, most_segments: int) -> tuple[int, int]:
         # Without vectors each element has its own address and scales, which take registers.
         return 8, 2
+
+
+class _Launcher:
+    """Compiles at the first call. Later ones skip Triton's search for a kernel that fits them."""
+
+    def __init__(self, function: Any, options: dict[str, Any], *, may_limit: bool) -> None:
+        self._function, self._options, self._may_limit = function, options, may_limit
+        self.binary: Any = None
+
+    def __call__(self, grid: tuple[int, ...], *arguments: Any, **tiles: int) -> None:
+        if self.binary is None:
+            binary = self._load(arguments, tiles)
+            if self._may_limit and binary.n_regs > _REGISTERS:
+                limited = self._load(arguments, tiles | {"maxnreg": _REGISTERS})
+                binary = binary if limited.n_spills else limited
+            self.binary = binary
+        self.binary[(*grid, 1, 1)[:3]](*arguments, *tiles.values())
+
+    def _load(self, arguments: tuple[Any, ...], named: dict[str, int]) -> Any:
+        binary = self._function.warmup(*arguments, grid=(1,), **named, **self._options)
+        binary[1, 1, 1]  # launches nothing, but loads it and so learns its registers
+        return binary
 
 
 class Interpreted:
@@ -138,5 +166,7 @@ def _interpreted_function(name: str, source: str) -> Any:
 
     # The interpreter knows these two by identity, and takes any other an element at a time.
     helpers = {"plus": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
+    helpers["add"] = lambda a, b: tl.add(a, b, sanitize_overflow=False)
+    helpers["mul"] = lambda a, b: tl.mul(a, b, sanitize_overflow=False)
     helpers |= {"power": power, "root": lambda x: tl.sqrt_rn(x)}  # `tl` is patched for each launch
     return InterpretedFunction(_define(name, source, helpers))

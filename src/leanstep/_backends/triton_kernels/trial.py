@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import ROW_IDS, Backend, UnavailableError
+from leanstep._backends.base import ROW_IDS, Addressing, Backend, UnavailableError
 from leanstep._backends.devices import CPU
 from leanstep._backends.eager import TorchBackend
 from leanstep._backends.jobs import Job, run_jobs
@@ -13,9 +13,16 @@ from leanstep._backends.slices import Slice
 from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Storage, Value
 
-# Rows, row length, and items by which each buffer is out of line. The first job takes vectors over
-# several chunks, the next two cannot, and the last is skipped if the program can skip.
-_GEOMETRIES = [(5, 2000, 0), (3, 131, 0), (2, 256, 1), (1, 128, 0)]
+# Rows, row length, items by which each buffer is out of line, and the matrices of transposed ones.
+_GEOMETRIES = [
+    (5, 2000, 0, (1, 1)),  # vectors, over several chunks
+    *((67, length, 0, (1, 1)) for length in (16, 24, 64)),  # several rows to a block's lanes
+    (3, 131, 0, (1, 1)),  # vectors would hang over the rows' ends
+    (2, 256, 1, (1, 1)),
+    (60, 144, 0, (16, 9)),  # channels-last
+    (70, 130, 0, (70, 130)),
+    (1, 128, 0, (1, 1)),  # skipped, if the program can skip
+]
 _MARGIN = 16  # items after a buffer, which must stay as they are
 
 # Sums are added in another order, and two libraries' pow may differ in the last bit.
@@ -23,11 +30,11 @@ _FLOAT64_TOLERANCE = 1e-10
 
 
 def check_against_torch(
-    backend: Backend, program: Program, compact: frozenset[str], device: torch.device
+    backend: Backend, program: Program, addressing: Addressing, device: torch.device
 ) -> None:
     """Raise UnavailableError unless `backend` gives the right results."""
-    ours = _outcome(backend, program, compact, device)
-    expected = _outcome(TorchBackend(), program, compact, CPU)
+    ours = _outcome(backend, program, addressing, device)
+    expected = _outcome(TorchBackend(), program, addressing, CPU)
     for name, tensor in ours.items():
         tolerance = _FLOAT64_TOLERANCE if tensor.dtype == torch.float64 else 0
         if not torch.allclose(
@@ -39,13 +46,13 @@ def check_against_torch(
 
 
 def _outcome(
-    backend: Backend, program: Program, compact: frozenset[str], device: torch.device
+    backend: Backend, program: Program, addressing: Addressing, device: torch.device
 ) -> dict[str, Tensor]:
     """All memory in and around the buffers after a run on seeded values, and the scalars."""
     generator = torch.Generator().manual_seed(0)
     memory: dict[str, list[Tensor]] = defaultdict(list)
     jobs = []
-    for rows, row_length, offset in _GEOMETRIES:
+    for rows, row_length, offset, matrix in _GEOMETRIES:
         tensors = {ROW_IDS: torch.arange(rows, device=device).flip(0)}
         for buffer in program.buffers:
             items = rows * buffer.width(row_length)
@@ -56,13 +63,13 @@ def _outcome(
             dtype = getattr(torch, variable.dtype)
             tensors[variable.name] = torch.full((1,), rows, dtype=dtype, device=device)
             memory[variable.name].append(tensors[variable.name])
-        jobs.append(Job(Slice(rows, row_length, 2**31 - 99, row_length + 7), tensors))
+        jobs.append(Job(Slice(rows, row_length, 2**31 - 99, row_length + 7), tensors, matrix))
 
     shape = (len(jobs), len(program.all_scalars))
     scalars = torch.randint(32, 64, shape, generator=generator, device=CPU).double() / 64
     for name in _scalars_behind(program.skip):
         scalars[:-1, program.scalars.index(name)] = 0
-    run_jobs(backend, program, jobs, scalars := scalars.to(device), device, compact)
+    run_jobs(backend, program, jobs, scalars := scalars.to(device), device, addressing)
     outcome = {name: torch.cat(tensors).cpu() for name, tensors in memory.items()}
     return outcome | {"result": scalars.cpu()}
 
