@@ -20,7 +20,8 @@ from leanstep._state.recognize import StateError, recognize_saved
 
 
 def decoded_entry(info: ParamInfo, entry: State) -> State:
-    return {STEP: exported_step(entry[STEP].reshape(())).clone(), **decoded_moments(info, entry)}
+    moments = decoded_moments(info, entry, dict(info.layout.moments.codecs))
+    return {STEP: exported_step(entry[STEP].reshape(())).clone(), **moments}
 
 
 def is_edited(info: ParamInfo, before: State, after: State) -> bool:
@@ -45,12 +46,13 @@ def encoded_entry(
 ) -> State:
     """The entry that replaces `old`, in its tensors where they still fit."""
     rule = info.config.rule
-    for key in (STEP, *(moment.key for moment in rule.moments)) if edited else ():
+    moments = dict(info.layout.moments.codecs)
+    for key in (STEP, *(moment.key for moment in moments)) if edited else ():
         if edited.get(key) is None:
             raise StateError(info, key, "is missing; to forget all state, use reset_state()")
     recognize_saved(info, edited)
     check_placement(info, edited)
-    for moment in rule.moments if edited and info.layout.blocked else ():
+    for moment in moments if edited and info.layout.blocked else ():
         if not local_part(edited[moment.key]).isfinite().all():
             raise StateError(info, moment.key, "holds inf or NaN, which its format would hide")
 

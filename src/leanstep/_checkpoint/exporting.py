@@ -23,7 +23,10 @@ def exported_state(infos: Sequence[ParamInfo], state: Mapping[Tensor, Any]) -> d
         # torch takes missing state to mean that a parameter has yet to take its first step.
         if entry and int(entry[STEP]):
             step = exported_step(entry[STEP])
-            exported[info.number] = {STEP: step, **decoded_moments(info, entry)}
+            exported[info.number] = {
+                STEP: step,
+                **decoded_moments(info, entry, info.config.rule.moments),
+            }
     return exported
 
 
@@ -38,7 +41,7 @@ def exported_groups(
     """`not_in_torch` has leanstep's own options, each with the value at which it does nothing."""
     lost = [
         name
-        for name in (*_ACT_ON_UPDATES, "bias_correction", "lazy")
+        for name in (*_ACT_ON_UPDATES, "bias_correction", "lazy", "ema_decay")
         if name in not_in_torch
         and any(
             not is_same(group.get(name, not_in_torch[name]), not_in_torch[name]) for group in groups

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanstep._formats.layout import Formats
 from leanstep._runtime.settings import Group
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)
 VERSION_KEY = "format_version"
+_EMA_OPTIONS = ("ema_decay", "ema_format")
 
 FROM_CONSTRUCTOR = ("params", "moments", "master_bits", "offload", "backend", "differentiable")
 TORCH_OPTIONS = frozenset(
@@ -56,9 +58,15 @@ def named_dtype(value: Any) -> Any:
     return dtype if isinstance(dtype, torch.dtype) else value
 
 
+def format_version(formats: Formats) -> int:
+    """The oldest that can hold a group's state, so that older releases open all that they can."""
+    return 2 if formats.average else 1
+
+
 def saved_group(group: Group, for_distributed_checkpoint: bool) -> Group:
     """torch gathers and offloads only tensors, numbers and strings, so a dtype goes by its name."""
-    dtype, unsaved = group["accum_dtype"], ("offload",)
+    dtype = group["accum_dtype"]
+    unsaved = ("offload", *(_EMA_OPTIONS if group["ema_decay"] is None else ()))
     saved = plain_options({key: value for key, value in group.items() if key not in unsaved})
     # A distributed checkpoint must have every key that is saved here, and older ones lack these.
     # But its flattened form looks up every key of the live group. An empty dict satisfies both.
@@ -68,11 +76,11 @@ def saved_group(group: Group, for_distributed_checkpoint: bool) -> Group:
 
 
 def check_version(saved_group: Mapping[str, Any]) -> None:
-    version = saved_group.get(VERSION_KEY, FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    version = saved_group.get(VERSION_KEY, 1)
+    if version not in FORMAT_VERSIONS:
         raise ValueError(
             f"the checkpoint has format version {version!r}, but this release of leanstep reads "
-            f"version {FORMAT_VERSION}; a newer one needs a newer leanstep"
+            f"versions up to {max(FORMAT_VERSIONS)}; a newer one needs a newer leanstep"
         )
 
 
@@ -98,13 +106,21 @@ def check_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> None
 
 def merged_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> list[Group]:
     """New groups: the checkpoint's options over the optimizer's."""
-    taken = (
-        {k: v for k, v in saved.items() if k not in FROM_CONSTRUCTOR}
-        for saved in state_dict["param_groups"]
-    )
-    return [
-        group | copy.deepcopy(plain_options(own)) for group, own in zip(groups, taken, strict=True)
-    ]
+    merged = []
+    for group, saved in zip(groups, state_dict["param_groups"], strict=True):
+        kept = [*FROM_CONSTRUCTOR, VERSION_KEY]
+        if not has_average(saved):  # so that one can be switched on in a resumed run
+            kept += _EMA_OPTIONS
+        elif has_average(group):
+            kept.append("ema_format")
+        taken = {key: value for key, value in saved.items() if key not in kept}
+        merged.append(group | copy.deepcopy(plain_options(taken)))
+    return merged
+
+
+def has_average(group: Mapping[str, Any]) -> bool:
+    decay = group.get("ema_decay")
+    return not (decay is None or isinstance(decay, Mapping))  # see `saved_group`
 
 
 def in_order_of(groups: Sequence[Group], state_dict: dict[str, Any]) -> dict[str, Any]:

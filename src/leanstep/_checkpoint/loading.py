@@ -11,11 +11,13 @@ from torch import Tensor
 
 from leanstep._backends.sparse import as_sparse_rows
 from leanstep._checkpoint import importing
+from leanstep._checkpoint.groups import VERSION_KEY, format_version
 from leanstep._checkpoint.resharding import check_placement, loaded_entry
 from leanstep._distributed.sharding import is_dtensor, local_part
-from leanstep._formats.layout import MomentLayout, scale_key
+from leanstep._formats.layout import Formats, MomentLayout, scale_key
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import RESIDUAL_HIGH
+from leanstep._ir.rule import Moment
 from leanstep._state.blank import is_blank
 from leanstep._state.convert import is_widened, managed_keys
 from leanstep._state.manager import AllState, StateManager
@@ -40,7 +42,7 @@ def saved_ids(state_dict: Mapping[str, Any]) -> list[Any]:
 def saved_entries(
     infos: Sequence[ParamInfo],
     state_dict: Mapping[str, Any],
-    saved_formats: Sequence[tuple[str, str] | None],
+    saved_formats: Sequence[Formats | None],
 ) -> list[SavedEntry]:
     """Each parameter's checked state.
 
@@ -71,10 +73,22 @@ def saved_entries(
             "for; to keep them, load master_state_dict() into the wider model",
             stacklevel=4,
         )
+    # A distributed checkpoint reads only the keys that the optimizer asks for.
+    for group, formats in zip(state_dict["param_groups"], saved_formats, strict=True):
+        if (
+            formats
+            and format_version(formats) < group[VERSION_KEY]
+            and group.get("ema_decay") == {}
+        ):
+            warnings.warn(
+                "the checkpoint has a weight average, which was not read; to keep it, give the "
+                "optimizer an ema_decay before loading",
+                stacklevel=4,
+            )
     return entries
 
 
-def _checked(info: ParamInfo, entry: object, formats: tuple[str, str] | None) -> SavedEntry:
+def _checked(info: ParamInfo, entry: object, formats: Formats | None) -> SavedEntry:
     if not isinstance(entry, Mapping):
         raise ValueError(f"the saved state of {info.name} is not a dict")
     if importing.library_of(entry):  # decoded one at a time, as it is loaded
@@ -109,7 +123,7 @@ def _densified(info: ParamInfo, entry: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _check_entry(
-    info: ParamInfo, entry: Mapping[str, Any], formats: tuple[str, str] | None
+    info: ParamInfo, entry: Mapping[str, Any], formats: Formats | None
 ) -> MomentLayout:
     stored = recognize_saved(info, entry)
     check_placement(info, entry)
@@ -130,14 +144,16 @@ def _check_entry(
         if formats == info.config.formats
         else replace(info, config=replace(info.config, formats=formats))
     )
-    claimed = saver.layout.moments
-    for moment, found, expected in zip(moments, _names(stored), _names(claimed), strict=True):
+    claimed = _names(saver.layout.moments)
+    for moment, found in _names(stored).items():
+        expected = claimed.get(moment, found)
         if found != expected and not {found, expected} <= _UNSCALED:
+            option = f"moments={formats[:2]}" if moment in moments else f"ema_format={formats[2]!r}"
             raise StateError(
                 info,
                 moment.key,
                 f"is held as {found}, but the checkpoint was saved as {expected}: it was cast on "
-                f"the way. Load it into an optimizer with moments={formats}",
+                f"the way. Load it into an optimizer with {option}",
             )
     # So does a checkpoint that names no format and has no scales. A step sets every scale.
     scales = entry.get(scale_key(moments[0].key)) if moments else None
@@ -163,8 +179,8 @@ def mark_as_scaled(info: ParamInfo, entry: Mapping[str, Any]) -> None:
             first |= (first == 0) & (entry[STEP] > 0).to(first.device)  # the least above zero
 
 
-def _names(layout: MomentLayout) -> list[str]:
-    return ["fp32" if codec.name == "fp64" else codec.name for _, codec in layout.codecs]
+def _names(layout: MomentLayout) -> dict[Moment, str]:
+    return {m: "fp32" if codec.name == "fp64" else codec.name for m, codec in layout.codecs}
 
 
 def unowned_entries(state_dict: Mapping[str, Any]) -> dict[Any, Any]:

@@ -1,22 +1,25 @@
-"""A model's state dict with the weights as the optimizer knows them."""
+"""A model and its state dict, with the weights as the optimizer knows them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from leanstep._backends.tensors import real_view
-from leanstep._distributed.sharding import local_part
+from leanstep._compat import live_instances
+from leanstep._distributed.sharding import has_dtensors, local_part
+from leanstep._runtime.modes import Uninterrupted, outside_autograd
 from leanstep._state.params import ParamInfo
 
 
 def state_dict_with(
-    model: nn.Module, infos: Mapping[int, ParamInfo], value_of: Callable[[ParamInfo], Tensor]
+    model: nn.Module, trained: Sequence[ParamInfo], value_of: Callable[[ParamInfo], Tensor]
 ) -> dict[str, Any]:
-    """`infos` go by their parameters' ids. A tied weight is one tensor under all its names."""
+    """A tied weight is one tensor under all its names."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    infos = {id(info.param): info for info in trained}
     result, values = model.state_dict(keep_vars=True), dict[int, Tensor]()
     for name, tensor in result.items():
         if id(tensor) in infos and id(tensor) not in values:
@@ -26,6 +29,41 @@ def state_dict_with(
     if infos and not values:
         raise ValueError("the model's state dict has none of this optimizer's parameters")
     return result
+
+
+def swap_in(
+    infos: Sequence[ParamInfo], value_of: Callable[[ParamInfo], Tensor], own: dict[Tensor, Tensor]
+) -> None:
+    """Give each weight another value. `own` gets all that `swap_back` needs, even if this fails."""
+    _drop_copies([info.param for info in infos])
+    with outside_autograd():
+        for info in infos:
+            value = local_part(value_of(info))
+            own[info.param] = info.local.to(info.state_device, copy=True)
+            _write(info.param, value)
+
+
+def swap_back(own: dict[Tensor, Tensor]) -> None:
+    with Uninterrupted(), outside_autograd():
+        _drop_copies(list(own))
+        while own:
+            _write(*own.popitem())
+
+
+def _write(param: Tensor, local: Tensor) -> None:
+    with torch.inference_mode():
+        local_part(param).data.copy_(local)
+        torch.autograd.graph.increment_version(param)
+
+
+def _drop_copies(params: Sequence[Tensor]) -> None:
+    """Autocast keeps cast weights, and FSDP gathered ones until a backward pass."""
+    torch.clear_autocast_cache()
+    if has_dtensors(params):
+        from torch.distributed.fsdp import FSDPModule
+
+        for module in live_instances(FSDPModule):
+            module.reshard()
 
 
 def without_ties(info: ParamInfo, master: Tensor) -> Tensor:

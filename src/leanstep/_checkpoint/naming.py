@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from leanstep._checkpoint.groups import VERSION_KEY
 from leanstep._runtime.settings import Group, Settings
 from leanstep._state.params import ELSEWHERE, ParamInfo
 
@@ -51,7 +52,8 @@ def by_name(
         group = groups[info.group] | {"lr_ratio": settings.lr_ratio(info.number, info.group)}
         left_out = ("params", "param_names", *common)
         options[name] = tuple(item for item in group.items() if item[0] not in left_out)
-    shared = tuple((key, groups[0][key]) for key in common)
+    first = groups[0] | {VERSION_KEY: max(group[VERSION_KEY] for group in groups)}
+    shared = tuple((key, first[key]) for key in common)
     return dict(zip(_ENTRIES, (state, options, shared), strict=True))
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from leanstep._checkpoint.exporting import exported_step
-from leanstep._checkpoint.groups import FORMAT_VERSION, VERSION_KEY
+from leanstep._checkpoint.groups import VERSION_KEY, format_version
 from leanstep._checkpoint.loading import saved_ids
 from leanstep._cli import files, model_files
 from leanstep._cli.output import size
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
-from leanstep._optimizers.options import saved_by
+from leanstep._optimizers.options import read_formats, saved_by
 from leanstep._state.params import STEP
 
 _FP32 = ("fp32", "fp32")
@@ -91,7 +91,8 @@ def _recode(
     # No other option is added to a torch checkpoint: on loading, it would replace the user's own.
     moments = formats[0] if formats[0] == formats[1] else formats
     for group in optimizer.state_dict["param_groups"]:
-        group.update({"moments": moments, VERSION_KEY: FORMAT_VERSION})
+        group["moments"] = moments
+        group[VERSION_KEY] = format_version(read_formats(group))
 
 
 def _suit_torch(entry: dict[str, Any], parameter: SavedParameter) -> None:

@@ -17,14 +17,17 @@ from leanstep._cli.output import Refusal, size
 from leanstep._cli.saved import SavedParameter, blaming, saved_optimizers
 from leanstep._formats.floats import HALVES
 from leanstep._formats.weights import RESIDUAL_HIGH
-from leanstep._state.convert import is_widened, master_weight
+from leanstep._rules.average import EMA_LAG
+from leanstep._state.convert import average_weight, is_widened, master_weight
 
 _SUFFIX = ".safetensors"
 _NOT_COPIED = (_SUFFIX, ".index.json", ".pt", ".pth", ".bin", ".pkl", "trainer_state.json")
 
 
-def export(source: Path, target: Path, weights_path: Path | None, in_order: bool) -> None:
-    """Write the checkpoint's model with every trained weight at master precision."""
+def export(
+    source: Path, target: Path, weights_path: Path | None, in_order: bool, averaged: bool
+) -> None:
+    """Write the checkpoint's model with every trained weight at master precision, or averaged."""
     weights_path = weights_path or (source if source.is_dir() else None)
     path = files.optimizer_file(source)
     _check_target(source, target, weights_path or path)
@@ -36,9 +39,12 @@ def export(source: Path, target: Path, weights_path: Path | None, in_order: bool
         weights = model_files.weights(weights_path)
     stored_in = model_files.paths(weights_path or path)
 
+    keys = {RESIDUAL_HIGH.name, *[EMA_LAG.key] * averaged}
+    if averaged and not any(EMA_LAG.key in p.entry for x in optimizers for p in x.parameters):
+        raise Refusal(f"{path} has no weight average: the run had no ema_decay")
     tied, exact = tied_names(weights), dict[str, Tensor]()
     for optimizer in optimizers:
-        wanted = [p for p in optimizer.parameters if RESIDUAL_HIGH.name in p.entry]
+        wanted = [p for p in optimizer.parameters if keys & p.entry.keys()]
         with blaming(optimizer.place):
             # safetensors sorts its names, so such a file does not tell the model's order.
             has_order = all(file.suffix != _SUFFIX for file in stored_in)
@@ -46,7 +52,7 @@ def export(source: Path, target: Path, weights_path: Path | None, in_order: bool
             for parameter, name in zip(wanted, names, strict=True):
                 if name in exact:
                     raise ValueError(f"{name!r} has state twice")
-                exact[name] = _master(parameter, weights[name], name)
+                exact[name] = _master(parameter, weights[name], name, averaged)
     # safetensors takes no two tensors on the same memory.
     result = {
         name: exact[first] if name in exact else _copy(exact.get(first, weights[name]))
@@ -60,7 +66,8 @@ def export(source: Path, target: Path, weights_path: Path | None, in_order: bool
         name = "adapter_model" if stored_in[0].name.startswith("adapter") else "model"
         files.write(target, lambda to: _fill(to, source, name, result, bool(exact)), as_folder=True)
     total = size(sum(tensor.nbytes for tensor in result.values()))
-    print(f"wrote {target}: {total}, with master bits for {len(exact):,} of {len(tied):,} tensors")
+    what = "the average or master bits" if averaged else "master bits"
+    print(f"wrote {target}: {total}, with {what} for {len(exact):,} of {len(tied):,} tensors")
 
 
 def _check_target(source: Path, target: Path, weights: Path) -> None:
@@ -74,12 +81,15 @@ def _check_target(source: Path, target: Path, weights: Path) -> None:
         raise Refusal(f"{target} exists; name a new folder, or a {_SUFFIX} file")
 
 
-def _master(parameter: SavedParameter, weight: Tensor, name: str) -> Tensor:
+def _master(parameter: SavedParameter, weight: Tensor, name: str, averaged: bool) -> Tensor:
     info = replace(parameter.info, param=weight.detach())
-    if weight.dtype not in HALVES and not is_widened(info, parameter.entry):
+    has_bits = RESIDUAL_HIGH.name in parameter.entry
+    if has_bits and weight.dtype not in HALVES and not is_widened(info, parameter.entry):
         raise ValueError(
             f"{name!r} is saved as {weight.dtype}, but its master bits belong to a 16-bit weight"
         )
+    if averaged and EMA_LAG.key in parameter.entry:
+        return average_weight(info, parameter.entry).contiguous()
     return without_ties(info, master_weight(info, parameter.entry)).contiguous()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from leanstep._backends.tensors import real_view
 from leanstep._checkpoint import importing
-from leanstep._checkpoint.groups import VERSION_KEY
+from leanstep._checkpoint.groups import VERSION_KEY, has_average
 from leanstep._cli import files, model_files
 from leanstep._cli.output import size, table
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
@@ -42,7 +42,8 @@ def inspect(path: Path, each_tensor: bool) -> bool:
 def _heading(optimizer: SavedOptimizer) -> list[str]:
     groups = optimizer.state_dict["param_groups"]
     first = groups[0]
-    form = f"leanstep format {first[VERSION_KEY]}" if VERSION_KEY in first else "torch's format"
+    version = max(group.get(VERSION_KEY, 0) for group in groups)
+    form = f"leanstep format {version}" if version else "torch's format"
     for parameter in optimizer.parameters:
         if library := importing.library_of(parameter.stored):
             form = f"saved by {library}"
@@ -50,6 +51,8 @@ def _heading(optimizer: SavedOptimizer) -> list[str]:
     counts = [int(p.entry[STEP]) for p in optimizer.parameters if STEP in p.entry]
     ends = dict.fromkeys([min(counts), max(counts)] if counts else [])
     lines.append(f"steps: {' to '.join(f'{end:,}' for end in ends) or 'none counted'}")
+    if averages := {f"{g['ema_format']}, decay {g['ema_decay']}" for g in groups if has_average(g)}:
+        lines.append(f"weight average: {'; '.join(sorted(averages))}")
     if first.get("skipped_steps"):
         lines.append(f"skipped steps: {first['skipped_steps']:,}")
     if first.get("loss_scale") == "dynamic":

@@ -14,7 +14,7 @@ from leanstep._cli.inspecting import inspect
 from leanstep._cli.output import Refusal
 from leanstep._cli.running import run, setting
 from leanstep._formats.moments import MOMENT_FORMATS
-from leanstep._optimizers.options import read_formats
+from leanstep._optimizers.options import read_moments
 from leanstep._optimizers.registry import OPTIMIZERS
 from leanstep._version import VERSION
 
@@ -63,7 +63,9 @@ def _run(arguments: argparse.Namespace) -> int:
     elif arguments.command == "convert":
         convert(arguments.source, arguments.target, arguments.moments, arguments.weights)
     elif arguments.command == "export":
-        export(arguments.source, arguments.target, arguments.weights, arguments.in_order)
+        export(
+            arguments.source, arguments.target, arguments.weights, arguments.in_order, arguments.ema
+        )
     elif not inspect(arguments.file, arguments.tensors):
         return NOT_FINITE
     return 0
@@ -135,6 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("export", "write the model at master precision, as safetensors").add_argument
     add("source", type=Path, metavar="CHECKPOINT", help=_CHECKPOINT)
     add("target", type=Path, metavar="OUT", help="a .safetensors file; for a folder, a new folder")
+    add("--ema", action="store_true", help="write the weight average instead")
     add("--weights", type=Path, metavar="FILE", help="the model's weights, if saved elsewhere")
     add(
         "--in-order",
@@ -156,6 +159,6 @@ def _positive(kind: type[float]) -> Callable[[str], float]:
 
 def _moments(text: str) -> tuple[str, str]:
     try:
-        return read_formats(text.split(",") if "," in text else text)
+        return read_moments(text.split(",") if "," in text else text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None

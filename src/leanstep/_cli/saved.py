@@ -21,6 +21,7 @@ from leanstep._checkpoint.groups import VERSION_KEY, check_version
 from leanstep._checkpoint.resharding import saved_entry
 from leanstep._cli.files import Shape, contents, is_optimizer_state
 from leanstep._cli.output import Refusal, first_sentence
+from leanstep._formats.layout import Formats
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.weights import RESIDUAL_DTYPES
 from leanstep._optimizers.adam import Adam
@@ -28,7 +29,7 @@ from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import saved_by, saved_formats
 from leanstep._optimizers.registry import OPTIMIZERS
 from leanstep._state.convert import conformed, count_non_finite
-from leanstep._state.params import ParamInfo
+from leanstep._state.params import ParamInfo, possible_moments
 from leanstep._state.recognize import StateError, recognize
 
 _CODES_IN_A_BYTE = 8 // min(formats.first.storage.bits for formats in MOMENT_FORMATS.values())
@@ -48,7 +49,7 @@ class SavedParameter:
 
     @property
     def formats(self) -> str:
-        codecs = recognize(self.info, self.entry).codecs
+        codecs = recognize(self.info, self.entry).only(self.info.config.rule.moments).codecs
         if self.stored is not self.entry:
             for value in importing.parsed(self.stored).values():
                 if isinstance(value, importing.Quantized):
@@ -62,7 +63,10 @@ class SavedParameter:
 
     def recoded(self, formats: tuple[str, str]) -> dict[str, Any]:
         """The entry as an optimizer with these formats would hold it after loading it."""
-        info = replace(self.info, config=replace(self.info.config, formats=formats))
+        config = self.info.config
+        info = replace(
+            self.info, config=replace(config, formats=Formats(*formats, config.formats.average))
+        )
         entry = conformed(info, importing.decoded(self.stored), self.seed, share=True)
         return saved_entry(info, entry, self.seed)
 
@@ -169,7 +173,7 @@ def _optimizer_class(group: Mapping[str, Any]) -> Any:
 def _stand_in(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[ParamInfo, bool]:
     """`info` with a parameter that `entry` could belong to, and whether its shape is certain."""
     residuals = [buffer.name for buffer in RESIDUAL_DTYPES if buffer.name in entry]
-    keys = [*residuals, *(moment.key for moment in info.config.rule.moments)]
+    keys = [*residuals, *(moment.key for moment in possible_moments(info.config.rule))]
     tensors = [entry[key] for key in keys if isinstance(entry.get(key), Tensor)]
     # Of the weight's dtype, state shows only whether it is wider or narrower than fp32.
     dtype = torch.bfloat16 if residuals or info.config.master_bits == 16 else torch.float32

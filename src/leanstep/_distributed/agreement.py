@@ -102,6 +102,8 @@ class Agreement:
 
     def _mark(self, facts: Facts, device: torch.device, communicates: bool, repeats: bool) -> None:
         named = {_SIZES: repeats, **facts.of_step, **facts.of_parameters}
+        if len(named) >= _FACTS:  # a user's class may have any number
+            named["further options"] = [named.pop(name) for name in list(named)[_FACTS - 2 :]]
         digests = np.zeros(_FACTS, dtype=np.uint16)
         digests[: len(named) + 1] = [communicates, *(self._digest(*x) for x in named.items())]
         # Each bit and its opposite: where ranks differ, both survive a sum and a maximum.

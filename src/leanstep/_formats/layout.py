@@ -7,18 +7,25 @@ dimensions. Blocks never cross a row, so scales shard along dim 0 exactly as the
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
 
-from leanstep._formats.moments import FP64, MOMENT_FORMATS, Codec, Linear, rough_root
+from leanstep._formats.moments import FP64, MOMENT_FORMATS, Codec, Linear, MomentFormat, rough_root
 from leanstep._formats.noise import NoiseSource
 from leanstep._formats.weights import RESIDUAL_DTYPES, WeightFormat
 from leanstep._ir.rule import Moment
 from leanstep._ir.values import Buffer, Storage, Type, Value
+from leanstep._rules.average import EMA_LAG
+
+AVERAGE_FORMATS = {
+    "fp32": MOMENT_FORMATS["fp32"],
+    # Short vectors stay fp32, so that the average can be switched on however they are sharded.
+    "fp16": MOMENT_FORMATS["fp16"]._replace(min_vector=MOMENT_FORMATS["int8"].min_vector),
+}
 
 
 def as_rows(shape: Sequence[int]) -> tuple[int, int]:
@@ -28,6 +35,15 @@ def as_rows(shape: Sequence[int]) -> tuple[int, int]:
 
 def scale_key(key: str) -> str:
     return f"{key}_scale"
+
+
+class Formats(NamedTuple):
+    """The names of the formats that a group asks for."""
+
+    first: str
+    second: str
+    average: str | None = None
+    """None without a weight average."""
 
 
 class Slot(NamedTuple):
@@ -73,6 +89,12 @@ class MomentLayout:
             )
         )
 
+    @classmethod
+    def plain(cls, moments: Collection[Moment], dtype: torch.dtype) -> MomentLayout:
+        """In float32 or float64."""
+        codec = FP64 if dtype == torch.float64 else MOMENT_FORMATS["fp32"].first
+        return cls(tuple((moment, codec) for moment in moments))
+
     @cached_property
     def slots(self) -> dict[str, Slot]:
         slots = []
@@ -87,10 +109,8 @@ class MomentLayout:
     def blocked(self) -> bool:
         return any(codec.scaled for _, codec in self.codecs)
 
-    def as_plain(self, dtype: torch.dtype) -> MomentLayout:
-        """The same moments in float32 or float64."""
-        codec = FP64 if dtype == torch.float64 else MOMENT_FORMATS["fp32"].first
-        return MomentLayout(tuple((moment, codec) for moment, _ in self.codecs))
+    def only(self, moments: Collection[Moment]) -> MomentLayout:
+        return replace(self, codecs=tuple(item for item in self.codecs if item[0] in moments))
 
     def decode(self) -> dict[Moment, Value]:
         values = {
@@ -153,21 +173,25 @@ def choose_layout(
     shape: tuple[int, ...],
     dtype: torch.dtype,
     moments: tuple[Moment, ...],
-    formats: tuple[str, str],
+    formats: Formats,
     master_bits: int,
 ) -> Layout:
     """The layout of a real parameter whose whole, unsharded shape is `shape`."""
-    codecs = {m: _choose_codec(formats[m.second], m, shape, dtype) for m in moments}
+    names = formats.first, formats.second
+    codecs = {m: _choose_codec(MOMENT_FORMATS[names[m.second]], m, shape, dtype) for m in moments}
+    if formats.average:  # last, so that the others keep their random bits
+        codecs[EMA_LAG] = _choose_codec(AVERAGE_FORMATS[formats.average], EMA_LAG, shape, dtype)
     return Layout(WeightFormat.choose(dtype, master_bits), MomentLayout.of(codecs))
 
 
-def _choose_codec(name: str, moment: Moment, shape: tuple[int, ...], dtype: torch.dtype) -> Codec:
-    wanted = MOMENT_FORMATS[name]
+def _choose_codec(
+    wanted: MomentFormat, moment: Moment, shape: tuple[int, ...], dtype: torch.dtype
+) -> Codec:
     shortest_row = wanted.min_row if len(shape) > 1 else wanted.min_vector
     if math.prod(shape) < wanted.min_elements:
-        name = "fp32"
+        wanted = MOMENT_FORMATS["fp32"]
     elif as_rows(shape)[1] < shortest_row:
-        name = "bf16"
-    if name == "fp32" and dtype == torch.float64:
+        wanted = MOMENT_FORMATS["fp32" if moment is EMA_LAG else "bf16"]
+    if wanted is MOMENT_FORMATS["fp32"] and dtype == torch.float64:
         return FP64
-    return MOMENT_FORMATS[name].second if moment.second else MOMENT_FORMATS[name].first
+    return wanted.second if moment.second else wanted.first

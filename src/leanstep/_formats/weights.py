@@ -75,3 +75,10 @@ class WeightFormat:
             return {self._buffer: code >> 16}
         residuals = dict(zip(self.residuals, (code >> 8, code), strict=False))
         return {self._buffer: (code + 0x8000) >> 16, **residuals}
+
+    def rounded(self, weight: Value, noise: Noise) -> Value:
+        """What `decode` will give after `encode`."""
+        if not self.stochastic:
+            return weight
+        half, dropped = HALVES[self.dtype], 32 - self.bits
+        return half.to_master((half.to_code(weight) + noise(dropped)) & -(1 << dropped), weight)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -148,7 +148,7 @@ def check_rule(rule: object) -> None:
             raise ValueError(f"{name} scales {moment.key!r} by a moment that it does not keep")
 
 
-def apply_rule(rule: Rule, step: Step) -> tuple[Value, Mapping[Moment, Value]]:
+def apply_rule(rule: Rule, step: Step) -> tuple[Value, dict[Moment, Value]]:
     """The new weight and moments, in the weight's type. Raises if the rule made a mistake."""
     before, name = dict(step.moments), type(rule).__name__
     weight = rule.update(step)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -60,14 +62,24 @@ class Optimizer(OptimizerCore):
 
     def master_weight(self, param: Tensor) -> Tensor:
         """A copy of a weight at the full precision that the optimizer keeps: fp32 or wider."""
-        return _beside(param, self._master_weight(self._info(param, "master_weight")))
+        return _beside(param, self._wide(self._info(param, "master_weight")))
 
-    def _master_weight(self, info: ParamInfo) -> Tensor:
+    def ema_weight(self, param: Tensor) -> Tensor:
+        """A copy of a weight's moving average, in fp32 or wider. Its group needs ``ema_decay``."""
+        if not (info := self._info(param, "ema_weight")).config.formats.average:
+            raise ValueError(f"{info.name} has no average, since its group has no ema_decay")
+        return _beside(param, self._wide(info, averaged=True))
+
+    def _wide(self, info: ParamInfo, averaged: bool = False) -> Tensor:
         self._await_state()
+        info = replace(info, set_aside=self._set_aside.get(info.param))
         if reason := why_unreadable(real_view(info.local)):
             raise ValueError(f"{info.name} {reason}")
         with outside_autograd():
-            return convert.master_weight(info, self._manager.current(info, self.state))
+            entry = self._manager.current(info, self.state)
+            if averaged and info.config.formats.average:
+                return convert.average_weight(info, entry)
+            return convert.master_weight(info, entry)
 
     def master_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """``model.state_dict()`` with every trained weight at master precision.
@@ -76,27 +88,54 @@ class Optimizer(OptimizerCore):
         half-way between two of them is moved by the last bit of fp32. Weights with offloaded state
         come on the host.
         """
+        return models.state_dict_with(model, self._trained("master"), self._exportable)
+
+    def ema_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """Like `master_state_dict`, with the average in place of each weight that has one."""
+        return models.state_dict_with(
+            model, self._trained("ema"), partial(self._exportable, averaged=True)
+        )
+
+    def _exportable(self, info: ParamInfo, averaged: bool = False) -> Tensor:
+        if averaged and info.config.formats.average:
+            return self._wide(info, averaged)
+        own = replace(info, set_aside=self._set_aside.get(info.param))
+        return models.without_ties(own, self._wide(info))
+
+    def _trained(self, wanted: Literal["master", "ema"]) -> list[ParamInfo]:
+        settings = self._settings()
         if self._partition.whole_groups():
             raise ValueError(
-                "under ZeroRedundancyOptimizer other ranks hold master bits too; take each rank's "
-                "with master_weight()"
+                "under ZeroRedundancyOptimizer other ranks hold state too; take each rank's "
+                f"weights with {wanted}_weight()"
             )
-        infos = [
-            i for i in self._settings().infos if i.param.requires_grad or self.state.get(i.param)
-        ]
-        return models.state_dict_with(
-            model,
-            {id(info.param): info for info in infos},
-            lambda info: models.without_ties(info, self._master_weight(info)),
-        )
+        if wanted == "ema" and not any(config.formats.average for config in settings.configs):
+            raise ValueError("there is no weight average, since no group has an ema_decay")
+        return [i for i in settings.infos if i.param.requires_grad or self.state.get(i.param)]
+
+    @contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """The model holds the average inside the block, and its own exact weights after it.
+
+        Meanwhile those lie beside the state, and `step` raises.
+        """
+        infos = [info for info in self._trained("ema") if info.config.formats.average]
+        if self._set_aside:
+            yield
+            return
+        try:
+            models.swap_in(infos, partial(self._wide, averaged=True), self._set_aside)
+            yield
+        finally:
+            models.swap_back(self._set_aside)
 
     @contextmanager
     def decoded_state(self, param: Tensor) -> Iterator[dict[str, Any]]:
         """A parameter's ``step`` and moments as torch keeps them, in fp32, to read or to edit.
 
-        Edits are encoded when the block ends, unless it raises. Reading changes no bit. Inside,
-        the parameter may be resized, or replaced in its group. For a DTensor, every rank of its
-        mesh must make the call.
+        With ``ema_decay`` there is also ``ema_lag``, the average less the weight. Edits are encoded
+        when the block ends, unless it raises. Reading changes no bit. Inside, the parameter may be
+        resized, or replaced in its group. For a DTensor, every rank of its mesh must make the call.
         """
         self._await_state()
         before, seed = self._numbered_info(param), shared.kernel_seed(self.param_groups[0]["seed"])
@@ -127,7 +166,8 @@ class Optimizer(OptimizerCore):
     def reset_state(self, params: Tensor | Iterable[Tensor] | None = None) -> None:
         """Forget the moments and step counts of `params`, or of all, as before a first step.
 
-        Master weights, the loss scale and the counts of skipped steps stay.
+        The weight average starts again. Master weights, the loss scale and the counts of skipped
+        steps stay.
         """
         if params is None:
             infos = self._settings().infos
@@ -233,10 +273,10 @@ class Optimizer(OptimizerCore):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load leanstep's state in any format, torch's, or the AdamW of bitsandbytes or torchao.
 
-        Nothing changes unless all of it fits.
-        Options come from the checkpoint, with a warning for those that torch does not have;
-        ``moments``, ``master_bits``, ``offload`` and ``backend`` stay. Named parameters are
-        matched by name.
+        Nothing changes unless all of it fits. Options come from the checkpoint, with a warning for
+        those that torch does not have. ``moments``, ``master_bits``, ``offload`` and ``backend``
+        stay, and a weight average that is on stays on, in its format. Named parameters are matched
+        by name.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from leanstep._backends.tensors import real_view
-from leanstep._checkpoint.groups import FORMAT_VERSION, VERSION_KEY, named_dtype, plain_options
+from leanstep._checkpoint.groups import VERSION_KEY, named_dtype, plain_options
 from leanstep._compat import callers_in
 from leanstep._distributed.partition import Partition
 from leanstep._distributed.sharding import has_dtensors
@@ -72,6 +72,8 @@ class OptimizerCore(torch.optim.Optimizer):
         self._damage: str | None = None
         """What has left the state unfit to step or to save."""
         self._is_parked = False
+        self._set_aside: dict[Tensor, Tensor] = {}
+        """The model's own weights, while it holds their average."""
         self._result = StepResult()
         self._in_backward: BackwardHooks | None = None
         self._places: dict[int, tuple[int, int]] = {}
@@ -178,7 +180,6 @@ class OptimizerCore(torch.optim.Optimizer):
         common = groups[0] if groups else self.defaults | INITIAL_COUNTERS
         for name in (*shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS):
             group.setdefault(name, common[name])
-        group[VERSION_KEY] = FORMAT_VERSION
         # torch would walk all parameters, so it sees only whether the first group has names.
         self.param_groups = [{**first, "params": []} for first in groups[:1]]
         with warnings.catch_warnings():
@@ -242,6 +243,8 @@ class OptimizerCore(torch.optim.Optimizer):
         self._refuse_damage()
         if self._is_parked:
             raise RuntimeError("the optimizer cannot step inside `with optimizer.parked():`")
+        if self._set_aside:
+            raise RuntimeError("the optimizer cannot step inside `with optimizer.ema_weights():`")
         with Uninterrupted():
             is_first = not self.state
             self._manager.lent.recall()

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from leanstep._backends import BACKEND_NAMES
-from leanstep._checkpoint.groups import VERSION_KEY, named_dtype
+from leanstep._checkpoint.groups import VERSION_KEY, has_average, named_dtype
 from leanstep._formats.floats import FLOAT_STORAGE
+from leanstep._formats.layout import AVERAGE_FORMATS, Formats
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.weights import MASTER_BITS
 from leanstep._ir.rule import Rule, check_rule
@@ -38,6 +39,8 @@ class Options(TypedDict, total=False):
         moments: How moments are stored: one format, or a (first, second) pair.
         master_bits: Bits kept of a bf16 or fp16 weight. With 16 it is rounded stochastically.
         offload: Keep the state of GPU parameters in pinned host memory.
+        ema_decay: Keep a moving average of the master weights, of which each step keeps this share.
+        ema_format: How the average is stored.
         lr_ratio: Multiplies ``lr``: a number, one for each parameter, or ``callable(param)``.
         max_grad_norm: Clip gradients to this L2 norm.
         clip_scope: What that norm covers.
@@ -60,6 +63,8 @@ class Options(TypedDict, total=False):
     moments: MomentFormat | tuple[MomentFormat, MomentFormat]
     master_bits: Literal[32, 24, 16]
     offload: bool
+    ema_decay: float | Tensor | None
+    ema_format: Literal["fp32", "fp16"]
     lr_ratio: float | Sequence[float] | Callable[[Tensor], float]
     max_grad_norm: float | None
     clip_scope: Literal["global", "group", "tensor"]
@@ -81,6 +86,8 @@ DEFAULTS: Options = {
     "moments": "fp32",
     "master_bits": 32,
     "offload": False,
+    "ema_decay": None,
+    "ema_format": "fp32",
     "lr_ratio": 1.0,
     "max_grad_norm": None,
     "clip_scope": "global",
@@ -211,19 +218,22 @@ def is_on(value: float | Tensor) -> bool:
     return isinstance(value, Tensor) or value != 0
 
 
-def read_formats(moments: Any) -> tuple[str, str]:
+def read_moments(moments: Any) -> tuple[str, str]:
     pair = moments if is_sequence(moments) else (moments, moments)
     if len(pair) != 2:
         raise ValueError(f"moments must be one format or a (first, second) pair, not {moments!r}")
     return one_of(pair[0], "moments", MOMENT_FORMATS), one_of(pair[1], "moments", MOMENT_FORMATS)
 
 
-def saved_formats(state_dict: Mapping[str, Any]) -> list[tuple[str, str] | None]:
+def read_formats(group: Mapping[str, Any]) -> Formats:
+    average = has_average(group) and one_of(group.get("ema_format"), "ema_format", AVERAGE_FORMATS)
+    return Formats(*read_moments(group.get("moments")), average or None)
+
+
+def saved_formats(state_dict: Mapping[str, Any]) -> list[Formats | None]:
     """What each group of a leanstep checkpoint says its moments are."""
     groups = state_dict["param_groups"]
-    return [
-        read_formats(group.get("moments")) if VERSION_KEY in group else None for group in groups
-    ]
+    return [read_formats(group) if VERSION_KEY in group else None for group in groups]
 
 
 def read_lr_ratios(group: Group) -> tuple[float, ...]:
@@ -323,11 +333,17 @@ def read_group(
             raise ValueError(f"a rule cannot call a hyperparameter of its own {name!r}")
         if type(x) is not float or math.isnan(x):
             own[name] = scheduled(x, name, name, -math.inf)
-    shared = low, high, max_norm or 0.0, rescale, kernel_seed(group["seed"])
+    one_of(group["ema_format"], "ema_format", AVERAGE_FORMATS)
+    decay = 0.0
+    if group["ema_decay"] is not None:
+        decay = scheduled(group["ema_decay"], "ema_decay", "ema_decay", 0, 1)
+        if group.get("lazy"):
+            raise ValueError("ema_decay must visit every row, so it cannot go with lazy=True")
+    shared = low, high, max_norm or 0.0, rescale, kernel_seed(group["seed"]), decay
     config = _group_config(
         rule=rule,
         hyperparameters=tuple(own),
-        formats=read_formats(group["moments"]),
+        formats=read_formats(group),
         master_bits=one_of(group["master_bits"], "master_bits", MASTER_BITS),
         transform=GradTransform(
             group["max_grad_value"] is not None, max_norm is not None, rescale != 1

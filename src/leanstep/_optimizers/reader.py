@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from leanstep._checkpoint.groups import VERSION_KEY, format_version
 from leanstep._distributed.partition import Partition
 from leanstep._ir.rule import Rule
 from leanstep._optimizers.options import (
@@ -71,6 +72,7 @@ class SettingsReader:
             options = {name: _frozen(group[name], unread, by_id=False) for name in self._names}
             seen = _Seen(self._snapshot(group, unread), options, config, numbers, ratios, unread)
             self._seen[index] = seen
+        group[VERSION_KEY] = format_version(seen.config.formats)
         return seen
 
     def _snapshot(self, group: Group, unread: frozenset[int]) -> list[Any]:

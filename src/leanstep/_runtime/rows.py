@@ -24,7 +24,6 @@ from leanstep._backends.tensors import (
 )
 from leanstep._compat import sparse_parts
 from leanstep._distributed.sharding import Sharding, is_dtensor
-from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.weights import WEIGHT
 from leanstep._ir.values import Variable
 from leanstep._runtime.settings import Settings
@@ -130,7 +129,9 @@ def _route(info: ParamInfo, entry: Mapping[str, Any], grad: Tensor, order: Order
             f"lazy=True cannot update single elements of {info.name}: in a 1-D tensor they share "
             "their scales. Give it a second dimension, or moments='bf16' or 'fp32'"
         )
-    rests = config.rule.rests_without_gradient and not config.transform.clamps
+    rests = config.rule.rests_without_gradient and not (
+        config.transform.clamps or config.formats.average
+    )
     return Route.ROWS if config.lazy or rests else Route.DENSIFIED
 
 
@@ -172,10 +173,10 @@ def check_tensors(info: ParamInfo, grad: Tensor) -> None:
 def refuse_flat_shard(settings: Settings, number: int, rows: Sequence[Row]) -> None:
     """The first FSDP hands out pieces of tensors as plain ones, so their norms would be partial."""
     config, info = settings.step, settings.info(number)
-    if any(MOMENT_FORMATS[name].first.scaled for name in info.config.formats):
+    if not {*info.config.formats} <= {"fp32", "bf16", None}:
         raise ValueError(
             f"{info.name} is a piece that FullyShardedDataParallel cut, which cannot save scaled "
-            "moments. Use fully_shard, or moments='bf16' or 'fp32'"
+            "moments. Use fully_shard, or moments='bf16' or 'fp32' and ema_format='fp32'"
         )
     needs_whole_tensors = (
         config.clip_scope is Scope.TENSOR

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from leanstep._distributed.partition import Partition
+from leanstep._rules.average import EMA_DECAY
 from leanstep._schedule.control import StepConfig
 from leanstep._state.params import ELSEWHERE, GroupConfig, ParamInfo, apply_accum_dtype
 
@@ -17,7 +18,10 @@ Group: TypeAlias = dict[str, Any]
 Hyperparameters: TypeAlias = dict[str, float | Tensor]
 """A group's numbers under the names that programs use. A tensor is one that is not on the CPU."""
 
-SHARED_NUMBERS = ("lr", "min_grad_value", "max_grad_value", "max_grad_norm", "rescale_grad", "seed")
+SHARED_NUMBERS = (
+    *("lr", "min_grad_value", "max_grad_value", "max_grad_norm", "rescale_grad", "seed"),
+    EMA_DECAY,
+)
 """Those that every group has, beside its rule's."""
 
 

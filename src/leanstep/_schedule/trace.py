@@ -13,6 +13,7 @@ from leanstep._formats.weights import GRAD
 from leanstep._ir.program import Program
 from leanstep._ir.rule import MatrixFunction, Rule, Step, apply_rule
 from leanstep._ir.values import Buffer, Type, Value, Variable, constant, scalar
+from leanstep._rules.average import EMA_LAG, next_lag
 from leanstep._rules.gradients import GradTransform
 from leanstep._schedule import control
 from leanstep._schedule.control import StepConfig
@@ -42,10 +43,12 @@ def trace_rule(
     layout, skip, function = spec.layout, config.skip(), spec.rule._matrix_function
     weight = layout.weight.decode()
     grad = _unscaled(spec.grad_dtype, config.loss_scale is not None, weight.type)
+    moments = {moment: x.to(weight.type) for moment, x in layout.moments.decode().items()}
+    lag = moments.pop(EMA_LAG, None)
     step = Step(
         weight=weight,
         grad=spec.transform.apply(grad).to(weight.type),
-        moments={moment: x.to(weight.type) for moment, x in layout.moments.decode().items()},
+        moments=moments,
         lr=scalar("lr") * scalar(control.LR_RATIO),
         count=spec.count.load() + 1,
         _hyperparameters=spec.hyperparameters,
@@ -58,6 +61,10 @@ def trace_rule(
 
     noise = NoiseSource(step.count, Variable(ROUNDING_ID, "int64").load())
     weight_stores = layout.weight.encode(new_weight, noise.slot(0))
+    if lag is not None:
+        new_moments[EMA_LAG] = next_lag(
+            lag, weight, layout.weight.rounded(new_weight, noise.slot(0))
+        )
     moment_stores = layout.moments.encode(new_moments, noise)
     rounds = step._rounds
     sweeps = [Program(sums=sums, skip=skip) for sums in rounds]

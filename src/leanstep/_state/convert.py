@@ -1,7 +1,7 @@
 """Brings state into a parameter's layout, and decodes it for users."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
@@ -23,11 +23,12 @@ from leanstep._formats.layout import MomentLayout, Slot, scale_key
 from leanstep._formats.noise import ROUNDING_ID, SEED, NoiseSource
 from leanstep._formats.weights import GRAD, MASTER_DTYPE, RESIDUAL_KEYS, WEIGHT, WeightFormat
 from leanstep._ir.program import Program
-from leanstep._ir.rule import Rule
+from leanstep._ir.rule import Moment, Rule
 from leanstep._ir.values import Buffer, Type, constant, is_finite, scalar
+from leanstep._rules.average import EMA_LAG
 from leanstep._state.allocate import copy_of, is_usable, zeros
 from leanstep._state.blank import is_zero
-from leanstep._state.params import STEP, ParamInfo
+from leanstep._state.params import STEP, ParamInfo, possible_moments
 from leanstep._state.recognize import recognize, residual_slots
 
 _SOURCE = "source."
@@ -40,7 +41,7 @@ State = dict[str, Any]
 
 
 def moment_keys(rule: Rule) -> list[str]:
-    return [key for moment in rule.moments for key in (moment.key, scale_key(moment.key))]
+    return [key for m in possible_moments(rule) for key in (m.key, scale_key(m.key))]
 
 
 @cache
@@ -69,21 +70,22 @@ def conformed(
     layout, stored = info.layout, stored or recognize(info, state)
     device = control_device(info.param.device)
     # torch's SGD counts no steps, and only asks whether its momentum has begun.
-    steps = state.get(STEP, int(bool(stored.codecs)))
-    if layout.moments.codecs and not stored.codecs and not (is_zero(steps) and _is_real(steps)):
+    own = info.config.rule.moments
+    has_begun = bool(stored.only(own).codecs)
+    steps = state.get(STEP, int(has_begun))
+    if own and not has_begun and not (is_zero(steps) and _is_real(steps)):
         steps = 0
     result: State = {STEP: _counter(steps, device, share, COUNT_DTYPES)}
 
     stored_codecs = dict(stored.codecs)
-    changed = [
-        (m, codec) for m, codec in layout.moments.codecs if stored_codecs.get(m, codec) != codec
-    ]
-    recoded = layout.moments.slots if changed else {}
+    changed = {m for m, codec in layout.moments.codecs if stored_codecs.get(m, codec) != codec}
+    changed |= {*own} if changed - {EMA_LAG} else set()  # one may be stored relative to another
+    recoded = layout.moments.only(changed)
     slots = layout.slots
     if is_widened(info, state):  # kept until a step adds them to the weight
         slots, result[MASTER_DTYPE] = slots | residual_slots(state), state[MASTER_DTYPE].clone()
     for key, slot in slots.items():
-        old = None if key in recoded else state.get(key)
+        old = None if key in recoded.slots else state.get(key)
         is_kept = old is not None and share and is_usable(info, old)
         result[key] = old if is_kept else copy_of(info, slot, old)
     if layout.stochastic:
@@ -95,7 +97,7 @@ def conformed(
             STEP: int(result[STEP]),
             ROUNDING_ID: int(result.get(ROUNDING_ID, 0)),
         }
-        recode(info, info.state_slice, state, stored, result, layout.moments, scalars)
+        recode(info, info.state_slice, state, stored.only(changed), result, recoded, scalars)
 
     managed = managed_keys(info.config.rule)
     for key in [key for key in state if key not in managed]:
@@ -110,13 +112,13 @@ def is_widened(info: ParamInfo, state: Mapping[str, Any]) -> bool:
     return is_marked and RESIDUAL_KEYS[0] in state and info.layout.weight.dtype not in HALVES
 
 
-def decoded_moments(info: ParamInfo, state: Mapping[str, Any]) -> State:
+def decoded_moments(info: ParamInfo, state: Mapping[str, Any], which: Collection[Moment]) -> State:
     """The moments as new tensors of float32 or float64, complex if the parameter is."""
-    plain = plain_moments(info)
+    plain = MomentLayout.plain(which, info.layout.weight.master_dtype)
     # torch's fused kernels take it for granted that moments lie in memory as their weight does.
     order = None if info.sharding else memory_order(real_view(info.param))
     result = {key: zeros(info, slot, order) for key, slot in plain.slots.items()}
-    recode(info, info.state_slice, state, recognize(info, state), result, plain, {})
+    recode(info, info.state_slice, state, recognize(info, state).only(which), result, plain, {})
     return {key: info.like_weight(info.own_elements(tensor)) for key, tensor in result.items()}
 
 
@@ -135,7 +137,7 @@ def count_non_finite(info: ParamInfo, state: Mapping[str, Any]) -> dict[str, int
 
 def plain_moments(info: ParamInfo) -> MomentLayout:
     """A layout that holds the parameter's moments without loss."""
-    return info.layout.moments.as_plain(info.layout.weight.master_dtype)
+    return MomentLayout.plain(dict(info.layout.moments.codecs), info.layout.weight.master_dtype)
 
 
 def master_weight(info: ParamInfo, state: Mapping[str, Any]) -> Tensor:
@@ -158,6 +160,15 @@ def master_weight(info: ParamInfo, state: Mapping[str, Any]) -> Tensor:
         master = torch.where(is_unchanged, real_view(master), visible)
         master = torch.view_as_complex(master.contiguous()) if info.param.is_complex() else master
     return info.like_weight(master)
+
+
+def average_weight(info: ParamInfo, state: Mapping[str, Any]) -> Tensor:
+    """Like `master_weight`, which it is wherever `state` has no average."""
+    master = master_weight(info, state)
+    if EMA_LAG.key in state:
+        lag = decoded_moments(info, state, [EMA_LAG])[EMA_LAG.key]
+        local_part(master).add_(local_part(lag))
+    return master
 
 
 def restore_widened(info: ParamInfo, entry: State) -> None:

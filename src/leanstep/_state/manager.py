@@ -24,7 +24,7 @@ from leanstep._state.allocate import copy_of, zeroed
 from leanstep._state.blank import LentState, is_blank, is_zero
 from leanstep._state.codes import Codes
 from leanstep._state.convert import State, conformed, managed_keys, moment_keys
-from leanstep._state.params import STEP, ParamInfo, apply_accum_dtype
+from leanstep._state.params import STEP, ParamInfo, apply_accum_dtype, possible_moments
 
 AllState = MutableMapping[Tensor, Any]
 
@@ -83,7 +83,7 @@ class StateManager:
             del entry[scale_key(key)]
         residual = entry.get(RESIDUAL_KEYS[0])
         if isinstance(residual, Tensor):
-            is_scaled = any(scale_key(moment.key) in entry for moment in rule.moments)
+            is_scaled = any(scale_key(moment.key) in entry for moment in possible_moments(rule))
             if not is_scaled and (residual.is_meta or real_shape(residual) != info.state_shape):
                 return {k: v for k, v in entry.items() if k not in (*RESIDUAL_KEYS, MASTER_DTYPE)}
             if info.layout.weight.dtype not in HALVES and self.half_dtypes:
@@ -96,7 +96,7 @@ class StateManager:
         """The moments whose codes a user has replaced by floats, leaving our scales in place."""
         floats = [
             moment.key
-            for moment in rule.moments
+            for moment in possible_moments(rule)
             if type(value := entry.get(moment.key)) is Tensor
             and value.is_floating_point()
             and isinstance(entry.get(scale_key(moment.key)), Tensor)
@@ -209,7 +209,7 @@ def _fits(info: ParamInfo, entry: State) -> bool:
 
 def _check_sharded_state(info: ParamInfo, entry: State) -> None:
     """Refuse what only loading can convert: that takes collectives, and a rank may be alone."""
-    held = [moment.key for moment in info.config.rule.moments if moment.key in entry]
+    held = [moment.key for moment in possible_moments(info.config.rule) if moment.key in entry]
     was_blocked = any(scale_key(key) in entry for key in held)
     if held and info.is_cut_vector and was_blocked != info.layout.blocked:
         raise ValueError(

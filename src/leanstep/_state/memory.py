@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from leanstep._backends.tensors import real_view
-from leanstep._formats.layout import scale_key
 from leanstep._formats.weights import RESIDUAL_KEYS
 from leanstep._state.params import ParamInfo
 
@@ -64,7 +63,7 @@ class Memory:
 
     @property
     def by_kind(self) -> dict[str, int]:
-        """Bytes of ``moments``, ``scales``, ``masters`` and ``other``."""
+        """Bytes of ``moments``, ``scales``, ``masters`` and ``other``, with the weight average."""
         return {kind: sum(tensor.by_kind[kind] for tensor in self.tensors) for kind in _KINDS}
 
     @property
@@ -106,9 +105,9 @@ def measure(infos: Iterable[ParamInfo], state: Mapping[Tensor, Any]) -> Memory:
 
 def _measure(info: ParamInfo, entry: Mapping[str, Any]) -> TensorMemory:
     layout = info.layout
-    kinds = dict.fromkeys(RESIDUAL_KEYS, "masters")
-    for moment, _ in layout.moments.codecs:
-        kinds |= {moment.key: "moments", scale_key(moment.key): "scales"}
+    own = layout.moments.only(info.config.rule.moments)
+    kinds = {key: "scales" if x.buffer.per_block else "moments" for key, x in own.slots.items()}
+    kinds |= dict.fromkeys(RESIDUAL_KEYS, "masters")
     by_kind, host = dict.fromkeys(_KINDS, 0), 0
     for key, value in entry.items():
         if isinstance(value, Tensor):
@@ -120,7 +119,7 @@ def _measure(info: ParamInfo, entry: Mapping[str, Any]) -> TensorMemory:
         group=info.group,
         shape=tuple(info.param.shape),
         elements=real_view(info.local).numel(),
-        moments=tuple(codec.name for _, codec in layout.moments.codecs),
+        moments=tuple(codec.name for _, codec in own.codecs),
         master_bits=layout.weight.bits,
         by_kind=by_kind,
         host=host,

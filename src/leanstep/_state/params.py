@@ -14,14 +14,20 @@ from leanstep._backends.slices import Slice
 from leanstep._backends.tensors import Order, memory_order, real_shape, real_view
 from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, why_unusable
 from leanstep._formats.floats import FLOAT_STORAGE
-from leanstep._formats.layout import Layout, as_rows, choose_layout
-from leanstep._ir.rule import Rule
+from leanstep._formats.layout import Formats, Layout, as_rows, choose_layout
+from leanstep._ir.rule import Moment, Rule
 from leanstep._ir.values import BLOCK
+from leanstep._rules.average import EMA_LAG
 from leanstep._rules.gradients import GradTransform
 
 STEP = "step"
 ELSEWHERE = -1
 """The number of a parameter that only another rank steps."""
+
+
+def possible_moments(rule: Rule) -> tuple[Moment, ...]:
+    """Those that a parameter's state may hold."""
+    return (*rule.moments, EMA_LAG)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +37,7 @@ class GroupConfig:
     rule: Rule
     hyperparameters: tuple[str, ...]
     """The names of the numbers that the rule may read."""
-    formats: tuple[str, str]
+    formats: Formats
     master_bits: int
     transform: GradTransform
     lazy: bool
@@ -51,6 +57,8 @@ class ParamInfo:
     group: int
     position: int
     config: GroupConfig
+    set_aside: Tensor | None = None
+    """The local weight, while the model holds the average in its place."""
 
     @property
     def name(self) -> str:
@@ -111,7 +119,7 @@ class ParamInfo:
     @property
     def local(self) -> Tensor:
         """The weight, or this rank's shard of it."""
-        return local_part(self.param)
+        return local_part(self.param) if self.set_aside is None else self.set_aside
 
     @cached_property
     def sharding(self) -> Sharding | None:

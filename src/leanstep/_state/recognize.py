@@ -15,7 +15,7 @@ from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import RESIDUAL_DTYPES
 from leanstep._ir.rule import Moment
 from leanstep._ir.values import Buffer
-from leanstep._state.params import STEP, ParamInfo
+from leanstep._state.params import STEP, ParamInfo, possible_moments
 
 _COUNTER_LIMITS = {STEP: 2**53, ROUNDING_ID: 2**31}
 
@@ -40,7 +40,7 @@ def residual_slots(state: Mapping[str, Any]) -> dict[str, Slot]:
 
 
 def _recognize(info: ParamInfo, state: Mapping[str, Any], shape: tuple[int, ...]) -> MomentLayout:
-    held = [m for m in info.config.rule.moments if state.get(m.key) is not None]
+    held = [m for m in possible_moments(info.config.rule) if state.get(m.key) is not None]
     for moment in held:
         if moment.scaled_by is not None and moment.scaled_by not in held:
             raise StateError(info, moment.scaled_by.key, "is missing")
