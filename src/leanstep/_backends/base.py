@@ -1,6 +1,7 @@
 """What a back end is given, and what it provides.
 
 A *job* is one run of a program, on a slice of a parameter. A launch runs many jobs. It is prepared
+from leanstep._backends.slices import FactorShape
 from a table that holds no tensor, and gets the tensors anew at each run, so it keeps none alive.
 """
 
@@ -15,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from leanstep._backends.slices import FactorShape
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK, Buffer
 
@@ -52,6 +54,8 @@ class JobTable:
     """These buffers hold a job's elements as a run of matrices, each one column after column."""
     matrices: Integers = field(default_factory=lambda: np.ones((1, 2), dtype=np.int64))
     """The height and the width of those matrices. With a height of 1, nothing is transposed."""
+    factor_shapes: Integers = field(default_factory=lambda: np.array([FactorShape()]))
+    """For a program with factors. For marginals, a job's rows are its matrices' or part of one."""
 
     @property
     def addressing(self) -> Addressing:
@@ -69,6 +73,7 @@ class JobTable:
         slices = self.slices.copy()
         rows, length, _, pitch = slices.T
         is_one_run = (length == pitch) & ((length % BLOCK == 0) | (not program.blocked))
+        is_one_run &= program.marginals is None
         joined = np.where(is_one_run, rows, 1)
         for column in (length, pitch):
             column *= joined

@@ -11,10 +11,20 @@ from torch.nn.functional import pad
 
 from leanstep._backends.base import ROW_IDS, JobTable, Launch, Operands
 from leanstep._backends.devices import control_device, slice_elements, upload
-from leanstep._backends.slices import Slice
+from leanstep._backends.slices import FactorShape, Slice
 from leanstep._compat import copy_all
 from leanstep._ir.program import Program
-from leanstep._ir.values import BLOCK, REDUCTION_IDENTITY, Buffer, Level, Storage, Type, Value
+from leanstep._ir.values import (
+    BLOCK,
+    MARGINALS,
+    REDUCTION_IDENTITY,
+    Buffer,
+    Factors,
+    Level,
+    Storage,
+    Type,
+    Value,
+)
 
 _SLICE_ELEMENTS = 1 << 16  # bounds the scratch memory
 
@@ -133,6 +143,7 @@ class _Launch:
             given = {node: x[number] if x.dim() else x for node, x in uniform.items()}
             row_ids = operands.tensors[ROW_IDS][source] if jobs.compact else None
             flat = {b: _raw(b, operands.tensors[b.name][source]) for b in program.buffers}
+            factors = {f: operands.tensors[f.name][source] for f in program.factors}
             for buffer in program.buffers:
                 if buffer.name in jobs.starts:
                     start = buffer.width(int(jobs.starts[buffer.name][number]))
@@ -140,7 +151,7 @@ class _Launch:
                         0, start, job.rows * buffer.width(job.row_length)
                     )
             for part in job.split(slice_elements(self._device, _SLICE_ELEMENTS)):
-                run = _SliceRun(program, jobs, number, part, flat, row_ids, self._device)
+                run = _SliceRun(program, jobs, number, part, flat, factors, row_ids, self._device)
                 run.run(dict(given), sums[number])
         return sums
 
@@ -148,7 +159,7 @@ class _Launch:
 @cache
 def _schedule(program: Program) -> tuple[set[Value], list[tuple[Value, list[Value]]]]:
     """The per-tensor values that slices need, and the other nodes with what each uses last."""
-    results = {*program.stores.values(), *program.sums.values()}
+    results = {*program.elementwise_results}
     if program.skip is not None:
         results.add(program.skip)
     varying = [node for node in program.nodes if node.level > Level.TENSOR]
@@ -170,6 +181,13 @@ def _raw(buffer: Buffer, tensor: Tensor) -> Tensor:
     return flat.view(_RAW_DTYPES.get(buffer.storage, torch.uint8))
 
 
+def _factor_items(shape: FactorShape, part: Slice, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each element, those of its row and of its column."""
+    at = torch.arange(part.elements, device=device).view(part.rows, -1) + shape.of_part(part).origin
+    row = at // shape.width
+    return row, shape.columns_at + row // shape.height * shape.width + at % shape.width
+
+
 class _SliceRun:
     """Values have the shape (rows, blocks, elements of a block), or broadcast to it."""
 
@@ -180,6 +198,7 @@ class _SliceRun:
         number: int,
         part: Slice,
         flat: dict[Buffer, Tensor],
+        factors: dict[Factors, Tensor],
         row_ids: Tensor | None,
         device: torch.device,
     ) -> None:
@@ -187,6 +206,11 @@ class _SliceRun:
         self._job, self._compact = Slice(*jobs.slices[number].tolist()), jobs.compact
         self._matrix = jobs.matrices[number].tolist() if jobs.transposed else (1, 1)
         self._transposed = jobs.transposed if self._matrix[0] > 1 else frozenset()
+        self._factors = factors
+        if factors:
+            self._factor_items = _factor_items(
+                FactorShape(*jobs.factor_shapes[number].tolist()), part, device
+            )
         self._row, self._column = part.corner
         self._block = min(BLOCK, part.row_length) if program.blocked else part.row_length
         self._padding = -part.row_length % self._block
@@ -207,10 +231,19 @@ class _SliceRun:
             sums[position] += total if skip is None else total.where(~skip.to(sums.device), 0.0)
         for buffer, node in program.stores.items():
             self._store(buffer, values[node], skip)
+        if program.marginals is not None:
+            totals, terms = self._factors[MARGINALS], self._unblocked(values[program.marginals])
+            for items in self._factor_items:  # unlike index_add_, this has a fixed order on a GPU
+                totals.index_put_(
+                    (items.to(totals.device),), terms.to(totals.device), accumulate=True
+                )
 
     def _evaluate(self, node: Value, args: list[Tensor]) -> Tensor:
         if node.op == "load":
             return self._load(node.attribute)
+        if node.op == "product":
+            row, column = (self._factors[node.attribute][items] for items in self._factor_items)
+            return self._blocked(row * column)
         if node.op == "index":
             return self._indices()
         if node.op in REDUCTION_IDENTITY and self._padding:

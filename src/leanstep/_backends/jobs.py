@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import ROW_IDS, Addressing, Backend, JobTable, Operands
-from leanstep._backends.slices import Slice
+from leanstep._backends.devices import control_device
+from leanstep._backends.slices import FactorShape, Slice
 from leanstep._backends.tensors import has_memory
 from leanstep._ir.program import Program
+from leanstep._ir.values import MARGINALS
 
 
 class Job(NamedTuple):
     slice: Slice
     tensors: Mapping[str, Tensor]
     matrix: tuple[int, int] = (1, 1)
+    factor_shape: FactorShape = FactorShape()
 
 
 def job_table(
@@ -42,6 +45,8 @@ def run_jobs(
     if addressing.transposed:
         matrices = np.array([job.matrix for job in jobs], dtype=np.int64)
         table = replace(table, transposed=addressing.transposed, matrices=matrices)
+    if program.factors:
+        table = replace(table, factor_shapes=np.array([job.factor_shape for job in jobs]))
     operands = checked_operands(program, jobs, device, addressing.compact)
     backend.prepare(program, table, device).run(operands, scalars.view(-1))
 
@@ -53,7 +58,7 @@ def checked_operands(
     compact: frozenset[str] = frozenset(),
 ) -> Operands:
     """The last line of defence: callers have already refused bad tensors by name."""
-    for (rows, row_length, *_), tensors, _ in jobs:
+    for (rows, row_length, *_), tensors, _, factor_shape in jobs:
         rows_reached = rows
         if compact and rows:
             low, high = (int(bound) for bound in tensors[ROW_IDS].aminmax())
@@ -64,7 +69,11 @@ def checked_operands(
         for buffer in program.buffers:
             items = (rows if buffer.name in compact else rows_reached) * buffer.width(row_length)
             _check(tensors[buffer.name], buffer.item_bytes, items, device)
-    names = [key.name for key in (*program.buffers, *program.variables)]
+        for factors in program.factors:
+            rows_end, end = factor_shape.items_reached(rows * row_length)
+            home = control_device(device) if factors is MARGINALS else device
+            _check(tensors[factors.name], factors.storage.bits // 8, max(rows_end, end), home)
+    names = [key.name for key in (*program.buffers, *program.shared)]
     by_name = {
         name: [job.tensors[name] for job in jobs] for name in names + [ROW_IDS] * bool(compact)
     }

@@ -61,6 +61,26 @@ class Slice(NamedTuple):
                 yield Slice(min(count, rows - row), length, row * length, length)
 
 
+class FactorShape(NamedTuple):
+    """How a job's elements meet their `Factors`."""
+
+    columns_at: int = 0
+    """The item at which the columns' values begin."""
+    height: int = 1
+    width: int = 1
+    origin: int = 0
+    """The row-major position of the job's first element among those of all the matrices."""
+
+    def of_part(self, part: Slice) -> FactorShape:
+        """For a slice of the job."""
+        return self._replace(origin=self.origin + part.first_index)
+
+    def items_reached(self, elements: int) -> tuple[int, int]:
+        """The ends of the rows' and of the columns' values."""
+        rows = -(-(self.origin + elements) // self.width) if elements else 0
+        return rows, self.columns_at + (-(-rows // self.height) * self.width if rows else 0)
+
+
 def views_of_span(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
     """Views that together cover positions `start` to `stop` of `tensor` in row-major order."""
     if tensor.dim() <= 1:

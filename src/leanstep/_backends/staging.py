@@ -10,7 +10,7 @@ from torch import Tensor
 from leanstep._backends.base import ROW_IDS, Addressing, Backend, JobTable, Operands
 from leanstep._backends.devices import control_device, slice_elements, upload
 from leanstep._backends.jobs import Job, job_table, run_jobs
-from leanstep._backends.slices import Slice, views_of_span
+from leanstep._backends.slices import FactorShape, Slice, views_of_span
 from leanstep._backends.sparse import dense_span
 from leanstep._backends.tensors import Order, real_view
 from leanstep._ir.program import Program
@@ -64,7 +64,7 @@ class StagedLaunch:
 
     def _sources(self, operands: Operands) -> Iterator[tuple[int, Slice, dict[str, Tensor]]]:
         for owner, source in enumerate(self._jobs.sources.tolist()):
-            tensors = {v.name: operands.tensors[v.name][source] for v in self._program.variables}
+            tensors = {v.name: operands.tensors[v.name][source] for v in self._program.shared}
             for buffer in self._program.buffers:
                 tensor = operands.tensors[buffer.name][source]
                 is_sparse, order = tensor.is_sparse, self._orders[owner]
@@ -84,9 +84,16 @@ class StagedLaunch:
                     span = (first + end for end in part.span(buffer))
                     tensors[name], copies = _contiguous_span(sources[name], *span)
                     write_back += copies if buffer in self._program.stores else []
-                batch.append(_Staged(owner, Job(part.within(whole), tensors), write_back))
+                job = Job(part.within(whole), tensors)
+                if self._program.factors:
+                    shape = FactorShape(*self._jobs.factor_shapes[owner].tolist())
+                    job = job._replace(factor_shape=shape.of_part(part))
+                batch.append(_Staged(owner, job, write_back))
                 elements += part.elements
-                if elements >= limit:
+                # Two parts of one job would add to the same marginals at once.
+                if elements >= limit or (
+                    self._program.marginals is not None and part.elements < whole.elements
+                ):
                     yield batch
                     batch, elements = [], 0
         if batch:

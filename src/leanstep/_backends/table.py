@@ -7,7 +7,7 @@ import numpy as np
 
 from leanstep._backends.base import ROW_IDS, Integers, JobTable, Operands
 from leanstep._ir.program import Program
-from leanstep._ir.values import BLOCK, Buffer, Variable
+from leanstep._ir.values import BLOCK, Buffer, Factors, Variable
 
 
 class Column(IntEnum):
@@ -20,12 +20,16 @@ class Column(IntEnum):
     ROW_IDS = 4
     HEIGHT = 5
     WIDTH = 6
+    COLUMNS_AT = 7
+    FACTOR_HEIGHT = 8
+    FACTOR_WIDTH = 9
+    ORIGIN = 10
 
 
 @cache
-def columns(program: Program) -> dict[Buffer | Variable | str, int]:
-    """Where a job's row has the address of a buffer or variable, or the place of a scalar."""
-    keys = (*program.buffers, *program.variables, *program.all_scalars)
+def columns(program: Program) -> dict[Buffer | Factors | Variable | str, int]:
+    """Where a job's row has the address of an operand, or the place of a scalar."""
+    keys = (*program.buffers, *program.shared, *program.all_scalars)
     return {key: column for column, key in enumerate(keys, len(Column))}
 
 
@@ -48,6 +52,7 @@ class Tables:
         self.jobs: Integers = np.zeros((count, width), dtype=np.int64)
         self.jobs[:, : Column.ROW_IDS] = jobs.slices
         self.jobs[:, Column.HEIGHT : Column.WIDTH + 1] = jobs.matrices
+        self.jobs[:, Column.COLUMNS_AT : Column.ORIGIN + 1] = jobs.factor_shapes
         self.jobs[:, width - len(program.all_scalars) :] = jobs.places
         self.result_places = jobs.places[:, len(program.scalars) :]
 
@@ -68,7 +73,7 @@ class Tables:
         if addresses is self._addresses:
             return False
         self._addresses = None  # until the table is whole again
-        for column, key in enumerate((*program.buffers, *program.variables), len(Column)):
+        for column, key in enumerate((*program.buffers, *program.shared), len(Column)):
             self.jobs[:, column] = addresses[key.name][jobs.sources]
             if key.name in jobs.starts and isinstance(key, Buffer):
                 items = jobs.starts[key.name] // key.elements_per_item

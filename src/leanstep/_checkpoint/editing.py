@@ -35,10 +35,10 @@ def is_edited(info: ParamInfo, before: State, after: State) -> bool:
     edited = before.keys() != after.keys() or any(
         differs(before[key], after[key]) for key in before
     )
-    if info.sharding is None or not info.is_cut_vector:
+    if info.sharding is None or not (info.is_cut_vector or info.factors_span_ranks):
         return edited
     flag = torch.tensor([edited], dtype=torch.uint8, device=info.param.device)
-    return bool(overlay(flag, info.sharding.row_groups))
+    return bool(overlay(flag, map(info.sharding.mesh.get_group, info.sharding.cut_dims)))
 
 
 def encoded_entry(

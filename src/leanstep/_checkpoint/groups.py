@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanstep._formats.factored import FACTORED
 from leanstep._formats.layout import Formats
 from leanstep._runtime.settings import Group
 
@@ -60,7 +61,7 @@ def named_dtype(value: Any) -> Any:
 
 def format_version(formats: Formats) -> int:
     """The oldest that can hold a group's state, so that older releases open all that they can."""
-    return 2 if formats.average else 1
+    return 2 if formats.average or formats.second == FACTORED else 1
 
 
 def saved_group(group: Group, for_distributed_checkpoint: bool) -> Group:

@@ -129,7 +129,7 @@ def _check_entry(
     check_placement(info, entry)
     moments = info.config.rule.moments
     for moment in moments:
-        if entry.get(moment.key) is None:
+        if moment not in dict(stored.codecs):
             raise StateError(info, moment.key, "is missing: is this another optimizer's state?")
     if STEP not in entry and (formats or any(moment.second for moment in moments)):
         raise StateError(info, STEP, "is missing")

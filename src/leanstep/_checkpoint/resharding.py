@@ -86,8 +86,13 @@ def loaded_entry(
 
     noise = _noise(info, rest, seed)
     if len(sharding.shape) > 1:
-        moments = _in_blocks_of_shard(info, sharding, stored, tensors, noise)
-        tensors = moments | {key: tensors[key].clone() for key in residual_slots(entry)}
+        source, target = stored.without_factors(), layout.moments
+        if stored.factored or target.factored:  # these need whole shards, and are converted below
+            target = source
+        moments = _in_blocks_of_shard(info, sharding, source, target, tensors, noise)
+        tensors = moments | {
+            key: x.clone() for key, x in tensors.items() if key not in source.slots
+        }
     else:
         blocks = info.blocks_touched
         for key, slot in slots.items():
@@ -193,7 +198,8 @@ class _Rows:
 def _in_blocks_of_whole(
     info: ParamInfo, sharding: Sharding, live: Mapping[str, Any], noise: Mapping[str, int]
 ) -> State:
-    layout, wide = info.layout.moments, plain_moments(info)
+    layout = info.layout.moments.without_factors()
+    wide = plain_moments(info, layout)
     shardings = {key: sharding.for_slot(slot) for key, slot in layout.slots.items()}
     saved = {
         key: live[key].new_zeros(
@@ -216,10 +222,11 @@ def _in_blocks_of_shard(
     info: ParamInfo,
     sharding: Sharding,
     stored: MomentLayout,
+    layout: MomentLayout,
     saved: Mapping[str, Tensor],
     noise: Mapping[str, int],
 ) -> State:
-    layout, wide = info.layout.moments, plain_moments(info)
+    wide = plain_moments(info, layout)
     shardings = {key: sharding.for_slot(slot) for key, slot in stored.slots.items()}
     live = {key: zeros(info, slot, info.order) for key, slot in layout.slots.items()}
     for rows in _Rows.of(info, sharding):

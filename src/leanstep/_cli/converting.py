@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from leanstep._checkpoint.exporting import exported_step
-from leanstep._checkpoint.groups import VERSION_KEY, format_version
+from leanstep._checkpoint.groups import VERSION_KEY, format_version, merged_groups
 from leanstep._checkpoint.loading import saved_ids
 from leanstep._cli import files, model_files
 from leanstep._cli.output import size
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
-from leanstep._optimizers.options import read_formats, saved_by
+from leanstep._optimizers.options import read_formats, read_group, saved_by
 from leanstep._state.params import STEP
 
 _FP32 = ("fp32", "fp32")
@@ -73,6 +73,11 @@ def _leave_no_trace(saved: SavedOptimizer) -> None:
 def _recode(
     optimizer: SavedOptimizer, formats: tuple[str, str], shapes: Sequence[tuple[str, files.Shape]]
 ) -> None:
+    moments = formats[0] if formats[0] == formats[1] else formats
+    groups = optimizer.state_dict["param_groups"]
+    # Raises if the rule cannot have these formats.
+    for group in merged_groups(optimizer.optimizer.param_groups, optimizer.state_dict):
+        read_group(group | {"moments": moments}, *optimizer.optimizer.read_rule(group))
     for parameter in optimizer.parameters:
         parameter = parameter.with_shape_from(shapes)
         if not parameter.knows_shape:
@@ -89,8 +94,7 @@ def _recode(
             _suit_torch(entry, parameter)
         optimizer.state_dict["state"][parameter.key] = entry
     # No other option is added to a torch checkpoint: on loading, it would replace the user's own.
-    moments = formats[0] if formats[0] == formats[1] else formats
-    for group in optimizer.state_dict["param_groups"]:
+    for group in groups:
         group["moments"] = moments
         group[VERSION_KEY] = format_version(read_formats(group))
 
@@ -99,6 +103,6 @@ def _suit_torch(entry: dict[str, Any], parameter: SavedParameter) -> None:
     """Its fused steps need moments in the weight's memory order, which saved ones may tell."""
     entry[STEP] = exported_step(entry[STEP])
     for moment in parameter.info.config.rule.moments:
-        old, new = parameter.entry[moment.key], entry[moment.key]
+        old, new = parameter.entry.get(moment.key, entry[moment.key]), entry[moment.key]
         if old.shape == new.shape and not old.is_sparse and not old.is_contiguous():
             entry[moment.key] = torch.empty_like(old, dtype=new.dtype).copy_(new)

@@ -125,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
         "--moments",
         type=_moments,
         metavar="FORMAT",
-        help=f"one of {', '.join(MOMENT_FORMATS)}, or FIRST,SECOND",
+        help=f"one of {', '.join(MOMENT_FORMATS)}, or FIRST,SECOND; SECOND may be factored",
     )
     add(
         "--weights",

@@ -21,6 +21,7 @@ from leanstep._checkpoint.groups import VERSION_KEY, check_version
 from leanstep._checkpoint.resharding import saved_entry
 from leanstep._cli.files import Shape, contents, is_optimizer_state
 from leanstep._cli.output import Refusal, first_sentence
+from leanstep._formats.factored import factor_keys
 from leanstep._formats.layout import Formats
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.weights import RESIDUAL_DTYPES
@@ -183,7 +184,12 @@ def _stand_in(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[ParamInfo, boo
     if not tensors:
         return info, True
 
-    own = [_with_shape(info, real_shape(tensor)) for tensor in tensors]
+    shapes = list(map(real_shape, tensors))
+    for moment in info.config.rule.moments:
+        row, column = map(entry.get, factor_keys(moment.key))
+        if isinstance(row, Tensor) and isinstance(column, Tensor):
+            shapes.insert(0, tuple(map(max, row.shape, column.shape)))
+    own = [_with_shape(info, shape) for shape in shapes]
     for candidate in own:
         if _fits(candidate, entry):
             return candidate, True

@@ -156,6 +156,8 @@ class Sharding:
             own = self.placements[mesh_dim]
             if mesh_dim not in self.cut_dims:
                 return Replicate()
+            if slot.averaged_dims:
+                return Replicate() if self.cut_dims[mesh_dim] in slot.averaged_dims else own
             if mesh_dim not in self.row_cuts:
                 return own
             if hasattr(own, "split_factor") and not self.splits_blocks:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from leanstep._formats.factored import FACTORED, Factored, factor_keys
 from leanstep._formats.moments import FP64, MOMENT_FORMATS, Codec, Linear, MomentFormat, rough_root
 from leanstep._formats.noise import NoiseSource
 from leanstep._formats.weights import RESIDUAL_DTYPES, WeightFormat
@@ -51,14 +52,16 @@ class Slot(NamedTuple):
 
     buffer: Buffer
     dtype: torch.dtype
+    averaged_dims: tuple[int, ...] = ()
+    """For a factor, the dimensions along which it has one value."""
 
     @property
     def elementwise(self) -> bool:
-        return self.buffer.elements_per_item == 1
+        return self.buffer.elements_per_item == 1 and not self.averaged_dims
 
     def shape(self, parameter_shape: Sequence[int]) -> tuple[int, ...]:
-        if self.elementwise:
-            return tuple(parameter_shape)
+        if self.buffer.elements_per_item == 1:
+            return tuple(1 if d in self.averaged_dims else n for d, n in enumerate(parameter_shape))
         rows, row_length = as_rows(parameter_shape)
         return (rows, self.buffer.width(row_length))
 
@@ -100,7 +103,13 @@ class MomentLayout:
         slots = []
         for moment, codec in self.codecs:
             codes, scale = self._buffers(moment, codec)
-            slots.append(Slot(codes, codec.dtype))
+            if isinstance(codec, Factored):
+                for key, dims in zip(
+                    factor_keys(codes.name), (codec.row_dims, (codec.column_dim,)), strict=True
+                ):
+                    slots.append(Slot(Buffer(key, codec.storage), codec.dtype, dims))
+            else:
+                slots.append(Slot(codes, codec.dtype))
             if codec.scaled:
                 slots.append(Slot(scale, torch.float32))
         return {slot.buffer.name: slot for slot in slots}
@@ -108,6 +117,14 @@ class MomentLayout:
     @property
     def blocked(self) -> bool:
         return any(codec.scaled for _, codec in self.codecs)
+
+    @cached_property
+    def factored(self) -> tuple[Moment, Factored] | None:
+        return next(((m, codec) for m, codec in self.codecs if isinstance(codec, Factored)), None)
+
+    def without_factors(self) -> MomentLayout:
+        """A first moment that is stored relative to them then decodes to that quotient."""
+        return self.only([m for m, codec in self.codecs if not isinstance(codec, Factored)])
 
     def only(self, moments: Collection[Moment]) -> MomentLayout:
         return replace(self, codecs=tuple(item for item in self.codecs if item[0] in moments))
@@ -118,7 +135,7 @@ class MomentLayout:
             for moment, codec in self.codecs
         }
         for moment, codec in self.codecs:
-            if divisor := _divisor(moment, codec):
+            if divisor := self._divisor(moment, codec):
                 values[moment] = values[moment] * rough_root(values[divisor].to(Type.F32))
         return values
 
@@ -128,12 +145,13 @@ class MomentLayout:
         numbered = enumerate(self.codecs, start=1)  # slot 0 is the weight's
         for slot, (moment, codec) in sorted(numbered, key=lambda item: not item[1][0].second):
             x = values[moment].to(Type.F64 if codec is FP64 else Type.F32)
-            if divisor := _divisor(moment, codec):
+            if divisor := self._divisor(moment, codec):
                 x = x / rough_root(kept[divisor].to(Type.F32))
             encoded = codec.encode(x, noise.slot(slot))
             kept[moment] = x if encoded.raised is None else encoded.raised
             codes, scale = self._buffers(moment, codec)
-            stores[codes] = encoded.codes
+            if not isinstance(codec, Factored):
+                stores[codes] = encoded.codes
             if encoded.scale is not None:
                 stores[scale] = encoded.scale
         return stores
@@ -142,9 +160,9 @@ class MomentLayout:
         key = self.prefix + moment.key
         return Buffer(key, codec.storage), Buffer(scale_key(key), Storage.F32, per_block=True)
 
-
-def _divisor(moment: Moment, codec: Codec) -> Moment | None:
-    return moment.scaled_by if isinstance(codec, Linear) and codec.relative else None
+    def _divisor(self, moment: Moment, codec: Codec) -> Moment | None:
+        is_relative = isinstance(codec, Linear) and codec.relative
+        return moment.scaled_by if is_relative and moment.scaled_by in dict(self.codecs) else None
 
 
 @dataclass(frozen=True)
@@ -158,6 +176,10 @@ class Layout:
     def slots(self) -> dict[str, Slot]:
         residuals = {b.name: Slot(b, RESIDUAL_DTYPES[b]) for b in self.weight.residuals}
         return {**self.moments.slots, **residuals}
+
+    @cached_property
+    def offloadable(self) -> frozenset[str]:
+        return frozenset(key for key, slot in self.slots.items() if not slot.averaged_dims)
 
     @cached_property
     def stochastic(self) -> bool:
@@ -177,8 +199,10 @@ def choose_layout(
     master_bits: int,
 ) -> Layout:
     """The layout of a real parameter whose whole, unsharded shape is `shape`."""
-    names = formats.first, formats.second
+    names = formats.first, formats.first if formats.second == FACTORED else formats.second
     codecs = {m: _choose_codec(MOMENT_FORMATS[names[m.second]], m, shape, dtype) for m in moments}
+    if formats.second == FACTORED and Factored.of(shape).suits(shape):
+        codecs |= {moment: Factored.of(shape) for moment in moments if moment.second}
     if formats.average:  # last, so that the others keep their random bits
         codecs[EMA_LAG] = _choose_codec(AVERAGE_FORMATS[formats.average], EMA_LAG, shape, dtype)
     return Layout(WeightFormat.choose(dtype, master_bits), MomentLayout.of(codecs))

@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from leanstep._ir.values import Buffer, Level, Type, Value, Variable
+from leanstep._ir.values import MARGINALS, Buffer, Factors, Level, Type, Value, Variable
 
 
 class Program:
     """Straight-line code, with shared and unused work removed.
 
-    A *sweep* runs for each element, and has `stores` or `sums`. A *control* program runs once for
-    each job, and has `outputs` alone. Every load sees memory as it was before the program.
+    A *sweep* runs for each element, and has `stores` or `sums`, or `marginals` alone. A *control*
+    program runs once for each job, and has `outputs` alone. Every load sees memory as it was before
+    the program.
 
     Args:
         stores: What to write to buffers.
@@ -18,6 +19,7 @@ class Program:
         outputs: What to write to variables, and to scalars of these names.
         skip: A per-tensor condition under which a sweep writes nothing and its sums are zero.
         known: Values to take from elsewhere instead of computing them.
+        marginals: An F64 value to add up over each row and each column of the job's matrices.
     """
 
     def __init__(
@@ -27,6 +29,7 @@ class Program:
         outputs: Mapping[str | Variable, Value] | None = None,
         skip: Value | None = None,
         known: Mapping[Value, Value] | None = None,
+        marginals: Value | None = None,
     ) -> None:
         self._known = known or {}
         self._visited: dict[Value, Value] = {}
@@ -35,6 +38,12 @@ class Program:
         self.sums = {name: self._intern(x) for name, x in (sums or {}).items()}
         self.outputs = {key: self._intern(x.to(Type.F64)) for key, x in (outputs or {}).items()}
         self.skip = None if skip is None else self._intern(skip)
+        self.marginals = None if marginals is None else self._intern(marginals)
+        self.elementwise_results = (
+            *self.stores.values(),
+            *self.sums.values(),
+            *([] if self.marginals is None else [self.marginals]),
+        )
         self.nodes = tuple(self._distinct.values())
         """Every value, each after its arguments."""
 
@@ -46,6 +55,12 @@ class Program:
         self.buffers: tuple[Buffer, ...] = (*dict.fromkeys((*self._read_by("load"), *self.stores)),)
         written = (key for key in self.outputs if isinstance(key, Variable))
         self.variables = (*dict.fromkeys((*self._read_by("variable"), *written)),)
+        self.factors: tuple[Factors, ...] = (
+            *self._read_by("product"),
+            *[MARGINALS] * (marginals is not None),
+        )
+        self.shared = (*self.factors, *self.variables)
+        """The operands that each part of a job needs all of."""
         self.only_reads = not self.stores and all(isinstance(key, str) for key in self.outputs)
         self.blocked = any(node.level is Level.BLOCK for node in self.nodes) or any(
             buffer.elements_per_item > 1 for buffer in self.buffers
@@ -56,9 +71,14 @@ class Program:
         assert all(x.type is Type.F64 for x in self.sums.values())
         assert len({*self.all_scalars}) == len(self.all_scalars), "a scalar is read or written"
         assert not (self.outputs and (self.buffers or self.sums or skip is not None))
+        assert marginals is None or not (
+            self.stores or self.sums or self.blocked or skip is not None
+        )
 
     def replacing(self, known: Mapping[Value, Value]) -> "Program":
-        return Program(self.stores, self.sums, self.outputs, self.skip, known) if known else self
+        if not known:
+            return self
+        return Program(self.stores, self.sums, self.outputs, self.skip, known, self.marginals)
 
     def _read_by(self, op: str) -> tuple[Any, ...]:
         return tuple(node.attribute for node in self.nodes if node.op == op)

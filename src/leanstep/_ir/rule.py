@@ -128,6 +128,12 @@ class Rule(ABC):
         """Whether a zero gradient changes nothing, so that absent rows need no visit."""
         return False
 
+    def _for_factors(self) -> Rule:
+        """The rule to use where the second moment may be factored."""
+        raise ValueError(
+            f"{type(self).__name__} cannot have a 'factored' moment; Adam, AdamW and Lamb can"
+        )
+
     @property
     def _matrix_function(self) -> MatrixFunction | None:
         return None

@@ -77,6 +77,22 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Factors:
+    """A named tensor with a value for each row, and then for each column, of some matrices."""
+
+    name: str
+    storage: Storage
+
+    def product(self) -> Value:
+        """Of those of an element's row and column."""
+        return Value("product", self.storage.loads_as, (), self, Level.ELEMENT)
+
+
+MARGINALS = Factors("marginals", Storage.F64)
+"""What a program adds its sums by row and by column to."""
+
+
+@dataclass(frozen=True)
 class Variable:
     """A named tensor of one number that lasts from step to step, such as a step count."""
 

@@ -30,3 +30,6 @@ class Muon(Rule):
         direction = step._through_matrices(push + momentum * buffer if self.nesterov else buffer)
         weight = step.weight * (1 - step.lr * step["weight_decay"]) if self.decays else step.weight
         return weight - step.lr * direction
+
+    def _for_factors(self) -> Rule:
+        return self  # the option is then meant for the AdamW groups

@@ -335,7 +335,10 @@ class Optimizer(OptimizerCore):
             finish()
         except BaseException as error:
             # The other ranks of a collective would not repeat it.
-            if any(info.sharding and info.sharding.splits_blocks for info in settings.infos):
+            if any(
+                i.sharding and (i.sharding.splits_blocks or i.factors_span_ranks)
+                for i in settings.infos
+            ):
                 raise
             finish()
             if not isinstance(error, Exception):

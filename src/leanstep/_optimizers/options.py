@@ -15,6 +15,7 @@ from torch import Tensor
 
 from leanstep._backends import BACKEND_NAMES
 from leanstep._checkpoint.groups import VERSION_KEY, has_average, named_dtype
+from leanstep._formats.factored import FACTORED
 from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.layout import AVERAGE_FORMATS, Formats
 from leanstep._formats.moments import MOMENT_FORMATS
@@ -36,7 +37,8 @@ class Options(TypedDict, total=False):
     """The keywords that every leanstep optimizer takes.
 
     Attributes:
-        moments: How moments are stored: one format, or a (first, second) pair.
+        moments: How moments are stored: one format, or a (first, second) pair. For Adam, AdamW and
+            LAMB the second may be ``"factored"``: one value for each row and each column.
         master_bits: Bits kept of a bf16 or fp16 weight. With 16 it is rounded stochastically.
         offload: Keep the state of GPU parameters in pinned host memory.
         ema_decay: Keep a moving average of the master weights, of which each step keeps this share.
@@ -60,7 +62,7 @@ class Options(TypedDict, total=False):
         differentiable: Must be false.
     """
 
-    moments: MomentFormat | tuple[MomentFormat, MomentFormat]
+    moments: MomentFormat | tuple[MomentFormat, MomentFormat | Literal["factored"]]
     master_bits: Literal[32, 24, 16]
     offload: bool
     ema_decay: float | Tensor | None
@@ -222,7 +224,10 @@ def read_moments(moments: Any) -> tuple[str, str]:
     pair = moments if is_sequence(moments) else (moments, moments)
     if len(pair) != 2:
         raise ValueError(f"moments must be one format or a (first, second) pair, not {moments!r}")
-    return one_of(pair[0], "moments", MOMENT_FORMATS), one_of(pair[1], "moments", MOMENT_FORMATS)
+    if isinstance(pair[0], str) and pair[0] == FACTORED:
+        raise ValueError("only a second moment can be factored, as in moments=('int8', 'factored')")
+    first = one_of(pair[0], "moments", MOMENT_FORMATS)
+    return first, one_of(pair[1], "moments", [*MOMENT_FORMATS, FACTORED])
 
 
 def read_formats(group: Mapping[str, Any]) -> Formats:
@@ -337,18 +342,20 @@ def read_group(
     decay = 0.0
     if group["ema_decay"] is not None:
         decay = scheduled(group["ema_decay"], "ema_decay", "ema_decay", 0, 1)
-        if group.get("lazy"):
-            raise ValueError("ema_decay must visit every row, so it cannot go with lazy=True")
+    formats, lazy = read_formats(group), "lazy" in group and flag(group, "lazy")
+    if lazy and (formats.average or formats.second == FACTORED):
+        what = "ema_decay" if formats.average else "a 'factored' moment"
+        raise ValueError(f"{what} must visit every row, so it cannot go with lazy=True")
     shared = low, high, max_norm or 0.0, rescale, kernel_seed(group["seed"]), decay
     config = _group_config(
-        rule=rule,
+        rule=rule._for_factors() if formats.second == FACTORED else rule,
         hyperparameters=tuple(own),
-        formats=read_formats(group),
+        formats=formats,
         master_bits=one_of(group["master_bits"], "master_bits", MASTER_BITS),
         transform=GradTransform(
             group["max_grad_value"] is not None, max_norm is not None, rescale != 1
         ),
-        lazy="lazy" in group and flag(group, "lazy"),
+        lazy=lazy,
         accum_dtype=accum_dtype,
         backend=group["backend"],
         offload=flag(group, "offload"),

@@ -1,9 +1,9 @@
 """Adam (Kingma and Ba, 2015), AdamW (Loshchilov and Hutter, 2019) and AMSGrad."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from leanstep.rules import Moment, Rule, Step, Value, maximum, sqrt
+from leanstep.rules import Moment, Rule, Step, Value, clamp, maximum, select, sqrt
 
 EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
 EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
@@ -11,7 +11,13 @@ MAX_EXP_AVG_SQ = Moment("max_exp_avg_sq", second=True)
 
 
 def adam_direction(
-    step: Step, grad: Value, gain: Value | float, *, bias_correction: bool, amsgrad: bool = False
+    step: Step,
+    grad: Value,
+    gain: Value | float,
+    *,
+    bias_correction: bool,
+    bounded: bool,
+    amsgrad: bool = False,
 ) -> Value:
     """Advance the moments and return `gain * m / (sqrt(v) + eps)`."""
     beta1, beta2 = step["beta1"], step["beta2"]
@@ -19,13 +25,21 @@ def adam_direction(
     v = step.moments[EXP_AVG_SQ] = beta2 * step.moments[EXP_AVG_SQ] + (1 - beta2) * grad * grad
     if amsgrad:
         v = step.moments[MAX_EXP_AVG_SQ] = maximum(v, step.moments[MAX_EXP_AVG_SQ])
-    eps = step["eps"]
+    eps, limit = step["eps"], abs(gain * _largest_step(step))
     if bias_correction:
         # Correcting the gain and eps, and not each m and v, saves work for every element.
         root_correction = sqrt(1 - beta2**step.count)
         gain = gain * root_correction / (1 - beta1**step.count)
         eps = eps * root_correction
-    return gain * m / (sqrt(v) + eps)
+    direction = gain * m / (sqrt(v) + eps)
+    return clamp(direction, -limit, limit) if bounded else direction
+
+
+def _largest_step(step: Step) -> Value:
+    """What `m / sqrt(v)` can reach with an exact `v`. Over an estimate of it there is no limit."""
+    beta1, beta2 = step["beta1"], step["beta2"]
+    terms = select(beta1**2 < beta2, beta2 / (beta2 - beta1**2), step.count)
+    return maximum((1 - beta1) * sqrt(terms / (1 - beta2)), 1)
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,7 @@ class Adam(Rule):
     decay: Literal["none", "l2", "decoupled"]
     amsgrad: bool
     bias_correction: bool
+    bounded: bool = False
 
     @property
     def moments(self) -> tuple[Moment, ...]:
@@ -45,5 +60,17 @@ class Adam(Rule):
         elif self.decay == "decoupled":
             weight = weight * (1 - step.lr * step["weight_decay"])
         return weight - adam_direction(
-            step, grad, step.lr, bias_correction=self.bias_correction, amsgrad=self.amsgrad
+            step,
+            grad,
+            step.lr,
+            bias_correction=self.bias_correction,
+            bounded=self.bounded,
+            amsgrad=self.amsgrad,
         )
+
+    def _for_factors(self) -> Rule:
+        if self.amsgrad:
+            raise ValueError(
+                "amsgrad needs each element's second moment, so it cannot be 'factored'"
+            )
+        return replace(self, bounded=True)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from leanstep._backends.devices import CPU, control_device, upload_into
 from leanstep._distributed.agreement import Agreement, Collective
 from leanstep._distributed.sums import ShardSums
 from leanstep._formats.weights import GRAD, WEIGHT
+from leanstep._runtime.factors import BatchFactors
 from leanstep._runtime.launch import Run, bind_program
 from leanstep._runtime.matrices import bind_matrices
 from leanstep._runtime.reduce import bind_reduce
@@ -30,7 +32,16 @@ from leanstep._schedule.control import (
     SQUARES,
     StepConfig,
 )
-from leanstep._schedule.stages import Control, Matrix, Reduce, Scope, Stage, Sweep, summed_name
+from leanstep._schedule.stages import (
+    Control,
+    Factor,
+    Matrix,
+    Reduce,
+    Scope,
+    Stage,
+    Sweep,
+    summed_name,
+)
 from leanstep._schedule.step import schedule
 from leanstep._state.params import GroupConfig
 
@@ -96,11 +107,20 @@ class Batch:
         self.collectives = list(self.split.collectives) if self.split else []
         self._reading: list[Run] = [self.split.gather] if self.split else []
         self._writing: list[Run] = []
+        self.factors = None
+        if Factor() in stages:
+            self.factors = BatchFactors(rows, len(tensors), self.result.skipped, agreement)
+            self._reading.append(self.factors.read)
         matrix_stages = [stage for stage in stages if isinstance(stage, Matrix)]
         for stage in stages:
             if isinstance(stage, Matrix):
                 if stage is matrix_stages[0]:  # together, since their matrices can share batches
                     self._bind_matrices(matrix_stages, agreement)
+                continue
+            if isinstance(stage, Factor):
+                assert self.factors is not None
+                self._reading.append(self.factors.complete)
+                self.collectives += self.factors.collectives
                 continue
             if isinstance(stage, Reduce):
                 sizes = np.bincount(in_groups, minlength=group_count)
@@ -114,6 +134,7 @@ class Batch:
             writes = self._writing or not (isinstance(stage, Reduce) or stage.program.only_reads)
             (self._writing if writes else self._reading).extend(runs)
         self._writing += [self.split.write_back] if self.split else []
+        self._writing += [self.factors.write] if self.factors else []
 
     def read(
         self,
@@ -161,7 +182,8 @@ class Batch:
         buckets: dict[Bucket, list[bool]] = defaultdict(lambda: [False] * len(self.distinct))
         for place, row in enumerate(self.distinct):
             if row.spec in stage.specs:
-                buckets[row.bucket.whole if is_sweep else row.bucket.control][place] = True
+                bucket = row.bucket.whole if program.marginals is None else row.bucket
+                buckets[bucket if is_sweep else row.bucket.control][place] = True
         kinds = self.kinds[self.owners[:, Scope.TENSOR]] if is_sweep else self.kinds
         for bucket, chosen in buckets.items():
             jobs = np.array(chosen)[kinds].nonzero()[0]
@@ -180,6 +202,9 @@ class Batch:
             is_strided = bucket.route is Route.STRIDED
             orders = [self.distinct[kind].order for kind in kinds[jobs]] if is_strided else ()
             table = JobTable(slices, jobs, places, starts)
+            if self.factors and program.factors:
+                slices = slices if program.marginals is None else self.factors.slices[jobs]
+                table = replace(table, slices=slices, factor_shapes=self.factors.shapes[jobs])
             if is_sweep and bucket.route is Route.DIRECT:
                 matrices = np.array([row.matrices for row in self.distinct])[kinds[jobs]]
                 table = table.transposing(program, frozenset({WEIGHT, GRAD}), matrices)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from leanstep._backends.base import JobTable, Operands
 from leanstep._backends.devices import upload
-from leanstep._backends.slices import Slice
+from leanstep._backends.slices import FactorShape, Slice
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK, Buffer
 from leanstep._runtime import transfers
@@ -54,7 +54,7 @@ class OffloadedSweep:
     ) -> None:
         self._program, self._scalars, self._transfers = program, scalars, Transfers.of(device)
         self._buffers = [buffer for buffer in program.buffers if buffer.name in offloaded]
-        self._names = [key.name for key in (*program.buffers, *program.variables)]
+        self._names = [key.name for key in (*program.buffers, *program.shared)]
         self._results = self._result_places(jobs)
         self._loads = [self._load(jobs, parts, bind) for parts in self._divided(jobs)]
 
@@ -144,6 +144,9 @@ def parts_of(program: Program, jobs: JobTable, parts: dict[int, Slice]) -> JobTa
         before = jobs.starts[buffer.name][chosen] if buffer.name in jobs.starts else 0
         starts[buffer.name] = before + within * buffer.elements_per_item
     slices = [part.within(Slice(*jobs.slices[job].tolist())) for job, part in parts.items()]
+    if program.factors:
+        shapes = [FactorShape(*jobs.factor_shapes[job]).of_part(x) for job, x in parts.items()]
+        jobs = replace(jobs, factor_shapes=np.array(shapes))
     return replace(
         jobs,
         slices=np.array(slices),

@@ -98,6 +98,7 @@ class OperandReader:
     ) -> Operands:
         """`counters` are the variables of the whole step."""
         tensors, addresses, split = dict(snapshot.tensors), snapshot.addresses, self.batch.split
+        factors = self.batch.factors
         if self.has_moved(snapshot):
             refuse_shared_memory(snapshot, self._written_bytes, settings, numbers)
             self._check_counts(snapshot, numbers, settings, state)
@@ -111,13 +112,16 @@ class OperandReader:
             by_name = dict(zip(tensors, addresses, strict=True))
             if split:
                 by_name = {name: split.extend_addresses(name, own) for name, own in by_name.items()}
-            self._by_name = by_name | dict(counters.addresses)
+            self._by_name = (
+                by_name | dict(counters.addresses) | (factors.addresses if factors else {})
+            )
             self._addresses, self._counters = addresses, counters
         for place in self._sparse:
             name = settings.info(numbers[place]).name
             tensors[GRAD][place] = as_sparse_rows(tensors[GRAD][place], name)
         if split:
             tensors = {name: split.extend(name, column) for name, column in tensors.items()}
+        tensors |= factors.tensors if factors else {}
         return Operands(tensors | dict(counters.tensors), self._by_name)
 
     def written_state(self, snapshot: Snapshot) -> list[Tensor]:

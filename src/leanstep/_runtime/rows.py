@@ -181,7 +181,7 @@ def refuse_flat_shard(settings: Settings, number: int, rows: Sequence[Row]) -> N
     needs_whole_tensors = (
         config.clip_scope is Scope.TENSOR
         or (config.measures and settings.partition.group is None)
-        or any(trace_rule(row.spec, config)[0] for row in rows)
+        or any(trace_rule(row.spec, config).rounds for row in rows)
     )
     if needs_whole_tensors and torch.distributed.get_world_size() > 1:
         raise ValueError(

@@ -53,6 +53,11 @@ class Reduce:
 
 
 @dataclass(frozen=True)
+class Factor:
+    """Completes the marginals of all tensors over their shards, and makes new factors of them."""
+
+
+@dataclass(frozen=True)
 class Matrix:
     """For a batch of matrices at a time: one sweep fills the scratch, and another reads it back."""
 
@@ -65,4 +70,4 @@ class Matrix:
 MATRIX_SCRATCH = Buffer("matrix scratch", Storage.I16)
 """bf16: it has the range of fp32, and half its bytes to exchange between ranks."""
 
-Stage: TypeAlias = Sweep | Control | Reduce | Matrix
+Stage: TypeAlias = Sweep | Control | Reduce | Factor | Matrix

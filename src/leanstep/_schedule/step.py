@@ -9,7 +9,7 @@ from typing import TypeVar
 from leanstep._ir.program import Program
 from leanstep._schedule import control
 from leanstep._schedule.control import StepConfig
-from leanstep._schedule.stages import Control, Matrix, Reduce, Scope, Stage, Sweep
+from leanstep._schedule.stages import Control, Factor, Matrix, Reduce, Scope, Stage, Sweep
 from leanstep._schedule.trace import KernelSpec, trace_rule, trace_squares
 
 _P = TypeVar("_P", bound=Program | Matrix)
@@ -21,14 +21,17 @@ def schedule(
 ) -> tuple[Stage, ...]:
     """The stages of a step over parameters of `specs`. `clipping` says which groups clip."""
     stages = list(_decisions(specs, config, clipping))
-    rounds = {spec: trace_rule(spec, config)[0] for spec in specs}
+    traced = {spec: trace_rule(spec, config) for spec in specs}
+    if marginals := {spec: own.marginals for spec, own in traced.items() if own.marginals}:
+        stages += [*(Sweep(*item) for item in _by_program(marginals)), Factor()]
+    rounds = {spec: own.rounds for spec, own in traced.items()}
     for number in range(max(map(len, rounds.values()), default=0)):
         summing = {spec: own[number] for spec, own in rounds.items() if number < len(own)}
         names = sorted({name for program in summing.values() for name in program.sums})
         stages += [Sweep(*item) for item in _by_program(summing)]
         stages.append(Reduce(tuple(names), Scope.TENSOR))
     # No weight changes until every reduction has ended.
-    updates = _by_program({spec: trace_rule(spec, config)[1] for spec in specs})
+    updates = _by_program({spec: own.update for spec, own in traced.items()})
     stages += [replace(x, specs=own) for x, own in updates if isinstance(x, Matrix)]
     stages += [Sweep(x, own) for x, own in updates if isinstance(x, Program)]
     counts = {spec: control.trace_count(spec.count, config) for spec in specs}

@@ -3,9 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
+from leanstep._formats.factored import NEW_FACTORS, marginal_term
 from leanstep._formats.floats import BF16, load_float
 from leanstep._formats.layout import Layout
 from leanstep._formats.noise import ROUNDING_ID, NoiseSource
@@ -35,11 +37,18 @@ class KernelSpec:
 kernel_spec = cache(KernelSpec)
 
 
+class Sweeps(NamedTuple):
+    """In the order in which they run."""
+
+    marginals: Program | None
+    """For a factored moment."""
+    rounds: tuple[Program, ...]
+    """One for each round of sums that the rule asks for."""
+    update: Program | Matrix
+
+
 @cache
-def trace_rule(
-    spec: KernelSpec, config: StepConfig
-) -> tuple[tuple[Program, ...], Program | Matrix]:
-    """A sweep for each round of sums that the rule asks for, and then the update."""
+def trace_rule(spec: KernelSpec, config: StepConfig) -> Sweeps:
     layout, skip, function = spec.layout, config.skip(), spec.rule._matrix_function
     weight = layout.weight.decode()
     grad = _unscaled(spec.grad_dtype, config.loss_scale is not None, weight.type)
@@ -66,16 +75,21 @@ def trace_rule(
             lag, weight, layout.weight.rounded(new_weight, noise.slot(0))
         )
     moment_stores = layout.moments.encode(new_moments, noise)
-    rounds = step._rounds
-    sweeps = [Program(sums=sums, skip=skip) for sums in rounds]
+    rounds, marginals, known = step._rounds, None, {}
+    if layout.moments.factored:  # the rule goes on with the estimate of what it has assigned
+        exact = new_moments[layout.moments.factored[0]]
+        marginals = Program(marginals=marginal_term(exact))
+        known[exact] = NEW_FACTORS.product().to(weight.type)
+    sweeps = [Program(sums=sums, skip=skip, known=known) for sums in rounds]
+    stores = weight_stores | moment_stores
     if function:
-        return (*sweeps,), _around(function, step, weight_stores | moment_stores, skip)
-    if not (rounds and _can_store_early(layout, moment_stores, weight_stores, rounds[-1])):
-        return (*sweeps,), Program(weight_stores | moment_stores, skip=skip)
-    # The update then reads the new moments back, and not the old ones and the gradient.
-    known = {value: buffer.load() for buffer, value in moment_stores.items()}
-    last = Program(moment_stores, rounds[-1], skip=skip)
-    return (*sweeps[:-1], last), Program(weight_stores, skip=skip, known=known)
+        return Sweeps(marginals, (*sweeps,), _around(function, step, stores, skip))
+    if rounds and _can_store_early(layout, moment_stores, weight_stores, rounds[-1]):
+        # The update then reads the new moments back, and not the old ones and the gradient.
+        sweeps[-1] = Program(moment_stores, rounds[-1], skip=skip, known=known)
+        known = known | {value: buffer.load() for buffer, value in moment_stores.items()}
+        stores = weight_stores
+    return Sweeps(marginals, (*sweeps,), Program(stores, skip=skip, known=known))
 
 
 def _around(

@@ -21,7 +21,9 @@ def zeros(
 ) -> Tensor:
     shape = slot.shape(info.state_shape if shape is None else shape)
     order = order or tuple(range(len(shape)))
-    tensor = zeroed(torch.empty_permuted(shape, order, dtype=slot.dtype, device=info.state_device))
+    tensor = zeroed(
+        torch.empty_permuted(shape, order, dtype=slot.dtype, device=info.device_of(slot))
+    )
     return _like_weight(info, slot, tensor)
 
 
@@ -31,18 +33,19 @@ def _like_weight(info: ParamInfo, slot: Slot, tensor: Tensor) -> Tensor:
     return torch.view_as_complex(tensor) if plain and info.param.is_complex() else tensor
 
 
-def is_usable(info: ParamInfo, tensor: Tensor) -> bool:
+def is_usable(info: ParamInfo, slot: Slot, tensor: Tensor) -> bool:
     """Whether a state tensor of the right format can stay where and as it is."""
-    if tensor.device != info.state_device:
+    if tensor.device != info.device_of(slot):
         return False
-    if info.offloaded and tensor.numel() and not (tensor.is_contiguous() and is_pinned(tensor)):
+    is_offloaded = info.offloaded and not slot.averaged_dims
+    if is_offloaded and tensor.numel() and not (tensor.is_contiguous() and is_pinned(tensor)):
         return False
     return tensor.is_meta or why_unwritable(tensor) is None
 
 
 def copy_of(info: ParamInfo, slot: Slot, old: Tensor | None) -> Tensor:
     """A new tensor for a slot, with the values of `old` if that has any."""
-    if info.offloaded:
+    if info.offloaded and not slot.averaged_dims:
         shape = torch.Size(slot.shape(info.state_shape))
         new = _like_weight(info, slot, pinned_zeros(shape, slot.dtype, info.param.device))
     else:

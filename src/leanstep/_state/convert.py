@@ -7,6 +7,7 @@ from functools import cache
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,17 +18,20 @@ from leanstep._backends.jobs import job_table
 from leanstep._backends.slices import Slice
 from leanstep._backends.staging import StagedLaunch
 from leanstep._backends.tensors import memory_order, real_shape, real_view, why_unreadable
+from leanstep._distributed.collectives import all_reduce
 from leanstep._distributed.sharding import local_part
+from leanstep._formats.factored import Factored, factor_keys, marginal_term
 from leanstep._formats.floats import FLOAT_STORAGE, HALVES
 from leanstep._formats.layout import MomentLayout, Slot, scale_key
 from leanstep._formats.noise import ROUNDING_ID, SEED, NoiseSource
 from leanstep._formats.weights import GRAD, MASTER_DTYPE, RESIDUAL_KEYS, WEIGHT, WeightFormat
 from leanstep._ir.program import Program
 from leanstep._ir.rule import Moment, Rule
-from leanstep._ir.values import Buffer, Type, constant, is_finite, scalar
+from leanstep._ir.values import Buffer, Storage, Type, constant, is_finite, scalar
 from leanstep._rules.average import EMA_LAG
 from leanstep._state.allocate import copy_of, is_usable, zeros
 from leanstep._state.blank import is_zero
+from leanstep._state.factors import FactoredParam, FactorScratch
 from leanstep._state.params import STEP, ParamInfo, possible_moments
 from leanstep._state.recognize import recognize, residual_slots
 
@@ -41,7 +45,8 @@ State = dict[str, Any]
 
 
 def moment_keys(rule: Rule) -> list[str]:
-    return [key for m in possible_moments(rule) for key in (m.key, scale_key(m.key))]
+    keys = [key for m in possible_moments(rule) for key in (m.key, scale_key(m.key))]
+    return keys + [key for m in rule.moments if m.second for key in factor_keys(m.key)]
 
 
 @cache
@@ -86,7 +91,7 @@ def conformed(
         slots, result[MASTER_DTYPE] = slots | residual_slots(state), state[MASTER_DTYPE].clone()
     for key, slot in slots.items():
         old = None if key in recoded.slots else state.get(key)
-        is_kept = old is not None and share and is_usable(info, old)
+        is_kept = old is not None and share and is_usable(info, slot, old)
         result[key] = old if is_kept else copy_of(info, slot, old)
     if layout.stochastic:
         number = state.get(ROUNDING_ID, info.number)
@@ -127,7 +132,9 @@ def count_non_finite(info: ParamInfo, state: Mapping[str, Any]) -> dict[str, int
     stored, counts = recognize(info, state), {}
     if stored.codecs:
         tensors = {key: state[key] for key in stored.slots}
-        counts = _run(info, info.state_slice, _counting(stored), tensors, {})
+        counts = _run(
+            info, info.state_slice, _counting(stored), tensors, {}, _factors(info, state, stored)
+        )
     for key, value in state.items():
         if key not in stored.slots and isinstance(value, Tensor):
             parts = value.reshape(-1).split(1 << 18)
@@ -135,9 +142,9 @@ def count_non_finite(info: ParamInfo, state: Mapping[str, Any]) -> dict[str, int
     return counts
 
 
-def plain_moments(info: ParamInfo) -> MomentLayout:
+def plain_moments(info: ParamInfo, layout: MomentLayout) -> MomentLayout:
     """A layout that holds the parameter's moments without loss."""
-    return MomentLayout.plain(dict(info.layout.moments.codecs), info.layout.weight.master_dtype)
+    return MomentLayout.plain(dict(layout.codecs), info.layout.weight.master_dtype)
 
 
 def master_weight(info: ParamInfo, state: Mapping[str, Any]) -> Tensor:
@@ -217,10 +224,55 @@ def recode(
     scalars: Mapping[str, int],
 ) -> None:
     """Write the moments of `source` into the tensors of `target`. Both cover `elements`."""
-    if target_layout.codecs:
-        tensors = {_SOURCE + key: source[key].to(info.state_device) for key in source_layout.slots}
-        tensors |= {key: target[key] for key in target_layout.slots}
-        _run(info, elements, _recoding(source_layout, target_layout), tensors, scalars)
+    if not target_layout.codecs:
+        return
+    factors = _factors(info, source, source_layout)
+    if target_layout.factored:
+        factors = factors or _factors(info, target, target_layout)
+        assert factors is not None
+        _factor(info, source, source_layout, target_layout.factored, factors)
+        factors.write([target[key] for key in factor_keys(target_layout.factored[0].key)])
+    stored = source_layout.without_factors().slots
+    tensors = {_SOURCE + key: source[key].to(info.state_device) for key in stored}
+    tensors |= {key: target[key] for key in target_layout.slots}
+    _run(info, elements, _recoding(source_layout, target_layout), tensors, scalars, factors)
+
+
+def _factors(
+    info: ParamInfo, state: Mapping[str, Any], layout: MomentLayout
+) -> FactorScratch | None:
+    if layout.factored is None:
+        return None
+    moment, codec = layout.factored
+    scratch = FactorScratch(
+        [FactoredParam(codec, real_shape(info.param), info.sharding)], info.state_device
+    )
+    scratch.read([state[key].to(info.state_device) for key in factor_keys(moment.key)])
+    return scratch
+
+
+def _factor(
+    info: ParamInfo,
+    state: Mapping[str, Any],
+    stored: MomentLayout,
+    factored: tuple[Moment, Factored],
+    scratch: FactorScratch,
+) -> None:
+    """Give `scratch` the new factors of a stored moment."""
+    if stored.factored:
+        scratch.keep_old(torch.tensor(True, device="cpu"))
+        return
+    (moment, codec), plain = factored, MomentLayout.plain(factored[:1], torch.float32)
+    values = {key: zeros(info, slot, None) for key, slot in plain.slots.items()}
+    recode(info, info.state_slice, state, stored.only([moment]), values, plain, {})
+    elements = FactoredParam(codec, real_shape(info.param), info.sharding).by_rows
+    _run(info, elements, _summing(moment), values, {}, scratch)
+    scratch.complete(all_reduce)
+
+
+@cache
+def _summing(moment: Moment) -> Program:
+    return Program(marginals=marginal_term(Buffer(moment.key, Storage.F32).load()))
 
 
 @cache
@@ -255,14 +307,18 @@ def _run(
     program: Program,
     tensors: Mapping[str, Tensor],
     scalars: Mapping[str, int],
+    factors: FactorScratch | None = None,
 ) -> dict[str, int]:
     """Returns the program's sums, which count something."""
     device = info.state_device
-    jobs = job_table(program, [elements])
+    jobs, columns = job_table(program, [elements]), {name: [x] for name, x in tensors.items()}
+    if factors:
+        jobs = replace(jobs, factor_shapes=np.array(factors.shapes))
+        columns |= {name: list(own) for name, own in factors.operands.items()}
     backend = select_backend(info.config.backend if device == info.param.device else "auto", device)
     launch = StagedLaunch(backend, program, jobs.flattened(program), device)
     numbers = [scalars[name] for name in program.scalars] + [0] * len(program.sums)
-    operands = Operands({name: [tensor] for name, tensor in tensors.items()}, {})
+    operands = Operands(columns, {})
     launch.run(operands, values := upload(numbers, torch.float64, control_device(device)))
     return {
         name: int(values[place]) for place, name in enumerate(program.sums, len(program.scalars))

@@ -216,6 +216,13 @@ def _check_sharded_state(info: ParamInfo, entry: State) -> None:
             f"sharded {info.name} cannot change between scaled and unscaled moments in place; "
             "use decoded_state(), or load the state dict into an optimizer with the new format"
         )
+    if info.factors_span_ranks and any(
+        m.second and m.key in entry for m in info.config.rule.moments
+    ):
+        raise ValueError(
+            f"sharded {info.name} cannot be factored in place; load the state dict into an "
+            "optimizer with the new format"
+        )
     if any(is_dtensor(entry.get(key)) for key in managed_keys(info.config.rule)):
         raise ValueError(
             f"the state of {info.name} holds DTensors, but must hold local tensors; put saved "

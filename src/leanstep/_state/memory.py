@@ -112,7 +112,7 @@ def _measure(info: ParamInfo, entry: Mapping[str, Any]) -> TensorMemory:
     for key, value in entry.items():
         if isinstance(value, Tensor):
             by_kind[kinds.get(key, "other")] += (size := real_view(value).nbytes)
-            is_offloaded = info.config.offload and key in layout.slots
+            is_offloaded = info.config.offload and key in layout.offloadable
             host += size * (is_offloaded if info.param.is_meta else value.is_cpu)
     return TensorMemory(
         name=info.label or str(info.number),

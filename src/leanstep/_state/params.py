@@ -14,7 +14,7 @@ from leanstep._backends.slices import Slice
 from leanstep._backends.tensors import Order, memory_order, real_shape, real_view
 from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, why_unusable
 from leanstep._formats.floats import FLOAT_STORAGE
-from leanstep._formats.layout import Formats, Layout, as_rows, choose_layout
+from leanstep._formats.layout import Formats, Layout, Slot, as_rows, choose_layout
 from leanstep._ir.rule import Moment, Rule
 from leanstep._ir.values import BLOCK
 from leanstep._rules.average import EMA_LAG
@@ -101,20 +101,32 @@ class ParamInfo:
         """The order of the state in memory: the weight's own, unless positions matter."""
         config = self.config
         positions_matter = (
-            self.layout.stochastic or config.lazy or self.offloaded or config.rule._matrix_function
+            self.layout.stochastic
+            or self.layout.moments.factored
+            or config.lazy
+            or self.offloaded
+            or config.rule._matrix_function
         )
         return None if positions_matter else memory_order(real_view(self.local))
 
     @cached_property
     def offloaded(self) -> frozenset[str]:
-        """The state that lies on the host, away from the weight. Counts stay with the weight."""
+        """The state that lies on the host, away from the weight. Counts and factors do not."""
         is_offloaded = self.config.offload and pinned.has_own_memory(self.param.device)
-        return frozenset(self.layout.slots if is_offloaded else ())
+        return self.layout.offloadable if is_offloaded else frozenset()
 
     @property
     def state_device(self) -> torch.device:
         """Where the state lies, and where it is converted."""
         return CPU if self.offloaded else self.param.device
+
+    def device_of(self, slot: Slot) -> torch.device:
+        return self.param.device if slot.averaged_dims else self.state_device
+
+    @property
+    def factors_span_ranks(self) -> bool:
+        """Whether it may take a collective to factor its second moment."""
+        return bool(self.layout.moments.factored and self.sharding and self.sharding.cut_dims)
 
     @property
     def local(self) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from leanstep._backends.tensors import real_shape, why_unreadable
 from leanstep._distributed.sharding import is_dtensor, local_part, why_unusable
+from leanstep._formats.factored import Factored, factor_keys
 from leanstep._formats.floats import HALVES
 from leanstep._formats.layout import MomentLayout, Slot, scale_key
 from leanstep._formats.moments import FP64, MOMENT_FORMATS, TORCH_FP16, Codec
@@ -40,7 +41,11 @@ def residual_slots(state: Mapping[str, Any]) -> dict[str, Slot]:
 
 
 def _recognize(info: ParamInfo, state: Mapping[str, Any], shape: tuple[int, ...]) -> MomentLayout:
-    held = [m for m in possible_moments(info.config.rule) if state.get(m.key) is not None]
+    held = [
+        m
+        for m in possible_moments(info.config.rule)
+        if state.get(m.key) is not None or _has_factors(m, state)
+    ]
     for moment in held:
         if moment.scaled_by is not None and moment.scaled_by not in held:
             raise StateError(info, moment.scaled_by.key, "is missing")
@@ -65,9 +70,19 @@ _CAST = (
 )
 
 
+def _has_factors(moment: Moment, state: Mapping[str, Any]) -> bool:
+    return moment.second and not state.keys().isdisjoint(factor_keys(moment.key))
+
+
 def _codec(
     info: ParamInfo, moment: Moment, state: Mapping[str, Any], shape: tuple[int, ...]
 ) -> Codec:
+    if _has_factors(moment, state):
+        if state.get(moment.key) is not None:
+            raise StateError(info, moment.key, f"stands beside its factors. {_HOW_TO_EDIT}")
+        if len(shape) < 2:
+            raise StateError(info, moment.key, "is factored, which only a matrix's can be")
+        return Factored.of(real_shape(info.param))
     tensor = state[moment.key]
     if not isinstance(tensor, Tensor):
         raise StateError(info, moment.key, f"is a {type(tensor).__name__}, not a tensor")

@@ -11,6 +11,7 @@ from functools import partial, reduce
 from leanstep._backends.base import Addressing
 from leanstep._backends.cpu.access import Access, Avx2Access, as_load, as_store
 from leanstep._backends.cpu.assembler import Assembler, literal, suffix, vector
+from leanstep._backends.cpu.factors import add_marginals, expand, product
 from leanstep._backends.cpu.instructions import (
     ELEMENT,
     combine,
@@ -33,10 +34,21 @@ from leanstep._backends.cpu.tile import (
     slot_count,
 )
 from leanstep._backends.cpu.transpose import LARGEST_CHUNK, through_scratch
-from leanstep._backends.table import columns, table_width
+from leanstep._backends.strips import Strip
+from leanstep._backends.table import Column, columns, table_width
 from leanstep._formats.floats import fp16_by_integers
 from leanstep._ir.program import Program
-from leanstep._ir.values import REDUCTION_IDENTITY, Buffer, Level, Value, Variable
+from leanstep._ir.values import (
+    BLOCK,
+    MARGINALS,
+    REDUCTION_IDENTITY,
+    Buffer,
+    Factors,
+    Level,
+    Storage,
+    Value,
+    Variable,
+)
 
 FUNCTION = "run"
 
@@ -100,6 +112,13 @@ class _Writer:
             for node in program.nodes
             if (carried := node in self.phases.carried) or node.level is Level.BLOCK
         }
+        self.expanded = {
+            Buffer(node.attribute.name, Storage.F32): code.reserve(
+                f"[{TILE_ELEMENTS + BLOCK} x float]"
+            )
+            for node in program.nodes
+            if node.op == "product"
+        }
         self.partial = {
             node: code.reserve(f"[{MOST_BLOCKS} x {_PARTIAL}]")
             for node in program.nodes
@@ -123,7 +142,8 @@ class _Writer:
             bounds = code.offset("i64", self._argument(Argument.BATCH_BOUNDS, "ptr"), batch)
             first, stop = (code.load_at("i64", bounds, side) for side in range(2))
             with code.loop(code.i64("sub", stop, first)) as done:
-                self._chunk(code.i64("add", first, done))
+                run = self._chunk if self.program.marginals is None else self._strip
+                run(code.i64("add", first, done))
         # Without these LLVM would halve the vectors on Intel's AVX-512 processors.
         attributes = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
         return code.module(f"void @{FUNCTION}(ptr %arguments)", attributes)
@@ -135,9 +155,7 @@ class _Writer:
         code, program = self.code, self.program
         entry = code.offset("[3 x i64]", self._argument(Argument.CHUNKS, "ptr"), chunk)
         number, first, count = (code.load_at("i64", entry, field) for field in range(3))
-        jobs = self._argument(Argument.JOBS, "ptr")
-        job = code.offset(f"[{table_width(program)} x i64]", jobs, number)
-        self._compute_uniform(job)
+        job = self._begin_job(number)
         if program.outputs:
             self._store_outputs(job)
             return
@@ -155,8 +173,40 @@ class _Writer:
             sums = self._argument(Argument.SUMS, "ptr")
             code.store("double", total, code.offset("double", sums, index))
 
-    def _compute_uniform(self, job: str) -> None:
-        code = self.code
+    def _strip(self, number: str) -> None:
+        code, program, lanes = self.code, self.program, self.target.lanes
+        entry = code.offset(
+            f"[{len(Strip._fields)} x i64]", self._argument(Argument.CHUNKS, "ptr"), number
+        )
+        strip = {name: code.load_at("i64", entry, n) for n, name in enumerate(Strip._fields)}
+        job = self._begin_job(strip["job"])
+        operands: list[Buffer | Factors] = [*program.buffers, *program.factors]
+        bases = {x: code.load_at("ptr", job, columns(program)[x]) for x in operands}
+
+        def term(access: Access, element: str, row_at: str, column_at: str) -> str:
+            values = {n: code.splat(ELEMENT[n.type], x, lanes) for n, x in self.uniform.items()}
+            for node in self.phases.nodes(0, Level.ELEMENT):
+                if node.op == "load":
+                    pointer = code.offset(
+                        f"[{node.attribute.item_bytes} x i8]", bases[node.attribute], element
+                    )
+                    values[node] = access.load(node.attribute.storage, pointer)
+                elif node.op == "product":
+                    row = code.load_at("float", base := bases[node.attribute], row_at)
+                    values[node] = product(
+                        code, access, lanes, row, code.offset("float", base, column_at)
+                    )
+                else:
+                    values[node] = compute(code, node, [values[arg] for arg in node.args], lanes)
+            return values[program.elementwise_results[0]]
+
+        pitch = code.load_at("i64", job, Column.ROW_LENGTH.value)
+        add_marginals(code, strip, pitch, bases[MARGINALS], lanes, term)
+
+    def _begin_job(self, number: str) -> str:
+        """Computes what is the same for all of it, and gives its row of the table."""
+        code, jobs = self.code, self._argument(Argument.JOBS, "ptr")
+        job = code.offset(f"[{table_width(self.program)} x i64]", jobs, number)
         for node in self.program.nodes:
             if node.op == "constant":
                 self.uniform[node] = spell_constant(node)
@@ -168,6 +218,7 @@ class _Writer:
                 self.uniform[node] = code.let(f"{cast} {type} {value} to double")
             elif node.level <= Level.TENSOR:
                 self.uniform[node] = compute(code, node, [self.uniform[a] for a in node.args], 1)
+        return job
 
     def _store_outputs(self, job: str) -> None:
         for key, node in self.program.outputs.items():
@@ -186,8 +237,22 @@ class _Writer:
         code, program = self.code, self.program
         bases = {b: code.load_at("ptr", job, columns(program)[b]) for b in program.buffers}
         with through_scratch(code, job, first, count, bases, self.scratch, program.stores) as bases:
-            tile = Tile(code, job, bases, self.addressing.compact, self.lanes, program.blocked)
+            tile = Tile(
+                code,
+                job,
+                bases,
+                self.expanded,
+                self.addressing.compact,
+                self.lanes,
+                program.blocked,
+            )
             with tile.walk(first, count) as blocks:
+                if self.expanded:
+                    sources = (
+                        code.load_at("ptr", job, columns(program)[f]) for f in program.factors
+                    )
+                    targets = dict(zip(sources, self.expanded.values(), strict=True))
+                    expand(code, job, self.target.lanes, tile.span, targets)
                 self._run_tile(tile, blocks)
 
     def _run_tile(self, tile: Tile, blocks: str) -> None:
@@ -308,6 +373,9 @@ class _Writer:
                     self._prefetch(buffer, pointer)
             elif node.op == "from_fp16" and node.args[0].op == "load":
                 values[node] = access.load_fp16(tile.pointer(node.args[0].attribute, at.slot))
+            elif node.op == "product":
+                buffer = Buffer(node.attribute.name, Storage.F32)
+                values[node] = access.load(buffer.storage, tile.pointer(buffer, at.slot))
             elif node.op == "index":
                 first = code.splat("i32", tile.first_index(at.slot), lanes)
                 ramp = literal("i32", access.order)

@@ -11,11 +11,13 @@ from leanstep._backends.cpu.target import Target, host_target
 from leanstep._backends.cpu.threads import run_on_threads
 from leanstep._backends.cpu.tile import CACHE_LINE
 from leanstep._backends.cpu.transpose import CHUNK, chunk_sizes
+from leanstep._backends.strips import strips
 from leanstep._backends.table import Column, Tables
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK
 
 _SHARES, _LARGEST_SHARE = 256, 4 * CHUNK
+_STRIP_SIDES = 256, 512
 _PARALLEL_FROM = 1 << 15  # fewer elements do not repay waking the other threads
 
 
@@ -50,6 +52,11 @@ class _Launch:
         self._elements = int(jobs.slices[:, 0] @ jobs.slices[:, 1])
         self._chunk_sums = np.zeros((len(tables.chunks), len(program.sums)))
         self._batch_bounds = _batch_bounds(tables, self._elements)
+        if program.marginals is not None:
+            # Whether a matrix is cut changes no sum, so that may depend on the threads.
+            share = self._elements // (4 * torch.get_num_threads() - 3)
+            tables.chunks = strips(jobs, *_STRIP_SIDES, whole_up_to=share)
+            self._batch_bounds = np.arange(len(tables.chunks) + 1)
 
         self._arguments = arguments = np.zeros(max(Argument) + 1, dtype=np.int64)
         self._arguments_address = arguments.ctypes.data

@@ -17,7 +17,7 @@ class Phases:
         """The phase of all stores and sums, so that every load comes before them."""
 
         # Putting work off until it is needed leaves fewer values to carry.
-        results = (*program.stores.values(), *program.sums.values())
+        results = program.elementwise_results
         needed_in, last_use = dict.fromkeys(results, self.last), dict.fromkeys(results, self.last)
         for node in reversed(program.nodes):
             if node.level is Level.ELEMENT:

@@ -52,12 +52,16 @@ class Tile:
         code: Assembler,
         job: str,
         bases: Mapping[Buffer, str],
+        of_tile: Mapping[Buffer, str],
         compact: frozenset[str],
         lanes: int,
         blocked: bool,
     ) -> None:
-        self._code, self._bases, self._lanes = code, bases, lanes
-        self._spacings = {b: _Spacing(b.elements_per_item, b.name in compact) for b in bases}
+        """`bases` point to the job's first element, and `of_tile` to the tile's."""
+        self._code, self._bases, self._of_tile, self._lanes = code, bases, of_tile, lanes
+        self._spacings = {
+            b: _Spacing(b.elements_per_item, b.name in compact) for b in (*bases, *of_tile)
+        }
         self._row_length, self._first_index, self._pitch = (
             code.load_at("i64", job, field.value)
             for field in (Column.ROW_LENGTH, Column.FIRST_INDEX, Column.INDEX_PITCH)
@@ -93,9 +97,10 @@ class Tile:
             column = code.i64("mul", column, BLOCK)
             self._first_items = {s: self._item(s, row, column) for s in self._items}
             self._starts = {
-                buffer: self._address(buffer, self._bases[buffer], self._first_items[spacing])
-                for buffer, spacing in self._spacings.items()
-            }
+                buffer: self._address(buffer, base, self._first_items[self._spacings[buffer]])
+                for buffer, base in self._bases.items()
+            } | dict(self._of_tile)
+            self._segments = code.i64("add", first, done), size
             self._start_index = self._index(row, column)
 
             end = code.i64("add", column, code.i64("mul", size, BLOCK))
@@ -122,6 +127,16 @@ class Tile:
             slot = self._short_slot(number)
             block, valid = (code.load_at("i64", x, slot) for x in (self._blocks, self._valid))
             yield Vector(slot, block, valid, False)
+
+    @property
+    def span(self) -> tuple[str, str]:
+        """The positions in the job of the tile's first element, and of the one after its last."""
+        code, (first, size) = self._code, self._segments
+        ends = (code.divmod(x, self._per_row) for x in (first, code.i64("add", first, size)))
+        start, stop = (
+            self._item(_Spacing(1, False), row, code.i64("mul", n, BLOCK)) for row, n in ends
+        )
+        return start, stop
 
     def pointer(self, buffer: Buffer, slot: str) -> str:
         """For a per-block buffer, `slot` is the block."""

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from leanstep._backends.base import Addressing, JobTable, Launch, Operands, UnavailableError
 from leanstep._backends.devices import is_capturing, upload, upload_into
+from leanstep._backends.strips import strips
 from leanstep._backends.table import Tables
 from leanstep._backends.triton_kernels import source
+from leanstep._backends.triton_kernels.marginals import STRIP_SIDES, marginals_source
 from leanstep._backends.triton_kernels.runtime import Runtime
 from leanstep._backends.triton_kernels.trial import check_against_torch
 from leanstep._ir.program import Program
@@ -51,7 +53,12 @@ class Kernels:
         self.slot_count = len(source.uniform_values(program))
         with runtime.active():
             self.uniforms = runtime.kernel("uniforms", source.uniforms_source(program))
-            self.sweep = runtime.kernel("sweep", source.sweep_source(program, addressing))
+            text = (
+                source.sweep_source(program, addressing)
+                if program.marginals is None
+                else marginals_source(program)
+            )
+            self.sweep = runtime.kernel("sweep", text)
             self.add_chunks = runtime.kernel("add_chunks", source.ADD_CHUNKS)
 
     def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
@@ -71,7 +78,9 @@ class _Launch:
         )
         if not program.outputs:
             self._tiles = runtime.tiles(int(tables.chunks[:, 2].max(initial=1)))
-            self._chunks = self._upload(tables.chunks)
+            self._chunks = self._upload(
+                tables.chunks if program.marginals is None else strips(jobs, *STRIP_SIDES)
+            )
             self._chunk_sums = self._slots.new_empty(len(tables.chunks), len(program.sums))
         if program.sums:
             self._bounds = self._upload(np.append(tables.first_chunks, len(tables.chunks)))

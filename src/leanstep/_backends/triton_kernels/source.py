@@ -47,14 +47,14 @@ def add_chunks(chunk_sums, bounds, places, scalars):
 def uniform_values(program: Program) -> list[Value]:
     """The per-tensor values that `uniforms` leaves for `sweep`, each in an 8-byte slot."""
     used = [arg for node in program.nodes if node.level > Level.TENSOR for arg in node.args]
-    used += [*program.stores.values(), *program.sums.values()]
+    used += program.elementwise_results
     if program.skip is not None:
         used.append(program.skip)
     return [value for value in dict.fromkeys(used) if value.level is Level.TENSOR]
 
 
 def uniforms_source(program: Program) -> str:
-    text = _Text(program)
+    text = Text(program)
     with text.under("def uniforms(jobs, scalars, slots, job_count):"):
         first = f"tl.program_id(0).to(tl.int64) * {JOBS_PER_PROGRAM}"
         text.add(f"job = {first} + tl.arange(0, {JOBS_PER_PROGRAM})")
@@ -95,7 +95,7 @@ class _Form(NamedTuple):
     """Whether each piece is one vector, which lies in its row as a whole or not at all."""
 
 
-class _Text:
+class Text:
     def __init__(self, program: Program) -> None:
         self.names = {node: f"v{number}" for number, node in enumerate(program.nodes)}
         self._lines: list[str] = []
@@ -120,8 +120,19 @@ class _Text:
     def compute(self, node: Value) -> None:
         self.assign(node, expression(node, [self.names[arg] for arg in node.args]))
 
+    def read_uniforms(self, program: Program) -> None:
+        """Constants, and what `uniforms` has left for `job`."""
+        for node in program.nodes:
+            if node.level is Level.CONSTANT:
+                self.compute(node)
+        values = uniform_values(program)
+        self.add(f"own_slots = slots + job * {len(values)}")
+        for slot, node in enumerate(values):
+            loaded = f"tl.load({pointer(f'own_slots + {slot}', _SLOT_DTYPE[node.type])})"
+            self.assign(node, f"{loaded} != 0" if node.type is Type.BOOL else loaded)
 
-class _Sweep(_Text):
+
+class _Sweep(Text):
     """The walk is printed twice, and each chunk takes the vector form if its addresses allow.
 
     Deciding in the kernel keeps a bucket to one launch, and stays right when gradients move.
@@ -170,6 +181,8 @@ class _Sweep(_Text):
             self.add(f"{column.name.lower()} = tl.load(fields + {column.value})")
         for buffer, number in self._numbers.items():
             self.add(f"address{number} = tl.load(fields + {columns(program)[buffer]})")
+        for number, factors in enumerate(program.factors):
+            self.add(f"factors{number} = tl.load(fields + {columns(program)[factors]})")
         self.add(f"per_row = (row_length + {BLOCK - 1}) >> {_log2(BLOCK)}")
         self.add("first_row = first // per_row")
         self.add("first_segment = (first - first_row * per_row).to(tl.int32)")
@@ -181,14 +194,7 @@ class _Sweep(_Text):
         doublings = " + ".join(f"(row_length > {span}).to(tl.int32)" for span in SPANS[:-1])
         self.add(f"log_span = {_log2(SPANS[0])} + {doublings}")
 
-        for node in program.nodes:
-            if node.level is Level.CONSTANT:
-                self.compute(node)
-        values = uniform_values(program)
-        self.add(f"own_slots = slots + job * {len(values)}")
-        for slot, node in enumerate(values):
-            loaded = f"tl.load({pointer(f'own_slots + {slot}', _SLOT_DTYPE[node.type])})"
-            self.assign(node, f"{loaded} != 0" if node.type is Type.BOOL else loaded)
+        self.read_uniforms(program)
         if program.skip is not None:
             self.add(f"count = tl.where({self.names[program.skip]}, 0, count)")
 
@@ -202,6 +208,9 @@ class _Sweep(_Text):
             for buffer in self._streamed
         ]
         stray += ["(height - 1)"] * bool(self._transposed)
+        if self._program.factors:  # a vector must lie in one row of the matrices, too
+            stray += [f"(factors{n} & 15)" for n in range(len(self._program.factors))]
+            stray += ["(columns_at & 3)", f"((factor_width | origin) & {max(4, self._vector) - 1})"]
         even_rows = f"(row_length & {self._vector - 1}) == 0"
         if self._compact:
             fits = even_rows
@@ -222,9 +231,13 @@ class _Sweep(_Text):
             elif not self._is_listed(buffer):
                 base = f"{base} + ({start})"
             self.add(f"base{number} = {base}")
+        if program.factors:
+            self._start_factors()
         self.add("done = tl.full((), 0, tl.int32)")
         with self.under("while done < (count << shift):"):
             self._locate(form)
+            if program.factors:
+                self._locate_factors(form)
             for node in program.nodes:
                 if node.op == "load":
                     self._load(node, form)
@@ -300,6 +313,33 @@ class _Sweep(_Text):
         self.add("across -= lines_on * width.to(tl.uint32)")
         return "(first_line + lines_on - down) * width + across * height + down"
 
+    def _start_factors(self) -> None:
+        self.add("position = origin + first_row * row_length + first_column")
+        self.add("factor_row = position // factor_width")
+        self.add("factor_column = (position - factor_row * factor_width).to(tl.uint32)")
+        self.add("factor_matrix = factor_row // factor_height")
+        self.add("row_in_matrix = (factor_row - factor_matrix * factor_height).to(tl.uint32)")
+
+    def _locate_factors(self, form: _Form) -> None:
+        """Name the items of each element's row and column, or of each vector's first element."""
+        offset = "add(mul(rows_on, row_length.to(tl.int32)), columns_on)"
+        offset += "" if form.is_aligned else " + items1"
+        self.add(f"column_on = factor_column + ({offset}).to(tl.uint32)")
+        self.add("row_on = column_on // factor_width.to(tl.uint32)")
+        self.add("matrix_on = (row_in_matrix + row_on) // factor_height.to(tl.uint32)")
+        self.add("row_item = factor_row + row_on")
+        self.add("column_item = columns_at + (factor_matrix + matrix_on - row_on) * factor_width")
+        self.add("column_item += column_on")
+
+    def _product(self, node: Value, form: _Form) -> None:
+        base = pointer(f"factors{self._program.factors.index(node.attribute)}", "tl.float32")
+        column = f"{base} + column_item"
+        if form.is_aligned:
+            size = min(16, 4 * form.piece)
+            column = f"tl.multiple_of({column}, [{size}, {size}]) + items1"
+        loads = (f"tl.load({x}, mask=inside1, other=0)" for x in (f"{base} + row_item", column))
+        self.assign(node, " * ".join(loads))
+
     def _load(self, node: Value, form: _Form) -> None:
         buffer: Buffer = node.attribute
         count, bits = buffer.elements_per_item, buffer.storage.bits
@@ -316,6 +356,8 @@ class _Sweep(_Text):
             start = f"mul(({row}).to(tl.int32), index_pitch.to(tl.int32))"
             column = "add((first_index + first_column).to(tl.int32), columns_on)"
             self.assign(node, f"add(add({start}, {column}), items1)")
+        elif node.op == "product":
+            self._product(node, form)
         elif node.op in REDUCTION_IDENTITY:
             self._reduce(node, form)
         else:

@@ -9,9 +9,9 @@ from leanstep._backends.base import ROW_IDS, Addressing, Backend, UnavailableErr
 from leanstep._backends.devices import CPU
 from leanstep._backends.eager import TorchBackend
 from leanstep._backends.jobs import Job, run_jobs
-from leanstep._backends.slices import Slice
+from leanstep._backends.slices import FactorShape, Slice
 from leanstep._ir.program import Program
-from leanstep._ir.values import Buffer, Storage, Value
+from leanstep._ir.values import Buffer, Factors, Storage, Value
 
 # Rows, row length, items by which each buffer is out of line, and the matrices of transposed ones.
 _GEOMETRIES = [
@@ -63,7 +63,18 @@ def _outcome(
             dtype = getattr(torch, variable.dtype)
             tensors[variable.name] = torch.full((1,), rows, dtype=dtype, device=device)
             memory[variable.name].append(tensors[variable.name])
-        jobs.append(Job(Slice(rows, row_length, 2**31 - 99, row_length + 7), tensors, matrix))
+        # Two matrices, whose rows end within the job's unless it sums them.
+        width = row_length if program.marginals is not None else row_length * 3 // 4
+        lines = -(-rows * row_length // width) + 1
+        factor_shape = FactorShape(lines + -lines % 4, lines // 2 + 1, width, width)
+        for factors in program.factors:
+            items = factor_shape.items_reached(rows * row_length)[1]
+            memory[factors.name].append(
+                _tame_values(factors, items + _MARGIN, generator).to(device)
+            )
+            tensors[factors.name] = memory[factors.name][-1][:items]
+        elements = Slice(rows, row_length, 2**31 - 99, row_length + 7)
+        jobs.append(Job(elements, tensors, matrix, factor_shape))
 
     shape = (len(jobs), len(program.all_scalars))
     scalars = torch.randint(32, 64, shape, generator=generator, device=CPU).double() / 64
@@ -74,7 +85,7 @@ def _outcome(
     return outcome | {"result": scalars.cpu()}
 
 
-def _tame_values(buffer: Buffer, count: int, generator: torch.Generator) -> Tensor:
+def _tame_values(buffer: Buffer | Factors, count: int, generator: torch.Generator) -> Tensor:
     """Values that no format reads as an infinity or a NaN, whose bits may differ by device."""
 
     def integers(low: int, high: int, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,80 @@
+"""Prints a program with marginals as Triton source. Each GPU program takes one `Strip`."""
+
+from leanstep._backends.strips import Strip
+from leanstep._backends.table import Column, columns, table_width
+from leanstep._backends.triton_kernels.expressions import DTYPE, item_dtype, pointer
+from leanstep._backends.triton_kernels.source import Text
+from leanstep._ir.program import Program
+from leanstep._ir.values import MARGINALS, Buffer, Factors, Level
+
+STRIP_SIDES = 16, 128
+"""Those of a tile too, which moves along the strip."""
+
+_VECTOR, _VECTOR_BYTES = 8, 16
+
+
+def marginals_source(program: Program) -> str:
+    text, (height, width) = Text(program), STRIP_SIDES
+    operands: list[Buffer | Factors] = [*program.buffers, *program.factors]
+    # The same arguments as any sweep's, though it has tiles of its own and no sums.
+    with text.under(
+        "def sweep(strips, jobs, slots, sums, TILE: tl.constexpr, SCALAR_TILE: tl.constexpr):"
+    ):
+        text.add(f"strip = strips + tl.program_id(0).to(tl.int64) * {len(Strip._fields)}")
+        for number, name in enumerate(Strip._fields):
+            text.add(f"{name} = tl.load(strip + {number})")
+        text.add(f"fields = jobs + job * {table_width(program)}")
+        text.add(f"pitch = tl.load(fields + {Column.ROW_LENGTH.value})")
+        text.read_uniforms(program)
+        for number, operand in enumerate(operands):
+            first = "offset" if isinstance(operand, Buffer) else "column_at"
+            text.add(f"address{number} = tl.load(fields + {columns(program)[operand]})")
+            text.add(f"start{number} = address{number} + {first} * {operand.storage.bits // 8}")
+        text.add(f"down, across = tl.arange(0, {height})[:, None], tl.arange(0, {width})[None, :]")
+        text.add(f"total = tl.full(({height}, {width}), 0, tl.float64)")
+        starts = " | ".join(f"start{n}" for n, x in enumerate(operands) if x is not MARGINALS)
+        stray = f"(({starts}) & {_VECTOR_BYTES - 1}) | ((pitch | columns) & {_VECTOR - 1})"
+        with text.under(f"if ({stray}) == 0:"):
+            _walk(text, program, operands, is_aligned=True)
+        with text.under("else:"):
+            _walk(text, program, operands, is_aligned=False)
+        totals = pointer(f"address{operands.index(MARGINALS)}", "tl.float64")
+        for side, size, axis in (("row", height, 1), ("column", width, 0)):
+            with text.under(f"if sums_{side}s != 0:"):
+                text.add(f"{side}_items = {totals} + {side}_at + tl.arange(0, {size})")
+                mask = f"mask=tl.arange(0, {size}) < {side}s"
+                added = f"tl.load({side}_items, {mask}, other=0.0) + tl.reduce(total, {axis}, plus)"
+                text.add(f"{side}_sums = {added}")
+                text.add("tl.debug_barrier()")  # several threads read an item, and one writes it
+                text.add(f"tl.store({side}_items, {side}_sums, {mask})")
+    return str(text)
+
+
+def _walk(text: Text, program: Program, operands: list[Buffer | Factors], is_aligned: bool) -> None:
+    def known(value: str, multiple: int) -> str:
+        """The same value, in a form from which Triton can tell that loads may be vectors."""
+        return f"({value} // {multiple} * {multiple})" if is_aligned else value
+
+    (height, width), (term,) = STRIP_SIDES, program.elementwise_results
+    text.add("top, left = tl.full((), 0, tl.int64), tl.full((), 0, tl.int64)")
+    with text.under("while (top < rows) & (left < columns):"):
+        text.add(f"row, column = top + down, {known('left', _VECTOR)} + across")
+        text.add(f"in_rows, in_columns = row < rows, column < {known('columns', _VECTOR)}")
+        for node in (node for node in program.nodes if node.level > Level.TENSOR):
+            if node.op not in ("load", "product"):
+                text.compute(node)
+                continue
+            number, dtype = operands.index(node.attribute), item_dtype(node.attribute.storage)
+            start = pointer(known(f"start{number}", _VECTOR_BYTES), dtype)
+            if node.op == "load":
+                at = f"{start} + (row * {known('pitch', _VECTOR)} + column)"
+                text.assign(
+                    node,
+                    f"tl.load({at}, mask=in_rows & in_columns, other=0).to({DTYPE[node.type]})",
+                )
+            else:
+                rows = pointer(f"address{number}", dtype)
+                of_row = f"tl.load({rows} + row_at + row, mask=in_rows, other=0)"
+                text.assign(node, f"{of_row} * tl.load({start} + column, mask=in_columns, other=0)")
+        text.add(f"total += tl.where(in_rows & in_columns, {text.names[term]}, 0.0)")
+        text.add(f"top, left = top + sums_columns * {height}, left + sums_rows * {width}")
