@@ -43,6 +43,8 @@ class Task:
     options: dict[str, Any]
     in_groups: bool = False
     """Whether vectors go without decay, and without Muon."""
+    max_grad_norm: float | None = None
+    multiplier: Callable[[int, int], float] = tiny_gpt.warmup_cosine
 
 
 @dataclass(frozen=True)
@@ -99,16 +101,21 @@ class Run:
     """One task in one setting. The seed decides the first weights, the batches and the rounding."""
 
     def __init__(self, task: Task, setting: Setting, data: Data, seed: int) -> None:
-        self.data = data
+        self.task, self.data = task, data
         self.model = task.model(seed=seed).to(setting.dtype)
         self.batches = data.batches(seed, task.batch_size)
         options, params = task.options | setting.options(seed), self.model.parameters()
         if task.in_groups and setting.package == "leanstep":
             self.optimizer = leanstep.create_optimizer(self.model, task.rule, **options)
-            return
-        if task.in_groups:
-            params = leanstep.param_groups(self.model, options["weight_decay"])
-        self.optimizer = setting.optimizer_class(task.rule)(params, **options)
+        else:
+            if task.in_groups:
+                params = leanstep.param_groups(self.model, options["weight_decay"])
+            self.optimizer = setting.optimizer_class(task.rule)(params, **options)
+        if task.max_grad_norm is not None:
+            self.optimizer.register_step_pre_hook(self._clip)
+
+    def _clip(self, *_: object) -> None:
+        nn.utils.clip_grad_norm_(self.model.parameters(), self.task.max_grad_norm)
 
     def fingerprint(self) -> str:
         """A digest of the first few steps: it changes if the model, data, rule or format does."""
@@ -124,7 +131,13 @@ class Run:
     def train(self, steps: int) -> Result:
         model = self.model
         history = tiny_gpt.train(
-            model, self.optimizer, self.data, steps, batches=self.batches, validations=1
+            model,
+            self.optimizer,
+            self.data,
+            steps,
+            batches=self.batches,
+            validations=1,
+            multiplier=self.task.multiplier,
         )
         # A set, because bitsandbytes lists its two lookup tables under every parameter.
         state = {item for entry in self.optimizer.state.values() for item in entry.values()}

@@ -1,12 +1,11 @@
 """Tell the smallest formats, Adafactor and Muon from fp32 AdamW, to a fraction of a percent.
 
-The demo's GPT trains with betas (0.9, 0.95). Each rule's rate is first tuned in fp32, on a seed of
+The demo's GPT trains with betas (0.9, 0.95). Each rule's rate is first tuned in fp32, on seeds of
 its own. Every setting then runs on the same seeds, and is compared seed by seed. A control shows
 what a change that should not matter does. Finished runs are kept in out/paired/.
 """
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -16,17 +15,17 @@ from convergence import ROOT, Setting, Task, run_once, tiny_gpt
 from convergence_report import Result
 from report import describe_machine
 
-STEPS = 1000
-SEEDS, TUNING_SEED = range(5), 100
-STUDENT_T = 2.776  # two-sided 95%, for five pairs
-SHORTER = (0.5, 0.75)
+STEPS = 500
+SEEDS, TUNING_SEEDS = range(8), (100, 101)
+STUDENT_T = 2.365  # two-sided 95%, for eight pairs
+SHORTER = (0.5, 0.7)
 """Muon also runs for these shares of the steps, with a whole schedule each."""
 
 ADAMW = {"betas": (0.9, 0.95), "weight_decay": 0.1}
 # Each rule's options, with the rate at which the search begins, and its fp32.
 RULES = {
     "AdamW": (ADAMW | {"lr": 0.004}, Setting("torch")),
-    "Adafactor": ({"weight_decay": 0.1, "lr": 0.032}, Setting("torch")),
+    "Adafactor": ({"weight_decay": 0.1, "lr": 0.064}, Setting("torch")),
     "Muon": (ADAMW | {"lr": 0.008}, Setting("leanstep")),
 }
 
@@ -50,16 +49,21 @@ ROWS = {
 }
 
 
+def up_and_down(step: int, steps: int) -> float:
+    """A long warm-up and a decay to zero keep a pair of runs from parting by chance."""
+    return min((step + 1) / (0.2 * steps), (steps - step) / (0.8 * steps))
+
+
 class Study:
     def __init__(self, steps: int, directory: Path) -> None:
         self.steps, self.directory = steps, directory
-        self.corpus = tiny_gpt.Corpus(tiny_gpt.load_text())
+        self.corpus = tiny_gpt.Corpus(tiny_gpt.load_text(), validation_windows=10_000)
 
     def run(
         self, name: str, rule: str, setting: Setting, lr: float, seed: int, steps: int
     ) -> Result:
-        task = Task(rule, tiny_gpt.TinyGPT, tiny_gpt.BATCH_SIZE, rule, RULES[rule][0], True)
-        task = replace(task, options=task.options | {"lr": lr})
+        options, size = RULES[rule][0] | {"lr": lr}, tiny_gpt.BATCH_SIZE
+        task = Task(rule, tiny_gpt.TinyGPT, size, rule, options, True, 1.0, up_and_down)
         return run_once(f"{name}.{lr:.4g}", task, setting, self.corpus, seed, steps, self.directory)
 
     def tuned_rate(self, rule: str) -> float:
@@ -70,7 +74,10 @@ class Study:
         while missing := {best - 1, best, best + 1} - losses.keys():
             for power in sorted(missing):
                 lr = options["lr"] * 2 ** (power / 2)
-                losses[power] = self.run(rule, rule, setting, lr, TUNING_SEED, self.steps).loss
+                runs = (
+                    self.run(rule, rule, setting, lr, seed, self.steps) for seed in TUNING_SEEDS
+                )
+                losses[power] = fmean(result.loss for result in runs)
             best = min(losses, key=losses.__getitem__)
         return options["lr"] * 2 ** (best / 2)
 

@@ -43,7 +43,7 @@ VALIDATION_WINDOWS = 256
 class Corpus:
     """A text as tokens: nine tenths to train on, and the last tenth to validate."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, validation_windows: int = VALIDATION_WINDOWS) -> None:
         data = bytearray(text.encode())
         if len(data) < MINIMUM_BYTES:
             raise TextError(
@@ -55,7 +55,7 @@ class Corpus:
         # A window holds one token more than the context, for the last position to predict.
         self.training = tokens[:cut].unfold(0, CONTEXT + 1, 1)
         windows = tokens[cut:].unfold(0, CONTEXT + 1, CONTEXT)
-        count = min(len(windows), VALIDATION_WINDOWS)
+        count = min(len(windows), validation_windows)
         self.validation = windows[torch.arange(count) * len(windows) // count].long()
 
     def batches(
@@ -170,15 +170,16 @@ def train(
     *,
     batches: Iterator[Tensor] | None = None,
     validations: int = 10,
+    multiplier: Callable[[int, int], float] = warmup_cosine,
     report: Callable[[int, History], object] | None = None,
 ) -> History:
-    """Train under `warmup_cosine`, validating at even intervals and after the last step.
+    """Train under a schedule, validating at even intervals and after the last step.
 
     `batches` defaults to `corpus.batches()`. `report(step, history)` follows each validation.
     """
     batches = corpus.batches() if batches is None else batches
     device = next(model.parameters()).device
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: warmup_cosine(step, steps))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: multiplier(step, steps))
     validation_steps = {math.ceil(steps * n / validations) for n in range(1, validations + 1)}
     history = History()
     for step in range(1, steps + 1):

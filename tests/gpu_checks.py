@@ -36,6 +36,9 @@ CASES: dict[str, dict[str, Any]] = {
     "SGD, bf16, clamp": {**LEAN, "rule": "SGD", "momentum": 0.9, "max_grad_value": 0.5},
     "LAMB, bf16, int8, clip": {**LEAN, "rule": "Lamb", "max_grad_norm": 1.0},
     "Lion, fp32, int8": {"rule": "Lion", "moments": "int8"},
+    "AdamW, bf16, int4, factored, clip": {**GUARDED, "moments": ("int4", "factored")},
+    "LAMB, fp32, factored": {"rule": "Lamb", "moments": ("fp32", "factored")},
+    "AdamW, bf16, int8, fp16 average": {**LEAN, "ema_decay": 0.9, "ema_format": "fp16"},
     "QAdam, fp32": {"rule": "QAdam", "warmup_steps": 1},
 }
 

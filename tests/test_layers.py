@@ -73,10 +73,12 @@ def test_only_one_module_uses_private_names_of_others():
             )
     for name in (name for tree in trees for name in imports(tree)):
         used.update(name.split(".") if name.startswith("torch") else ())
+    # Those of named tuples, and of Triton.
     not_torchs = {
         "_replace",
         "_make",
+        "_fields",
         "_sum_combine",
         "_elementwise_max",
-    }  # tuples, and Triton
+    }
     assert set(filter(is_private, used)) - own == not_torchs

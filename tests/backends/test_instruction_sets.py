@@ -13,7 +13,7 @@ from leanstep._backends.cpu import threads
 from leanstep._backends.cpu.codegen import write_module
 from leanstep._backends.cpu.jit import optimized_module
 from leanstep._backends.cpu.target import Target, host_target
-from leanstep._formats.layout import choose_layout
+from leanstep._formats.layout import Formats, choose_layout
 from leanstep._ir.values import Variable
 from leanstep._rules.adam import Adam
 from leanstep._rules.gradients import GradTransform
@@ -57,7 +57,7 @@ def test_vectors_as_wide_as_for_avx512_give_the_same_bits(monkeypatch, storage):
 )
 def test_kernels_compile_to_vector_code(target, vector_root, moments):
     rule = Adam(decay="decoupled", amsgrad=False, bias_correction=True)
-    layout = choose_layout((64, 256), torch.bfloat16, rule.moments, (moments, moments), 24)
+    layout = choose_layout((64, 256), torch.bfloat16, rule.moments, Formats(moments, moments), 24)
     names, count = ("beta1", "beta2", "eps", "weight_decay"), Variable("step", "int64")
     spec = KernelSpec(rule, names, layout, GradTransform(), torch.bfloat16, count)
     _, program = trace_rule(spec, StepConfig(None, False, None))

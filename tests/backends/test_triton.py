@@ -183,6 +183,19 @@ def test_sound_kernels_pass_their_trial(use_backend, rule, storage):
     torch.testing.assert_close(*map(weights_of, runs), rtol=1e-12, atol=1e-12)
 
 
+def test_kernels_with_factors_and_an_average_pass_their_trial(use_backend):
+    use_backend(checking())
+    storage, options = (
+        LEAN._replace(moments=("int4", "factored")),
+        {"ema_decay": 0.9, "ema_format": "fp16"},
+    )
+    runs = [
+        train(build_stored("Adam", storage, b, [MATRIX], weight_decay=0.1, **options), 2)
+        for b in ("triton", "cpu")
+    ]
+    torch.testing.assert_close(*map(weights_of, runs), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("bits", WIRE_FORMATS)
 def test_kernels_of_the_compressed_exchange_pass_their_trial(bits):
     for program in (

@@ -106,6 +106,15 @@ def test_other_targets(compiling):
 
 
 @for_targets("sm_90")
+def test_factors_move_as_vectors(compiling):
+    train(build_stored("AdamW", LEAN._replace(moments=("int8", "factored")), "triton", [MATRIX]), 1)
+    marginals, update = compiling.named("sweep")
+    assert set(vector_bytes(marginals, "ld")) == {16}
+    assert vector_bytes(update, "ld") == [8, 8, *[16] * 6]  # two of each of the columns' factors
+    assert_sound(compiling)
+
+
+@for_targets("sm_90")
 def test_packed_codes_in_listed_rows(compiling):
     optimizer = build_stored("Adam", INT4, "triton", [MATRIX], lazy=True)
     (weight,) = optimizer.param_groups[0]["params"]

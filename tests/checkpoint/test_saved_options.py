@@ -56,7 +56,10 @@ def test_no_object_of_the_callers_is_kept():
     optimizer = train(leanstep.AdamW([group], **options), 2)
     for kept in (optimizer.defaults, optimizer.param_groups[0]):
         assert (kept["betas"], kept["accum_dtype"]) == ((0.9, 0.95), torch.bfloat16)
-        assert_same_bits(through_a_file(kept), kept)
+        options = {key: x for key, x in kept.items() if key != "tags"}
+        assert_same_bits(through_a_file(options), options)
+    # The loop's own keys stay its own objects, until they are saved.
+    assert through_a_file(optimizer.state_dict())["param_groups"][0]["tags"] == {"a": (1,)}
     plain = {"betas": (0.9, 0.95), "lr": 0.01, "max_grad_value": 1.0}
     assert_same_run(optimizer, train(build_stored("AdamW", LEAN, "auto", **plain), 2))
 

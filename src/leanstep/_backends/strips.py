@@ -62,6 +62,7 @@ def strips(jobs: JobTable, height: int, width: int, whole_up_to: int = 0) -> Int
                     False,
                 )
             )
+    found.sort(key=lambda strip: -strip.rows * strip.columns)  # so that workers end together
     return np.array(found, dtype=np.int64).reshape(-1, len(Strip._fields))
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from leanstep._formats.average import AVERAGE_FORMATS
 from leanstep._formats.factored import FACTORED, Factored, factor_keys
 from leanstep._formats.moments import FP64, MOMENT_FORMATS, Codec, Linear, MomentFormat, rough_root
 from leanstep._formats.noise import NoiseSource
@@ -21,12 +22,6 @@ from leanstep._formats.weights import RESIDUAL_DTYPES, WeightFormat
 from leanstep._ir.rule import Moment
 from leanstep._ir.values import Buffer, Storage, Type, Value
 from leanstep._rules.average import EMA_LAG
-
-AVERAGE_FORMATS = {
-    "fp32": MOMENT_FORMATS["fp32"],
-    # Short vectors stay fp32, so that the average can be switched on however they are sharded.
-    "fp16": MOMENT_FORMATS["fp16"]._replace(min_vector=MOMENT_FORMATS["int8"].min_vector),
-}
 
 
 def as_rows(shape: Sequence[int]) -> tuple[int, int]:
@@ -147,7 +142,8 @@ class MomentLayout:
             x = values[moment].to(Type.F64 if codec is FP64 else Type.F32)
             if divisor := self._divisor(moment, codec):
                 x = x / rough_root(kept[divisor].to(Type.F32))
-            encoded = codec.encode(x, noise.slot(slot))
+            # The lag feeds nothing back, so it can do with another moment's bits.
+            encoded = codec.encode(x, noise.slot(2 if moment is EMA_LAG else slot))
             kept[moment] = x if encoded.raised is None else encoded.raised
             codes, scale = self._buffers(moment, codec)
             if not isinstance(codec, Factored):

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from leanstep._backends import BACKEND_NAMES
 from leanstep._checkpoint.groups import VERSION_KEY, has_average, named_dtype
+from leanstep._formats.average import AVERAGE_FORMATS
 from leanstep._formats.factored import FACTORED
 from leanstep._formats.floats import FLOAT_STORAGE
-from leanstep._formats.layout import AVERAGE_FORMATS, Formats
+from leanstep._formats.layout import Formats
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.weights import MASTER_BITS
 from leanstep._ir.rule import Rule, check_rule

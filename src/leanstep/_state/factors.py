@@ -19,7 +19,7 @@ from leanstep._distributed.sharding import Sharding
 from leanstep._formats.factored import NEW_FACTORS, OLD_FACTORS, Factored
 from leanstep._ir.values import MARGINALS
 
-_ALIGNMENT = 4  # items, so that a GPU can load vectors of them
+_ALIGNMENT = 16  # items, so that vectors of them do not straddle cache lines
 
 
 class FactoredParam(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -26,7 +26,7 @@ class TensorMemory:
     by_kind: dict[str, int]
     host: int = 0
     """The part of `total` in the host's memory. For a meta parameter, as if it were on a GPU."""
-    rule: str = ""
+    rule: str = field(default="", compare=False)  # which older pickles lack
 
     @property
     def total(self) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from leanstep._backends.tensors import real_shape, why_unreadable
 from leanstep._distributed.sharding import is_dtensor, local_part, why_unusable
+from leanstep._formats.average import AVERAGE_FORMATS
 from leanstep._formats.factored import Factored, factor_keys
 from leanstep._formats.floats import HALVES
 from leanstep._formats.layout import MomentLayout, Slot, scale_key
@@ -16,6 +17,7 @@ from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import RESIDUAL_DTYPES
 from leanstep._ir.rule import Moment
 from leanstep._ir.values import Buffer
+from leanstep._rules.average import EMA_LAG
 from leanstep._state.params import STEP, ParamInfo, possible_moments
 
 _COUNTER_LIMITS = {STEP: 2**53, ROUNDING_ID: 2**31}
@@ -86,7 +88,8 @@ def _codec(
     tensor = state[moment.key]
     if not isinstance(tensor, Tensor):
         raise StateError(info, moment.key, f"is a {type(tensor).__name__}, not a tensor")
-    known = [f.second if moment.second else f.first for f in MOMENT_FORMATS.values()]
+    formats = AVERAGE_FORMATS if moment is EMA_LAG else MOMENT_FORMATS
+    known = [f.second if moment.second else f.first for f in formats.values()]
     candidates = [c for c in (*known, FP64, TORCH_FP16) if c.dtype == tensor.dtype.to_real()]
     if not candidates:
         raise StateError(info, moment.key, f"has dtype {tensor.dtype}, which no format uses")

@@ -191,6 +191,7 @@ class _Writer:
                         f"[{node.attribute.item_bytes} x i8]", bases[node.attribute], element
                     )
                     values[node] = access.load(node.attribute.storage, pointer)
+                    self._prefetch(node.attribute, pointer)
                 elif node.op == "product":
                     row = code.load_at("float", base := bases[node.attribute], row_at)
                     values[node] = product(
@@ -354,8 +355,12 @@ class _Writer:
         access = self.access(code, lanes, at.valid)
         in_tile = code.i64("mul", at.slot, lanes)
         own, reductions = phases.nodes(phase, Level.ELEMENT), phases.reductions_fed_by(phase)
-        stores, totals = (self.program.stores, self.totals) if phase == phases.last else ({}, {})
-        stores = {buffer: node for buffer, node in stores.items() if not buffer.per_block}
+        totals = self.totals if phase == phases.last else {}
+        stores = {
+            b: x
+            for b, x in self.program.stores.items()
+            if phases.of_store[b] == phase and not b.per_block
+        }
 
         values: dict[Value, str] = {}
         args = (arg for node in (*own, *reductions) for arg in node.args)

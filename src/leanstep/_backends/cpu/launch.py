@@ -54,7 +54,7 @@ class _Launch:
         self._batch_bounds = _batch_bounds(tables, self._elements)
         if program.marginals is not None:
             # Whether a matrix is cut changes no sum, so that may depend on the threads.
-            share = self._elements // (4 * torch.get_num_threads() - 3)
+            share = self._elements // torch.get_num_threads()
             tables.chunks = strips(jobs, *_STRIP_SIDES, whole_up_to=share)
             self._batch_bounds = np.arange(len(tables.chunks) + 1)
 

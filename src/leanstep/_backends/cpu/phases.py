@@ -1,7 +1,9 @@
 """Splits a program at its block reductions into phases, each one pass over a tile."""
 
+from collections import defaultdict
+
 from leanstep._ir.program import Program
-from leanstep._ir.values import REDUCTION_IDENTITY, Level, Value
+from leanstep._ir.values import REDUCTION_IDENTITY, Buffer, Level, Value
 
 
 class Phases:
@@ -14,22 +16,35 @@ class Phases:
             latest = max((self.of[arg] for arg in node.args), default=0)
             self.of[node] = latest + (node.op in REDUCTION_IDENTITY)
         self.last = max(self.of.values())
-        """The phase of all stores and sums, so that every load comes before them."""
+        earliest = dict(self.of)
+        self._put_off(program, dict.fromkeys(program.stores, self.last))
 
-        # Putting work off until it is needed leaves fewer values to carry.
-        results = program.elementwise_results
-        needed_in, last_use = dict.fromkeys(results, self.last), dict.fromkeys(results, self.last)
+        # What has all its inputs loaded early anyway is stored then, and need not be carried.
+        loaded: dict[Value, int] = {}
+        for node in program.nodes:
+            own = self.of[node] if node.op == "load" else earliest[node]
+            loaded[node] = max([own, *(loaded[arg] for arg in node.args)])
+        loads = {node.attribute: self.of[node] for node in program.nodes if node.op == "load"}
+        self.of_store = {b: max(loaded[x], loads.get(b, 0)) for b, x in program.stores.items()}
+        """None comes before its buffer's load. Sums are in the last phase."""
+        self.carried = self._put_off(program, self.of_store)
+
+    def _put_off(self, program: Program, of_store: dict[Buffer, int]) -> set[Value]:
+        """Work that waits until it is needed leaves fewer values to carry. Returns those."""
+        uses = [(x, of_store[buffer]) for buffer, x in program.stores.items()]
+        uses += [(x, self.last) for x in program.elementwise_results[len(uses) :]]
+        needed_in: dict[Value, list[int]] = defaultdict(list)
+        for node, phase in uses:
+            needed_in[node].append(phase)
         for node in reversed(program.nodes):
             if node.level is Level.ELEMENT:
-                self.of[node] = needed_in[node]
-            phase = self.of[node] - (node.op in REDUCTION_IDENTITY)
+                self.of[node] = min(needed_in[node])
             for arg in node.args:
-                needed_in[arg] = min(phase, needed_in.get(arg, phase))
-                last_use[arg] = max(phase, last_use.get(arg, phase))
-        self.carried = {
+                needed_in[arg].append(self.of[node] - (node.op in REDUCTION_IDENTITY))
+        return {
             node
             for node in program.nodes
-            if node.level is Level.ELEMENT and last_use[node] > self.of[node]
+            if node.level is Level.ELEMENT and max(needed_in[node]) > self.of[node]
         }
 
     def nodes(self, phase: int, level: Level) -> list[Value]:

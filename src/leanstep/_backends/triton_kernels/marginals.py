@@ -65,7 +65,8 @@ def _walk(text: Text, program: Program, operands: list[Buffer | Factors], is_ali
                 text.compute(node)
                 continue
             number, dtype = operands.index(node.attribute), item_dtype(node.attribute.storage)
-            start = pointer(known(f"start{number}", _VECTOR_BYTES), dtype)
+            start = pointer(f"start{number}", dtype)
+            start = f"tl.multiple_of({start}, {_VECTOR_BYTES})" if is_aligned else start
             if node.op == "load":
                 at = f"{start} + (row * {known('pitch', _VECTOR)} + column)"
                 text.assign(
