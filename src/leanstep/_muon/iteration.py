@@ -2,7 +2,8 @@
 
 A step multiplies X by a polynomial of R = X Xᵀ. For a wide matrix, several steps are taken on the
 small R alone, and X is multiplied by their product (Zhang, Amsel, Chen and Dao, 2026). Rounding
-gives R negative eigenvalues, which those steps inflate, so R is made anew after at most three.
+gives R negative eigenvalues, which those steps inflate, so R is made anew after at most three, or
+in bf16 two.
 """
 
 from __future__ import annotations
@@ -78,13 +79,21 @@ def _normalized(matrices: Tensor, eps: float) -> Tensor:
 
 def newton_schulz(x: Tensor, steps: Sequence[Coefficients]) -> Tensor:
     is_tall = x.shape[1] > x.shape[2]
-    is_wide = max(x.shape[1:]) > _GRAM_FROM * min(x.shape[1:]) and x.dtype != torch.bfloat16
-    starts = [0, *range(2, len(steps), 3)] if is_wide else range(len(steps))
-    for start, stop in pairwise([*starts, len(steps)] if steps else []):
-        gram = _symmetric(x.mT, x) if is_tall else _symmetric(x, x.mT)
-        factor, k0 = _polynomial(gram, steps[start:stop])
+    for start, stop in pairwise([*_restarts(x, len(steps)), len(steps)] if steps else []):
+        wide = x.mT if is_tall else x
+        factor, k0 = _polynomial(_symmetric(wide, wide.mT), steps[start:stop])
         x = torch.baddbmm(x, *((x, factor) if is_tall else (factor, x)), beta=k0)
     return x
+
+
+def _restarts(x: Tensor, count: int) -> Sequence[int]:
+    """The steps before which R is made anew."""
+    short, long = sorted(x.shape[1:])
+    if long <= _GRAM_FROM * short:
+        return range(count)
+    if x.dtype == torch.bfloat16:  # whose errors average out only in a large matrix
+        return range(0, count, 2 if short >= _STRIP else 1)
+    return [0, *range(2, count, 3)]
 
 
 def _polynomial(gram: Tensor, steps: Sequence[Coefficients]) -> tuple[Tensor, float]:
@@ -108,16 +117,16 @@ def _symmetric(left: Tensor, right: Tensor, beta: float = 0, alpha: float = 1) -
     size = left.shape[1]
     strips = size // _STRIP if left.is_cpu else 1
 
-    def block(rows: slice, columns: slice) -> Tensor:
-        factors = left[:, rows], right[:, :, columns]
-        if not beta and alpha == 1:
-            return torch.bmm(*factors)
-        return torch.baddbmm(right[:, rows, columns], *factors, beta=beta, alpha=alpha)
-
+    is_plain = not beta and alpha == 1
     if strips < 2:
-        return block(slice(None), slice(None))
+        return left @ right if is_plain else right.baddbmm(left, right, beta=beta, alpha=alpha)
     result = left.new_empty(len(left), size, size)
-    for start, stop in pairwise(size * strip // strips for strip in range(strips + 1)):
-        result[:, start:stop, start:] = strip = block(slice(start, stop), slice(start, None))
-        result[:, stop:, start:stop] = strip[:, :, stop - start :].mT
+    for a, b, matrix in zip(left, right, result, strict=True):  # bmm would copy each strip
+        for start, stop in pairwise(size * strip // strips for strip in range(strips + 1)):
+            factors, added = (a[start:stop], b[:, start:]), b[start:stop, start:]
+            strip = (
+                torch.mm(*factors) if is_plain else added.addmm(*factors, beta=beta, alpha=alpha)
+            )
+            matrix[start:stop, start:] = strip
+            matrix[stop:, start:stop] = strip[:, stop - start :].T
     return result

@@ -24,9 +24,9 @@ class TensorMemory:
     """The format that each moment got."""
     master_bits: int
     by_kind: dict[str, int]
-    host: int = 0
+    host: int = field(default=0, compare=False)  # older pickles lack this and `rule`
     """The part of `total` in the host's memory. For a meta parameter, as if it were on a GPU."""
-    rule: str = field(default="", compare=False)  # which older pickles lack
+    rule: str = field(default="", compare=False)
 
     @property
     def total(self) -> int:
