@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check -c constraints.txt
 
-.PHONY: help demo test test-slow lint bench overhead drift study peers
+.PHONY: help demo test test-slow lint docs bench overhead drift study peers
 .SILENT:
 .NOTPARALLEL:
 
@@ -12,6 +12,7 @@ help:
 	echo "make test       run the tests"
 	echo "make test-slow  run the tests that need many gigabytes or minutes"
 	echo "make lint       check style, format and types"
+	echo "make docs       build the manual and the API reference into out/docs"
 	echo "make bench      measure speed and memory beside the targets (ARGS=--help lists the rows)"
 	echo "make overhead   measure what many or changing tensors cost the runtime"
 	echo "make drift      measure each format's drift from fp32 AdamW"
@@ -32,6 +33,9 @@ lint: .venv/.has-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+docs: .venv/.has-docs
+	$(BIN)/mkdocs build --quiet $(ARGS)
 
 bench: .venv/.has-leanstep
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
@@ -63,7 +67,7 @@ $(BIN)/pip:
 	$(INSTALL) -e .
 	touch $@
 
-.venv/.has-demo .venv/.has-test .venv/.has-peers: .venv/.has-%: pyproject.toml .venv/.has-torch
+.venv/.has-demo .venv/.has-docs .venv/.has-test .venv/.has-peers: .venv/.has-%: pyproject.toml .venv/.has-torch
 	echo "Installing leanstep[$*] ..."
 	$(INSTALL) -e '.[$*]'
 	touch $@ .venv/.has-leanstep

@@ -7,6 +7,7 @@ from before the model was built: weights, gradients, state, activations and the 
 import argparse
 import multiprocessing
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 
@@ -16,6 +17,7 @@ from report import describe_machine
 from torch import nn
 
 import leanstep
+from leanstep._cli.timing import interleave, make_parameters
 
 LAYERS, WIDTH, HEADS = 12, 768, 4
 STEPS = 3
@@ -60,6 +62,27 @@ def measure(row: str, in_backward: bool, tokens: int) -> tuple[int, int]:
     return peak.growth, parameters
 
 
+def seconds_per_tensor(count: int = 300) -> float:
+    """What stepping in backward adds on the host, with tensors so small that nothing else shows."""
+
+    def contender(in_backward: bool) -> Callable[[], None]:
+        weights = make_parameters([(64, 64)] * count, torch.bfloat16)
+        grads = [weight.grad for weight in weights]
+        optimizer = leanstep.AdamW(weights, moments="int8", master_bits=24)
+        if in_backward:
+            optimizer.step_in_backward()
+
+        def run() -> None:
+            optimizer.zero_grad()
+            torch.autograd.backward(weights, grads)
+            optimizer.step()
+
+        return run
+
+    timings = interleave({"ordinary": contender(False), "backward": contender(True)})
+    return (timings.median("backward") - timings.median("ordinary")) / count
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=32, help="per batch (default: %(default)s)")
@@ -78,6 +101,7 @@ def main() -> None:
             step = "in backward" if in_backward else "ordinary"
             print(f"{row:38}{step:>13}{peak / 1e6:9.0f}{peak / parameters:17.2f}", flush=True)
     print(f"{parameters:,} parameters")
+    print(f"Stepping in backward adds {seconds_per_tensor() * 1e3:.2f} ms for each tensor")
 
 
 if __name__ == "__main__":

@@ -3,12 +3,13 @@
 import doctest
 import re
 import shlex
+import subprocess
 import sys
 import types
 
 import pytest
 import torch
-from pages import PAGES, blocks, each_page_with
+from pages import PAGES, ROOT, blocks, each_page_with
 from safetensors.torch import save_file
 
 import leanstep
@@ -78,3 +79,13 @@ def test_docstring_examples_run(name):
     for example in doctest.DocTestFinder().find(getattr(leanstep, name), name, globs={}):
         runner.run(example)
     assert runner.tries and not runner.failures
+
+
+def test_the_manual_builds_with_every_public_name_in_its_reference(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    own = {*dir(leanstep.Optimizer)} - {*dir(torch.optim.Optimizer)} | {"step"}
+    names = [*leanstep.__all__, *(f"rules.{name}" for name in leanstep.rules.__all__)]
+    names += [f"Optimizer.{name}" for name in own if not name.startswith("_")]
+    reference = (tmp_path / "api.html").read_text("utf-8")
+    assert [name for name in names if f'id="leanstep.{name}"' not in reference] == []

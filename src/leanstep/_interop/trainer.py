@@ -41,7 +41,7 @@ def for_trainer(
 
     Args:
         args: The ``TrainingArguments`` that the Trainer gets.
-        name: As in :func:`create_optimizer`.
+        name: As in `create_optimizer`.
         **options: The optimizer's other options, such as ``moments``.
     """
     if not hasattr(args, "adam_epsilon"):
@@ -53,11 +53,11 @@ def for_trainer(
 
 
 def configure_trainer(trainer: Any, name: OptimizerName = "adamw", **options: Any) -> None:
-    """:func:`for_trainer` for a Trainer that exists already, or whose class lacks the argument.
+    """`for_trainer` for a Trainer that exists already, or whose class lacks the argument.
 
     Args:
         trainer: A ``Trainer`` or a subclass, such as TRL's ``DPOTrainer``, before ``train()``.
-        name: As in :func:`create_optimizer`.
+        name: As in `create_optimizer`.
         **options: The optimizer's other options, such as ``moments``.
     """
     if not hasattr(trainer, "optimizer_cls_and_kwargs"):

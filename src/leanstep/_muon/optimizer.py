@@ -55,7 +55,7 @@ class Muon(Optimizer):
         maximize: Climb the gradient.
         options: See `Options`.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> w = torch.zeros(2, 2, requires_grad=True)
         >>> opt = leanstep.Muon([w], lr=1.0)

@@ -85,7 +85,7 @@ class AdamW(Adam):
         decoupled_weight_decay: Accepted so that `defaults` can be passed back.
         options: See `Options`.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> model = torch.nn.Linear(256, 256, bias=False, dtype=torch.bfloat16)
         >>> opt = leanstep.AdamW(model.parameters(), moments="int8", master_bits=24)

@@ -58,7 +58,7 @@ def param_groups(
         layer_decay: Gives each layer this multiple of the learning rate of the layer above it,
             through ``lr_ratio``, which only leanstep's optimizers read.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
         >>> [(group["name"], group["param_names"]) for group in leanstep.param_groups(model, 0.1)]
@@ -75,7 +75,7 @@ def create_optimizer(
     layer_decay: float | None = None,
     **options: Any,
 ) -> Optimizer:
-    """Build an optimizer over the groups of :func:`param_groups`.
+    """Build an optimizer over the groups of `param_groups`.
 
     LAMB gets a third group: biases go without the trust ratio, which would hold a bias that
     starts at zero near zero. Muon gets the hidden matrices, and AdamW groups for the rest.
@@ -84,11 +84,11 @@ def create_optimizer(
         model: The model to train.
         name: That of a class, such as ``"adamw"``, ``"muon"`` or ``"sgd"``, in any case. A
             subclass of `Optimizer` is given as it is, or as ``"package.module.Class"``.
-        no_decay: As in :func:`param_groups`.
-        layer_decay: As in :func:`param_groups`. It multiplies ``lr_ratio``.
+        no_decay: As in `param_groups`.
+        layer_decay: As in `param_groups`. It multiplies ``lr_ratio``.
         **options: The optimizer's own, with its own defaults, ``weight_decay`` included.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> opt = leanstep.create_optimizer(torch.nn.Linear(4, 4), "lamb", lr=2e-3, moments="int8")
     """

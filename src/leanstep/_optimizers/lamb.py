@@ -28,7 +28,7 @@ class Lamb(Optimizer):
 
     The other arguments are those of `AdamW`.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> w = torch.full((4,), 10.0, requires_grad=True)
         >>> opt = leanstep.Lamb([w], lr=0.1)

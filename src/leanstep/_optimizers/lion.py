@@ -21,7 +21,7 @@ class Lion(Optimizer):
 
     The arguments are those of `AdamW`.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> w = torch.zeros(2, requires_grad=True)
         >>> opt = leanstep.Lion([w], lr=0.5)

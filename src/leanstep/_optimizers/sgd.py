@@ -24,7 +24,7 @@ class SGD(Optimizer):
 
     Arguments are those of ``torch.optim.SGD``, and `Options`.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> a, b = (torch.zeros(1, requires_grad=True) for _ in range(2))
         >>> opt = leanstep.SGD([a, b], lr=1.0, momentum=0.9, lr_ratio=[1.0, 0.5])

@@ -67,7 +67,7 @@ class QAdam(Optimizer):
         maximize: Climb the gradient.
         options: See `Options`.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> model = torch.nn.Linear(4, 4)  # on several ranks, wrapped in DDP
         >>> opt = leanstep.QAdam(model.parameters(), warmup_steps=100, bits=1)
