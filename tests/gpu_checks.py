@@ -15,6 +15,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import leanstep
+from leanstep._backends import select_backend
+from leanstep._backends.base import Backend
+from leanstep._backends.eager import TorchBackend
+from leanstep._backends.jobs import Job, run_jobs
+from leanstep._backends.slices import Slice
+from leanstep._ir.program import Program
+from leanstep._ir.values import Buffer, Storage, sqrt
 from leanstep._runtime import transfers
 
 CPU = torch.device("cpu")
@@ -115,6 +122,27 @@ def subnormal_moments(device: torch.device) -> None:
         for where in ((device, "triton"), (CPU, "torch"))
     )
     assert_same(ours, reference)
+
+
+def quotients_and_roots(device: torch.device, backend: Backend | None = None) -> None:
+    """Of floats of every kind. Neighbours share an exponent, since they share a branch."""
+    generator, count = torch.Generator().manual_seed(0), 2**24 if device.type == "cuda" else 2**17
+    exponents = torch.randint(256, (2, count // 8, 1), generator=generator) << 23
+    fractions = torch.randint(2**23, (2, count // 8, 8), generator=generator)
+    fractions[:, ::7] &= 3
+    fractions[:, ::5] |= 2**23 - 4
+    signs = torch.randint(2, (2, count // 8, 1), generator=generator) << 31
+    operands = (signs | exponents | fractions).int().view(torch.float32).flatten(1)
+    left, right = Buffer("left", Storage.F32), Buffer("right", Storage.F32)
+    program = Program({left: left.load() / right.load(), right: sqrt(right.load())})
+    results = operands.to(device, copy=True), operands
+    backends = backend or select_backend("triton", device), TorchBackend()
+    for result, runner in zip(results, backends, strict=True):
+        job = Job(Slice.whole((count,)), {"left": result[0], "right": result[1]})
+        run_jobs(runner, program, [job], result.new_empty(0, dtype=torch.float64), result.device)
+    assert torch.equal(
+        *(x.cpu().masked_fill(x.cpu().isnan(), torch.nan).view(torch.int32) for x in results)
+    )
 
 
 def close_to_torch(device: torch.device) -> None:
@@ -356,6 +384,7 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
         for name, options in CASES.items()
     },
     "Subnormal moments": subnormal_moments,
+    "Quotients and roots": quotients_and_roots,
     "Close to torch.optim.AdamW": close_to_torch,
     "The torch back end on the device": fallback,
     "An overflow skips the step": overflow,

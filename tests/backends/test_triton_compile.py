@@ -52,7 +52,9 @@ def assert_sound(compiling):
         if "ptx" in binary.asm:
             usage = resource_usage(binary.asm["cubin"])
             assert usage["STACK"] == usage["LOCAL"] == 0
-            inexact = re.findall(r"\b(?:fma|\w+\.approx|div\.full)\.\S+|\S+\.ftz\S*", ptx(binary))
+            # The estimates in our own PTX are corrected, which test_triton.py checks.
+            plain = re.sub(r"\{ .*@sound bra DONE", "", ptx(binary))
+            inexact = re.findall(r"\b(?:fma|\w+\.approx|div\.full)\.\S+|\S+\.ftz\S*", plain)
         else:
             assert re.search(r"\.vgpr_spill_count:\s+0\n", binary.asm["amdgcn"])
             pattern = r"llvm\.(?:fmuladd|amdgcn\.(?:rsq|rcp|sqrt))\.f32|\b(?:contract|afn|arcp)\b"
@@ -75,7 +77,7 @@ def vector_bytes(binary, access):
     ("storage", "loads", "stores"),
     [
         (PLAIN, [16] * 8, [16] * 6),  # each thread has two vectors of each buffer
-        (LEAN, [8, 8, 8, 16, 16], [8, 8, 8, 16]),  # eight elements, of one byte or two
+        (LEAN, [*[8] * 6, *[16] * 4], [*[8] * 6, *[16] * 2]),  # eight elements, of one byte or two
     ],
     ids=["fp32", "lean"],
 )
@@ -110,7 +112,7 @@ def test_factors_move_as_vectors(compiling):
     train(build_stored("AdamW", LEAN._replace(moments=("int8", "factored")), "triton", [MATRIX]), 1)
     marginals, update = compiling.named("sweep")
     assert set(vector_bytes(marginals, "ld")) == {16}
-    assert vector_bytes(update, "ld") == [8, 8, *[16] * 6]  # two of each of the columns' factors
+    assert vector_bytes(update, "ld") == [*[8] * 4, *[16] * 12]  # with two of each factor a part
     assert_sound(compiling)
 
 

@@ -1,7 +1,6 @@
 """What a back end is given, and what it provides.
 
 A *job* is one run of a program, on a slice of a parameter. A launch runs many jobs. It is prepared
-from leanstep._backends.slices import FactorShape
 from a table that holds no tensor, and gets the tensors anew at each run, so it keeps none alive.
 """
 

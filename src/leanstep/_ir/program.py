@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from leanstep._ir.values import MARGINALS, Buffer, Factors, Level, Type, Value, Variable
+from leanstep._ir.values import (
+    MARGINALS,
+    REDUCTION_IDENTITY,
+    Buffer,
+    Factors,
+    Level,
+    Type,
+    Value,
+    Variable,
+)
 
 
 class Program:
@@ -46,6 +55,11 @@ class Program:
         )
         self.nodes = tuple(self._distinct.values())
         """Every value, each after its arguments."""
+        self.phases: dict[Value, int] = {}
+        """For each, how many block reductions must end, one after another, before it is known."""
+        for node in self.nodes:
+            latest = max(map(self.phases.__getitem__, node.args), default=0)
+            self.phases[node] = latest + (node.op in REDUCTION_IDENTITY)
 
         self.scalars: tuple[str, ...] = self._read_by("scalar")
         """The scalars that it reads."""

@@ -9,7 +9,7 @@ from enum import IntEnum
 from functools import partial, reduce
 
 from leanstep._backends.base import Addressing
-from leanstep._backends.cpu.access import Access, Avx2Access, as_load, as_store
+from leanstep._backends.cpu.access import Access, Avx2Access
 from leanstep._backends.cpu.assembler import Assembler, literal, suffix, vector
 from leanstep._backends.cpu.factors import add_marginals, expand, product
 from leanstep._backends.cpu.instructions import (
@@ -34,6 +34,7 @@ from leanstep._backends.cpu.tile import (
     slot_count,
 )
 from leanstep._backends.cpu.transpose import LARGEST_CHUNK, through_scratch
+from leanstep._backends.shifts import as_load, as_store
 from leanstep._backends.strips import Strip
 from leanstep._backends.table import Column, columns, table_width
 from leanstep._formats.floats import fp16_by_integers

@@ -11,18 +11,14 @@ class Phases:
 
     def __init__(self, program: Program) -> None:
         self._nodes = program.nodes
-        self.of: dict[Value, int] = {}
-        for node in program.nodes:
-            latest = max((self.of[arg] for arg in node.args), default=0)
-            self.of[node] = latest + (node.op in REDUCTION_IDENTITY)
+        self.of = dict(program.phases)
         self.last = max(self.of.values())
-        earliest = dict(self.of)
         self._put_off(program, dict.fromkeys(program.stores, self.last))
 
         # What has all its inputs loaded early anyway is stored then, and need not be carried.
         loaded: dict[Value, int] = {}
         for node in program.nodes:
-            own = self.of[node] if node.op == "load" else earliest[node]
+            own = self.of[node] if node.op == "load" else program.phases[node]
             loaded[node] = max([own, *(loaded[arg] for arg in node.args)])
         loads = {node.attribute: self.of[node] for node in program.nodes if node.op == "load"}
         self.of_store = {b: max(loaded[x], loads.get(b, 0)) for b, x in program.stores.items()}

@@ -15,6 +15,7 @@ from leanstep._backends.table import Tables
 from leanstep._backends.triton_kernels import source
 from leanstep._backends.triton_kernels.marginals import STRIP_SIDES, marginals_source
 from leanstep._backends.triton_kernels.runtime import Runtime
+from leanstep._backends.triton_kernels.sweep import parts, sweep_source
 from leanstep._backends.triton_kernels.trial import check_against_torch
 from leanstep._ir.program import Program
 
@@ -54,7 +55,7 @@ class Kernels:
         with runtime.active():
             self.uniforms = runtime.kernel("uniforms", source.uniforms_source(program))
             text = (
-                source.sweep_source(program, addressing)
+                sweep_source(program, addressing, runtime.takes_ptx())
                 if program.marginals is None
                 else marginals_source(program)
             )
@@ -77,7 +78,7 @@ class _Launch:
             len(tables.jobs), kernels.slot_count, dtype=torch.float64
         )
         if not program.outputs:
-            self._tiles = runtime.tiles(int(tables.chunks[:, 2].max(initial=1)))
+            self._tiles = runtime.tiles(int(tables.chunks[:, 2].max(initial=1)), parts(program))
             self._chunks = self._upload(
                 tables.chunks if program.marginals is None else strips(jobs, *STRIP_SIDES)
             )

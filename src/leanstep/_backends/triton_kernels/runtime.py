@@ -19,7 +19,7 @@ from leanstep._backends.base import UnavailableError
 
 _OLDEST_TRITON = (3, 6)
 _THREADS = 128
-_REGISTERS = 80  # with so many, 24 warps fit a multiprocessor
+_REGISTERS = (80, 96, 128)  # with so many, 24, 20 and 16 warps fit a multiprocessor
 _INTERPRETER_LOCK = threading.Lock()  # it keeps the running program in global variables
 
 # What printed source calls besides `tl`. `triton.jit`, and so `tl.sum` and `tl.max`, fix on import
@@ -48,7 +48,10 @@ class Runtime(Protocol):
         Later calls must have the same tiles, and arguments of the same types.
         """
 
-    def tiles(self, most_segments: int) -> tuple[int, int]:
+    def takes_ptx(self) -> bool:
+        """Whether source may hold inline PTX."""
+
+    def tiles(self, most_segments: int, parts: int) -> tuple[int, int]:
         """Segments in a tile, with vectors and without, if no chunk has over `most_segments`."""
 
 
@@ -69,28 +72,29 @@ class Compiled:
         options = {"num_warps": _THREADS // target.warp_size, "enable_fp_fusion": False}
         if target.backend == "cuda":
             options["enable_reflect_ftz"] = False  # or square roots would lose subnormals
+        return _Launcher(function, options, _REGISTERS if target.backend == "cuda" else ())
 
-        return _Launcher(function, options, may_limit=target.backend == "cuda")
+    def takes_ptx(self) -> bool:
+        return bool(triton.runtime.driver.active.get_current_target().backend == "cuda")
 
-    def tiles(self, most_segments: int) -> tuple[int, int]:
+    def tiles(self, most_segments: int, parts: int) -> tuple[int, int]:
         # Without vectors each element has its own address and scales, which take registers.
-        return 8, 2
+        return 8 * parts, 2
 
 
 class _Launcher:
     """Compiles at the first call. Later ones skip Triton's search for a kernel that fits them."""
 
-    def __init__(self, function: Any, options: dict[str, Any], *, may_limit: bool) -> None:
-        self._function, self._options, self._may_limit = function, options, may_limit
+    def __init__(self, function: Any, options: dict[str, Any], limits: tuple[int, ...]) -> None:
+        self._function, self._options, self._limits = function, options, limits
         self.binary: Any = None
 
     def __call__(self, grid: tuple[int, ...], *arguments: Any, **tiles: int) -> None:
         if self.binary is None:
             binary = self._load(arguments, tiles)
-            if self._may_limit and binary.n_regs > _REGISTERS:
-                limited = self._load(arguments, tiles | {"maxnreg": _REGISTERS})
-                binary = binary if limited.n_spills else limited
-            self.binary = binary
+            lower = (limit for limit in self._limits if limit < binary.n_regs)
+            limited = (self._load(arguments, tiles | {"maxnreg": limit}) for limit in lower)
+            self.binary = next((x for x in limited if not x.n_spills), binary)
         self.binary[(*grid, 1, 1)[:3]](*arguments, *tiles.values())
 
     def _load(self, arguments: tuple[Any, ...], named: dict[str, int]) -> Any:
@@ -113,7 +117,10 @@ class Interpreted:
         function = _interpreted_function(name, source)
         return lambda grid, *arguments, **tiles: function[grid](*arguments, **tiles)
 
-    def tiles(self, most_segments: int) -> tuple[int, int]:
+    def takes_ptx(self) -> bool:
+        return False
+
+    def tiles(self, most_segments: int, parts: int) -> tuple[int, int]:
         # From 8 up, padding with zeros leaves the order of numpy's sums as it is.
         tile = min(max(8, triton.next_power_of_2(most_segments)), 1024)
         return tile, tile

@@ -23,6 +23,7 @@ _GEOMETRIES = [
     (70, 130, 0, (70, 130)),
     (1, 128, 0, (1, 1)),  # skipped, if the program can skip
 ]
+_ROWS_WITH_ZEROS = 67  # which take a division or a root off its short path
 _MARGIN = 16  # items after a buffer, which must stay as they are
 
 # Sums are added in another order, and two libraries' pow may differ in the last bit.
@@ -57,6 +58,8 @@ def _outcome(
         for buffer in program.buffers:
             items = rows * buffer.width(row_length)
             whole = _tame_values(buffer, offset + items + _MARGIN, generator).to(device)
+            if rows == _ROWS_WITH_ZEROS and not buffer.per_block:
+                whole[: items // 2 : 3] = 0
             memory[buffer.name].append(whole)
             tensors[buffer.name] = whole[offset : offset + items]
         for variable in program.variables:

@@ -1,0 +1,116 @@
+"""Inline PTX for NVIDIA's GPUs, which gives the plain expressions' bits in fewer instructions.
+
+`div.rn` and `sqrt.rn` each compile to an estimate, its correction, and a branch for operands near
+the ends of the range. Those branches keep a thread's elements from overlapping. Here the same
+estimate and correction run on a whole vector. If any is out of range, all take the instruction.
+"""
+
+from typing import NamedTuple
+
+from leanstep._backends.triton_kernels.expressions import item_dtype
+from leanstep._ir.values import Storage
+
+_ZERO_BYTE, _SIGN_OF = 4, 8  # selectors of `prmt`
+
+
+class _Rounded(NamedTuple):
+    """PTX for one element, with `{a}` and `{b}` as operands and `{y}` as the result."""
+
+    steps: tuple[str, ...]
+    """They clear `sound` unless the result is correctly rounded."""
+    instruction: str
+
+
+# From 2^-100 up, the remainder is exact. A divisor out of range, an infinity or an overflow leaves
+# a quotient of zero or NaN.
+_DIVIDE = _Rounded(
+    (
+        "rcp.approx.ftz.f32 r, {b}",
+        "neg.f32 t, {b}",
+        "fma.rn.f32 e, t, r, 0f3F800000",
+        "fma.rn.f32 r, r, e, r",
+        "mul.rn.f32 {y}, {a}, r",
+        "fma.rn.f32 e, t, {y}, {a}",
+        "fma.rn.f32 {y}, r, e, {y}",
+        "abs.f32 t, {a}",
+        "setp.ge.and.f32 sound, t, 0f0D800000, sound",
+        "abs.f32 t, {y}",
+        "setp.ge.and.f32 sound, t, 0f0D800000, sound",
+    ),
+    "div.rn.f32 {y}, {a}, {b}",
+)
+# Likewise from a root of 2^-50 up. Zeros, subnormals and infinities leave a NaN.
+_ROOT = _Rounded(
+    (
+        "rsqrt.approx.ftz.f32 r, {a}",
+        "mul.rn.ftz.f32 {y}, {a}, r",
+        "mul.rn.f32 r, r, 0f3F000000",
+        "neg.f32 t, {y}",
+        "fma.rn.f32 e, t, {y}, {a}",
+        "fma.rn.f32 {y}, e, r, {y}",
+        "setp.ge.and.f32 sound, {y}, 0f26800000, sound",
+    ),
+    "sqrt.rn.f32 {y}, {a}",
+)
+
+
+ROUNDED = {"div": _DIVIDE, "sqrt": _ROOT}
+
+
+def rounded(op: str, args: list[str], count: int) -> str:
+    """One of `ROUNDED`, with one branch for `count` elements."""
+    steps, instruction = ROUNDED[op]
+    # Triton numbers the results first, and then each operand's elements.
+    names = [{"y": f"y{n}", "a": f"${count + n}", "b": f"${2 * count + n}"} for n in range(count)]
+    lines = [
+        f".reg .f32 r, t, e, y<{count}>",
+        ".reg .pred sound",
+        "mov.pred sound, 1",
+        *(step.format(**own) for own in names for step in steps),
+        "@sound bra DONE",
+        *(instruction.format(**own) for own in names),
+        # Only now, since a result may share its register with an operand.
+        "DONE: " + "; ".join(f"mov.f32 ${n}, y{n}" for n in range(count)),
+    ]
+    return _call(lines, "=f," * count + "f," * count * len(args), args, "tl.float32", count)
+
+
+def widened(items: str, storage: Storage, shift: int) -> str:
+    """Items of 8 or 16 bits as I32, `shift` bits up."""
+    size, count = storage.bits // 8, 32 // storage.bits
+    lines = [".reg .b32 word", f"mov.b32 word, ${count}"]
+    for n in range(count):
+        own = range(n * size, (n + 1) * size)
+        above = own[-1] + _SIGN_OF if storage.signed else _ZERO_BYTE
+        picks = [*[_ZERO_BYTE] * (shift // 8), *own, *[above] * 3]
+        lines.append(f"prmt.b32 ${n}, word, 0, {_selector(picks)}")
+    # As a side effect it stays in place. LLVM would widen everything first, in far more registers.
+    return _call(lines, "=r," * count + "r,", [items], "tl.int32", count, is_pure=False)
+
+
+def narrowed(value: str, storage: Storage, shift: int) -> str:
+    """The inverse of `widened`."""
+    size, count = storage.bits // 8, 32 // storage.bits
+    picks = [side + shift // 8 + n for side in (0, 4) for n in range(size)] * 2
+    lines = [f"prmt.b32 $0, $1, $2, {_selector(picks)}"]
+    if count == 4:
+        pairs = (f"prmt.b32 p{n}, ${2 * n + 1}, ${2 * n + 2}, {_selector(picks)}" for n in range(2))
+        lines = [".reg .b32 p<2>", *pairs, f"prmt.b32 $0, p0, p1, {_selector([0, 1, 4, 5])}"]
+    return _call(lines, "=r," + "r," * count, [value], item_dtype(storage), count)
+
+
+def pinned(value: str) -> str:
+    """The same I32, which LLVM must compute at this point and cannot reuse."""
+    return _call(["mov.b32 $0, $1"], "=r,r,", [value], "tl.int32", 1, is_pure=False)
+
+
+def _selector(picks: list[int]) -> str:
+    return hex(sum(pick << 4 * place for place, pick in enumerate(picks[:4])))
+
+
+def _call(
+    lines: list[str], constraints: str, args: list[str], dtype: str, pack: int, is_pure: bool = True
+) -> str:
+    text, operands = "{ " + "; ".join(lines) + "; }", ", ".join(args)
+    arguments = f"{text!r}, {constraints.rstrip(',')!r}, [{operands}], {dtype}, {is_pure}, {pack}"
+    return f"tl.inline_asm_elementwise({arguments})"

@@ -1,0 +1,180 @@
+"""Prints a sweep as Triton source.
+
+Each chunk (see `Tables`) goes to one GPU program, which takes `TILE * BLOCK` lanes at a time.
+The walk is printed twice, and a chunk takes the vector form if its addresses allow. Deciding in the
+kernel keeps a bucket to one launch, and stays right when gradients move.
+"""
+
+from leanstep._backends.base import Addressing
+from leanstep._backends.shifts import as_load, as_store
+from leanstep._backends.triton_kernels import ptx
+from leanstep._backends.triton_kernels.expressions import COMBINER, DTYPE, expression, item_dtype
+from leanstep._backends.triton_kernels.source import Text
+from leanstep._backends.triton_kernels.walk import SPANS, VECTOR_BITS, Form, Walk, log2, read_tables
+from leanstep._ir.program import Program
+from leanstep._ir.values import BLOCK, REDUCTION_IDENTITY, Buffer, Level, Type, Value
+
+_OF_TWO = {"block_max": "tl.maximum", "block_sum": "add"}
+
+
+def parts(program: Program) -> int:
+    """With two, a thread computes a block's values once for twice as many elements."""
+    return 2 if any(program.phases.values()) and not program.sums else 1
+
+
+def sweep_source(program: Program, addressing: Addressing, takes_ptx: bool) -> str:
+    text, streamed = Text(program), [b for b in program.buffers if not b.per_block]
+    # One count of elements for all buffers, so that no value has to change threads.
+    widest = max((buffer.storage.bits for buffer in streamed), default=32)
+    vector = max(VECTOR_BITS // max(16, widest), *(b.elements_per_item for b in streamed), 1)
+    pieces = f"TILE * {BLOCK // vector // parts(program)}"
+    # Sums keep their tile, so that their order does not depend on an address.
+    shape = (pieces, vector) if program.sums else ("SCALAR_TILE", BLOCK)
+    forms = Form(parts(program), pieces, vector, True, takes_ptx), Form(1, *shape)
+    walks = [Walk(text, program, addressing, form) for form in forms]
+
+    arguments = "chunks, jobs, slots, chunk_sums, TILE: tl.constexpr, SCALAR_TILE: tl.constexpr"
+    with text.under(f"def sweep({arguments}):"):
+        read_tables(text, program)
+        text.read_uniforms(program)
+        if program.skip is not None:
+            text.add(f"count = tl.where({text.names[program.skip]}, 0, count)")
+        for node in dict.fromkeys(program.sums.values()):
+            text.add(f"sum_{text.names[node]} = tl.full(({pieces}, {vector}), 0, tl.float64)")
+        for heading, walk in zip((f"if {walks[0].is_aligned()}:", "else:"), walks, strict=True):
+            with text.under(heading), walk.tiles():
+                _Tile(text, program, walk).print()
+        for position, node in enumerate(program.sums.values()):
+            terms = f"tl.reshape(sum_{text.names[node]}, (TILE, {BLOCK}))"
+            place = f"chunk_sums + chunk * {len(program.sums)} + {position}"
+            text.add(f"tl.store({place}, tl.reduce(tl.reduce({terms}, 1, plus), 0, plus))")
+    return str(text)
+
+
+class _Tile:
+    """All loads come first. Every other value is printed when it is needed, to save registers."""
+
+    def __init__(self, text: Text, program: Program, walk: Walk) -> None:
+        self._add, self._names, self._program = text.add, text.names, program
+        self._walk, self._form = walk, walk.form
+        self._printed: set[tuple[Value, int]] = set()
+        self._depths: dict[Value, int] = {}
+        self._of_position: set[Value] = set()
+        for node in (node for node in program.nodes if node.level is Level.ELEMENT):
+            args = [arg for arg in node.args if arg.level is Level.ELEMENT]
+            self._depths[node] = 1 + max(map(self._depths.__getitem__, args), default=0)
+            if node.op == "index" or (args and self._of_position.issuperset(args)):
+                self._of_position.add(node)
+
+    def print(self) -> None:
+        program, all_parts = self._program, range(self._form.parts)
+        for part in all_parts:
+            for node in program.nodes:
+                if node.op == "product":
+                    self._value(node, part)
+                elif node.op == "load" and not (node.attribute.per_block and part):
+                    loaded = self._walk.load(node.attribute, part)
+                    self._add(f"{self._items(node.attribute, part)} = {loaded}")
+        if program.blocked and program.stores:
+            # Several threads read each scale or packed byte, and only one of them writes it.
+            self._add("tl.debug_barrier()")
+        for phase in range(max(program.phases.values()) + 1):
+            if self._form.takes_ptx:  # rounding noise is cheaper to compute again than to keep
+                self._printed -= {(x, part) for x in self._of_position for part in all_parts}
+            for part in all_parts:
+                for buffer, node in program.stores.items():
+                    if program.phases[node] == phase and not (buffer.per_block and part):
+                        self._store(buffer, node, part)
+                for node in program.nodes:
+                    if node.op in REDUCTION_IDENTITY and program.phases[node] == phase + 1:
+                        self._reduce_piece(node, part)
+        for node in dict.fromkeys(program.sums.values()):
+            term = self._value(node, 0)
+            self._add(f"sum_{self._names[node]} += tl.where(inside1_0, {term}, 0.0)")
+
+    def _items(self, buffer: Buffer, part: int) -> str:
+        return f"loaded{self._program.buffers.index(buffer)}_{part}"
+
+    def _value(self, node: Value, part: int) -> str:
+        """Gives its name, after printing it and what it needs, unless that is done."""
+        part = part if node.level is Level.ELEMENT else 0
+        name = self._names[node] + f"_{part}" * (node.level is Level.ELEMENT)
+        if node.level > Level.TENSOR and (node, part) not in self._printed:
+            self._printed.add((node, part))
+            self._add(f"{name} = {self._evaluate(node, part)}")
+        return name
+
+    def _evaluate(self, node: Value, part: int) -> str:
+        form = self._form
+        if (load := as_load(node)) and self._shuffles(load[0]):
+            return ptx.widened(self._items(load[0], part), load[0].storage, load[1])
+        if node.op == "load":
+            return self._widen(node.attribute, part)
+        if node.op == "product":
+            return self._walk.product(node.attribute, part)
+        if node.op == "index":
+            return self._walk.index(part)
+        if node.op in REDUCTION_IDENTITY:
+            return self._reduce_segment(node)
+        for arg in sorted(node.args, key=lambda arg: -self._depths.get(arg, 0)):
+            self._value(arg, part)
+        args = [self._value(arg, part) for arg in node.args]
+        if form.takes_ptx and node.level is Level.ELEMENT:
+            if node.type is Type.F32 and node.op in ptx.ROUNDED:
+                return ptx.rounded(node.op, args, form.piece)
+            if node.op == "shl" and node.args[1].level is Level.BLOCK:  # a product fuses with a sum
+                return f"mul({args[0]}, {form.pinned(f'1 << {args[1]}')})"
+        return expression(node, args)
+
+    def _shuffles(self, buffer: Buffer) -> bool:
+        """Whether PTX widens and narrows the buffer's items."""
+        is_narrow = buffer.storage.bits in (8, 16) and not buffer.per_block
+        return self._form.takes_ptx and is_narrow and self._form.vector_bytes(buffer) >= 4
+
+    def _widen(self, buffer: Buffer, part: int) -> str:
+        value = f"{self._items(buffer, part)}.to({DTYPE[buffer.storage.loads_as]})"
+        if buffer.elements_per_item == 1 or buffer.per_block:
+            return value
+        fields = f"({value}[:, :, None] >> {_shifts(buffer)}) & {(1 << buffer.storage.bits) - 1}"
+        return f"tl.reshape({fields}, ({self._form.pieces}, {self._form.piece}))"
+
+    def _store(self, buffer: Buffer, node: Value, part: int) -> None:
+        form, count = self._form, buffer.elements_per_item
+        if self._shuffles(buffer) and node.level is Level.ELEMENT:
+            node, shift = as_store(buffer, node)
+            value = ptx.narrowed(self._value(node, part), buffer.storage, shift)
+        else:
+            value = self._value(node, part)
+        if count > 1 and not buffer.per_block:
+            fields = f"{value} & {(1 << buffer.storage.bits) - 1}"
+            fields = fields if form.is_aligned else f"tl.where(inside1_{part}, {fields}, 0)"
+            grouped = f"tl.reshape({fields}, ({form.pieces}, {form.piece // count}, {count}))"
+            value = f"tl.reduce({grouped} << {_shifts(buffer)}, 2, plus)"
+        self._walk.store(buffer, part, f"{value}.to({item_dtype(buffer.storage)})")
+
+    def _reduce_piece(self, node: Value, part: int) -> None:
+        name, terms, inside = self._names[node], self._value(node.args[0], part), f"inside1_{part}"
+        combiner, identity = COMBINER[node.op], REDUCTION_IDENTITY[node.op]
+        if self._form.is_aligned:
+            own = f"tl.where({inside}, tl.reduce({terms}, 1, {combiner})[:, None], {identity})"
+        else:
+            own = f"tl.reduce(tl.where({inside}, {terms}, {identity}), 1, {combiner})[:, None]"
+        own = self._form.pinned(own)
+        self._add(f"{name} = {_OF_TWO[node.op]}({name}, {own})" if part else f"{name} = {own}")
+
+    def _reduce_segment(self, node: Value) -> str:
+        """Over ever larger runs of pieces, as far as a segment goes."""
+        name, (part_count, pieces, piece, *_) = self._names[node], self._form
+        for level in range(log2(BLOCK // (part_count * piece))):
+            run = 1 << level
+            shape = f"({pieces} // {2 * run}, 2, {run})"
+            pairs = f"tl.reduce(tl.reshape({name}, {shape}), 1, {COMBINER[node.op]})[:, None, :]"
+            wider = f"tl.reshape(tl.broadcast_to({pairs}, {shape}), ({pieces}, 1))"
+            if run * part_count * piece >= SPANS[0]:
+                wider = f"tl.where(shift > {level}, {wider}, {name})"
+            self._add(f"{name} = {wider}")
+        return name
+
+
+def _shifts(buffer: Buffer) -> str:
+    return f"(tl.arange(0, {buffer.elements_per_item}) * {buffer.storage.bits})[None, None, :]"
