@@ -1,6 +1,7 @@
 """Compact formats keep what naive low-precision optimizers lose."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -233,6 +234,20 @@ def test_compact_moments_stay_near_the_fp32_run(backend, rule, moments):
         assert drift(*triple) <= DRIFT[moments]
 
 
+@pytest.mark.parametrize("moments", ["int4", ("int8", "int4")], ids=str)
+def test_amsgrad_warns_of_an_int4_second_moment(moments):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        adam(make_weights(), amsgrad=True, moments=("int4", "int8"))
+        optimizer = train(adam(make_weights(), moments=moments), 1)
+    optimizer.param_groups[0]["amsgrad"] = True
+    with pytest.warns(UserWarning, match="amsgrad.*'int4'"):
+        optimizer.step()
+    with pytest.warns(UserWarning, match="amsgrad.*'int4'"):
+        adam(make_weights(), amsgrad=True, moments=moments)
+
+
+@pytest.mark.filterwarnings("ignore:amsgrad keeps")
 @each_format_with_int4_limit("the maximum picks up the rounding of v")
 def test_amsgrad_maximum_neither_creeps_up_nor_decays(backend, moments):
     weight = filled(MATRIX, 0.0)

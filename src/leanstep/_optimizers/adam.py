@@ -1,5 +1,6 @@
 """Adam and AdamW."""
 
+import warnings
 from typing import Literal
 
 from torch import Tensor
@@ -8,7 +9,14 @@ from typing_extensions import Unpack
 
 from leanstep._ir.rule import Rule
 from leanstep._optimizers.base import Optimizer
-from leanstep._optimizers.options import Betas, Options, flag, is_on, read_adam_numbers
+from leanstep._optimizers.options import (
+    Betas,
+    Options,
+    flag,
+    is_on,
+    read_adam_numbers,
+    read_formats,
+)
 from leanstep._optimizers.registry import register
 from leanstep._rules import adam
 from leanstep._runtime.settings import Group, Hyperparameters
@@ -59,6 +67,13 @@ class Adam(Optimizer):
             amsgrad=flag(group, "amsgrad"),
             bias_correction=flag(group, "bias_correction"),
         )
+        if rule.amsgrad and read_formats(group).second == "int4":
+            warnings.warn(
+                "amsgrad keeps the largest rounding error of an 'int4' second moment, which can "
+                "halve the steps. Use moments=('int4', 'int8')",
+                UserWarning,
+                stacklevel=1,
+            )
         return rule, numbers
 
 
