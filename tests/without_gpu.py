@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from leanstep._backends.triton_kernels import runtime
+from leanstep._ir.values import BLOCK
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -24,7 +25,7 @@ class Compiling(runtime.Compiled):
     """Keeps each distinct binary that would have been launched."""
 
     def __init__(self):
-        self.binaries, self.launches = {}, 0
+        self.binaries, self.tile_lanes, self.launches = {}, {}, 0
 
     def active(self):
         return contextlib.nullcontext()
@@ -35,6 +36,7 @@ class Compiling(runtime.Compiled):
         def counted(*args, **tiles):
             launch(*args, **tiles)
             self.binaries[launch.binary] = name
+            self.tile_lanes[launch.binary] = tiles.get("TILE", 0) * BLOCK
             self.launches += 1
 
         return counted

@@ -15,6 +15,9 @@ from leanstep._runtime.scalars import Scalars
 from leanstep._runtime.split_blocks import SplitBlocks
 from leanstep._schedule.stages import Reduce, Scope, summed_name
 
+_FEW_GROUPS = 3  # a sum for each takes fewer launches than `_add_runs`
+_ON_ONE_THREAD = 1 << 15  # the order of a longer sum could depend on torch's threads
+
 
 def bind_reduce(
     stage: Reduce,
@@ -49,7 +52,12 @@ def bind_reduce(
                 Collective(g, target.device, target[:count].numel()) for g in shard_sums.groups
             ]
     elif stage.scope is Scope.GROUP:
-        calls.append(partial(_add_runs, target, matrix(Scope.TENSOR)[:count], indices(group_sizes)))
+        terms = matrix(Scope.TENSOR)[:count]
+        if len(target) <= _FEW_GROUPS and terms.numel() < _ON_ONE_THREAD:
+            runs = zip(terms.split(group_sizes.tolist()), target, strict=True)
+            calls += [partial(torch.sum, run, 0, out=total) for run, total in runs]
+        else:
+            calls.append(partial(_add_runs, target, terms, indices(group_sizes)))
     else:
         calls.append(partial(torch.sum, matrix(Scope.GROUP), 0, out=target[0]))
         for names, groups in (stage.only_groups or {}).items():

@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 from leanstep._backends.base import UnavailableError
 
 _OLDEST_TRITON = (3, 6)
-_THREADS = 128
+THREADS = 128
 _REGISTERS = (80, 96, 128)  # with so many, 24, 20 and 16 warps fit a multiprocessor
 _INTERPRETER_LOCK = threading.Lock()  # it keeps the running program in global variables
 
@@ -69,7 +69,7 @@ class Compiled:
     def kernel(self, name: str, source: str) -> Callable[..., Any]:
         target = triton.runtime.driver.active.get_current_target()
         function = _compiled_function(name, source, target.backend)
-        options = {"num_warps": _THREADS // target.warp_size, "enable_fp_fusion": False}
+        options = {"num_warps": THREADS // target.warp_size, "enable_fp_fusion": False}
         if target.backend == "cuda":
             options["enable_reflect_ftz"] = False  # or square roots would lose subnormals
         return _Launcher(function, options, _REGISTERS if target.backend == "cuda" else ())
