@@ -25,7 +25,7 @@ ADAMW = {"betas": (0.9, 0.95), "weight_decay": 0.1}
 # Each rule's options, with the rate at which the search begins, and its fp32.
 RULES = {
     "AdamW": (ADAMW | {"lr": 0.004}, Setting("torch")),
-    "Adafactor": ({"weight_decay": 0.1, "lr": 0.064}, Setting("torch")),
+    "Adafactor": ({"weight_decay": 0.1, "lr": 0.032}, Setting("torch")),
     "Muon": (ADAMW | {"lr": 0.008}, Setting("leanstep")),
 }
 
