@@ -91,9 +91,9 @@ def test_state_without_names_needs_unique_shapes_or_the_order(run, refused):
         (lambda x: x.update(again=dict(x["optimizer"])), "has state twice"),
         (
             lambda x: x.update(
-                model={p + k: w for p in ("a.", "b.") for k, w in x["model"].items()}
+                model={p + k: w.clone() for p in ("a.", "b.") for k, w in x["model"].items()}
             ),
-            "fit both 'a' and 'b'",
+            "fit both 'a.0.weight' and 'b.0.weight'",
         ),
     ],
 )
@@ -160,3 +160,9 @@ def test_an_adapter(run, is_16_bit):
     run("export run/checkpoint-2 out")
     assert_exported(get_peft_model_state_dict(model, masters), "out/adapter_model.safetensors")
     PeftModel.from_pretrained(gpt2(), "out")
+
+
+def test_names_that_fit_the_model_and_a_part_of_it_are_refused(refused):
+    head = nn.ModuleDict({"fc": nn.Linear(4, 4)})
+    save(nn.ModuleDict({"fc": nn.Linear(4, 4), "head": head}).bfloat16(), head.named_parameters())
+    refused("export a.pt out.safetensors", "fit both 'fc.weight' and 'head.fc.weight'")

@@ -31,6 +31,8 @@ from support import (
 import leanstep
 from leanstep._cli.main import main
 
+pytestmark = pytest.mark.filterwarnings("ignore:torch's optimizers have no")
+
 PLAIN = Storage(torch.float32, ("fp32", "factored"))
 LEAN = Storage(torch.bfloat16, ("int8", "factored"), 24)
 SMALLEST = Storage(torch.bfloat16, ("int4", "factored"), 16)
@@ -82,7 +84,6 @@ def by_formula(start, steps, rule="AdamW", clamp=torch.inf, lr=1e-3, decay=0.01,
     return w, v
 
 
-@pytest.mark.filterwarnings("ignore:torch's optimizers have no")
 @pytest.mark.parametrize("rule", ["AdamW", "Adam", "Lamb"])
 def test_it_is_the_formula(rule, backend):
     options = {"weight_decay": 0.01, "eps": 1e-6, "lr": 0.1, "max_grad_value": 9.0}
@@ -93,6 +94,22 @@ def test_it_is_the_formula(rule, backend):
         torch.testing.assert_close(
             decoded(optimizer, "exp_avg_sq", index), v.float(), rtol=1e-4, atol=1e-9
         )
+
+
+@pytest.mark.parametrize("rule", ["AdamW", "Lamb"])
+@pytest.mark.parametrize("option", ["max_grad_norm", "skip_nonfinite", "loss_scale", "ema_decay"])
+def test_options_that_do_nothing_here_change_no_bit(rule, option):
+    value = {"max_grad_norm": 1e9, "skip_nonfinite": True, "loss_scale": 1.0, "ema_decay": 0.5}
+    ours, plain = (
+        run(build_stored(rule, LEAN, "auto", **x), 3) for x in ({option: value[option]}, {})
+    )
+    assert_same_bits(weights_of(ours), weights_of(plain))
+
+
+def test_the_factors_are_those_of_the_clipped_gradient():
+    grad = normal(MATRIX, 0)
+    clipped, by_hand = stepped_once(grad, max_grad_norm=1.0)[1], stepped_once(grad / grad.norm())[1]
+    torch.testing.assert_close(*(decoded(x, "exp_avg_sq") * 1e6 for x in (clipped, by_hand)))
 
 
 @each_moment_format
@@ -223,6 +240,18 @@ def test_it_converts_from_and_to_a_full_moment(moments):
                 )
 
 
+@pytest.mark.parametrize("kind", [leanstep.AdamW, torch.optim.AdamW])
+def test_steps_stay_bounded_after_the_moment_is_multiplied_out(kind):
+    _, factored = stepped_once(torch.diag(torch.logspace(-3, 0, 128)))
+    full = kind([weight := torch.zeros(128, 128, requires_grad=True)])
+    full.load_state_dict(
+        factored.state_dict() if kind is leanstep.AdamW else factored.export_state_dict()
+    )
+    weight.grad = torch.zeros_like(weight)
+    full.step()
+    assert 1 < weight.abs().max() < 7.3
+
+
 def test_state_can_be_edited_and_reset():
     optimizer = run(build_stored("AdamW", LEAN, "auto", [(80, 130)]), 2)
     (weight,), before = weights_of(optimizer), decoded(optimizer, "exp_avg_sq")
@@ -304,7 +333,13 @@ def on_shards(setup, checkpoints):
 )
 @pytest.mark.parametrize("rule", ["AdamW", "Lamb"])
 def test_shards_come_out_as_one_process(rule, how, ranks, collectives):
-    setup = Setup(rule, LEAN, [(35, 131), (2, 64, 256), (40, 16, 3, 3)], how)
+    setup = Setup(
+        rule,
+        LEAN,
+        [(35, 131), (2, 64, 256), (40, 16, 3, 3)],
+        how,
+        {"max_grad_norm": 1e9} if rule == "Lamb" else {},
+    )
     full = setup.unsharded._replace(storage=LEAN._replace(moments="int8"))
     saved = [
         copy.deepcopy(train_shards(x.build()[1], 2).state_dict()) for x in (setup.unsharded, full)

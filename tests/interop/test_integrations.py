@@ -284,3 +284,12 @@ def test_trainer_routes_muon_as_create_optimizer_does(tmp_path):
         leanstep.for_trainer(args, "muon", adam_eps=0.1)
     with pytest.raises(ValueError, match="given only parameters"):
         setting[0](gpt2().parameters())
+
+
+def test_accelerate_prepares_an_optimizer_with_an_accum_dtype():
+    model = torch.nn.Linear(4, 4).bfloat16()
+    optimizer = leanstep.AdamW(model.parameters(), accum_dtype=torch.float32)
+    model, prepared = Accelerator(cpu=True).prepare(model, optimizer)
+    model(torch.ones(4).bfloat16()).sum().backward()
+    prepared.step()
+    assert model.weight.grad.dtype == torch.float32 and optimizer.state[model.weight]["step"] == 1

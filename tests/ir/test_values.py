@@ -9,7 +9,7 @@ from support import assert_same_bits, run_program
 
 from leanstep._backends import select_backend
 from leanstep._ir.program import Program
-from leanstep._ir.values import Buffer, Storage, Type, scalar, select, sqrt
+from leanstep._ir.values import Buffer, Storage, Type, element_index, scalar, select, sqrt
 
 X, Y, OUT = (Buffer(name, Storage.F32) for name in ("x", "y", "out"))
 NUMBERS = torch.tensor([-math.inf, -1.5, -0.0, 0.0, 1.5, math.inf, math.nan])
@@ -37,7 +37,7 @@ MISTAKES = {
     "no truth value": lambda x: 1 if x == 0 else 2,
     "use select": lambda x: max(x, 0),
     "condition of select": lambda x: select(x, x, 0),
-    "neither 1 nor -1": lambda x: select(x > 0, 1, -1),
+    "neither 1 nor -1": lambda x: select(element_index() > 0, 1, -1),
     "and needs": lambda x: x & x,
     "add needs": lambda x: (x > 0) + (x < 0),
     "div needs": lambda x: x.bits() / x.bits(),

@@ -85,3 +85,23 @@ def test_it_trains_and_shows_what_went_where():
 def test_options_that_routing_would_override_are_refused():
     with pytest.raises(ValueError, match="stacked differs from weight to weight"):
         leanstep.create_optimizer(convolutions(), "muon", stacked=True)
+
+
+def test_a_convolution_under_weight_norm_is_still_one_matrix():
+    conv = torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv1d(8, 8, 3))
+    groups = leanstep.create_optimizer(
+        torch.nn.Sequential(conv, torch.nn.Linear(8, 2)), "muon"
+    ).param_groups
+    assert {group["stacked"] for group in groups if group["algorithm"] == "muon"} == {False}
+
+
+def test_adamw_groups_load_their_export_and_refuse_the_wrong_eps():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 2))
+    first, second = (leanstep.create_optimizer(model, "muon", adam_eps=x) for x in (1e-3, 1e-8))
+    model(torch.ones(8)).sum().backward()
+    first.step()
+    second.load_state_dict(first.export_state_dict())
+    assert second.param_groups[-1]["adam_eps"] == 1e-3
+    torch.testing.assert_close(*(x.export_state_dict()["state"] for x in (first, second)))
+    with pytest.raises(ValueError, match="takes adam_eps"):
+        leanstep.Muon([{"params": [model[0].bias], "algorithm": "adamw", "eps": 1e-3}])

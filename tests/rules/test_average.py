@@ -215,6 +215,25 @@ def test_the_model_holds_the_average_inside_the_block_alone():
     optimizer.step()
 
 
+def test_saving_inside_the_block_warns_and_loading_raises():
+    _, optimizer = trained_model()
+    with optimizer.ema_weights():
+        with pytest.warns(UserWarning, match="wrong weights"):
+            saved = optimizer.state_dict()
+        with pytest.warns(UserWarning, match="wrong weights"):
+            copy.deepcopy(optimizer)
+        with pytest.raises(RuntimeError, match="inside"):
+            optimizer.load_state_dict(saved)
+
+
+def test_an_average_that_was_left_behind_is_reported():
+    _, optimizer = trained_model()
+    saved = optimizer.state_dict()
+    saved["state"][0].pop("ema_lag")
+    with pytest.warns(UserWarning, match="was not read"):
+        optimizer.load_state_dict(saved)
+
+
 @pytest.mark.parametrize("master_bits", [16, 24])
 def test_the_command_exports_it(master_bits, tmp_path, capsys):
     model, optimizer = trained_model(moments="int4", master_bits=master_bits, ema_format="fp16")

@@ -29,7 +29,7 @@ from transformers import Trainer
 
 import leanstep
 from leanstep._cli.main import main
-from leanstep.rules import Moment, Rule
+from leanstep.rules import Moment, Rule, select
 
 SOURCE = blocks(ROOT / "docs" / "adding-a-rule.md", "python")[0]
 page = sys.modules["rule_from_the_page"] = types.ModuleType("rule_from_the_page")
@@ -109,6 +109,41 @@ def test_a_class_without_decay_refuses_one():
     train(leanstep.create_optimizer(torch.nn.Linear(4, 4), Bare), 1)
     with pytest.raises(ValueError, match="Bare has no option 'weight_decay'"):
         Bare([{"params": make_weights(), "weight_decay": 0.1}])
+
+
+def test_numbers_may_follow_the_rate():
+    class ByRate(Bare):
+        def read_rule(self, group):
+            return self.rule, {"alpha": 0, "eps": group["lr"]}
+
+    optimizer = ByRate([weight := torch.zeros(1, requires_grad=True)])
+    weight.grad, optimizer.param_groups[0]["lr"] = torch.ones(1), 3.0
+    optimizer.step()
+    assert weight.item() == -0.75
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_condition_on_elements_may_choose_between_numbers(dtype):
+    def update(_, step):
+        return step.weight - select(step.grad > 0, step.lr, -step.lr) * select(step.grad > 2, 2, 1)
+
+    rule = dataclasses.dataclass(frozen=True)(
+        type("Sign", (Rule,), {"moments": (), "update": update})
+    )
+    optimizer = type("Mine", (Bare,), {"rule": rule()})([weight := torch.zeros(3, dtype=dtype)])
+    weight.grad = torch.tensor([1, -1, 3], dtype=dtype)
+    optimizer.step()
+    assert_same_bits(weight, torch.tensor([-0.1, 0.1, -0.2], dtype=dtype))
+
+
+def test_its_codes_are_not_read_as_another_rules(tmp_path, capsys):
+    ours = train(RMSprop(make_weights(), moments="int8"), 1)
+    torch.save(ours.state_dict(), path := str(tmp_path / "run.pt"))
+    assert main(["convert", path, path, "--moments", "fp32"]) == 1
+    assert "state of RMSpropRule" in capsys.readouterr().err
+    other = type("Mine", (Bare,), {"rule": rule_with((page.SQUARE_AVG,))})(make_weights())
+    with pytest.raises(ValueError, match="saved by RMSpropRule, not by Mine"):
+        other.load_state_dict(ours.state_dict())
 
 
 @pytest.mark.parametrize("alpha", [None, "0.9", float("nan"), (0.9, 0.99)])

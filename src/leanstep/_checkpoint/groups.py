@@ -13,10 +13,13 @@ from torch import Tensor
 
 from leanstep._formats.factored import FACTORED
 from leanstep._formats.layout import Formats
+from leanstep._ir.rule import Rule
 from leanstep._runtime.settings import Group
 
 FORMAT_VERSIONS = (1, 2)
 VERSION_KEY = "format_version"
+RULE_KEY = "user_rule"
+"""In a saved group, the name of its rule's class if that is not one of ours."""
 _EMA_OPTIONS = ("ema_decay", "ema_format")
 
 FROM_CONSTRUCTOR = ("params", "moments", "master_bits", "offload", "backend", "differentiable")
@@ -64,7 +67,11 @@ def format_version(formats: Formats) -> int:
     return 2 if formats.average or formats.second == FACTORED else 1
 
 
-def saved_group(group: Group, for_distributed_checkpoint: bool) -> Group:
+def user_rule(rule: Rule) -> str | None:
+    return None if type(rule).__module__.startswith("leanstep.") else type(rule).__name__
+
+
+def saved_group(group: Group, rule: Rule, for_distributed_checkpoint: bool) -> Group:
     """torch gathers and offloads only tensors, numbers and strings, so a dtype goes by its name."""
     dtype = group["accum_dtype"]
     unsaved = ("offload", *(_EMA_OPTIONS if group["ema_decay"] is None else ()))
@@ -73,6 +80,8 @@ def saved_group(group: Group, for_distributed_checkpoint: bool) -> Group:
     # But its flattened form looks up every key of the live group. An empty dict satisfies both.
     if for_distributed_checkpoint:
         saved |= {key: {} for key in unsaved}
+    if name := user_rule(rule):
+        saved[RULE_KEY] = name
     return saved | {"accum_dtype": dtype and str(dtype)}
 
 
@@ -109,7 +118,7 @@ def merged_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> lis
     """New groups: the checkpoint's options over the optimizer's."""
     merged = []
     for group, saved in zip(groups, state_dict["param_groups"], strict=True):
-        kept = [*FROM_CONSTRUCTOR, VERSION_KEY]
+        kept = [*FROM_CONSTRUCTOR, VERSION_KEY, RULE_KEY]
         if not has_average(saved):  # so that one can be switched on in a resumed run
             kept += _EMA_OPTIONS
         elif has_average(group):

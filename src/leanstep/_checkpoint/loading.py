@@ -11,13 +11,14 @@ from torch import Tensor
 
 from leanstep._backends.sparse import as_sparse_rows
 from leanstep._checkpoint import importing
-from leanstep._checkpoint.groups import VERSION_KEY, format_version
+from leanstep._checkpoint.groups import RULE_KEY, VERSION_KEY, format_version, user_rule
 from leanstep._checkpoint.resharding import check_placement, loaded_entry
 from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._formats.layout import Formats, MomentLayout, scale_key
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import RESIDUAL_HIGH
 from leanstep._ir.rule import Moment
+from leanstep._rules.average import EMA_LAG
 from leanstep._state.blank import is_blank
 from leanstep._state.convert import is_widened, managed_keys
 from leanstep._state.manager import AllState, StateManager
@@ -73,19 +74,43 @@ def saved_entries(
             "for; to keep them, load master_state_dict() into the wider model",
             stacklevel=4,
         )
-    # A distributed checkpoint reads only the keys that the optimizer asks for.
-    for group, formats in zip(state_dict["param_groups"], saved_formats, strict=True):
-        if (
-            formats
-            and format_version(formats) < group[VERSION_KEY]
-            and group.get("ema_decay") == {}
-        ):
-            warnings.warn(
-                "the checkpoint has a weight average, which was not read; to keep it, give the "
-                "optimizer an ema_decay before loading",
-                stacklevel=4,
-            )
+    _check_rules(entries, state_dict["param_groups"])
+    _warn_of_unread_average(entries, state_dict["param_groups"], saved_formats)
     return entries
+
+
+def _check_rules(entries: Sequence[SavedEntry], groups: Sequence[Mapping[str, Any]]) -> None:
+    """What codes stand for depends on the rule's moments, and a user's may have our keys."""
+    for info, _, stored in entries:
+        saver, ours = groups[info.group].get(RULE_KEY), user_rule(info.config.rule)
+        if saver != ours and stored and stored.blocked:
+            raise ValueError(
+                f"the compact state of {info.name} was saved by {saver or 'a built-in rule'}, not "
+                f"by {ours or 'a built-in rule'}; load that optimizer's export_state_dict(). If "
+                f"only the name has changed, edit {RULE_KEY!r} in the saved groups"
+            )
+
+
+def _warn_of_unread_average(
+    entries: Sequence[SavedEntry],
+    groups: Sequence[Mapping[str, Any]],
+    saved_formats: Sequence[Formats | None],
+) -> None:
+    """A distributed checkpoint reads only the keys that the optimizer asks for."""
+    for info, entry, stored in entries:
+        group, formats = groups[info.group], saved_formats[info.group]
+        if formats and stored and EMA_LAG.key not in entry:
+            is_newer = (
+                isinstance(group.get("ema_decay"), Mapping)
+                and format_version(formats) < group[VERSION_KEY]
+            )
+            if formats.average or is_newer:
+                warnings.warn(
+                    "the checkpoint has a weight average, which was not read; to keep it, give the "
+                    "optimizer its ema_decay and ema_format before loading",
+                    stacklevel=5,
+                )
+                return
 
 
 def _checked(info: ParamInfo, entry: object, formats: Formats | None) -> SavedEntry:

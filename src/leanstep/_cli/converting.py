@@ -77,7 +77,7 @@ def _recode(
     groups = optimizer.state_dict["param_groups"]
     # Raises if the rule cannot have these formats.
     for group in merged_groups(optimizer.optimizer.param_groups, optimizer.state_dict):
-        read_group(group | {"moments": moments}, *optimizer.optimizer.read_rule(group))
+        read_group(group | {"moments": moments}, optimizer.optimizer.read_rule)
     for parameter in optimizer.parameters:
         parameter = parameter.with_shape_from(shapes)
         if not parameter.knows_shape:

@@ -75,7 +75,7 @@ def _check_target(source: Path, target: Path, weights: Path) -> None:
     if target.suffix == _SUFFIX:
         if files.is_one_of(target, [files.optimizer_file(source)]):
             raise Refusal(f"{target} is the checkpoint itself")
-    elif not source.is_dir():
+    elif not source.is_dir() or target.suffix in (".pt", ".pth", ".bin", ".ckpt"):
         raise Refusal(f"{target} must end in {_SUFFIX}; only a folder is exported to a folder")
     elif target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise Refusal(f"{target} exists; name a new folder, or a {_SUFFIX} file")

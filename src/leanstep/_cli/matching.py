@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from leanstep._backends.tensors import real_shape
 from leanstep._checkpoint.naming import CHECKPOINTED_MODULE
 from leanstep._cli.files import Shape
 from leanstep._cli.saved import SavedParameter
@@ -35,8 +36,8 @@ def matched(
     so of each group.
     """
     first = {name: tied[0] for tied in tied_names(weights).values() for name in tied}
-    if all(parameter.info.label for parameter in parameters):
-        names = [first[name] for name in _by_name(parameters, list(weights))]
+    if parameters and all(parameter.info.label for parameter in parameters):
+        names = _by_name(parameters, weights, first)
     else:
         floats = {
             name: x
@@ -45,7 +46,7 @@ def matched(
         }
         names = _by_shape(parameters, floats, in_order, has_order)
     for parameter, name in zip(parameters, names, strict=True):
-        if (shape := tuple(weights[name].shape)) != parameter.info.param.shape:
+        if (shape := real_shape(weights[name])) != real_shape(parameter.info.param):
             raise ValueError(f"{parameter.info.name} does not fit {name!r}, of shape {shape}")
     return names
 
@@ -56,18 +57,20 @@ def _bare(name: str) -> str:
     return "." + ".".join(parts).removeprefix("module.")  # DDP's
 
 
-def _by_name(parameters: Sequence[SavedParameter], names: Sequence[str]) -> list[str]:
+def _by_name(
+    parameters: Sequence[SavedParameter], weights: Mapping[str, Tensor], first: Mapping[str, str]
+) -> list[str]:
     """The optimizer may have been given a part of the model, whose names then lack a prefix."""
+    names = list(weights)
     labels = [str(parameter.info.label) for parameter in parameters]
-    if set(labels) <= set(names):
-        return labels
+    exact = [list(labels)] if set(labels) <= set(names) else []
     spelt = defaultdict(list)
     for name in names:
         spelt[_bare(name)].append(name)
     labels = list(map(_bare, labels))
     prefixes = [name.removesuffix(labels[0]) for name in spelt if name.endswith(labels[0])]
     fitting = [p for p in prefixes if all(len(spelt.get(p + x, ())) == 1 for x in labels)]
-    if not fitting:
+    if not (fitting or exact):
         lost = next(
             parameter
             for parameter, label in zip(parameters, labels, strict=True)
@@ -77,10 +80,16 @@ def _by_name(parameters: Sequence[SavedParameter], names: Sequence[str]) -> list
             f"no one weight has the name of {lost.info.name}. If the model is saved under other "
             "names than it trains with, load the checkpoint and use master_state_dict()"
         )
-    if len(fitting) > 1 and "" not in fitting:
-        parts = " and ".join(repr(prefix[1:]) for prefix in fitting[:2])
-        raise ValueError(f"the optimizer's names fit both {parts} in the model")
-    return [spelt[min(fitting) + label][0] for label in labels]
+    found = exact + [[spelt[prefix + label][0] for label in labels] for prefix in fitting]
+    shapes = [real_shape(parameter.info.param) for parameter in parameters]
+    alike = [own for own in found if [real_shape(weights[name]) for name in own] == shapes]
+    choices = list(dict.fromkeys((*map(first.__getitem__, own),) for own in alike or found[:1]))
+    if len(choices) > 1:
+        raise ValueError(
+            f"the optimizer's names fit both {choices[0][0]!r} and {choices[1][0]!r} in the model; "
+            "load the checkpoint and use master_state_dict()"
+        )
+    return list(choices[0])
 
 
 def _by_shape(

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from leanstep._backends.tensors import real_shape
 from leanstep._checkpoint import importing, loading
-from leanstep._checkpoint.groups import VERSION_KEY, check_version
+from leanstep._checkpoint.groups import RULE_KEY, check_version
 from leanstep._checkpoint.resharding import saved_entry
 from leanstep._cli.files import Shape, contents, is_optimizer_state
 from leanstep._cli.output import Refusal, first_sentence
@@ -161,9 +161,13 @@ def _read_optimizer(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
 
 
 def _optimizer_class(group: Mapping[str, Any]) -> Any:
+    if RULE_KEY in group:
+        raise ValueError(
+            f"this is the state of {group[RULE_KEY]}, a rule that only its own class can read"
+        )
     kinds = saved_by(group)
     # Many of torch's optimizers have betas as Lion has, but none of those has its state.
-    if len(kinds) == 1 and (VERSION_KEY in group or kinds != ["lion"] or "eps" not in group):
+    if len(kinds) == 1 and (kinds != ["lion"] or "eps" not in group):
         return OPTIMIZERS[kinds[0]]
     raise ValueError(
         "this is the state of neither leanstep nor torch's AdamW, Adam, SGD or Muon, nor the AdamW "

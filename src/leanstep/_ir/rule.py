@@ -89,6 +89,8 @@ class Step:
 
     def total(self, x: Value) -> Value:
         """The sum of `x` over the whole parameter. Each round of sums costs one more sweep."""
+        if not isinstance(x, Value):
+            raise TypeError(f"only a traced value can be summed, not {x!r}")
         terms = x.to(Type.F64)
         read = Program(sums={"": terms}).scalars
         number = max(
@@ -157,7 +159,10 @@ def check_rule(rule: object) -> None:
 def apply_rule(rule: Rule, step: Step) -> tuple[Value, dict[Moment, Value]]:
     """The new weight and moments, in the weight's type. Raises if the rule made a mistake."""
     before, name = dict(step.moments), type(rule).__name__
-    weight = rule.update(step)
+    try:
+        weight = rule.update(step)
+    except KeyError as error:
+        raise ValueError(f"{name} reads {error}, which is not among its moments") from error
     for moment, value in step.moments.items():
         if moment not in before:
             raise ValueError(f"{name} assigns {moment!r}, which is not among its moments")

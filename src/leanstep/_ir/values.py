@@ -252,8 +252,19 @@ def is_finite(x: Value) -> Value:
 
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    """In place of ``if``. At least one of the two choices must be traced."""
+    """In place of ``if``. Numbers take the precision of what the condition compares."""
     _require("the condition of select", condition, Type.BOOL)
+    choices = [x for x in (if_true, if_false) if isinstance(x, Value)]
+    are_numbers = all(x.type is Type.F64 and x.level <= Level.TENSOR for x in choices)
+    if are_numbers and (condition.level > Level.TENSOR or not choices):
+        compared = condition
+        while compared.type not in (Type.F32, Type.F64) and compared.args:
+            compared = max(compared.args, key=lambda arg: arg.level)
+        if compared.type in (Type.F32, Type.F64):
+            if_true, if_false = (
+                x.to(compared.type) if isinstance(x, Value) else constant(x, compared.type)
+                for x in (if_true, if_false)
+            )
     if_true, if_false = _unify(if_true, if_false)
     return _node("select", if_true.type, condition, if_true, if_false)
 
@@ -331,5 +342,6 @@ def _unify(left: Operand, right: Operand) -> tuple[Value, Value]:
     if (left.type, right.type) == (Type.F32, Type.F64) and right.level <= Level.TENSOR:
         return left, right.to(Type.F32)
     if left.type is not right.type:
-        raise TypeError(f"cannot combine {left.type.value} and {right.type.value}; use to()")
+        remedy = "select()" if Type.BOOL in (left.type, right.type) else "to()"
+        raise TypeError(f"cannot combine {left.type.value} and {right.type.value}; use {remedy}")
     return left, right

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from leanstep._checkpoint.groups import check_groups, is_same
 from leanstep._ir.rule import Rule
 from leanstep._muon import rule
 from leanstep._muon.iteration import LR_ADJUSTMENTS, Coefficients, Orthogonalize
@@ -18,7 +19,8 @@ from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import Betas, Options, flag, is_on, is_sequence, number, one_of
 from leanstep._optimizers.registry import register
 from leanstep._rules.adam import Adam
-from leanstep._runtime.settings import Group, Hyperparameters
+from leanstep._runtime.settings import Group, Hyperparameters, Settings
+from leanstep._state.params import ParamInfo
 
 _OF_MUON = ("momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
 _MOST_STEPS = 99
@@ -108,6 +110,17 @@ class Muon(Optimizer):
             return muon, shared.read_decay(group) | {"momentum": momentum}
         return Adam("decoupled" if decays else "none", False, True), of_adamw
 
+    def _checked_group(self, group: Group) -> list[ParamInfo]:
+        is_adamw = group.get("algorithm", self.defaults["algorithm"]) == "adamw"
+        if is_adamw and not is_same(group.get("eps", self.defaults["eps"]), self.defaults["eps"]):
+            raise ValueError("eps is that of Muon's iteration; an AdamW group takes adam_eps")
+        return super()._checked_group(group)
+
+    def _read_saved(self, state_dict: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
+        check_groups(self.param_groups, state_dict)
+        groups = list(map(_as_muon_group, state_dict["param_groups"]))
+        return super()._read_saved(state_dict | {"param_groups": groups})
+
     def _for_torch(
         self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
     ) -> dict[str, Any]:
@@ -130,6 +143,15 @@ class Muon(Optimizer):
             for name in unknown:
                 group.pop(name, None)
         return exported
+
+
+def _as_muon_group(saved: Group) -> Group:
+    """One that torch's AdamW saved, or that was exported for it, becomes an AdamW group."""
+    of_adamw = {"amsgrad": False, "decoupled_weight_decay": True}
+    if "algorithm" in saved or any(saved.get(name) != x for name, x in of_adamw.items()):
+        return saved
+    kept = {name: x for name, x in saved.items() if name not in ("eps", *of_adamw)}
+    return kept | {"algorithm": "adamw", "adam_eps": saved["eps"]}
 
 
 def _read_iteration(group: Group) -> Orthogonalize:

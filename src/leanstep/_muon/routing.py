@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from leanstep._optimizers.groups import find_blocks, is_matrix
 
-_HEADS = {"lm_head", "head", "classifier", "score", "qa_outputs", "unembed"}
+_HEADS = {"lm_head", "head", "classifier", "score", "qa_outputs", "unembed", "seq_relationship"}
 _HEAD_GETTERS = ("get_output_embeddings", "get_classifier")  # of transformers, and of timm
 
 
@@ -19,12 +19,13 @@ def muon_options(model: nn.Module) -> dict[int, dict[str, Any]]:
     for_adamw = {id(param) for module in others for param in module.parameters()}
     options: dict[int, dict[str, Any]] = {}
     for prefix, module in model.named_modules():
+        owner = model.get_submodule(f".{prefix}".partition(".parametrizations.")[0][1:])
         for name, param in module.named_parameters(prefix, recurse=False):
-            is_table = "embed" in name or name.endswith("token")
-            if id(param) in for_adamw or is_table or not is_matrix(name, param, module):
+            is_table = "embed" in name or name.endswith(("token", "A_log"))
+            if id(param) in for_adamw or is_table or not is_matrix(name, param, owner):
                 options[id(param)] = {"algorithm": "adamw"}
             else:
-                options.setdefault(id(param), {"algorithm": "muon", **_stacking(param, module)})
+                options.setdefault(id(param), {"algorithm": "muon", **_stacking(param, owner)})
     return options
 
 

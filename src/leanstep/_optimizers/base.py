@@ -117,7 +117,7 @@ class Optimizer(OptimizerCore):
     def ema_weights(self) -> Iterator[None]:
         """The model holds the average inside the block, and its own exact weights after it.
 
-        Meanwhile those lie beside the state, and `step` raises.
+        Meanwhile those lie beside the state, and stepping and loading raise.
         """
         infos = [info for info in self._trained("ema") if info.config.formats.average]
         if self._set_aside:
@@ -209,18 +209,22 @@ class Optimizer(OptimizerCore):
 
         The state of a DTensor comes as DTensors, and every rank of its mesh must make the call.
         """
+        self._warn_if_averaged()
         settings = self._conformed()
         for_dcp = bool(callers_in("torch.distributed.checkpoint.state_dict"))
 
         def as_saved(_: object, live: dict[str, Any]) -> dict[str, Any]:
-            state = live["state"].copy()
+            state = {
+                key: x for key, x in live["state"].items() if not (isinstance(x, dict) and not x)
+            }
             with outside_autograd():
                 for info in (info for info in settings.infos if info.number in state):
                     loading.mark_as_scaled(info, state[info.number])
                     keys = convert.managed_keys(info.config.rule)
                     entry = self._manager.lent.lend(state[info.number], keys)
                     state[info.number] = resharding.saved_entry(info, entry, settings.seed)
-            saved = [groups.saved_group(group, for_dcp) for group in live["param_groups"]]
+            pairs = zip(live["param_groups"], settings.configs, strict=True)
+            saved = [groups.saved_group(group, config.rule, for_dcp) for group, config in pairs]
             return {"state": state, "param_groups": saved}
 
         # First in line, so that the user's hooks see what is saved.
@@ -280,6 +284,8 @@ class Optimizer(OptimizerCore):
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
+        if self._set_aside:
+            raise RuntimeError("state cannot be loaded inside `with optimizer.ema_weights():`")
         state_dict = dict(state_dict)
         for pre_hook in load_hooks(self, "pre"):
             replacement = pre_hook(self, state_dict)

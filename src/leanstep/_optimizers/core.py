@@ -58,7 +58,7 @@ class OptimizerCore(torch.optim.Optimizer):
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         """For a subclass: a group's rule, and the numbers that the rule reads by name.
 
-        It is called whenever an option of the group has changed, and may refuse it by raising.
+        It is called before every step, and may refuse the group by raising.
         """
         raise NotImplementedError(f"{type(self).__name__} must define read_rule(self, group)")
 
@@ -91,7 +91,16 @@ class OptimizerCore(torch.optim.Optimizer):
                 "model and the optimizer before stepping or saving"
             )
 
+    def _warn_if_averaged(self) -> None:
+        if self._set_aside:
+            warnings.warn(
+                "inside `with optimizer.ema_weights():` the model holds the average, so a "
+                "checkpoint of both would resume from the wrong weights; save after the block",
+                stacklevel=3,
+            )
+
     def __getstate__(self) -> dict[str, Any]:
+        self._warn_if_averaged()
         self._await_state()
         self._scaler.synchronize(self.param_groups)
         partition = {"_partition": self._partition} if self._partition.is_partial else {}
@@ -134,7 +143,7 @@ class OptimizerCore(torch.optim.Optimizer):
         if (place := self._place_of(param)) is None:
             raise ValueError(f"{caller}() was given a tensor that is not in this optimizer")
         group = self.param_groups[place[0]]
-        config, _ = shared.read_group(group, *self.read_rule(group))
+        config, _ = shared.read_group(group, self.read_rule)
         return param_info(group, *place, ELSEWHERE, config)
 
     @untraced

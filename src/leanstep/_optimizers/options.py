@@ -30,6 +30,7 @@ from leanstep._state.params import GroupConfig
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+ReadRule: TypeAlias = Callable[[Group], tuple[Rule, Hyperparameters]]
 Betas: TypeAlias = tuple[float, float] | tuple[Tensor, Tensor]
 MomentFormat: TypeAlias = Literal["fp32", "bf16", "fp16", "int8", "int4"]
 
@@ -314,10 +315,12 @@ def read_counters(group: Group) -> list[float]:
 _group_config = cache(GroupConfig)
 
 
-def read_group(
-    group: Group, rule: Rule, own: Hyperparameters
-) -> tuple[GroupConfig, Hyperparameters]:
-    """Check a group's shared options, and add them to its rule and the rule's `own` numbers."""
+def read_group(group: Group, read_rule: ReadRule) -> tuple[GroupConfig, Hyperparameters]:
+    """Check a group's shared options, and add them to its rule and the rule's own numbers."""
+    found: Any = read_rule(group)
+    if not (isinstance(found, tuple) and len(found) == 2 and isinstance(found[1], Mapping)):
+        raise TypeError(f"read_rule must return a rule and a dict of its numbers, not {found!r}")
+    rule, own = found[0], dict(found[1])
     check_rule(rule)
     _check_whole_optimizer(group)
     low, high = _read_clamp(group["max_grad_value"])
@@ -334,7 +337,7 @@ def read_group(
         or (isinstance(accum_dtype, torch.dtype) and accum_dtype in FLOAT_STORAGE)
     ):
         raise TypeError(f"accum_dtype must be a float dtype of 16 to 64 bits, not {accum_dtype!r}")
-    for name, x in (own := dict(own)).items():
+    for name, x in own.items():
         if name in SHARED_NUMBERS or not name.isidentifier():
             raise ValueError(f"a rule cannot call a hyperparameter of its own {name!r}")
         if type(x) is not float or math.isnan(x):

@@ -1,6 +1,6 @@
 """Reads parameter groups before each step, since users and schedulers edit them freely."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from leanstep._checkpoint.groups import VERSION_KEY, format_version
 from leanstep._distributed.partition import Partition
-from leanstep._ir.rule import Rule
 from leanstep._optimizers.options import (
     WHOLE_OPTIMIZER,
+    ReadRule,
     is_sequence,
     kernel_seed,
     read_group,
@@ -21,8 +21,6 @@ from leanstep._runtime.settings import Group, Hyperparameters, Settings
 from leanstep._schedule.control import CLIP_SCOPES, StepConfig
 from leanstep._schedule.stages import Scope
 from leanstep._state.params import GroupConfig
-
-ReadRule = Callable[[Group], tuple[Rule, Hyperparameters]]
 
 _SCHEDULER_ROUNDING = -1e-12  # a schedule that ends at zero can land just below it
 _ATOMS = frozenset({type(None), float, bool, int, str})
@@ -64,9 +62,10 @@ class SettingsReader:
     def read_group(self, index: int, group: Group, first: Group, read_rule: ReadRule) -> _Seen:
         check_agreement(group, first, WHOLE_OPTIMIZER)
         seen = self._seen.get(index)
-        if seen is None or seen.snapshot != self._snapshot(group, seen.unread):
+        is_ours = read_rule.__module__.startswith("leanstep.")  # a user's may read anything
+        if seen is None or not is_ours or seen.snapshot != self._snapshot(group, seen.unread):
             self._partition.refuse_ratios_by_position(group["lr_ratio"])
-            config, numbers = read_group(group, *read_rule(group))
+            config, numbers = read_group(group, read_rule)
             ratios = read_lr_ratios(group)
             unread = frozenset(x.data_ptr() for x in numbers.values() if isinstance(x, Tensor))
             options = {name: _frozen(group[name], unread, by_id=False) for name in self._names}

@@ -25,7 +25,7 @@ def adam_direction(
     v = step.moments[EXP_AVG_SQ] = beta2 * step.moments[EXP_AVG_SQ] + (1 - beta2) * grad * grad
     if amsgrad:
         v = step.moments[MAX_EXP_AVG_SQ] = maximum(v, step.moments[MAX_EXP_AVG_SQ])
-    eps, limit = step["eps"], abs(gain * _largest_step(step))
+    eps, limit = step["eps"], abs(gain * largest_step(beta1, beta2, step.count))
     if bias_correction:
         # Correcting the gain and eps, and not each m and v, saves work for every element.
         root_correction = sqrt(1 - beta2**step.count)
@@ -35,11 +35,17 @@ def adam_direction(
     return clamp(direction, -limit, limit) if bounded else direction
 
 
-def _largest_step(step: Step) -> Value:
+def largest_step(beta1: Value, beta2: Value, count: Value) -> Value:
     """What `m / sqrt(v)` can reach with an exact `v`. Over an estimate of it there is no limit."""
-    beta1, beta2 = step["beta1"], step["beta2"]
-    terms = select(beta1**2 < beta2, beta2 / (beta2 - beta1**2), step.count)
+    terms = select(beta1**2 < beta2, beta2 / (beta2 - beta1**2), count)
     return maximum((1 - beta1) * sqrt(terms / (1 - beta2)), 1)
+
+
+def within_reach(m: Value, v: Value, beta1: Value, beta2: Value, count: Value) -> Value:
+    """As much of `m` as a bounded step used, for a rule that goes on without the bound."""
+    correction = maximum((1 - beta1**count) / sqrt(1 - beta2**count), 1)
+    limit = sqrt(v) * (largest_step(beta1, beta2, count) * correction)
+    return clamp(m, -limit, limit)
 
 
 @dataclass(frozen=True)

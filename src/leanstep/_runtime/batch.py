@@ -119,7 +119,7 @@ class Batch:
                 continue
             if isinstance(stage, Factor):
                 assert self.factors is not None
-                self._reading.append(self.factors.complete)
+                self._add([self.factors.complete])
                 self.collectives += self.factors.collectives
                 continue
             if isinstance(stage, Reduce):
@@ -131,8 +131,7 @@ class Batch:
                 self.collectives += collectives
             else:
                 runs = list(self._bind(stage))
-            writes = self._writing or not (isinstance(stage, Reduce) or stage.program.only_reads)
-            (self._writing if writes else self._reading).extend(runs)
+            self._add(runs, writes=not (isinstance(stage, Reduce) or stage.program.only_reads))
         self._writing += [self.split.write_back] if self.split else []
         self._writing += [self.factors.write] if self.factors else []
 
@@ -158,6 +157,10 @@ class Batch:
         for run in self._writing:
             run(operands)
 
+    def _add(self, runs: Sequence[Run], writes: bool = False) -> None:
+        """Stages keep their order, so all from the first that writes belong to `write`."""
+        (self._writing if writes or self._writing else self._reading).extend(runs)
+
     def _bind_matrices(self, stages: list[Matrix], agreement: Agreement) -> None:
         batches = bind_matrices(stages, self.rows, self.owners, self.scalars)
         # Ranks that disagree would hang in an all-to-all, so they must have met before it.
@@ -167,8 +170,8 @@ class Batch:
             if group not in met:
                 self.collectives.append(Collective(group, self.device))
                 meet = partial(agreement.all_reduce, self.scalars.values.new_empty(0), group)
-                (self._writing or self._reading).append(partial(_ignoring_operands, meet))
-        self._writing += batches
+                self._add([partial(_ignoring_operands, meet)])
+        self._add(batches, writes=True)
 
     def _bind(self, stage: Sweep | Control) -> Iterator[Run]:
         program, is_sweep = stage.program, isinstance(stage, Sweep)

@@ -63,7 +63,7 @@ class LastStep:
 
     @property
     def grad_norms(self) -> dict[str | int, float] | None:
-        """Likewise for each tensor that was measured, by its name or else by its index."""
+        """Likewise for each tensor that was measured, by its own name or else by its index."""
         result, program = self._result, trace_tensor_norm()
         if result.squares is None:
             return None
@@ -72,9 +72,10 @@ class LastStep:
         jobs = [Job(Slice(1, 1, 0, 1), {})] * len(scalars)
         if jobs:
             run_jobs(select_backend("torch", CPU), program, jobs, scalars, CPU)
+        names = self._names if len({*self._names}) == len(self._names) else []
         norms = zip(result.numbers, scalars[:, -1].tolist(), strict=True)
         return {
-            self._names[number] if number < len(self._names) else number: norm
+            names[number] if number < len(names) else number: norm
             for number, norm in sorted(compress(norms, result.is_measured))
         }
 

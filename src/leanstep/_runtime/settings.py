@@ -88,7 +88,15 @@ def param_info(
 ) -> ParamInfo:
     labels = group.get("param_names", ())
     label = labels[position] if position < len(labels) else None
-    return ParamInfo(group["params"][position], label, number, index, position, config)
+    return ParamInfo(
+        group["params"][position],
+        label,
+        number,
+        index,
+        position,
+        config,
+        group.get("betas", ParamInfo.betas),
+    )
 
 
 def refuse_duplicates(infos: Sequence[ParamInfo]) -> None:

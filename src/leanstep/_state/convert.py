@@ -28,6 +28,7 @@ from leanstep._formats.weights import GRAD, MASTER_DTYPE, RESIDUAL_KEYS, WEIGHT,
 from leanstep._ir.program import Program
 from leanstep._ir.rule import Moment, Rule
 from leanstep._ir.values import Buffer, Storage, Type, constant, is_finite, scalar
+from leanstep._rules.adam import EXP_AVG, within_reach
 from leanstep._rules.average import EMA_LAG
 from leanstep._state.allocate import copy_of, is_usable, zeros
 from leanstep._state.blank import is_zero
@@ -37,6 +38,7 @@ from leanstep._state.recognize import recognize, residual_slots
 
 _SOURCE = "source."
 _MASTER = "master"
+_BETAS = ("beta1", "beta2")
 
 COUNT_DTYPES = (torch.int64, torch.float32, torch.float64)
 """Ours, and those of a step count that torch or the user made."""
@@ -221,7 +223,7 @@ def recode(
     source_layout: MomentLayout,
     target: Mapping[str, Any],
     target_layout: MomentLayout,
-    scalars: Mapping[str, int],
+    scalars: Mapping[str, float],
 ) -> None:
     """Write the moments of `source` into the tensors of `target`. Both cover `elements`."""
     if not target_layout.codecs:
@@ -232,6 +234,9 @@ def recode(
         assert factors is not None
         _factor(info, source, source_layout, target_layout.factored, factors)
         factors.write([target[key] for key in factor_keys(target_layout.factored[0].key)])
+    elif source_layout.factored:
+        betas = dict(zip(_BETAS, map(float, info.betas), strict=True))
+        scalars = {STEP: int(source[STEP]), **betas, **scalars}
     stored = source_layout.without_factors().slots
     tensors = {_SOURCE + key: source[key].to(info.state_device) for key in stored}
     tensors |= {key: target[key] for key in target_layout.slots}
@@ -280,6 +285,9 @@ def _recoding(source: MomentLayout, target: MomentLayout) -> Program:
     values = replace(source, prefix=_SOURCE).decode()
     for moment, _ in target.codecs:
         values.setdefault(moment, constant(0, Type.F32))
+    if source.factored and not target.factored and EXP_AVG in values:
+        (beta1, beta2), v = map(scalar, _BETAS), values[source.factored[0]]
+        values[EXP_AVG] = within_reach(values[EXP_AVG], v, beta1, beta2, scalar(STEP))
     # Negative, so that these bits are no step's.
     return Program(target.encode(values, NoiseSource(-1 - scalar(STEP), scalar(ROUNDING_ID))))
 
@@ -306,7 +314,7 @@ def _run(
     elements: Slice,
     program: Program,
     tensors: Mapping[str, Tensor],
-    scalars: Mapping[str, int],
+    scalars: Mapping[str, float],
     factors: FactorScratch | None = None,
 ) -> dict[str, int]:
     """Returns the program's sums, which count something."""

@@ -1,6 +1,6 @@
 """A parameter together with what its group asks for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -57,6 +57,8 @@ class ParamInfo:
     group: int
     position: int
     config: GroupConfig
+    betas: Sequence[float | Tensor] = (0.9, 0.999)
+    """Its group's, which bound the first moment when a factored second one is multiplied out."""
     set_aside: Tensor | None = None
     """The local weight, while the model holds the average in its place."""
 
