@@ -73,8 +73,8 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "sqrt": _sqrt,
     "select": torch.where,
     "from_fp16": lambda x: x.to(torch.int16).view(torch.float16).float(),
-    "block_max": lambda x: x.amax(-1, keepdim=True),
-    "block_sum": lambda x: x.sum(-1, keepdim=True, dtype=torch.int32),
+    "block_max": lambda x, *_: x.amax(-1, keepdim=True),
+    "block_sum": lambda x, *_: x.sum(-1, keepdim=True, dtype=torch.int32),
 }
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from leanstep._ir.values import INT_MIN, Buffer, Storage, Type, Value, maximum, minimum, select
+from leanstep._ir.values import INT_MIN, Buffer, Storage, Type, Value, minimum, select
 
 MAGNITUDE = 0x7FFFFFFF
 F32_INFINITY = 0x7F800000
@@ -43,9 +43,9 @@ def _bf16_master(code: Value, visible: Value) -> Value:
 
 def _fp16_code(x: Value) -> Value:
     magnitude = minimum(x.bits() & MAGNITUDE, _REBIAS + (_FP16_INFINITY >> 3))
-    # Each formula is the larger one where it holds.
-    subnormal = minimum(magnitude, _REBIAS + (_FP16_SMALLEST_NORMAL >> 3)).as_float() * 2.0**40
-    code = maximum(maximum(magnitude - _REBIAS, 0) << 3, subnormal.to(Type.I32))
+    subnormal = (magnitude.as_float() * 2.0**40).to(Type.I32)
+    is_subnormal = magnitude < _REBIAS + (_FP16_SMALLEST_NORMAL >> 3)
+    code = select(is_subnormal, subnormal, (magnitude - _REBIAS) << 3)
     return select(x == x, code | (x.bits() & INT_MIN), 0x7E000000)
 
 

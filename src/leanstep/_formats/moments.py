@@ -209,10 +209,10 @@ def _top_without_spike(magnitude: Value, reach: int) -> Value:
     scale would cost the whole block its state, so the scale stops short and the spike saturates.
     """
     top = block_max(magnitude)
-    is_near = magnitude > top - reach
-    alone = block_sum(is_near.to(Type.I32)) == 1
-    runner_up = block_max(select(is_near, 0, magnitude))
-    return select(alone & (top > _ONE) & (runner_up > 0), runner_up + reach // 2, top)
+    is_large, is_near = top > _ONE, magnitude > top - reach
+    alone = block_sum(is_near.to(Type.I32), only_if=is_large) == 1
+    runner_up = block_max(select(is_near, 0, magnitude), only_if=is_large)
+    return select(is_large & alone & (runner_up > 0), runner_up + reach // 2, top)
 
 
 def rough_root(x: Value) -> Value:

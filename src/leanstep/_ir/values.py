@@ -201,7 +201,7 @@ class Value:
         raise TypeError("a traced value has no truth value; use select()")
 
     def to(self, type: Type) -> Value:
-        """Convert. A float becomes an integer by truncation, and must be in range."""
+        """Convert. A float becomes an integer by truncation, or any integer if out of range."""
         if type is self.type:
             return self
         if type is Type.BOOL:
@@ -290,12 +290,19 @@ REDUCTION_IDENTITY = {"block_max": INT_MIN, "block_sum": 0}
 """The operations that reduce a block's integers, each with the value of a missing element."""
 
 
-def block_max(x: Value) -> Value:
-    return Value("block_max", x.type, (_require("block_max", x, Type.I32),), None, Level.BLOCK)
+def block_max(x: Value, only_if: Value | None = None) -> Value:
+    """In a block where `only_if` is false the result may be anything, which can spare a pass."""
+    return _reduction("block_max", x, only_if)
 
 
-def block_sum(x: Value) -> Value:
-    return Value("block_sum", x.type, (_require("block_sum", x, Type.I32),), None, Level.BLOCK)
+def block_sum(x: Value, only_if: Value | None = None) -> Value:
+    return _reduction("block_sum", x, only_if)
+
+
+def _reduction(op: str, x: Value, only_if: Value | None) -> Value:
+    assert only_if is None or (only_if.type, only_if.level) == (Type.BOOL, Level.BLOCK)
+    args = (_require(op, x, Type.I32), *([] if only_if is None else [only_if]))
+    return Value(op, x.type, args, None, Level.BLOCK)
 
 
 _OPERAND_TYPES = {

@@ -135,6 +135,23 @@ class Access:
         return code.let(f"trunc {pairs} {x} to {vector('i8', half)}")
 
 
+class VbmiAccess(Access):
+    """One permutation takes the bytes of two registers, where LLVM would use four instructions."""
+
+    def _narrow(self, storage: Storage, value: str, shift: int) -> str:
+        if storage.bits != 8 or self._lanes < 32:
+            return super()._narrow(storage, value, shift)
+        code, words, type = self._code, vector("i32", 16), vector("i8", 64)
+        picks = literal("i8", [4 * lane + shift // 8 for lane in range(32)] * 2)
+        picks = code.opaque(words, code.cast(type, picks, words))
+        registers, parts = code.split("i32", self._lanes, value, 16), []
+        for first, second in zip(registers[::2], registers[1::2], strict=True):
+            arguments = ((type, code.cast(words, x, type)) for x in (first, picks, second))
+            both = code.call(type, "llvm.x86.avx512.vpermi2var.qi.512", *arguments)
+            parts.append(code.shuffle("i8", 64, both, list(range(32))))
+        return code.join("i8", 32, parts)
+
+
 class Avx2Access(Access):
     """The first half of the elements is in the low halves of the registers, the rest in the high.
 
@@ -186,7 +203,10 @@ class Avx2Access(Access):
         order = self._by_halves(count, 4)
         # Unless they are hidden, LLVM merges these shuffles with others, and crosses halves again.
         parts = [
-            code.opaque(self._spread(bits, count, register, order[start : start + 8], place))
+            code.opaque(
+                vector("i32", 8),
+                self._spread(bits, count, register, order[start : start + 8], place),
+            )
             for register in code.split(item, lanes, items, count)
             for start in range(0, count, 8)
         ]

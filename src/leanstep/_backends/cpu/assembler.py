@@ -125,9 +125,9 @@ class Assembler:
     def cast(self, type: str, value: str, to: str) -> str:
         return self.let(f"bitcast {type} {value} to {to}")
 
-    def opaque(self, register: str) -> str:
-        """The same eight integers, but LLVM no longer knows where they came from."""
-        return self.let(f'call <8 x i32> asm "", "=x,0"(<8 x i32> {register})')
+    def opaque(self, type: str, register: str) -> str:
+        """The same value, but LLVM no longer knows where it came from."""
+        return self.let(f'call {type} asm "", "=v,0"({type} {register})')
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:

@@ -6,10 +6,9 @@ the tile's blocks side by side. So no loop waits for a result that it has just a
 """
 
 from enum import IntEnum
-from functools import partial, reduce
 
 from leanstep._backends.base import Addressing
-from leanstep._backends.cpu.access import Access, Avx2Access
+from leanstep._backends.cpu.access import Access, Avx2Access, VbmiAccess
 from leanstep._backends.cpu.assembler import Assembler, literal, suffix, vector
 from leanstep._backends.cpu.factors import add_marginals, expand, product
 from leanstep._backends.cpu.instructions import (
@@ -95,8 +94,13 @@ class _Writer:
         self.phases = Phases(program)
         widths = {b.storage.bits for b in program.buffers if not b.per_block} or {32}
         is_narrow = target.stops_at_avx2 and 4 <= min(widths) <= 16 and max(widths) <= 32
-        self.access = Avx2Access if is_narrow else Access
+        self.access = Avx2Access if is_narrow else VbmiAccess if target.permutes_bytes else Access
         self.lanes = lanes = 256 // max(8, min(widths)) if is_narrow else target.lanes
+        # Long chains of arithmetic overlap better with more registers' worth at once.
+        has_registers = target.lanes == 32 and not addressing.compact
+        self.widest = (
+            2 * lanes if has_registers and self.phases.last > 0 and not program.sums else lanes
+        )
         # These outrun the hardware's prefetching. A loop that waits for memory is better without.
         self.prefetches = (
             self.phases.last > 0 or (is_narrow and max(widths) <= 16)
@@ -104,6 +108,7 @@ class _Writer:
         self.uniform: dict[Value, str] = {}
         self.totals: dict[Value, str] = {}
         self.scratch: dict[Buffer, str] = {}
+        self.ahead: dict[Buffer, str] = {}
 
         # What one loop over the tile leaves for the next.
         self.kept = {
@@ -192,7 +197,7 @@ class _Writer:
                         f"[{node.attribute.item_bytes} x i8]", bases[node.attribute], element
                     )
                     values[node] = access.load(node.attribute.storage, pointer)
-                    self._prefetch(node.attribute, pointer)
+                    self._prefetch(node.attribute, pointer, lanes)
                 elif node.op == "product":
                     row = code.load_at("float", base := bases[node.attribute], row_at)
                     values[node] = product(
@@ -238,7 +243,8 @@ class _Writer:
     def _walk(self, job: str, first: str, count: str) -> None:
         code, program = self.code, self.program
         bases = {b: code.load_at("ptr", job, columns(program)[b]) for b in program.buffers}
-        with through_scratch(code, job, first, count, bases, self.scratch, program.stores) as bases:
+        with through_scratch(code, job, first, count, bases, self.scratch, program.stores) as moved:
+            bases, self.ahead = moved
             tile = Tile(
                 code,
                 job,
@@ -258,14 +264,23 @@ class _Writer:
                 self._run_tile(tile, blocks)
 
     def _run_tile(self, tile: Tile, blocks: str) -> None:
+        code = self.code
         for node in self.phases.nodes(0, Level.BLOCK):
             if node.op == "load":
                 self._move_blocks(tile, blocks, node.attribute, node, is_store=False)
         for phase in range(self.phases.last + 1):
-            with self.code.loop(blocks, BLOCK_LANES) as first:
-                self._compute_blocks(phase, first)
-            for at in tile.vectors():
-                self._run_vector(phase, tile, at)
+            conditions = self.phases.conditions(phase)
+            is_needed = code.variable("i8", int(not conditions))  # a bit for each lane
+            with code.loop(blocks, BLOCK_LANES) as first:
+                self._compute_blocks(tile, phase, first)
+                for lanes in (self._recall(node, first, BLOCK_LANES) for node in conditions):
+                    bits = code.cast(vector("i1", BLOCK_LANES), lanes, "i8")
+                    code.store(
+                        "i8", code.let(f"or i8 {code.load('i8', is_needed)}, {bits}"), is_needed
+                    )
+            with code.when(code.let(f"icmp ne i8 {code.load('i8', is_needed)}, 0")):
+                for at in tile.vectors(self.lanes if conditions else self.widest):
+                    self._run_vector(phase, tile, at)
         for buffer, node in self.program.stores.items():
             if buffer.per_block:
                 self._move_blocks(tile, blocks, buffer, node, is_store=True)
@@ -300,7 +315,7 @@ class _Writer:
             value = code.let(f"icmp slt {vector(element, lanes)} {value}, zeroinitializer")
         return value
 
-    def _compute_blocks(self, phase: int, first: str) -> None:
+    def _compute_blocks(self, tile: Tile, phase: int, first: str) -> None:
         code, lanes = self.code, BLOCK_LANES
 
         def partials(node: Value) -> list[str]:
@@ -319,42 +334,49 @@ class _Writer:
                     for arg in node.args
                 ]
                 self._keep(node, compute(code, node, args, lanes), first, lanes)
-        for node in self.phases.reductions_fed_by(phase):
-            for pointer in partials(node):
-                code.store(_PARTIAL, code.splat("i32", REDUCTION_IDENTITY[node.op], lanes), pointer)
+        with code.when(code.i64("icmp sgt", code.i64("add", first, lanes), tile.joined)):
+            for node in self.phases.reductions_fed_by(phase):
+                identity = code.splat("i32", REDUCTION_IDENTITY[node.op], lanes)
+                for pointer in partials(node):
+                    code.store(_PARTIAL, identity, pointer)
 
     def _per_block(self, node: Value, block: str) -> str:
         return self.uniform.get(node) or self._recall(node, block, 1)
 
     def _in_lanes(self, node: Value, at: Vector, order: list[int]) -> str:
-        element = ELEMENT[node.type]
-        if not at.is_pair or node in self.uniform:
-            return self.code.splat(element, self._per_block(node, at.block), self.lanes)
-        code, type = self.code, vector(element, self.lanes)
-        blocks = at.block, code.i64("add", at.block, 1)
-        first, second = (code.splat(element, self._recall(node, b, 1), self.lanes) for b in blocks)
-        is_first = literal("i1", [int(place < SHORTEST_ROW) for place in order])
-        return code.let(
-            f"select {vector('i1', self.lanes)} {is_first}, {type} {first}, {type} {second}"
+        code, element = self.code, ELEMENT[node.type]
+        type, value = (
+            vector(element, at.lanes),
+            code.splat(element, self._per_block(node, at.block), at.lanes),
         )
+        for row in range(1, 1 if node in self.uniform else at.blocks):
+            own = code.splat(
+                element, self._recall(node, code.i64("add", at.block, row), 1), at.lanes
+            )
+            is_own = literal("i1", [int(place // SHORTEST_ROW == row) for place in order])
+            value = code.let(
+                f"select {vector('i1', at.lanes)} {is_own}, {type} {own}, {type} {value}"
+            )
+        return value
 
     def _accumulate(self, node: Value, term: str, at: Vector, order: list[int]) -> None:
-        """Fold a vector's terms into the partial results of its block, or of its two."""
-        code, fold = self.code, partial(combine, self.code, _REDUCTIONS[node.op])
-        pointer = code.offset(_PARTIAL, self.partial[node], at.block)
-        if not at.is_pair:
-            parts = code.split("i32", self.lanes, term, BLOCK_LANES)
-            code.store(_PARTIAL, reduce(fold, [*parts, code.load(_PARTIAL, pointer)]), pointer)
-            return
-        for block in range(2):
-            own = [lane for lane, place in enumerate(order) if place // SHORTEST_ROW == block]
-            parts = [code.shuffle("i32", self.lanes, term, own[n : n + 8]) for n in (0, 8)]
-            code.store(_PARTIAL, fold(*parts), code.offset(_PARTIAL, pointer, block))
+        """Fold a vector's terms into the partial results of its blocks."""
+        code, op = self.code, _REDUCTIONS[node.op]
+        for block in range(at.blocks):
+            lanes = at.lanes // at.blocks
+            picks = [lane for lane, place in enumerate(order) if place // lanes == block]
+            own = code.shuffle("i32", at.lanes, term, picks)
+            while (lanes := lanes // 2) >= BLOCK_LANES:
+                own = combine(code, op, lanes, code.split("i32", 2 * lanes, own, lanes))
+            pointer = code.offset(_PARTIAL, self.partial[node], code.i64("add", at.block, block))
+            if at.blocks == 1:
+                own = combine(code, op, BLOCK_LANES, (own, code.load(_PARTIAL, pointer)))
+            code.store(_PARTIAL, own, pointer)
 
     def _run_vector(self, phase: int, tile: Tile, at: Vector) -> None:
-        code, lanes, phases = self.code, self.lanes, self.phases
+        code, lanes, phases = self.code, at.lanes, self.phases
         access = self.access(code, lanes, at.valid)
-        in_tile = code.i64("mul", at.slot, lanes)
+        in_tile = code.i64("mul", at.slot, self.lanes)
         own, reductions = phases.nodes(phase, Level.ELEMENT), phases.reductions_fed_by(phase)
         totals = self.totals if phase == phases.last else {}
         stores = {
@@ -364,7 +386,7 @@ class _Writer:
         }
 
         values: dict[Value, str] = {}
-        args = (arg for node in (*own, *reductions) for arg in node.args)
+        args = [*(arg for node in own for arg in node.args), *(x.args[0] for x in reductions)]
         for node in dict.fromkeys((*args, *stores.values(), *totals)):
             if node.level < Level.ELEMENT:
                 values[node] = self._in_lanes(node, at, access.order)
@@ -376,7 +398,7 @@ class _Writer:
                 pointer = tile.pointer(buffer, at.slot)
                 values[node] = access.load(buffer.storage, pointer, shift)
                 if self.prefetches and node.op == "load" and at.valid is None:
-                    self._prefetch(buffer, pointer)
+                    self._prefetch(buffer, pointer, lanes)
             elif node.op == "from_fp16" and node.args[0].op == "load":
                 values[node] = access.load_fp16(tile.pointer(node.args[0].attribute, at.slot))
             elif node.op == "product":
@@ -387,7 +409,7 @@ class _Writer:
                 ramp = literal("i32", access.order)
                 values[node] = code.let(f"add {vector('i32', lanes)} {first}, {ramp}")
             else:
-                is_special = self.target.stops_at_avx2 and shifts_all_alike(node) and not at.is_pair
+                is_special = self.target.stops_at_avx2 and shifts_all_alike(node) and at.blocks == 1
                 emit = shift_in_avx2 if is_special else compute
                 values[node] = emit(code, node, [values[arg] for arg in node.args], lanes)
             if node in self.kept:
@@ -405,10 +427,11 @@ class _Writer:
             type, term = vector("double", lanes), access.keep_valid("double", values[node], "0.0")
             code.store(type, code.let(f"fadd {type} {code.load(type, pointer)}, {term}"), pointer)
 
-    def _prefetch(self, buffer: Buffer, pointer: str) -> None:
-        """The same place in the next tile."""
-        start, size = (count * buffer.storage.bits // 8 for count in (TILE_ELEMENTS, self.lanes))
-        for line in range(start, start + size, CACHE_LINE):
+    def _prefetch(self, buffer: Buffer, pointer: str, lanes: int) -> None:
+        """The same place in the next tile, or in the next chunk of a transposed buffer."""
+        start, size = (count * buffer.storage.bits // 8 for count in (TILE_ELEMENTS, lanes))
+        pointer = self.code.offset("i8", pointer, self.ahead.get(buffer, start))
+        for line in range(0, size, CACHE_LINE):
             self.code.prefetch(self.code.offset("i8", pointer, line))
 
 

@@ -1,6 +1,7 @@
 """Operations as LLVM instructions on any number of lanes."""
 
 import struct
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -82,12 +83,12 @@ def shift_in_avx2(code: Assembler, node: Value, args: list[str], lanes: int) -> 
     return code.join("i32", 8, parts)
 
 
-def combine(code: Assembler, op: str, left: str, right: str) -> str:
-    """The `smax` or the `add` of two vectors of eight integers."""
-    type = vector("i32", 8)
+def combine(code: Assembler, op: str, lanes: int, pair: Iterable[str]) -> str:
+    """The `smax` or the `add` of two vectors of integers."""
+    type, (left, right) = vector("i32", lanes), pair
     if op != "smax":
         return code.let(f"{op} {type} {left}, {right}")
-    return code.call(type, f"llvm.{op}.{suffix('i32', 8)}", (type, left), (type, right))
+    return code.call(type, f"llvm.{op}.{suffix('i32', lanes)}", (type, left), (type, right))
 
 
 def reduce_each(code: Assembler, op: str, parts: list[str]) -> str:
@@ -97,7 +98,7 @@ def reduce_each(code: Assembler, op: str, parts: list[str]) -> str:
     for picks, apart in ((neighbours, 1), (neighbours, 1), ([0, 1, 2, 3, 8, 9, 10, 11], 4)):
         sides = picks, [pick + apart for pick in picks]
         parts = [
-            combine(code, op, *(code.shuffle("i32", 8, a, side, b) for side in sides))
+            combine(code, op, 8, (code.shuffle("i32", 8, a, side, b) for side in sides))
             for a, b in zip(parts[::2], parts[1::2], strict=True)
         ]
     return parts[0]

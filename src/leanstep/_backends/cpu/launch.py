@@ -16,7 +16,8 @@ from leanstep._backends.table import Column, Tables
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK
 
-_SHARES, _LARGEST_SHARE = 256, 4 * CHUNK
+_SHARES, _SMALLEST_SHARE, _LARGEST_SHARE = 256, CHUNK // 4, 4 * CHUNK
+_FEWEST_CHUNKS = 32  # so that the workers of a small model end together
 _STRIP_SIDES = 256, 512
 _PARALLEL_FROM = 1 << 15  # fewer elements do not repay waking the other threads
 
@@ -40,7 +41,7 @@ def _batch_bounds(tables: Tables, elements: int) -> Integers:
     if elements < _PARALLEL_FROM:
         return np.array([0, len(owners)], dtype=np.int64)
     sizes = segments * np.minimum(tables.jobs[owners, Column.ROW_LENGTH], BLOCK)
-    share = min(max(elements // _SHARES, CHUNK // 4), _LARGEST_SHARE)
+    share = min(max(elements // _SHARES, _SMALLEST_SHARE), _LARGEST_SHARE)
     shares = (sizes.cumsum() - sizes) // share
     return np.concatenate([[True], shares[1:] != shares[:-1], [True]]).nonzero()[0]
 
@@ -48,8 +49,11 @@ def _batch_bounds(tables: Tables, elements: int) -> Integers:
 class _Launch:
     def __init__(self, program: Program, kernel: Kernel, jobs: JobTable) -> None:
         self._kernel, self._scratch_bytes = kernel, scratch_bytes(program, jobs.addressing)
-        self._tables = tables = Tables(program, jobs, chunk_sizes(jobs))
         self._elements = int(jobs.slices[:, 0] @ jobs.slices[:, 1])
+        sizes = chunk_sizes(jobs)
+        if not program.sums:  # whose order follows the chunks
+            sizes = np.minimum(sizes, max(self._elements // _FEWEST_CHUNKS, _SMALLEST_SHARE))
+        self._tables = tables = Tables(program, jobs, sizes)
         self._chunk_sums = np.zeros((len(tables.chunks), len(program.sums)))
         self._batch_bounds = _batch_bounds(tables, self._elements)
         if program.marginals is not None:

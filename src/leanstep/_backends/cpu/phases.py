@@ -48,3 +48,14 @@ class Phases:
 
     def reductions_fed_by(self, phase: int) -> list[Value]:
         return [n for n in self.nodes(phase + 1, Level.BLOCK) if n.op in REDUCTION_IDENTITY]
+
+    def conditions(self, phase: int) -> list[Value]:
+        """If there are any, the phase's pass is needed only where one of them holds for a block."""
+        reductions = self.reductions_fed_by(phase)
+        stored = (at for buffer, at in self.of_store.items() if not buffer.per_block)
+        has_other_work = phase in (self.last, *stored) or any(
+            self.of[node] == phase for node in self.carried
+        )
+        if has_other_work or any(len(node.args) == 1 for node in reductions):
+            return []
+        return list(dict.fromkeys(node.args[1] for node in reductions))

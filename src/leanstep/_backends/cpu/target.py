@@ -21,6 +21,10 @@ class Target(NamedTuple):
         return "+avx2" in self.features and "+avx512bw" not in self.features
 
     @property
+    def permutes_bytes(self) -> bool:
+        return "+avx512vbmi" in self.features.split(",") and "+avx512bw" in self.features
+
+    @property
     def converts_fp16(self) -> bool:
         """Elsewhere LLVM would call a library that may not be loaded."""
         return "+f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))

@@ -28,10 +28,12 @@ class _Spacing(NamedTuple):
 class Vector(NamedTuple):
     slot: str
     block: str
-    valid: str | None
+    lanes: int
+    """A multiple of a slot's, if it goes on into the next slots."""
+    valid: str | None = None
     """How many of its lanes hold an element, if not all do."""
-    is_pair: bool
-    """Whether it holds two rows of `SHORTEST_ROW` elements: this block and the next."""
+    blocks: int = 1
+    """If several, it holds the whole of so many rows of `SHORTEST_ROW` elements."""
 
 
 def slot_count(lanes: int) -> int:
@@ -72,13 +74,13 @@ class Tile:
         vectors = self._divide_up(code.i64("min", self._row_length, BLOCK), lanes)
         fitting = code.i64("udiv", TILE_ELEMENTS // lanes, vectors)
         self._capacity = code.i64("and", fitting, -BLOCK_LANES)
-        self._pairs_rows = None
+        self._joins_rows = None
         if blocked and lanes == 2 * SHORTEST_ROW and not compact:
             are_short = (
                 code.i64("icmp eq", x, SHORTEST_ROW) for x in (self._row_length, self._pitch)
             )
-            self._pairs_rows = code.let(f"and i1 {', '.join(are_short)}")
-            self._capacity = code.select(self._pairs_rows, MOST_BLOCKS, self._capacity)
+            self._joins_rows = code.let(f"and i1 {', '.join(are_short)}")
+            self._capacity = code.select(self._joins_rows, MOST_BLOCKS, self._capacity)
 
         def per_slot() -> str:
             return code.reserve(f"[{slot_count(lanes)} x i64]")
@@ -105,6 +107,10 @@ class Tile:
 
             end = code.i64("add", column, code.i64("mul", size, BLOCK))
             in_one_row = code.i64("icmp sle", end, self._row_length)
+            self._is_full, self.joined = in_one_row, "0"
+            """How many of the first blocks share their vectors."""
+            if self._joins_rows:
+                self.joined = code.select(self._joins_rows, code.i64("and", size, -BLOCK_LANES), 0)
             is_regular = code.let(f"or i1 {in_one_row}, {code.i64('icmp eq', self._per_row, 1)}")
             shape = "0" if self._row_ids else code.select(is_regular, size, 0)
             is_new = code.i64("icmp ne", shape, code.load("i64", self._listed))
@@ -113,20 +119,26 @@ class Tile:
                 code.store("i64", shape, self._listed)
             yield size
 
-    def vectors(self) -> Iterator[Vector]:
+    def vectors(self, widest: int) -> Iterator[Vector]:
         """Writes a loop for each kind of vector. What the caller writes meanwhile is its body."""
-        code = self._code
+        code, lanes = self._code, self._lanes
         whole, short = (code.load("i64", count) for count in (self._whole, self._short))
-        counts = [whole]
-        if self._pairs_rows:
-            counts = [code.select(self._pairs_rows, *sides) for sides in ((0, whole), (whole, 0))]
-        for is_pair, count in enumerate(counts):
-            with code.loop(count) as slot:
-                yield Vector(slot, code.load_at("i64", self._blocks, slot), None, bool(is_pair))
+        if self._joins_rows:
+            with code.loop(self.joined, rows := widest // SHORTEST_ROW) as block:
+                yield Vector(
+                    code.i64("udiv", block, lanes // SHORTEST_ROW), block, widest, blocks=rows
+                )
+            whole = code.select(self._joins_rows, 0, whole)
+        if widest > lanes:
+            with code.loop(code.select(self._is_full, whole, 0), widest // lanes) as slot:
+                yield Vector(slot, code.i64("udiv", slot, BLOCK // lanes), widest)
+            whole = code.select(self._is_full, 0, whole)
+        with code.loop(whole) as slot:
+            yield Vector(slot, code.load_at("i64", self._blocks, slot), lanes)
         with code.loop(short) as number:
             slot = self._short_slot(number)
             block, valid = (code.load_at("i64", x, slot) for x in (self._blocks, self._valid))
-            yield Vector(slot, block, valid, False)
+            yield Vector(slot, block, lanes, valid)
 
     @property
     def span(self) -> tuple[str, str]:
@@ -166,10 +178,9 @@ class Tile:
                 else:
                     ramps[items] = item, self._lanes // spacing.elements_per_item
             length = code.i64("min", code.i64("sub", self._row_length, column), BLOCK)
-            if self._pairs_rows:  # the first of two brings the other along
-                both = code.i64("mul", code.i64("min", code.i64("sub", size, block), 2), length)
-                paired = code.select(code.let(f"trunc i64 {block} to i1"), 0, both)
-                length = code.select(self._pairs_rows, paired, length)
+            if self._joins_rows:  # the first of two brings the other along
+                paired = code.select(code.let(f"trunc i64 {block} to i1"), 0, self._lanes)
+                length = code.select(code.i64("icmp slt", block, self.joined), paired, length)
             self._append(ramps, *code.divmod(length, self._lanes))
 
             if self._row_ids is not None:
