@@ -5,7 +5,9 @@ on torch's threads. Contenders take turns, and a ratio is the median of each rou
 """
 
 import functools
+import math
 import multiprocessing
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -17,16 +19,16 @@ import process_memory
 import torch
 from report import describe_machine, parse_rows, peer_optimizer, verdict
 from streaming import streaming_loop
+from workloads import BF16, INT4, INT8, LORA, SMALL, channels_last, demo, transposed
 
 import leanstep
+from leanstep._backends import select_backend
+from leanstep._backends.cpu.target import host_target
 from leanstep._cli.timing import Shape, Timings, distilgpt2_shapes, interleave, make_parameters
 
 Step = Callable[[], object]
 
-SMALL_SHAPES: list[Shape] = [(256,), (8, 768)] * 500
-INT8 = {"dtype": torch.bfloat16, "moments": "int8", "master_bits": 24}
-BF16 = {"dtype": torch.bfloat16, "moments": "bf16", "master_bits": 16}
-INT4 = {"dtype": torch.bfloat16, "moments": "int4", "master_bits": 16}
+SQUARES: list[Shape] = [(2048, 2048)] * 7  # as many elements as LORA
 
 
 def show(label: str, value: float, unit: str, target: float | None = None, note: str = "") -> None:
@@ -43,9 +45,12 @@ def ours(
     name: str = "AdamW",
     shapes: list[Shape] | None = None,
     dtype: torch.dtype = torch.float32,
+    layout: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
     **options: Any,
 ) -> torch.optim.Optimizer:
     parameters = make_parameters(shapes or distilgpt2_shapes(), dtype)
+    for parameter in parameters:
+        parameter.data, parameter.grad = layout(parameter.data), layout(parameter.grad)
     return getattr(leanstep, name)(parameters, backend="cpu", **options)
 
 
@@ -80,7 +85,49 @@ def fp32() -> None:
 
 
 def int8() -> None:
-    against_fused("AdamW, bf16 weights, int8 moments, master_bits=24", ours(**INT8).step, 1.0)
+    target = 0.7 if "+avx512bw" in host_target().features else 0.9
+    against_fused("AdamW, bf16 weights, int8 moments, master_bits=24", ours(**INT8).step, target)
+
+
+def int8_with_avx2() -> None:
+    host, backend = host_target(), select_backend("cpu", torch.device("cpu"))
+    features = (name.replace("+avx512", "-avx512") for name in host.features.split(","))
+    backend._target = host._replace(features=",".join(features))
+    against_fused("The same, both held to AVX2", ours(**INT8).step, 0.9)
+
+
+def avx2() -> None:
+    if "+avx512bw" in host_target().features:  # otherwise the row "int8" is this one
+        with mock.patch.dict(os.environ, ATEN_CPU_CAPABILITY="avx2"):
+            in_new_process(int8_with_avx2)
+
+
+def against_squares(label: str, target: float, shapes: list[Shape], **options: Any) -> None:
+    """Time per element, over that of square matrices in int8 with 24-bit masters."""
+    subject, squares = ours(shapes=shapes, **INT8 | options), ours(shapes=SQUARES, **INT8)
+    timings = interleave({"subject": subject.step, "squares": squares.step}, rounds=30)
+    sizes = sum(map(math.prod, shapes)) / sum(map(math.prod, SQUARES))
+    show(label, timings.ratio("subject", "squares") / sizes, "x square matrices", target)
+
+
+def layouts() -> None:
+    against_squares("int8, LoRA's (16, 4096) and (4096, 16)", 1.15, LORA)
+    convolutions: list[Shape] = [(512, 512, 3, 3)] * 12
+    against_squares("int8, channels_last 3 x 3", 1.5, convolutions, layout=channels_last)
+    against_squares("int8, transposed weights", 3, SQUARES, layout=transposed)
+
+
+def fp16() -> None:
+    against_squares("fp16 weights in place of bf16", 1.2, SQUARES, dtype=torch.float16)
+    against_squares("fp16 moments in place of int8", 1.2, SQUARES, moments="fp16")
+
+
+def small_model() -> None:
+    baseline = torch.optim.AdamW(make_parameters(demo()), fused=True)
+    steps = {"subject": ours(shapes=demo(), **INT8).step, "torch fused": baseline.step}
+    show_ratio(
+        "int8, the demo's 468,000 parameters", interleave(steps, rounds=500), "torch fused", 1.0
+    )
 
 
 def bf16() -> None:
@@ -93,8 +140,8 @@ def int4() -> None:
 
 def small_tensors() -> None:
     optimizers = {
-        "subject": ours(shapes=SMALL_SHAPES),
-        "torch fused": torch.optim.AdamW(make_parameters(SMALL_SHAPES), fused=True),
+        "subject": ours(shapes=SMALL),
+        "torch fused": torch.optim.AdamW(make_parameters(SMALL), fused=True),
     }
     steps = {name: optimizer.step for name, optimizer in optimizers.items()}
 
@@ -235,8 +282,12 @@ PEERS = ("bitsandbytes", "torchao")
 ROWS: dict[str, Step] = {
     "fp32": fp32,
     "int8": int8,
+    "avx2": avx2,
     "bf16": bf16,
     "int4": int4,
+    "layouts": layouts,
+    "fp16": fp16,
+    "demo": small_model,
     "small": small_tensors,
     "clip": clip,
     "lamb": lamb,

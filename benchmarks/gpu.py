@@ -25,8 +25,9 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))  # so nothing need be installed
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from gpu_checks import CHECKS, LEAN, NotHereError
+from gpu_checks import CHECKS, NotHereError
 from report import peer_optimizer, verdict
+from workloads import BF16, INT4, INT8, LORA, SMALL, channels_last, llama, resnet50
 
 import leanstep
 from leanstep._cli.timing import Shape, Timings, interleave, make_parameters
@@ -39,12 +40,20 @@ BYTES_NEEDED_PER_PARAMETER = 40  # two fp32 optimizers at once, and some room
 PEERS = {"flashoptim": "FlashAdamW", "bitsandbytes": "AdamW8bit", "torchao": "AdamW8bit"}
 FUSED, CLIPPED, COPY = "torch fused", "clip + torch fused", "copy of its bytes"
 
-# Label, options, baseline, and the target against it.
-SUBJECTS: list[tuple[str, dict[str, Any], str, float | None]] = [
-    ("fp32", {}, FUSED, 1.0),
-    ("bf16, int8 moments, 24 bits", LEAN, FUSED, 0.5),
-    ("bf16, int8 moments, 24 bits, clip", {**LEAN, "max_grad_norm": 1.0}, CLIPPED, 0.4),
-    ("bf16, bf16 moments, 16 bits", {**LEAN, "moments": "bf16", "master_bits": 16}, FUSED, None),
+BILLION, MANY, ADAPTERS, RESNET = "Llama", "1,000 small tensors", "LoRA", "ResNet-50, channels_last"
+
+# Label, options, baseline, and the targets against it by workload.
+SUBJECTS: list[tuple[str, dict[str, Any], str, dict[str, float]]] = [
+    ("fp32", {}, FUSED, {BILLION: 1.0, MANY: 1.0}),
+    ("bf16, int8 moments, 24 bits", INT8, FUSED, {BILLION: 0.43, MANY: 0.5, ADAPTERS: 0.4}),
+    (
+        "bf16, int8 moments, 24 bits, clip",
+        {**INT8, "max_grad_norm": 1.0},
+        CLIPPED,
+        {BILLION: 0.37, MANY: 0.15},
+    ),
+    ("bf16, int4 moments, 16 bits", INT4, FUSED, {BILLION: 0.35}),
+    ("bf16, bf16 moments, 16 bits", BF16, FUSED, {}),
 ]
 
 
@@ -56,7 +65,10 @@ class Workload:
     rounds: int = 20
 
     def parameters(self, dtype: torch.dtype = torch.float32) -> list[torch.nn.Parameter]:
-        return make_parameters(self.shapes, dtype, self.device)
+        parameters = make_parameters(self.shapes, dtype, self.device)
+        for parameter in parameters:
+            parameter.data, parameter.grad = map(channels_last, (parameter.data, parameter.grad))
+        return parameters
 
     def time(self, contenders: dict[str, Callable[[], object]]) -> Timings:
         wait = torch.get_device_module(self.device).synchronize
@@ -66,14 +78,13 @@ class Workload:
 def workloads(device: torch.device) -> list[Workload]:
     if device.type == "cpu":
         return [Workload("Two tiny tensors", [(64, 128), (128,)], device, rounds=1)]
-    # A Llama-like decoder, with as many of its layers as fit.
-    layer = [(2048,), *[(2048, 2048)] * 4, (2048,), (8192, 2048), (8192, 2048), (2048, 8192)]
-    embedding = (32000, 2048)
-    room = torch.cuda.mem_get_info(device)[0] // BYTES_NEEDED_PER_PARAMETER - math.prod(embedding)
-    shapes = [embedding, *layer * min(FULL_LAYERS, max(0, room // sum(map(math.prod, layer))))]
+    embedding, *layer = map(math.prod, llama(layers=1))
+    room = torch.cuda.mem_get_info(device)[0] // BYTES_NEEDED_PER_PARAMETER - embedding
     return [
-        Workload(f"{sum(map(math.prod, shapes)) / 1e9:.2f}B parameters", shapes, device),
-        Workload("1,000 small tensors", [(256,), (8, 768)] * 500, device, rounds=50),
+        Workload(BILLION, llama(min(FULL_LAYERS, max(0, room // sum(layer)))), device),
+        Workload(MANY, SMALL, device, rounds=50),
+        Workload(ADAPTERS, LORA, device, rounds=50),
+        Workload(RESNET, resnet50(), device, rounds=50),
     ]
 
 
@@ -121,14 +132,17 @@ def time_ours(workload: Workload) -> Iterator[str]:
         fused.step()
 
     baselines = {FUSED: fused.step, CLIPPED: clip_then_step}
-    yield f"{workload.name} (a copy moves {bandwidth / 1e9:.0f} GB/s)"
-    for label, options, baseline, target in SUBJECTS:
+    millions = sum(map(math.prod, workload.shapes)) / 1e6
+    yield f"{workload.name}: {millions:,.0f}M parameters (a copy moves {bandwidth / 1e9:.0f} GB/s)"
+    for label, options, baseline, targets in SUBJECTS:
         options = dict(options)
         dtype = options.pop("dtype", torch.float32)
         optimizer = leanstep.AdamW(workload.parameters(dtype), backend="triton", **options)
         timings = workload.time({label: optimizer.step, baseline: baselines[baseline]})
         seconds, copying = timings.median(label), bytes_moved(optimizer) / bandwidth
-        yield row(label, timings.ratio(label, baseline), baseline, target, seconds)
+        yield row(
+            label, timings.ratio(label, baseline), baseline, targets.get(workload.name), seconds
+        )
         yield row("", seconds / copying, COPY, SLOWEST_STREAMING, seconds)
         if workload.device.type == "cuda":
             seconds = time_replay(workload, optimizer)

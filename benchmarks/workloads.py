@@ -29,6 +29,13 @@ def resnet50() -> list[Shape]:
     return [*convolutions, *norms, (1000, 2048), (1000,)]
 
 
+def demo() -> list[Shape]:
+    """The GPT of examples/demo.py."""
+    norm = [(128,), (128,)]
+    layer = [*norm, (384, 128), (128, 128), *norm, (512, 128), (128, 512)]
+    return [(256, 128), (64, 128), *layer * 2, *norm, (256, 128)]
+
+
 def channels_last(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 

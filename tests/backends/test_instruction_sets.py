@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import STORAGES, assert_same_run, build_stored, train
+from support import STORAGES, Storage, assert_same_run, build_stored, gradient, train, weights_of
 
 from leanstep._backends import select_backend
 from leanstep._backends.base import Addressing
@@ -46,6 +46,32 @@ def test_vectors_as_wide_as_for_avx512_give_the_same_bits(monkeypatch, storage):
     assert_same_run(train(build_stored("AdamW", storage, "cpu"), 3), expected)
 
 
+@pytest.mark.skipif(not ON_X86, reason="runs x86-64 code")
+@pytest.mark.parametrize("features", ["+avx2", AVX512, AVX512 + ",+avx512vbmi"])
+@pytest.mark.parametrize("moments", [("int8", "fp16"), "int4"], ids=str)
+def test_every_kind_of_tile_with_and_without_a_spike(monkeypatch, features, moments):
+    """Whole blocks, rows that share a vector, rows that end early, and transposed ones."""
+    if not {*features.split(",")} <= {*host_target().features.split(",")}:
+        pytest.skip("this processor lacks the instructions")
+    backend = select_backend("cpu", torch.device("cpu"))
+    monkeypatch.setattr(backend, "_target", Target(host_target().triple, "x86-64", features))
+
+    def run(name):
+        shapes = [(35, 256), (331, 16), (40, 200), (30, 17, 3, 3)]
+        optimizer = build_stored("AdamW", Storage(torch.bfloat16, moments, 24), name, shapes)
+        weights = weights_of(optimizer)
+        weights[-1].data = weights[-1].data.to(memory_format=torch.channels_last)
+        for step in range(3):
+            for weight in weights:
+                grad = gradient(weight, step) / 100
+                grad.view(-1)[step * 1000 + 777 :: 3001] = 1e12
+                weight.grad = torch.empty_like(weight).copy_(grad)
+            optimizer.step()
+        return optimizer
+
+    assert_same_run(run("cpu"), run("torch"))
+
+
 @pytest.mark.parametrize("moments", ["fp32", "fp16", "int8", "int4"])
 @pytest.mark.parametrize(
     ("target", "vector_root"),
@@ -60,7 +86,7 @@ def test_kernels_compile_to_vector_code(target, vector_root, moments):
     layout = choose_layout((64, 256), torch.bfloat16, rule.moments, Formats(moments, moments), 24)
     names, count = ("beta1", "beta2", "eps", "weight_decay"), Variable("step", "int64")
     spec = KernelSpec(rule, names, layout, GradTransform(), torch.bfloat16, count)
-    _, program = trace_rule(spec, StepConfig(None, False, None))
+    program = trace_rule(spec, StepConfig(None, False, None)).update
     module, machine = optimized_module(write_module(program, Addressing(), target), target)
     assembly = machine.emit_assembly(module)
     assert re.search(vector_root, assembly)
