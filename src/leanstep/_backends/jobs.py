@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import ROW_IDS, Addressing, Backend, JobTable, Operands
+from leanstep._backends.base import ROW_IDS, Addressing, Backend, JobTable, Launch, Operands
 from leanstep._backends.devices import control_device
 from leanstep._backends.slices import FactorShape, Slice
 from leanstep._backends.tensors import has_memory
@@ -41,14 +41,24 @@ def run_jobs(
     addressing: Addressing = Addressing(),  # noqa: B008
 ) -> None:
     """`scalars` has the program's `all_scalars` for each job, and receives the results."""
+    operands = checked_operands(program, jobs, device, addressing.compact)
+    prepare_jobs(backend, program, jobs, device, addressing).run(operands, scalars.view(-1))
+
+
+def prepare_jobs(
+    backend: Backend,
+    program: Program,
+    jobs: Sequence[Job],
+    device: torch.device,
+    addressing: Addressing,
+) -> Launch:
     table = job_table(program, [job.slice for job in jobs], addressing.compact)
     if addressing.transposed:
         matrices = np.array([job.matrix for job in jobs], dtype=np.int64)
         table = replace(table, transposed=addressing.transposed, matrices=matrices)
     if program.factors:
         table = replace(table, factor_shapes=np.array([job.factor_shape for job in jobs]))
-    operands = checked_operands(program, jobs, device, addressing.compact)
-    backend.prepare(program, table, device).run(operands, scalars.view(-1))
+    return backend.prepare(program, table, device)
 
 
 def checked_operands(

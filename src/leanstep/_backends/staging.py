@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import ROW_IDS, Addressing, Backend, JobTable, Operands
+from leanstep._backends.base import ROW_IDS, Addressing, Backend, JobTable, Launch, Operands
 from leanstep._backends.devices import control_device, slice_elements, upload
-from leanstep._backends.jobs import Job, job_table, run_jobs
+from leanstep._backends.jobs import Job, checked_operands, job_table, prepare_jobs
 from leanstep._backends.slices import FactorShape, Slice, views_of_span
 from leanstep._backends.sparse import dense_span
 from leanstep._backends.tensors import Order, real_view
@@ -43,6 +43,7 @@ class StagedLaunch:
         self._backend, self._program, self._jobs, self._device = backend, program, jobs, device
         self._orders = orders or [None] * len(jobs.sources)
         self._places = upload(jobs.places, torch.int64, control_device(device))
+        self._last: tuple[object, Launch] | None = None
         # Compiled now, so that a failure comes before any weight has changed.
         backend.prepare(program, job_table(program, [Slice(0, 0, 0, 0)], jobs.compact), device)
 
@@ -51,9 +52,7 @@ class StagedLaunch:
         own[:, inputs:] = 0
         for batch in self._batches(operands):
             results = torch.stack([own[staged.owner] for staged in batch])
-            jobs = [staged.job for staged in batch]
-            addressing = Addressing(batch[0].compact)
-            run_jobs(self._backend, self._program, jobs, results, self._device, addressing)
+            self._run([staged.job for staged in batch], batch[0].compact, results)
             for staged, result in zip(batch, results, strict=True):
                 if self._program.sums:
                     own[staged.owner, inputs:] += result[inputs:]
@@ -61,6 +60,16 @@ class StagedLaunch:
                     original.copy_(copy)
         if self._program.sums:
             scalars[self._places[:, inputs:]] = own[:, inputs:]
+
+    def _run(self, jobs: list[Job], compact: frozenset[str], scalars: Tensor) -> None:
+        program, device = self._program, self._device
+        operands = checked_operands(program, jobs, device, compact)
+        shapes = compact, [job._replace(tensors={}) for job in jobs]
+        # A CUDA graph needs tables of its own, which no later step frees.
+        if self._last is None or self._last[0] != shapes or device.type != "cpu":
+            launch = prepare_jobs(self._backend, program, jobs, device, Addressing(compact))
+            self._last = shapes, launch
+        self._last[1].run(operands, scalars.view(-1))
 
     def _sources(self, operands: Operands) -> Iterator[tuple[int, Slice, dict[str, Tensor]]]:
         for owner, source in enumerate(self._jobs.sources.tolist()):

@@ -91,7 +91,7 @@ class _Writer:
     def __init__(self, program: Program, addressing: Addressing, target: Target) -> None:
         self.program, self.addressing, self.target = program, addressing, target
         self.code = code = Assembler()
-        self.phases = Phases(program)
+        self.phases = Phases(program, selects_cheaply=not target.stops_at_avx2)
         widths = {b.storage.bits for b in program.buffers if not b.per_block} or {32}
         is_narrow = target.stops_at_avx2 and 4 <= min(widths) <= 16 and max(widths) <= 32
         self.access = Avx2Access if is_narrow else VbmiAccess if target.permutes_bytes else Access
@@ -386,12 +386,21 @@ class _Writer:
         }
 
         values: dict[Value, str] = {}
-        args = [*(arg for node in own for arg in node.args), *(x.args[0] for x in reductions)]
-        for node in dict.fromkeys((*args, *stores.values(), *totals)):
-            if node.level < Level.ELEMENT:
+
+        def bring(node: Value) -> str:
+            """A value that this pass does not compute for the first time."""
+            if node not in values and node.level < Level.ELEMENT:
                 values[node] = self._in_lanes(node, at, access.order)
-            elif phases.of[node] < phase:
+            elif node not in values and node in phases.carried:
                 values[node] = self._recall(node, in_tile, lanes)
+            elif node not in values:
+                values[node] = compute(code, node, list(map(bring, node.args)), lanes)
+            return values[node]
+
+        args = [*(arg for node in own for arg in node.args), *(x.args[0] for x in reductions)]
+        for node in (*args, *stores.values(), *totals):
+            if node.level < Level.ELEMENT or phases.of[node] < phase:
+                bring(node)
         for node in own:
             if load := as_load(node):
                 buffer, shift = load

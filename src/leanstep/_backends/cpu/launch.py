@@ -50,7 +50,7 @@ class _Launch:
     def __init__(self, program: Program, kernel: Kernel, jobs: JobTable) -> None:
         self._kernel, self._scratch_bytes = kernel, scratch_bytes(program, jobs.addressing)
         self._elements = int(jobs.slices[:, 0] @ jobs.slices[:, 1])
-        sizes = chunk_sizes(jobs)
+        sizes = chunk_sizes(jobs) if jobs.transposed else CHUNK
         if not program.sums:  # whose order follows the chunks
             sizes = np.minimum(sizes, max(self._elements // _FEWEST_CHUNKS, _SMALLEST_SHARE))
         self._tables = tables = Tables(program, jobs, sizes)

@@ -9,7 +9,8 @@ from leanstep._ir.values import REDUCTION_IDENTITY, Buffer, Level, Value
 class Phases:
     """Says in which phase each value is computed, and which must be carried to a later one."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, selects_cheaply: bool) -> None:
+        self._cheap = ("bitcast", "and", "lt", *["select"] * selects_cheaply)
         self._nodes = program.nodes
         self.of = dict(program.phases)
         self.last = max(self.of.values())
@@ -24,6 +25,16 @@ class Phases:
         self.of_store = {b: max(loaded[x], loads.get(b, 0)) for b, x in program.stores.items()}
         """None comes before its buffer's load. Sums are in the last phase."""
         self.carried = self._put_off(program, self.of_store)
+        for node in program.nodes:
+            if node in self.carried and self._is_cheap(node):
+                self.carried.remove(node)
+
+    def _is_cheap(self, node: Value) -> bool:
+        """Whether to compute it again from what is carried anyway."""
+        args = (arg for arg in node.args if arg.level is Level.ELEMENT)
+        return node.op in self._cheap and all(
+            arg in self.carried or self._is_cheap(arg) for arg in args
+        )
 
     def _put_off(self, program: Program, of_store: dict[Buffer, int]) -> set[Value]:
         """Work that waits until it is needed leaves fewer values to carry. Returns those."""
