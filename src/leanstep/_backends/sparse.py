@@ -17,7 +17,7 @@ def as_sparse_rows(grad: Tensor, name: str) -> Tensor:
     values = real_view(values)
     # torch builds sparse tensors without checking their indices, or the claim of being coalesced.
     for dim, along in enumerate(indices if indices.numel() else ()):
-        low, high = (int(bound) for bound in along.aminmax())
+        low, high = map(int, along.aminmax())
         if low < 0 or high >= grad.shape[dim]:
             raise IndexError(
                 f"the sparse gradient of {name} has index {low if low < 0 else high} in dimension "
@@ -29,7 +29,7 @@ def as_sparse_rows(grad: Tensor, name: str) -> Tensor:
         filled = values.new_zeros(len(rows), *shape[1:])
         values = filled.index_put_((place, *indices[1:]), values, accumulate=True)
         indices = rows[None]
-    if summed := values.is_cpu and 0 < len(values) * shape[0] < 2**63:
+    if summed := values.is_cpu and 0 < len(values) * shape[0] < 2**62:
         indices, values = _sum_repeated_rows(indices.clone().numpy()[0], values)
     return torch.sparse_coo_tensor(
         indices, values, shape, is_coalesced=summed, check_invariants=False
@@ -38,8 +38,10 @@ def as_sparse_rows(grad: Tensor, name: str) -> Tensor:
 
 def _sum_repeated_rows(ids: NDArray[np.int64], values: Tensor) -> tuple[Tensor, Tensor]:
     """What `coalesce` does, in a third of its time on a CPU: numpy sorts with vector code."""
-    ids, order = np.divmod(np.sort(ids * len(ids) + np.arange(len(ids))), len(ids))
-    is_first = np.append(True, ids[1:] != ids[:-1])
+    bits = len(ids).bit_length()
+    keys = np.sort(ids << bits | np.arange(len(ids)))
+    ids, order = keys >> bits, keys & ((1 << bits) - 1)
+    is_first = np.concatenate([[True], ids[1:] != ids[:-1]])
     rows = values.index_select(0, torch.from_numpy(order[is_first]))
     if len(repeats := np.flatnonzero(~is_first)):
         places = torch.from_numpy(repeats - np.arange(1, len(repeats) + 1))

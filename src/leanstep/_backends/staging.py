@@ -48,17 +48,18 @@ class StagedLaunch:
         backend.prepare(program, job_table(program, [Slice(0, 0, 0, 0)], jobs.compact), device)
 
     def run(self, operands: Operands, scalars: Tensor) -> None:
-        own, inputs = scalars[self._places], len(self._program.scalars)
-        own[:, inputs:] = 0
+        own, inputs, sums = scalars[self._places], len(self._program.scalars), self._program.sums
+        if sums:
+            own[:, inputs:] = 0
         for batch in self._batches(operands):
             results = torch.stack([own[staged.owner] for staged in batch])
             self._run([staged.job for staged in batch], batch[0].compact, results)
-            for staged, result in zip(batch, results, strict=True):
-                if self._program.sums:
-                    own[staged.owner, inputs:] += result[inputs:]
+            for number, staged in enumerate(batch):
+                if sums:
+                    own[staged.owner, inputs:] += results[number, inputs:]
                 for original, copy in staged.write_back:
                     original.copy_(copy)
-        if self._program.sums:
+        if sums:
             scalars[self._places[:, inputs:]] = own[:, inputs:]
 
     def _run(self, jobs: list[Job], compact: frozenset[str], scalars: Tensor) -> None:
