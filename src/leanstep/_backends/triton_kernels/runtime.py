@@ -92,8 +92,9 @@ class _Launcher:
     def __call__(self, grid: tuple[int, ...], *arguments: Any, **tiles: int) -> None:
         if self.binary is None:
             binary = self._load(arguments, tiles)
-            lower = (limit for limit in self._limits if limit < binary.n_regs)
-            limited = (self._load(arguments, tiles | {"maxnreg": limit}) for limit in lower)
+            # Without a limit the assembler may take too many registers, or spill to save one.
+            limits = (limit for limit in self._limits if limit < binary.n_regs or binary.n_spills)
+            limited = (self._load(arguments, tiles | {"maxnreg": limit}) for limit in limits)
             self.binary = next((x for x in limited if not x.n_spills), binary)
         self.binary[(*grid, 1, 1)[:3]](*arguments, *tiles.values())
 
