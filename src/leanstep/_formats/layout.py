@@ -55,7 +55,9 @@ class Slot(NamedTuple):
         return self.buffer.elements_per_item == 1 and not self.averaged_dims
 
     def shape(self, parameter_shape: Sequence[int]) -> tuple[int, ...]:
-        if self.buffer.elements_per_item == 1:
+        if self.elementwise:
+            return tuple(parameter_shape)
+        if self.averaged_dims:
             return tuple(1 if d in self.averaged_dims else n for d, n in enumerate(parameter_shape))
         rows, row_length = as_rows(parameter_shape)
         return (rows, self.buffer.width(row_length))

@@ -324,7 +324,7 @@ class Optimizer(OptimizerCore):
         def finish() -> None:
             loading.fill_state(state, entries, settings.seed, self._manager)
             if any(entry.stored is not None for entry in entries):
-                self._plan.conform(settings, state, range(len(entries)))
+                self._plan.conform(settings, state, range(len(entries)), loaded=True)
             self.state = state
             self._avert_hidden_step(settings.infos)
             for group, merged in zip(self.param_groups, settings.groups, strict=True):

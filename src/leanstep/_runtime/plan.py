@@ -97,8 +97,13 @@ class Plan:
             self._grouping = grouping
             return step
 
-    def conform(self, settings: Settings, state: AllState, numbers: Iterable[int]) -> None:
-        """Give those of these parameters that need state the state that their groups ask for."""
+    def conform(
+        self, settings: Settings, state: AllState, numbers: Iterable[int], *, loaded: bool = False
+    ) -> None:
+        """Give those of these parameters that need state the state that their groups ask for.
+
+        Entries that were just `loaded` have been checked, so one that fits speaks for its kind.
+        """
         numbers = [number for number in numbers if needs_state(settings.params[number], state)]
         keys = _keys(settings, state, numbers)
         stale = {
@@ -107,13 +112,18 @@ class Plan:
         if stale or len(state) > len(numbers):
             drop_blank_orphans(state, settings.params)
         blanks: dict[Hashable, State] = {}
+        fits: dict[Hashable, bool] = {}
         for number, key in stale.items():
+            if fits.get(key):
+                continue
             info = settings.info(number)
             if (is_new := not state.get(info.param)) and key in blanks:
                 state.setdefault(info.param, {}).update(self._manager.blank_like(info, blanks[key]))
             else:
                 self._manager.conform(info, state, settings.seed)
                 blanks |= {key: state[info.param]} if is_new and not info.offloaded else {}
+                if loaded and key not in fits:
+                    fits[key] = _keys(settings, state, [number]) == [key]
         self._conforming.update(_keys(settings, state, list(stale)))
 
     def check(self, settings: Settings, state: AllState, numbers: list[int]) -> None:

@@ -78,7 +78,7 @@ def conformed(
     device = control_device(info.param.device)
     # torch's SGD counts no steps, and only asks whether its momentum has begun.
     own = info.config.rule.moments
-    has_begun = bool(stored.only(own).codecs)
+    has_begun = any(moment in own for moment, _ in stored.codecs)
     steps = state.get(STEP, int(has_begun))
     if own and not has_begun and not (is_zero(steps) and _is_real(steps)):
         steps = 0
@@ -92,7 +92,7 @@ def conformed(
     if is_widened(info, state):  # kept until a step adds them to the weight
         slots, result[MASTER_DTYPE] = slots | residual_slots(state), state[MASTER_DTYPE].clone()
     for key, slot in slots.items():
-        old = None if key in recoded.slots else state.get(key)
+        old = None if changed and key in recoded.slots else state.get(key)
         is_kept = old is not None and share and is_usable(info, slot, old)
         result[key] = old if is_kept else copy_of(info, slot, old)
     if layout.stochastic:

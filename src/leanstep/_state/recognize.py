@@ -101,7 +101,7 @@ def _codec(
         slot = Slot(Buffer(moment.key, codec.storage), codec.dtype)
         return codec.scaled == has_scale, slot.shape(shape) == real_shape(tensor)
 
-    return max(candidates, key=fit)
+    return max(candidates, key=fit) if len(candidates) > 1 else candidates[0]
 
 
 def _check_slot(
