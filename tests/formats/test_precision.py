@@ -247,7 +247,6 @@ def test_amsgrad_warns_of_an_int4_second_moment(moments):
         adam(make_weights(), amsgrad=True, moments=moments)
 
 
-@pytest.mark.filterwarnings("ignore:amsgrad keeps")
 @each_format_with_int4_limit("the maximum picks up the rounding of v")
 def test_amsgrad_maximum_neither_creeps_up_nor_decays(backend, moments):
     weight = filled(MATRIX, 0.0)
