@@ -233,7 +233,7 @@ def test_bad_files(refused, command):
         ("entry", {"exp_avg_sq": None}, "'exp_avg_sq' .* is missing"),
         ("entry", {"exp_avg": "x"}, "'exp_avg' .* is a str"),
         ("entry", {"step": -1}, "'step' .* whole number"),
-        ("group", {"format_version": 2}, "format version 2"),
+        ("group", {"format_version": 3}, "format version 3"),
         ("group", {"moments": "bf16"}, "it was cast"),
         ("group", {"betas": "x"}, "betas must be"),
         ("group", {"params": [0, 0]}, "lists a parameter twice"),

@@ -28,6 +28,14 @@ import leanstep
 SHAPES = [MATRIX, (7,), (3, 5)]
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell's background jobs ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @contextmanager
 def at_call(number, action):
     """Runs `action` as the `number`-th function of leanstep returns."""

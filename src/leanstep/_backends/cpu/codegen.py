@@ -52,6 +52,7 @@ from leanstep._ir.values import (
 
 FUNCTION = "run"
 
+_BITS_THAT_MEMORY_BINDS = 128  # for each element, as in fp32 AdamW
 _PARTIAL = vector("i32", BLOCK_LANES)
 _REDUCTIONS = {"block_max": "smax", "block_sum": "add"}
 # A variable's type in memory, and the casts to and from float64.
@@ -96,15 +97,13 @@ class _Writer:
         is_narrow = target.stops_at_avx2 and 4 <= min(widths) <= 16 and max(widths) <= 32
         self.access = Avx2Access if is_narrow else VbmiAccess if target.permutes_bytes else Access
         self.lanes = lanes = 256 // max(8, min(widths)) if is_narrow else target.lanes
+        streamed = sum(b.storage.bits for b in program.buffers if not b.per_block)
+        is_long = self.phases.last > 0 and streamed < _BITS_THAT_MEMORY_BINDS
         # Long chains of arithmetic overlap better with more registers' worth at once.
         has_registers = target.lanes == 32 and not addressing.compact
-        self.widest = (
-            2 * lanes if has_registers and self.phases.last > 0 and not program.sums else lanes
-        )
+        self.widest = 2 * lanes if has_registers and is_long and not program.sums else lanes
         # These outrun the hardware's prefetching. A loop that waits for memory is better without.
-        self.prefetches = (
-            self.phases.last > 0 or (is_narrow and max(widths) <= 16)
-        ) and not addressing.compact
+        self.prefetches = (is_long or (is_narrow and max(widths) <= 16)) and not addressing.compact
         self.uniform: dict[Value, str] = {}
         self.totals: dict[Value, str] = {}
         self.scratch: dict[Buffer, str] = {}
