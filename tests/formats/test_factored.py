@@ -6,7 +6,9 @@ import pytest
 import torch
 from offloading import stand_in
 from ranks import on_ranks
+from sharded import SHAPES as SHARDED_SHAPES
 from sharded import Setup, counted_collectives, gathered, outcome
+from sharded import run as run_shards
 from sharded import train as train_shards
 from support import (
     DRIFT,
@@ -355,3 +357,9 @@ def test_shards_come_out_as_one_process(rule, how, ranks, collectives):
                 ours[index]["exp_avg_sq"], entry["exp_avg_sq"], rtol=0.1, atol=0
             )
             assert drift(ours[index]["exp_avg"], entry["exp_avg"], 0 * entry["exp_avg"]) < 0.05
+
+
+def test_uneven_shards_beside_split_blocks_with_a_clip_and_an_average():
+    options = {"max_grad_norm": 1.0, "ema_decay": 0.9, "ema_format": "fp16"}
+    setup = Setup(storage=SMALLEST, shapes=[*SHARDED_SHAPES, (2, 64, 64)], options=options)
+    assert_same_bits(on_ranks(3, run_shards, setup, 3)[-1], run_shards(setup.unsharded, 3))
