@@ -104,6 +104,8 @@ class StateManager:
         ]
         cast = self._supplied(entry, [scale_key(key) for key in floats])
         found = [key for key in floats if scale_key(key) not in cast or is_zero(entry[key])]
+        if not found:  # what follows reads a whole moment, through a copy of it
+            return []
         # A first moment in integers means nothing without the second that it was stored beside.
         needed = {
             moment.scaled_by.key
