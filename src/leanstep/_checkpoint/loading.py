@@ -181,8 +181,8 @@ def _check_entry(
                 f"the way. Load it into an optimizer with {option}",
             )
     # So does a checkpoint that names no format and has no scales. A step sets every scale.
-    scales = entry.get(scale_key(moments[0].key)) if moments else None
-    if scales is not None and not (scales.is_meta or info.config.lazy) and int(entry[STEP]):
+    scales = _scales_set_by_steps(info, entry)
+    if scales is not None and int(entry[STEP]):
         scales = local_part(scales)
         if scales.numel() and not scales.view(torch.int32).any():
             raise StateError(
@@ -194,11 +194,17 @@ def _check_entry(
     return stored
 
 
-def mark_as_scaled(info: ParamInfo, entry: Mapping[str, Any]) -> None:
-    """Before saving. Scales that a user has zeroed would look like those that a cast left out."""
+def _scales_set_by_steps(info: ParamInfo, entry: Mapping[str, Any]) -> torch.Tensor | None:
+    """The first moment's scales, if they hold values and every step sets them all."""
     moments = info.config.rule.moments
     scales = entry.get(scale_key(moments[0].key)) if moments else None
-    if scales is not None and not (scales.is_meta or info.config.lazy):
+    return None if scales is None or scales.is_meta or info.config.lazy else scales
+
+
+def mark_as_scaled(info: ParamInfo, entry: Mapping[str, Any]) -> None:
+    """Before saving. Scales that a user has zeroed would look like those that a cast left out."""
+    scales = _scales_set_by_steps(info, entry)
+    if scales is not None:
         first = scales.data[:1, :1].view(torch.int32)
         with torch.inference_mode():
             first |= (first == 0) & (entry[STEP] > 0).to(first.device)  # the least above zero

@@ -3,11 +3,10 @@
 from dataclasses import astuple
 
 from leanstep._formats.floats import F32_INFINITY, MAGNITUDE
-from leanstep._formats.moments import MOMENT_FORMATS, Encoded, ScaledHalf
+from leanstep._formats.moments import MOMENT_FORMATS, OCTAVE, Encoded, ScaledHalf
 from leanstep._formats.noise import Noise
 from leanstep._ir.values import Value, block_max, maximum, select
 
-_OCTAVE = 1 << 23
 _DROPPED_BITS = 13
 
 
@@ -21,8 +20,8 @@ class HalfLag(ScaledHalf):
         magnitude = x.bits() & MAGNITUDE
         magnitude = select(magnitude < F32_INFINITY, magnitude, 0)
         # The top lands in [2^14, 2^15), so rounding up cannot overflow.
-        scale = maximum((block_max(magnitude) & F32_INFINITY) - 14 * _OCTAVE, 16 * _OCTAVE)
-        rebiased = maximum(magnitude - (scale - 15 * _OCTAVE), 0)
+        scale = maximum((block_max(magnitude) & F32_INFINITY) - 14 * OCTAVE, 16 * OCTAVE)
+        rebiased = maximum(magnitude - (scale - 15 * OCTAVE), 0)
         sign = (x.bits() >> 16) & 0x8000
         return Encoded(
             ((rebiased + noise(_DROPPED_BITS)) >> _DROPPED_BITS) | sign, scale.as_float()

@@ -29,8 +29,8 @@ from leanstep._ir.values import (
     sqrt,
 )
 
-_OCTAVE = 1 << 23
-_ONE = 127 * _OCTAVE
+OCTAVE = 1 << 23
+_ONE = 127 * OCTAVE
 
 ROOT_UNIT = 2.0**63 * 4 / 3
 """What `rough_root` counts in, chosen so that the root of 1 is 1."""
@@ -94,9 +94,9 @@ class ScaledHalf(Codec):
             x = sqrt(x)
         magnitude = x.bits() & MAGNITUDE
         is_finite = magnitude < F32_INFINITY
-        top = _top_without_spike(select(is_finite, magnitude, 0), reach=20 * _OCTAVE)
+        top = _top_without_spike(select(is_finite, magnitude, 0), reach=20 * OCTAVE)
         # The top lands in [2^14, 2^15), so rounding up cannot overflow.
-        scale = maximum((top & F32_INFINITY) - 14 * _OCTAVE, _OCTAVE)
+        scale = maximum((top & F32_INFINITY) - 14 * OCTAVE, OCTAVE)
         scaled = x * (2 * _ONE - scale).as_float()
         scaled = select(is_finite, clamp(scaled, -(2.0**15), 2.0**15), x)
         if self.root:
@@ -158,7 +158,7 @@ class Logarithmic(Codec):
 
     _FINEST_SHIFT = 8
     _COARSEST_SHIFT = 24
-    _LIMIT = 252 * _OCTAVE  # leaves room to round up
+    _LIMIT = 252 * OCTAVE  # leaves room to round up
     # A third of an octave, so no grid has a point near a power of two. There the spacing halves,
     # and values would decay past such a point too quickly.
     _ANCHOR = 0x2AAA00
@@ -184,7 +184,7 @@ class Logarithmic(Codec):
 
         # Erring low: values already on a grid must get that grid again.
         spacing = maximum((top - bottom).to(Type.F32) * (0.999 / gaps), 2.0**self._FINEST_SHIFT)
-        shift = ((spacing.bits() + (_OCTAVE - 1)) >> 23) - 127
+        shift = ((spacing.bits() + (OCTAVE - 1)) >> 23) - 127
         fits = self._grid_above(top, shift) - (gaps << shift) < bottom + 1
         shift = minimum(select(fits, shift, shift + 1), self._COARSEST_SHIFT)
         highest = self._grid_above(top, shift)
