@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 
 from leanstep._backends import select_backend
-from leanstep._backends.jobs import Job, checked_operands, job_table
+from leanstep._backends.base import JobTable
 from leanstep._backends.slices import Slice
+from leanstep._backends.staging import checked_operands
 from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Storage
 
@@ -23,12 +24,16 @@ def streaming_loop(parameters: list[torch.nn.Parameter]) -> Callable[[], object]
     for parameter in parameters:
         tensors = {"w": parameter.detach(), "g": parameter.grad}
         tensors |= {name: torch.zeros_like(parameter) for name in ("m", "v")}
-        jobs.append(Job(Slice.whole((parameter.numel(),)), tensors))
-    cpu = torch.device("cpu")
-    launch = select_backend("cpu", cpu).prepare(
-        program, job_table(program, [job.slice for job in jobs]), cpu
+        jobs.append(tensors)
+    cpu, table = (
+        torch.device("cpu"),
+        JobTable.of(program, [Slice.whole((x.numel(),)) for x in parameters]),
     )
-    operands, no_scalars = checked_operands(program, jobs, cpu), torch.empty(0, dtype=torch.float64)
+    launch = select_backend("cpu", cpu).prepare(program, table, cpu)
+    operands, no_scalars = (
+        checked_operands(program, table, jobs, cpu),
+        torch.empty(0, dtype=torch.float64),
+    )
 
     # A loop that did less than it claims would be no limit at all.
     expected = [
@@ -36,7 +41,7 @@ def streaming_loop(parameters: list[torch.nn.Parameter]) -> Callable[[], object]
     ]
     launch.run(operands, no_scalars)
     for job, last_weight in zip(jobs, expected, strict=True):
-        moments_written = all(torch.equal(job.tensors[name], job.tensors["g"]) for name in "mv")
-        if not (moments_written and job.tensors["w"].flatten()[-1] == last_weight):
+        moments_written = all(torch.equal(job[name], job["g"]) for name in "mv")
+        if not (moments_written and job["w"].flatten()[-1] == last_weight):
             raise RuntimeError("the streaming loop did not write every array")
     return lambda: launch.run(operands, no_scalars)

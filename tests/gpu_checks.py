@@ -16,9 +16,8 @@ from torch.optim import Optimizer
 
 import leanstep
 from leanstep._backends import select_backend
-from leanstep._backends.base import Backend
+from leanstep._backends.base import Backend, JobTable, Operands
 from leanstep._backends.eager import TorchBackend
-from leanstep._backends.jobs import Job, run_jobs
 from leanstep._backends.slices import Slice
 from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Storage, sqrt
@@ -138,8 +137,9 @@ def quotients_and_roots(device: torch.device, backend: Backend | None = None) ->
     results = operands.to(device, copy=True), operands
     backends = backend or select_backend("triton", device), TorchBackend()
     for result, runner in zip(results, backends, strict=True):
-        job = Job(Slice.whole((count,)), {"left": result[0], "right": result[1]})
-        run_jobs(runner, program, [job], result.new_empty(0, dtype=torch.float64), result.device)
+        jobs = JobTable.of(program, [Slice.whole((count,))])
+        tensors = Operands.of({"left": [result[0]], "right": [result[1]]})
+        runner.prepare(program, jobs, result.device).run(tensors, result.new_empty(0).double())
     assert torch.equal(
         *(x.cpu().masked_fill(x.cpu().isnan(), torch.nan).view(torch.int32) for x in results)
     )

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import leanstep
-from leanstep._backends.jobs import Job, run_jobs
+from leanstep._backends.base import JobTable
 from leanstep._backends.slices import Slice
+from leanstep._backends.staging import checked_operands
 
 RULES = ["AdamW", "Adam", "SGD", "Lamb", "Lion"]
 MOMENTS = ["fp32", "bf16", "fp16", "int8", "int4"]
@@ -123,6 +124,12 @@ def train(optimizer, steps, start=0, scale=1.0):
     return optimizer
 
 
+def stored_state(optimizer):
+    """The state in `state_dict()`, with codes under their keys in `optimizer.state`."""
+    state = optimizer.state_dict()["state"].items()
+    return {index: {key.partition(".")[0]: x for key, x in entry.items()} for index, entry in state}
+
+
 def snapshot(optimizer):
     """A copy of the weights and of their state."""
     return {
@@ -144,10 +151,13 @@ def drift(result, reference, start):
 
 def run_program(backend, program, tensors, shape, **scalars):
     """One job on CPU tensors. Scalars that are not given are 1."""
-    numbers = [[scalars.get(name, 1.0) for name in program.all_scalars]]
+    numbers = [scalars.get(name, 1.0) for name in program.all_scalars]
     tensors = {"step": torch.tensor(0), "is used": torch.ones((), dtype=torch.float64)} | tensors
-    job, numbers = Job(Slice.whole(shape), tensors), torch.tensor(numbers, dtype=torch.float64)
-    run_jobs(backend, program, [job], numbers, torch.device("cpu"))
+    jobs, device = JobTable.of(program, [Slice.whole(shape)]), torch.device("cpu")
+    numbers = torch.tensor(numbers, dtype=torch.float64)
+    backend.prepare(program, jobs, device).run(
+        checked_operands(program, jobs, [tensors], device), numbers
+    )
 
 
 def _bytes(tensor):

@@ -1,7 +1,6 @@
-"""torch's private interfaces are there today, and steps still work without them."""
+"""torch's private interfaces are there today, and steps work without the riskiest."""
 
 from functools import cache
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,18 +12,6 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from leanstep import _compat
 from leanstep._backends import fingerprint
-
-
-class PublicOnly:
-    """An object as it would be if torch dropped its private attributes."""
-
-    def __init__(self, inner):
-        self.inner = inner
-
-    def __getattr__(self, name):
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.inner, name)
 
 
 @pytest.mark.parametrize("missing", ["tensor_offsets", "native_symbol"])
@@ -42,35 +29,21 @@ def test_an_unknown_symbol_or_layout_is_reported_as_absent(monkeypatch):
     assert _compat.tensor_offsets() is None
 
 
-def test_sparse_parts_and_copies_fall_back(monkeypatch):
-    sparse = torch.eye(3).to_sparse(1)
-    torch.testing.assert_close(
-        _compat.sparse_parts(PublicOnly(sparse)), _compat.sparse_parts(sparse)
-    )
-    monkeypatch.delattr(torch, "_foreach_copy_")
-    _compat.copy_all([target := torch.zeros(2)], [torch.ones(2)])
-    assert target.tolist() == [1, 1]
-
-
-def check_distributed_fallbacks():
+def check_distributed_names():
     mesh = init_device_mesh("cpu", (2,))
     first, second, longer = (distribute_tensor(torch.ones(n), mesh, [Shard(0)]) for n in (4, 4, 6))
-    assert torch.equal(*_compat.local_tensors([first, PublicOnly(first)]))
-    for wrap in (lambda x: x, PublicOnly):
-        a, b, c, plain = _compat.dtensor_specs(
-            list(map(wrap, (first, second, longer, torch.ones(4))))
-        )
-        assert a == b != c and plain is None
+    assert torch.equal(*_compat.local_tensors([first]), first.to_local())
+    a, b, c, plain = _compat.dtensor_specs([first, second, longer, torch.ones(4)])
+    assert a == b != c and plain is None
     assert "cpu" in _compat.device_types(dist.group.WORLD)
 
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-    bare = SimpleNamespace(reducer=None, parameters=model.parameters)
-    assert set(_compat.ddp_parameters(bare)) == set(_compat.ddp_parameters(model))
+    assert set(_compat.ddp_parameters(model)) == set(model.parameters())
     assert hasattr(model, "_use_python_reducer") and hasattr(model, "_join_config")
 
 
-def test_distributed_fallbacks():
-    on_ranks(2, check_distributed_fallbacks)
+def test_distributed_names():
+    on_ranks(2, check_distributed_names)
 
 
 def test_without_the_engines_callbacks_stepping_in_backward_says_so(monkeypatch):

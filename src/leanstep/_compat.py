@@ -1,13 +1,14 @@
-"""Every use of torch's private interfaces, each with its reason and what happens without it."""
+"""Every use of torch's private interfaces, each with its reason."""
 
 from __future__ import annotations
 
 import ctypes
 import gc
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from itertools import dropwhile, repeat
 from types import FrameType
@@ -80,19 +81,13 @@ def tensor_offsets() -> TensorOffsets | None:
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Indices and values, without the sort that the public methods insist on."""
-    if hasattr(tensor, "_indices"):
-        return tensor._indices(), tensor._values()
-    tensor = tensor.coalesce()
-    return tensor.indices(), tensor.values()
+    return tensor._indices(), tensor._values()
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In one launch, or else in one each."""
-    if targets and hasattr(torch, "_foreach_copy_"):
+    """In one launch."""
+    if targets:
         torch._foreach_copy_(targets, sources)
-    else:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
 
 
 def versions(tensors: Sequence[Tensor]) -> list[object]:
@@ -110,28 +105,16 @@ def local_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def dtensor_specs(tensors: Sequence[Any]) -> list[Any]:
-    """For each DTensor, something equal to that of one with the same mesh, placements and shape.
-
-    Lists of torch's own compare quickly. The fallback builds them from public attributes.
-    """
-    specs = list(map(getattr, tensors, repeat("_spec"), repeat(None)))
-    if any(specs):
-        return specs
-    return [
-        (x.device_mesh, x.placements, x.shape) if hasattr(x, "placements") else None
-        for x in tensors
-    ]
+    """Each DTensor's mesh, placements and shape in one object, lists of which compare quickly."""
+    return list(map(getattr, tensors, repeat("_spec"), repeat(None)))
 
 
 def make_dtensor(local: Tensor, mesh: Any, placements: tuple[Any, ...], shape: torch.Size) -> Any:
-    """A DTensor on the memory of `local`. `from_local`, the fallback, moves offloaded state."""
+    """A DTensor on the memory of `local`. `from_local` would move offloaded state."""
     from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     strides = torch.empty(shape, device="meta").stride()
-    try:
-        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-    except ImportError:
-        return DTensor.from_local(local, mesh, placements, shape=shape, stride=strides)
     spec = DTensorSpec(mesh, placements, tensor_meta=TensorMeta(shape, strides, local.dtype))
     return DTensor(local, spec, requires_grad=False)
 
@@ -160,17 +143,23 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def device_types(group: dist.ProcessGroup) -> list[str]:
-    """Those whose tensors a process group carries. The fallback reads "cpu:gloo,cuda:nccl"."""
-    if hasattr(group, "_device_types"):
-        return [device.type for device in group._device_types]
-    return [part.partition(":")[0] for part in dist.get_backend_config(group).split(",")]
+    """Those whose tensors a process group carries."""
+    return [device.type for device in group._device_types]
 
 
 def ddp_parameters(model: Any) -> list[Tensor]:
-    """Those that were trainable when DDP wrapped the model; or else those that are now."""
-    if buckets := getattr(model.reducer, "_get_zeros_like_grad_buckets", None):
-        return [param for bucket in buckets() for param in bucket.parameters()]
-    return [param for param in model.parameters() if param.requires_grad]
+    """Those that were trainable when DDP wrapped the model."""
+    return [
+        p for bucket in model.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()
+    ]
+
+
+def fsdp_modules() -> list[Any]:
+    """A DTensor does not lead to the module that keeps a gathered copy of it."""
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    return [module for module in list(_module_state_mapping) if isinstance(module, FSDPModule)]
 
 
 def ddp_averages(model: Any, ids: set[int]) -> bool:
@@ -200,8 +189,17 @@ def _frames(tops: Iterable[FrameType]) -> Iterator[FrameType]:
     return (frame for top in tops for frame, _ in traceback.walk_stack(top))
 
 
+def _variables(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a frame keeps the copy that it makes, and with it all that they hold."""
+    code, variables = frame.f_code, dict(kept := frame.f_locals)
+    if code.co_flags & inspect.CO_OPTIMIZED and isinstance(kept, dict):
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            kept.pop(name, None)
+    return variables
+
+
 def _first_argument(frame: FrameType) -> Any:
-    return frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
+    return _variables(frame).get(next(iter(frame.f_code.co_varnames), ""))
 
 
 def callers_in(package: str, function: str | None = None) -> list[Any]:
@@ -210,6 +208,12 @@ def callers_in(package: str, function: str | None = None) -> list[Any]:
     return [
         _first_argument(f) for f in frames if f.f_globals.get("__name__", "").startswith(package)
     ]
+
+
+def is_state_broadcast() -> bool:
+    """Whether torch's `set_state_dict` is loading a state dict that only rank 0 was given."""
+    frames = (f for f in _frames([sys._getframe()]) if f.f_code.co_name == "_load_optim_state_dict")
+    return any(getattr(_variables(f).get("info"), "broadcast_from_rank0", False) for f in frames)
 
 
 def running_custom_backwards() -> list[Any]:
@@ -227,19 +231,28 @@ def backward_roots() -> set[Node]:
     return {root for root in roots if root is not None}
 
 
-def live_instances(kind: type) -> list[Any]:
-    """For wrappers that leave no mark on parameters, and so show only in the collector's list."""
-    is_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()
-    found = [x for x in gc.get_objects() if issubclass(type(x), kind)]
-    if is_frozen:
-        gc.freeze()
-    return found
+def reachable(kind: type) -> list[Any]:
+    """The instances that running code can reach, for wrappers that leave no mark on parameters.
+
+    The collector's own list would have garbage too, and would lack what `gc.freeze` has put away.
+    """
+    frames = _frames([sys._getframe(1), *sys._current_frames().values()])
+    own = sys._getframe()
+    new: list[Any] = [sys.modules, *((f.f_globals, _variables(f)) for f in frames if f is not own)]
+    del own
+    seen: dict[int, Any] = {}
+    while new:
+        found = {id(x): x for x in filter(gc.is_tracked, new) if id(x) not in seen}
+        seen |= found
+        new = gc.get_referents(*found.values())
+    instances = [x for x in seen.values() if issubclass(type(x), kind)]
+    seen.clear()
+    return instances
 
 
 def grad_scaler_in_use() -> bool:
     """A GradScaler leaves no mark before its `step`."""
-    scalers = live_instances(torch.amp.GradScaler)
+    scalers = reachable(torch.amp.GradScaler)
     return any(x.is_enabled() and getattr(x, "_scale", True) is not None for x in scalers)
 
 
@@ -262,14 +275,11 @@ def autograd_engine() -> AutogradEngine:
 
 
 def plain_tensors() -> AbstractContextManager[object]:
-    """Turns off subclasses' `__torch_function__`. Without it, codes are left unguarded."""
-    return getattr(torch._C, "DisableTorchFunctionSubclass", nullcontext)()
-
-
-CAN_GUARD_CODES = hasattr(torch._C, "DisableTorchFunctionSubclass")
+    """Turns off subclasses' `__torch_function__`, as torch's guide to subclasses does."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def default_store() -> Any:
-    """It lets ranks compare notes without a collective. Without it, they do not."""
+    """The process group's store, through which ranks compare seeds. Without it, they skip that."""
     get_store = getattr(dist.distributed_c10d, "_get_default_store", None)
     return get_store() if get_store else None

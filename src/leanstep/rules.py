@@ -6,7 +6,19 @@ here. Values that are the same for a whole tensor also take any ``**``. Other me
 not public.
 """
 
-from leanstep._ir.rule import Moment, Rule, Step
+from leanstep._ir.rule import Rule, Step
+from leanstep._ir.state import Moment, State
 from leanstep._ir.values import Value, clamp, maximum, minimum, select, sqrt
 
-__all__ = ["Moment", "Rule", "Step", "Value", "clamp", "maximum", "minimum", "select", "sqrt"]
+__all__ = [
+    "Moment",
+    "Rule",
+    "State",
+    "Step",
+    "Value",
+    "clamp",
+    "maximum",
+    "minimum",
+    "select",
+    "sqrt",
+]

@@ -13,12 +13,14 @@ from leanstep._backends.cpu import threads
 from leanstep._backends.cpu.codegen import write_module
 from leanstep._backends.cpu.jit import optimized_module
 from leanstep._backends.cpu.target import Target, host_target
-from leanstep._formats.layout import Formats, choose_layout
+from leanstep._formats.layout import choose_layout
 from leanstep._ir.values import Variable
 from leanstep._rules.adam import Adam
 from leanstep._rules.gradients import GradTransform
 from leanstep._schedule.control import StepConfig
-from leanstep._schedule.trace import KernelSpec, trace_rule
+from leanstep._schedule.rounds import UPDATE, rounds_of
+from leanstep._schedule.stages import Action
+from leanstep._schedule.trace import KernelSpec
 
 ON_X86 = platform.machine() in ("x86_64", "AMD64")
 AVX512 = "+avx512f,+avx512bw,+avx512vl,+avx512dq"
@@ -83,10 +85,10 @@ def test_every_kind_of_tile_with_and_without_a_spike(monkeypatch, features, mome
 )
 def test_kernels_compile_to_vector_code(target, vector_root, moments):
     rule = Adam(decay="decoupled", amsgrad=False, bias_correction=True)
-    layout = choose_layout((64, 256), torch.bfloat16, rule.moments, Formats(moments, moments), 24)
+    layout = choose_layout((64, 256), torch.bfloat16, rule, (moments, moments), 24)
     names, count = ("beta1", "beta2", "eps", "weight_decay"), Variable("step", "int64")
-    spec = KernelSpec(rule, names, layout, GradTransform(), torch.bfloat16, count)
-    program = trace_rule(spec, StepConfig(None, False, None)).update
+    spec = KernelSpec(rule, None, names, (), layout, GradTransform(), torch.bfloat16, count)
+    program = rounds_of(spec, StepConfig(None, False, None)).work[UPDATE, Action.SWEEP, ""]
     module, machine = optimized_module(write_module(program, Addressing(), target), target)
     assembly = machine.emit_assembly(module)
     assert re.search(vector_root, assembly)

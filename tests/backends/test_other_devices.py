@@ -19,10 +19,9 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import leanstep
 from leanstep._backends import eager
-from leanstep._backends.base import Operands
-from leanstep._backends.jobs import job_table
+from leanstep._backends.base import JobTable, Operands
 from leanstep._backends.slices import Slice
-from leanstep._runtime import batch, loss_scaler, rows
+from leanstep._runtime import batch, kinds, step_state
 
 
 def lambs_sweeps():
@@ -31,7 +30,7 @@ def lambs_sweeps():
     with mock.patch.object(eager, "_Launch", wraps=eager._Launch) as launches:
         train(optimizer, 1)
     (weight,) = weights_of(optimizer)
-    tensors = {"weight": weight.detach(), "grad": weight.grad, **optimizer.state_dict()["state"][0]}
+    tensors = {"weight": weight.detach(), "grad": weight.grad, **optimizer.state[weight]}
     return [call.args[0] for call in launches.call_args_list if call.args[0].buffers], tensors
 
 
@@ -47,7 +46,7 @@ def test_the_torch_back_end_never_mixes_devices(monkeypatch):
             for name, x in tensors.items()
         }
         for program in programs:
-            jobs = job_table(program, [Slice.whole(MATRIX)])
+            jobs = JobTable.of(program, [Slice.whole(MATRIX)])
             scalars = torch.zeros(len(program.all_scalars), dtype=torch.float64)
             eager.TorchBackend().prepare(program, jobs, torch.device(device)).run(
                 Operands(fakes, {}), scalars
@@ -63,8 +62,8 @@ def test_an_accelerator_gets_slices_that_repay_a_launch():
 
 def test_addresses_that_count_no_bytes_are_not_taken_for_overlaps():
     with FakeTensorMode():
-        assert rows._bytes_claimed(torch.empty(100, device="mps:0")) == 1
-    assert rows._bytes_claimed(torch.empty(100)) == 400
+        assert kinds._bytes_claimed(torch.empty(100, device="mps:0")) == 1
+    assert kinds._bytes_claimed(torch.empty(100)) == 400
 
 
 def test_a_stage_without_gradients_reduces_where_its_parameters_are():
@@ -91,7 +90,7 @@ def check_lagging_counters_under_zero():
     """As on a GPU, no step's counters have arrived by its end."""
     make = partial(leanstep.AdamW, process_group=dist.group.WORLD, loss_scale="dynamic")
     zero = ZeroRedundancyOptimizer(make_weights(), make)
-    with mock.patch.object(loss_scaler.LossScaler, "_latest_known", return_value=None):
+    with mock.patch.object(step_state.StepState, "_latest_known", return_value=None):
         for step, size in enumerate((1.0, torch.inf, torch.inf, 1.0)):
             set_gradients(zero, step, size)
             zero.step()

@@ -254,8 +254,8 @@ def refuse_to_load(setup, path, flavour, error, match):
 @pytest.mark.parametrize(
     ("saved", "loaded", "error", "match"),
     [
-        ("int8", "fp32", ValueError, "was cast on the way"),
-        ("fp16", "bf16", ValueError, "was cast on the way"),
+        ("int8", "fp32", ValueError, "has 'exp_avg_scale' for 1"),
+        ("fp16", "bf16", ValueError, "has 'exp_avg_scale' for 1"),
         ("fp32", "int8", dcp.CheckpointException, "Missing key"),
         ("int8", "int4", dcp.CheckpointException, "Size mismatch"),
     ],
@@ -263,6 +263,8 @@ def refuse_to_load(setup, path, flavour, error, match):
 def test_another_format_is_never_cast(tmp_path, flavour, saved, loaded, error, match):
     setups = [Setup("AdamW", Storage(torch.float32, m), [(33, 131)]) for m in (saved, loaded)]
     on_ranks(2, save, setups[0], tmp_path, flavour)
+    if flavour == "sharded":  # whose keys name the format
+        error, match = dcp.CheckpointException, "Missing key"
     on_ranks(2, refuse_to_load, setups[1], tmp_path, flavour, error, match)
 
 

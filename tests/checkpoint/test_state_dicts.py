@@ -23,6 +23,7 @@ from support import (
     each_storage,
     make_weights,
     plain_and_lean,
+    stored_state,
     train,
     unchanged,
     weights_of,
@@ -183,10 +184,12 @@ def test_keys_are_torchs_with_scales_only_for_scaled_formats(rule, options, keys
     optimizer = train(build(rule, make_weights([MATRIX]), moments=moments, **options), 2)
     state = optimizer.state_dict()["state"][0]
     scales = {f"{key}_scale" for key in keys} if moments in SCALED else set()
-    assert state.keys() - {"rounding_id"} == {"step"} | keys | scales
+    saved = {f"{key}.{moments}" for key in keys} if scales else keys
+    assert state.keys() - {"rounding_id"} == {"step"} | saved | scales
+    assert next(iter(optimizer.state.values())).keys() - {"rounding_id"} == {"step"} | keys | scales
     assert_same_bits(state["step"], torch.tensor(2))
     assert all(state[key].shape[:2] == (MATRIX[0], 2) for key in scales)
-    assert optimizer.state_dict()["param_groups"][0]["format_version"] == 1
+    assert optimizer.state_dict()["param_groups"][0]["format_version"] == 3
 
 
 @pytest.mark.parametrize(
@@ -205,7 +208,7 @@ def test_keys_are_torchs_with_scales_only_for_scaled_formats(rule, options, keys
 )
 def test_format_follows_the_shape(moments, shape, stored_as, scaled):
     optimizer = train(leanstep.AdamW(make_weights([shape]), moments=moments), 1)
-    state = optimizer.state_dict()["state"][0]
+    state = stored_state(optimizer)[0]
     assert state["exp_avg"].element_size() == stored_as.itemsize
     assert ("exp_avg_scale" in state) == scaled
 

@@ -69,7 +69,7 @@ def test_inspect_shows_formats_bytes_and_steps(run):
     blocks = load("a.pt")["state"][0]["exp_avg_scale"].numel()
     matrix, vector = 3 * 4290 + 8 * blocks + 16, 9 * 7 + 16
     assert run("inspect a.pt").splitlines() == [
-        "a.pt: AdamW, leanstep format 1",
+        "a.pt: AdamW, leanstep format 3",
         "steps: 3",
         "dynamic loss scale: 65536.0",
         "group moments master bits tensors parameters state bytes each",
@@ -145,7 +145,7 @@ def test_convert_shrinks_torchs_checkpoint(run, rule, options):
     run("convert a.pt b.pt --moments int8")
     assert os.path.getsize("b.pt") < 0.3 * os.path.getsize("a.pt")
     assert_converted(load("b.pt"), original, rule, "int8")
-    assert f"b.pt: {rule}, leanstep format 1" in run("inspect b.pt")
+    assert f"b.pt: {rule}, leanstep format 3" in run("inspect b.pt")
 
     clipping = build(rule, make_weights([(128, 256)]), max_grad_norm=1.0)
     clipping.load_state_dict(load("b.pt"))
@@ -230,10 +230,10 @@ def test_bad_files(refused, command):
     ("where", "edit", "message"),
     [
         ("entry", {"exp_avg_scale": torch.ones(2)}, "'exp_avg_scale' .* has shape"),
-        ("entry", {"exp_avg_sq": None}, "'exp_avg_sq' .* is missing"),
-        ("entry", {"exp_avg": "x"}, "'exp_avg' .* is a str"),
+        ("entry", {"exp_avg_sq.int8": None}, "'exp_avg_sq' .* is missing"),
+        ("entry", {"exp_avg.int8": "x"}, "'exp_avg' .* is a str"),
         ("entry", {"step": -1}, "'step' .* whole number"),
-        ("group", {"format_version": 3}, "format version 3"),
+        ("group", {"format_version": 4}, "format version 4"),
         ("group", {"moments": "bf16"}, "it was cast"),
         ("group", {"betas": "x"}, "betas must be"),
         ("group", {"params": [0, 0]}, "lists a parameter twice"),
@@ -293,7 +293,7 @@ def test_bench_refuses_what_the_machine_lacks(refused):
 
 @pytest.mark.parametrize(
     "command",
-    ["", "convert a b", "convert a b --moments int9", "bench --rounds 0", "bench --millions nan"],
+    ["", "convert a", "convert a b --moments int9", "bench --rounds 0", "bench --millions nan"],
 )
 def test_bad_usage(command):
     with pytest.raises(SystemExit, match=r"^2$"):

@@ -218,7 +218,6 @@ def loaded(source, storage):
 
 def test_resuming_is_exact():
     first = run(build_stored("AdamW", SMALLEST, "auto", SHAPES), 2)
-    assert first.state_dict()["param_groups"][0]["format_version"] == 2
     assert_same_run(run(loaded(first, SMALLEST), 2, 2), run(first, 2, 2))
 
 
@@ -232,7 +231,6 @@ def test_it_converts_from_and_to_a_full_moment(moments):
         loaded(converted, full),
         loaded(converted, Storage(torch.float32, ("fp16", "factored"))),
     )
-    assert others[1].state_dict()["param_groups"][0]["format_version"] == 1
     for optimizer in others:
         for index in range(len(MATRICES)):
             for key, source in (("exp_avg_sq", direct), ("exp_avg", first)):
@@ -264,7 +262,7 @@ def test_state_can_be_edited_and_reset():
     optimizer.reset_state()
     assert not optimizer.state[weight]["exp_avg_sq_col"].any()
     optimizer.state[weight]["exp_avg_sq"] = torch.zeros(40, 130)
-    with pytest.raises(ValueError, match="beside its factors"):
+    with pytest.raises(ValueError, match="beside its factored form"):
         run(optimizer, 1)
 
 
@@ -275,7 +273,7 @@ def test_the_command_converts_both_ways(tmp_path, capsys):
         main(["convert", path, path, "--moments", "int4,factored"]) == main(["inspect", path]) == 0
     )
     assert (
-        "int4/factored" in (out := capsys.readouterr().out) and "format 2" in out and "~" not in out
+        "int4/factored" in (out := capsys.readouterr().out) and "format 3" in out and "~" not in out
     )
     assert main(["convert", path, path, "--to", "torch"]) == 0
     state = torch.load(path)["state"][3]

@@ -20,8 +20,8 @@ from trainers import arguments, flat, gpt2, isolated, tokenizer  # noqa: F401
 from transformers import Trainer
 
 import leanstep
-from leanstep._checkpoint.groups import is_same
 from leanstep._optimizers.registry import OPTIMIZERS
+from leanstep._runtime.plain import is_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 

@@ -1,7 +1,6 @@
 """The weight average, against its formula in fp64."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from offloading import stand_in
 from ranks import on_ranks
 from safetensors.torch import load_file
 from sharded import Setup, gathered, mesh, outcome
+from sharded import set_gradients as set_shards_gradients
 from sharded import train as train_shards
 from support import (
     LEAN,
@@ -34,6 +34,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributed.fsdp import fully_shard
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import leanstep
 from leanstep._cli.main import main
@@ -95,14 +96,14 @@ def test_a_thousand_steps_from_1_towards_2(ema_format, dtype):
     assert (optimizer.ema_weight(weight) - 1.632).abs().max() < 3e-3
 
 
-def test_fp16_stays_within_3_percent_of_the_lag_at_a_decay_of_9999():
+def test_fp16_stays_within_2_percent_of_the_lag_at_a_decay_of_9999():
     weight = torch.nn.Parameter(normal((8, 128), 0))
     optimizer = leanstep.SGD([weight], lr=1e-3, ema_decay=0.9999, ema_format="fp16")
     average = weight.detach().double()
     for weight.grad in normal((20_000, 8, 128), 1):
         optimizer.step()
         average.lerp_(weight.detach().double(), 1e-4)
-    assert error(optimizer, average) < 0.03
+    assert error(optimizer, average) < 0.02
 
 
 def test_fp16_takes_2_bytes():
@@ -158,22 +159,13 @@ def test_another_format_converts_the_average_alone():
         clones(weights_of(first)), **LEAN.options, ema_decay=0.9, ema_format="fp16"
     )
     second.load_state_dict(first.state_dict())
-    assert second.state_dict()["state"][0]["ema_lag"].dtype == torch.float16
-    assert error(second, averages(first)[0]) < 1e-3
+    assert second.state_dict()["state"][0]["ema.int16"].itemsize == 2
+    exact = averages(first)[0]
+    assert (averages(second)[0] - exact).abs().max() <= exact.abs().max() * 2**-13.9  # one code
     assert_same_bits(
-        second.state_dict()["state"][0]["exp_avg"], first.state_dict()["state"][0]["exp_avg"]
+        second.state_dict()["state"][0]["exp_avg.int8"],
+        first.state_dict()["state"][0]["exp_avg.int8"],
     )
-
-
-def test_only_groups_with_an_average_have_the_new_version_and_options():
-    groups = [
-        {"params": [w], "ema_decay": d} for w, d in zip(make_weights(), (None, 0.9), strict=True)
-    ]
-    saved = leanstep.AdamW(groups).state_dict()["param_groups"]
-    assert [(group["format_version"], "ema_decay" in group) for group in saved] == [
-        (1, False),
-        (2, True),
-    ]
 
 
 def test_reset_starts_it_again_and_export_says_that_it_is_lost():
@@ -192,7 +184,7 @@ def test_pruned_rows_keep_their_average():
     with optimizer.decoded_state(weight) as state:
         weight.data = weight.data[:5].clone()
         state.update({key: x[:5] for key, x in state.items() if x.dim()})
-    assert_same_bits(optimizer.ema_weight(weight), before[:5])
+    torch.testing.assert_close(optimizer.ema_weight(weight), before[:5], rtol=2e-7, atol=1e-9)
 
 
 def trained_model(**options):
@@ -226,11 +218,11 @@ def test_saving_inside_the_block_warns_and_loading_raises():
             optimizer.load_state_dict(saved)
 
 
-def test_an_average_that_was_left_behind_is_reported():
+def test_an_average_that_was_left_behind_is_refused():
     _, optimizer = trained_model()
     saved = optimizer.state_dict()
-    saved["state"][0].pop("ema_lag")
-    with pytest.warns(UserWarning, match="was not read"):
+    saved["state"][0].pop("ema")
+    with unchanged(optimizer), pytest.raises(ValueError, match=r"'ema' .* is missing"):
         optimizer.load_state_dict(saved)
 
 
@@ -307,19 +299,104 @@ def under_fsdp(folder):
     model.reshard()
 
     dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder)
-    messages = []
-    for options in ({"ema_decay": 0.9, "ema_format": "fp16"}, {}):
-        other, resumed = made(**options)
-        dcp.load(state := get_optimizer_state_dict(other, resumed), checkpoint_id=folder)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            set_optimizer_state_dict(other, resumed, state)
-        messages.append([str(x.message) for x in caught if "average" in str(x.message)])
-        if options:
-            assert_same_bits(outcome(resumed)["state"], outcome(optimizer)["state"])
-    return messages
+    other, resumed = made(ema_decay=0.9, ema_format="fp16")
+    dcp.load(state := get_optimizer_state_dict(other, resumed), checkpoint_id=folder)
+    set_optimizer_state_dict(other, resumed, state)
+    assert_same_bits(outcome(resumed)["state"], outcome(optimizer)["state"])
 
 
 def test_fsdp_and_its_checkpoints(tmp_path):
-    whole, without = on_ranks(2, under_fsdp, str(tmp_path))[0]
-    assert not whole and "was not read" in without[0]
+    on_ranks(2, under_fsdp, str(tmp_path))
+
+
+def beside_averaged_model(weight, gradient, edit, steps, decay, ema_format, **options):
+    """Our average and torch's, which begins with the weight before the first step."""
+    model = torch.nn.ParameterList([weight])
+    optimizer = leanstep.AdamW([weight], ema_decay=decay, ema_format=ema_format, **options)
+    theirs = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay))
+    theirs.update_parameters(model)
+    for step in range(steps):
+        weight.grad = gradient(step)
+        optimizer.step()
+        theirs.update_parameters(model)
+        edit(weight.data, step)
+    return optimizer.ema_weight(weight), theirs.module[0].detach()
+
+
+EDITS = {
+    "clamped": lambda weight, _: weight.clamp_(-0.01, 0.01),
+    "renormalized": lambda weight, _: weight.renorm_(2, 0, 1.0),
+    "masked": lambda weight, _: weight[:, ::2].zero_(),
+    "reinitialized": lambda weight, step: step % 100 == 50 and weight.copy_(normal((8, 128), step)),
+}
+
+
+@each_format
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("share", [1, 7], ids=["every step", "one step in 7"])
+def test_it_agrees_with_averaged_model_whatever_is_done_to_weights(ema_format, edit, share):
+    def gradient(step):
+        return None if step % share else normal((8, 128), step) - 1
+
+    weight = torch.nn.Parameter(normal((8, 128), 0) / 10)
+    ours, theirs = beside_averaged_model(weight, gradient, EDITS[edit], 300, 0.99, ema_format)
+    assert (ours - theirs).norm() < (1e-5 if ema_format == "fp32" else 1e-3) * theirs.norm()
+
+
+@each_format
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_loading_it_into_the_model_leaves_it_and_an_idle_weight_draws_it(ema_format, in_backward):
+    weight, other = filled((4, 128), 0.0), filled((3,), 0.0)
+    optimizer = leanstep.SGD([weight, other], lr=0.01, ema_decay=0.99, ema_format=ema_format)
+    if in_backward:
+        optimizer.step_in_backward()
+
+    def steps(count, loss):
+        for _ in range(count):
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
+        return optimizer.ema_weight(weight)
+
+    average = steps(100, lambda: -weight.sum())
+    assert (average - 0.3724).abs().max() < 1e-3
+    weight.data.copy_(average)
+    assert_same_bits(optimizer.ema_weight(weight), average)
+    weight.data.fill_(1)
+    version = weight._version
+    assert (steps(1000, other.sum) - 1).abs().max() < 1e-3
+    assert (optimizer.state[weight]["step"], weight._version) == (100, version)
+
+
+def test_editing_moments_changes_no_bit_of_it():
+    optimizer = train(build_stored("AdamW", LEAN, "auto", ema_decay=0.9, ema_format="fp16"), 2)
+    weight, before = weights_of(optimizer)[0], averages(optimizer)[0]
+    with optimizer.decoded_state(weight) as state:
+        torch.testing.assert_close(state["ema_lag"], before - optimizer.master_weight(weight))
+        state["exp_avg"].zero_()
+        weight.data.mul_(2)
+    assert_same_bits(optimizer.ema_weight(weight), before)
+
+
+def test_one_that_was_switched_off_does_not_come_back():
+    optimizer = train(build_stored("AdamW", PLAIN, "auto", ema_decay=0.9), 2)
+    optimizer.param_groups[0]["ema_decay"] = None
+    train(optimizer, 1).param_groups[0]["ema_decay"] = 0.9
+    assert_same_bits(averages(optimizer), weights_of(optimizer))
+
+
+def with_idle_shards(setup):
+    model, optimizer = setup.build()
+    for step in range(4):
+        set_shards_gradients(optimizer, step)
+        for weight in weights_of(optimizer)[step % 2 :: 2]:
+            weight.grad = None
+        optimizer.step()
+    return gathered(dict(optimizer.ema_state_dict(model)))
+
+
+def test_idle_shards_come_out_as_one_process():
+    setup = Setup(
+        storage=LEAN, options={"ema_decay": 0.9, "ema_format": "fp16", "max_grad_norm": 1}
+    )
+    assert_same_bits(on_ranks(2, with_idle_shards, setup)[1], with_idle_shards(setup.unsharded))

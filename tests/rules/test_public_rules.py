@@ -10,6 +10,7 @@ import pytest
 import torch
 from pages import ROOT, blocks
 from ranks import on_ranks
+from safetensors.torch import load_file
 from sharded import gathered, place
 from sharded import train as train_shards
 from support import (
@@ -136,11 +137,23 @@ def test_a_condition_on_elements_may_choose_between_numbers(dtype):
     assert_same_bits(weight, torch.tensor([-0.1, 0.1, -0.2], dtype=dtype))
 
 
-def test_its_codes_are_not_read_as_another_rules(tmp_path, capsys):
+def test_the_commands_read_its_checkpoint_without_its_class(tmp_path, capsys):
+    model = torch.nn.ParameterList(make_weights(dtype=torch.bfloat16))
+    ours = train(RMSprop(model.named_parameters(), moments="int8"), 2)
+    path, out = str(tmp_path / "run.pt"), str(tmp_path / "out.safetensors")
+    torch.save({"model": model.state_dict(), "optimizer": ours.state_dict()}, path)
+    assert main(["inspect", path]) == main(["export", path, out]) == 0
+    assert "rule_from_the_page.RMSprop, leanstep format 3" in capsys.readouterr().out
+    assert_same_bits(load_file(out), dict(ours.master_state_dict(model)))
+    assert main(["convert", path, path, "--moments", "int4"]) == 0
+    converted, loaded = (RMSprop(clones(weights_of(ours)), moments="int4") for _ in range(2))
+    converted.load_state_dict(torch.load(path)["optimizer"])
+    loaded.load_state_dict(ours.state_dict())
+    assert_same_run(converted, loaded)
+
+
+def test_its_codes_are_not_read_as_another_rules():
     ours = train(RMSprop(make_weights(), moments="int8"), 1)
-    torch.save(ours.state_dict(), path := str(tmp_path / "run.pt"))
-    assert main(["convert", path, path, "--moments", "fp32"]) == 1
-    assert "state of RMSpropRule" in capsys.readouterr().err
     other = type("Mine", (Bare,), {"rule": rule_with((page.SQUARE_AVG,))})(make_weights())
     with pytest.raises(ValueError, match="saved by RMSpropRule, not by Mine"):
         other.load_state_dict(ours.state_dict())

@@ -17,8 +17,8 @@ from support import (
 )
 
 import leanstep
+from leanstep._runtime.kinds import ParamKind
 from leanstep._runtime.plan import Plan
-from leanstep._runtime.rows import Row
 
 SHAPES = [MATRIX, (7,), (3, 5), (2,)]
 
@@ -51,7 +51,7 @@ def test_a_kept_plan_gives_what_a_new_one_would(rule, storage):
     train_some(
         renewed,
         before_step=lambda: setattr(
-            renewed, "_plan", Plan(renewed._manager, renewed._ranks.agreement)
+            renewed, "_plan", Plan(renewed._manager, renewed._ranks.agreement, renewed._step_state)
         ),
     )
     assert_same_run(kept, renewed)
@@ -59,9 +59,9 @@ def test_a_kept_plan_gives_what_a_new_one_would(rule, storage):
 
 
 def test_each_kind_of_parameter_is_checked_once():
-    with mock.patch.object(Row, "of", wraps=Row.of) as rows_made:
+    with mock.patch.object(ParamKind, "of", wraps=ParamKind.of) as kinds_made:
         train_some(leanstep.AdamW(make_weights(SHAPES * 3)), steps=20)
-    assert rows_made.call_count == len(SHAPES)
+    assert kinds_made.call_count == len(SHAPES)
 
 
 def test_an_absent_weight_is_left_out_of_everything(backend):

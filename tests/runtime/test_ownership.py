@@ -10,7 +10,7 @@ from ranks import on_ranks
 from support import LEAN, MATRIX, build_stored, make_weights, train, weights_of
 
 import leanstep
-from leanstep._runtime.rows import Row
+from leanstep._runtime.kinds import ParamKind
 
 
 @pytest.fixture(autouse=True)
@@ -114,16 +114,16 @@ def test_a_ddp_model_keeps_no_state_of_qadam_and_outlives_it():
 def test_a_change_of_one_parameter_renews_one_row():
     optimizer = train(leanstep.AdamW(make_weights([MATRIX, (7,), (3, 5)])), 1)
     first, second, _ = weights_of(optimizer)
-    with mock.patch.object(Row, "of", wraps=Row.of) as rows_made:
+    with mock.patch.object(ParamKind, "of", wraps=ParamKind.of) as kinds_made:
         first.data = first.data.clone()
         optimizer.step()
-        assert rows_made.call_count == 0
+        assert kinds_made.call_count == 0
         second.grad = second.grad.to_sparse()
         optimizer.step()
-        assert rows_made.call_count == 1
+        assert kinds_made.call_count == 1
         optimizer.add_param_group({"params": make_weights([(2,)])})
         train(optimizer, 1)
-        assert rows_made.call_count == 2
+        assert kinds_made.call_count == 2
 
 
 def test_autograd_hears_of_writes_to_state_that_the_user_supplied():

@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import leanstep
-from leanstep._ir.rule import Moment, Rule
 from leanstep._ir.values import sqrt
 from leanstep._rules import lion, sgd
+from leanstep.rules import Moment, Rule
 
 AVERAGE = Moment("average")
 

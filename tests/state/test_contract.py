@@ -25,6 +25,7 @@ from support import (
     make_weights,
     normal,
     plain_and_lean,
+    snapshot,
     train,
     unchanged,
     weights_of,
@@ -255,8 +256,11 @@ def test_state_that_was_zeroed_by_hand_saves_and_loads(moments, zero):
 
 def test_plain_codes_that_are_put_back_are_guarded_again():
     optimizer, entry = entry_of("int8")
-    entry.update(copy.deepcopy(optimizer.state_dict()["state"][0]))
-    train(optimizer, 1)
+    saved = copy.deepcopy(snapshot(optimizer))
+    expected = copy.deepcopy(train(optimizer, 1).state_dict()["state"])
+    entry.update(saved["state"][0])
+    weights_of(optimizer)[0].data.copy_(saved["weights"][0])
+    assert_same_bits(train(optimizer, 1).state_dict()["state"], expected)
     with pytest.raises(RuntimeError, match="decoded_state"):
         entry["exp_avg_sq"].mul_(2)
 

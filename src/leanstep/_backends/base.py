@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from leanstep._backends.slices import FactorShape
+from leanstep._backends.slices import FactorShape, Slice
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK, Buffer
 
@@ -56,6 +56,26 @@ class JobTable:
     factor_shapes: Integers = field(default_factory=lambda: np.array([FactorShape()]))
     """For a program with factors. For marginals, a job's rows are its matrices' or part of one."""
 
+    @classmethod
+    def of(cls, program: Program, slices: Sequence[Slice] | Integers, **fields: Any) -> JobTable:
+        """For operands in the order of `slices`, and scalars of shape (slices, `all_scalars`)."""
+        places = np.arange(len(slices) * len(program.all_scalars)).reshape(len(slices), -1)
+        return cls(np.array(slices, dtype=np.int64), np.arange(len(slices)), places, **fields)
+
+    def parts(self, program: Program, parts: Sequence[tuple[int, Slice]]) -> JobTable:
+        """A job for each of some parts of these jobs. A part is whole rows, or some of one."""
+        chosen, starts = [job for job, _ in parts], {}
+        for buffer in program.buffers:
+            within = np.array([part.span(buffer)[0] for _, part in parts])
+            before = self.starts[buffer.name][chosen] if buffer.name in self.starts else 0
+            starts[buffer.name] = before + within * buffer.elements_per_item
+        slices = np.array([part.within(Slice(*self.slices[job].tolist())) for job, part in parts])
+        shapes = self.factor_shapes
+        if program.factors:
+            shapes = np.array([FactorShape(*shapes[job]).of_part(part) for job, part in parts])
+        own = JobTable(slices, self.sources[chosen], self.places[chosen], starts)
+        return replace(own, factor_shapes=shapes)
+
     @property
     def addressing(self) -> Addressing:
         return Addressing(self.compact, self.transposed)
@@ -89,6 +109,18 @@ class Operands(NamedTuple):
 
     tensors: Mapping[str, Sequence[Tensor]]
     addresses: Mapping[str, Integers]
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Sequence[Any]]) -> Operands:
+        """A job that lacks an operand has None."""
+        addresses = {
+            name: np.array([0 if x is None else x.data_ptr() for x in column], dtype=np.int64)
+            for name, column in tensors.items()
+        }
+        return cls(tensors, addresses)
+
+    def beside(self, other: Operands) -> Operands:
+        return Operands({**self.tensors, **other.tensors}, {**self.addresses, **other.addresses})
 
 
 class Launch(Protocol):

@@ -1,8 +1,9 @@
 """The `torch` back end: ordinary tensor operations, a slice at a time, on any device."""
 
 import operator
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -88,6 +89,30 @@ def _apply(node: Value, args: list[Tensor]) -> Tensor:
     return _OPERATIONS[node.op](*args)
 
 
+def evaluate(program: Program, leaves: Mapping[Value, Tensor], owners: Tensor) -> dict[Any, Tensor]:
+    """The outputs of a control program for many items. `leaves` has each node without arguments.
+
+    The leaves that are the same for a whole tensor have a value for each job, and `owners` has each
+    item's job.
+    """
+    values, spread = dict(leaves), dict[Value, Tensor]()
+
+    def for_items(node: Value) -> Tensor:
+        if node.level is Level.TENSOR and node not in spread:
+            spread[node] = values[node].index_select(0, owners)
+        return spread.get(node, values[node])
+
+    for node in (node for node in program.nodes if node.args):
+        read = for_items if node.level > Level.TENSOR else values.__getitem__
+        values[node] = _apply(node, list(map(read, node.args)))
+    return {key: for_items(node) for key, node in program.outputs.items()}
+
+
+def constants_of(program: Program, device: torch.device) -> dict[Value, Tensor]:
+    wide = partial(torch.full, (), dtype=torch.float64, device=device)
+    return {x: wide(x.attribute).to(_DTYPES[x.type]) for x in program.nodes if x.op == "constant"}
+
+
 class TorchBackend:
     name = "torch"
 
@@ -99,13 +124,7 @@ class _Launch:
     def __init__(self, program: Program, jobs: JobTable, device: torch.device) -> None:
         self._program, self._jobs, self._device = program, jobs, device
         self._places = upload(jobs.places, torch.int64, control_device(device))
-        self._constants = {
-            node: self._places.new_full((), node.attribute, dtype=torch.float64).to(
-                _DTYPES[node.type]
-            )
-            for node in program.nodes
-            if node.op == "constant"
-        }
+        self._constants = constants_of(program, control_device(device))
 
     def run(self, operands: Operands, scalars: Tensor) -> None:
         program, sources = self._program, self._jobs.sources.tolist()

@@ -1,29 +1,62 @@
 """Launches for tensors that a back end cannot take as they are."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import starmap
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import ROW_IDS, Addressing, Backend, JobTable, Launch, Operands
+from leanstep._backends.base import ROW_IDS, Backend, JobTable, Launch, Operands
 from leanstep._backends.devices import control_device, slice_elements, upload
-from leanstep._backends.jobs import Job, checked_operands, job_table, prepare_jobs
 from leanstep._backends.slices import FactorShape, Slice, views_of_span
 from leanstep._backends.sparse import dense_span
-from leanstep._backends.tensors import Order, real_view
+from leanstep._backends.tensors import Order, has_memory, real_view
 from leanstep._ir.program import Program
+from leanstep._ir.values import MARGINALS
 
 _STAGED_ELEMENTS = 1 << 18  # bounds the scratch memory
 
+_Batch: TypeAlias = tuple[list[int], JobTable, list[dict[str, Tensor]]]
+"""For some parts of a launch's jobs: whose each is, their table, and their tensors."""
 
-class _Staged(NamedTuple):
-    owner: int
-    """The job of the table that this is part of."""
-    job: Job
-    write_back: list[tuple[Tensor, Tensor]]
-    compact: frozenset[str] = frozenset()
+
+def checked_operands(
+    program: Program, jobs: JobTable, tensors: Sequence[Mapping[str, Tensor]], device: torch.device
+) -> Operands:
+    """The last line of defence for each job's tensors: callers have refused bad ones by name."""
+    for job, ((rows, row_length, *_), own) in enumerate(
+        zip(jobs.slices.tolist(), tensors, strict=True)
+    ):
+        reached = rows
+        if jobs.compact and rows:
+            low, high = (int(bound) for bound in own[ROW_IDS].aminmax())
+            if low < 0 or own[ROW_IDS].dtype != torch.int64:
+                raise ValueError("row ids must be int64 and not negative")
+            _check(own[ROW_IDS], 8, rows, device)
+            reached = high + 1
+        for buffer in program.buffers:
+            items = (rows if buffer.name in jobs.compact else reached) * buffer.width(row_length)
+            _check(own[buffer.name], buffer.item_bytes, items, device)
+        for factors in program.factors:
+            ends = FactorShape(*jobs.factor_shapes[job].tolist()).items_reached(rows * row_length)
+            home = control_device(device) if factors is MARGINALS else device
+            _check(own[factors.name], factors.storage.bits // 8, max(ends), home)
+    names = [key.name for key in (*program.buffers, *program.shared)] + [ROW_IDS] * bool(
+        jobs.compact
+    )
+    return Operands.of({name: [own[name] for own in tensors] for name in names})
+
+
+def _check(tensor: Tensor, item_bytes: int, items: int, device: torch.device) -> None:
+    fits = tensor.element_size() == item_bytes and tensor.numel() >= items
+    if not (fits and tensor.device == device and tensor.is_contiguous() and has_memory(tensor)):
+        raise RuntimeError(
+            f"a kernel needs {items} contiguous items of {item_bytes} bytes on {device}, but got "
+            f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+        )
 
 
 class StagedLaunch:
@@ -45,32 +78,26 @@ class StagedLaunch:
         self._places = upload(jobs.places, torch.int64, control_device(device))
         self._last: tuple[object, Launch] | None = None
         # Compiled now, so that a failure comes before any weight has changed.
-        backend.prepare(program, job_table(program, [Slice(0, 0, 0, 0)], jobs.compact), device)
+        empty = JobTable.of(program, [Slice(0, 0, 0, 0)], compact=jobs.compact)
+        backend.prepare(program, empty, device)
 
     def run(self, operands: Operands, scalars: Tensor) -> None:
-        own, inputs, sums = scalars[self._places], len(self._program.scalars), self._program.sums
-        if sums:
+        program, device, inputs = self._program, self._device, len(self._program.scalars)
+        own = scalars[self._places]
+        if program.sums:
             own[:, inputs:] = 0
-        for batch in self._batches(operands):
-            results = torch.stack([own[staged.owner] for staged in batch])
-            self._run([staged.job for staged in batch], batch[0].compact, results)
-            for number, staged in enumerate(batch):
-                if sums:
-                    own[staged.owner, inputs:] += results[number, inputs:]
-                for original, copy in staged.write_back:
-                    original.copy_(copy)
-        if sums:
+        for owners, jobs, tensors in self._batches(operands):
+            checked = checked_operands(program, jobs, tensors, device)
+            shapes = jobs.compact, jobs.slices.tobytes(), jobs.factor_shapes.tobytes()
+            # A CUDA graph needs tables of its own, which no later step frees.
+            if self._last is None or self._last[0] != shapes or device.type != "cpu":
+                self._last = shapes, self._backend.prepare(program, jobs, device)
+            results = torch.stack([own[owner] for owner in owners])
+            self._last[1].run(checked, results.view(-1))
+            for owner, result in zip(owners, results, strict=True) if program.sums else ():
+                own[owner, inputs:] += result[inputs:]
+        if program.sums:
             scalars[self._places[:, inputs:]] = own[:, inputs:]
-
-    def _run(self, jobs: list[Job], compact: frozenset[str], scalars: Tensor) -> None:
-        program, device = self._program, self._device
-        operands = checked_operands(program, jobs, device, compact)
-        shapes = compact, [job._replace(tensors={}) for job in jobs]
-        # A CUDA graph needs tables of its own, which no later step frees.
-        if self._last is None or self._last[0] != shapes or device.type != "cpu":
-            launch = prepare_jobs(self._backend, program, jobs, device, Addressing(compact))
-            self._last = shapes, launch
-        self._last[1].run(operands, scalars.view(-1))
 
     def _sources(self, operands: Operands) -> Iterator[tuple[int, Slice, dict[str, Tensor]]]:
         for owner, source in enumerate(self._jobs.sources.tolist()):
@@ -81,33 +108,46 @@ class StagedLaunch:
                 tensors[buffer.name] = tensor if is_sparse else real_view(tensor.data, order)
             yield owner, Slice(*self._jobs.slices[owner].tolist()), tensors
 
-    def _batches(self, operands: Operands) -> Iterator[list[_Staged]]:
-        batch: list[_Staged] = []
-        elements, starts = 0, self._jobs.starts
-        limit = slice_elements(self._device, _STAGED_ELEMENTS)
-        for owner, whole, sources in self._sources(operands):
-            for part in whole.split(limit):
-                tensors, write_back = dict(sources), []
-                for buffer in self._program.buffers:
-                    name = buffer.name
-                    first = buffer.width(int(starts[name][owner])) if name in starts else 0
-                    span = (first + end for end in part.span(buffer))
-                    tensors[name], copies = _contiguous_span(sources[name], *span)
-                    write_back += copies if buffer in self._program.stores else []
-                job = Job(part.within(whole), tensors)
-                if self._program.factors:
-                    shape = FactorShape(*self._jobs.factor_shapes[owner].tolist())
-                    job = job._replace(factor_shape=shape.of_part(part))
-                batch.append(_Staged(owner, job, write_back))
-                elements += part.elements
-                # Two parts of one job would add to the same marginals at once.
-                if elements >= limit or (
-                    self._program.marginals is not None and part.elements < whole.elements
+    def _batches(self, operands: Operands) -> Iterator[_Batch]:
+        """Copies are written back when the next batch is asked for."""
+        program, sources = self._program, {n: own for n, _, own in self._sources(operands)}
+        for owners, parts, jobs in self._tables:
+            tensors, write_back = [dict(sources[owner]) for owner in owners], []
+            for buffer in program.buffers:
+                firsts = (parts.starts[buffer.name] // buffer.elements_per_item).tolist()
+                for own, first, (rows, length, *_) in zip(
+                    tensors, firsts, parts.slices.tolist(), strict=True
                 ):
-                    yield batch
-                    batch, elements = [], 0
-        if batch:
-            yield batch
+                    stop = first + rows * buffer.width(length)
+                    own[buffer.name], copies = _contiguous_span(own[buffer.name], first, stop)
+                    write_back += copies if buffer in program.stores else []
+            yield owners, jobs, tensors
+            for original, copy in write_back:
+                original.copy_(copy)
+
+    @cached_property
+    def _tables(self) -> list[tuple[list[int], JobTable, JobTable]]:
+        """For each batch: whose parts it has, where those lie, and their jobs once copied."""
+        program, limit = self._program, slice_elements(self._device, _STAGED_ELEMENTS)
+        batches: list[list[tuple[int, Slice]]] = []
+        elements = limit
+        for owner, whole in enumerate(starmap(Slice, self._jobs.slices.tolist())):
+            for part in whole.split(limit):
+                # Two parts of one job would add to the same marginals at once.
+                if elements >= limit or (program.marginals is not None and part.first_index):
+                    batches.append([])
+                    elements = 0
+                batches[-1].append((owner, part))
+                elements += part.elements
+        tables = [self._jobs.parts(program, batch) for batch in batches]
+        return [
+            (
+                [owner for owner, _ in batch],
+                x,
+                JobTable.of(program, x.slices, factor_shapes=x.factor_shapes),
+            )
+            for batch, x in zip(batches, tables, strict=True)
+        ]
 
 
 def _contiguous_span(
@@ -127,7 +167,7 @@ def _contiguous_span(
 class RowLaunch(StagedLaunch):
     """Visits only the rows that each job's sparse tensor holds. `compact` has its name."""
 
-    def _batches(self, operands: Operands) -> Iterator[list[_Staged]]:
+    def _batches(self, operands: Operands) -> Iterator[_Batch]:
         (listed,) = self._jobs.compact
         written = {buffer.name for buffer in self._program.stores}
         for owner, whole, tensors in self._sources(operands):
@@ -140,8 +180,8 @@ class RowLaunch(StagedLaunch):
                 if not (tensor := tensors[name]).is_contiguous() or tensor.device != self._device
             }
             rows = Slice(len(ids), width, whole.first_index, width)
-            job = Job(rows, {**tensors, **gathered, ROW_IDS: ids})
-            yield [_Staged(owner, job, [], frozenset({listed, *gathered}))]
+            jobs = JobTable.of(self._program, [rows], compact=frozenset({listed, *gathered}))
+            yield [owner], jobs, [{**tensors, **gathered, ROW_IDS: ids}]
             for name in gathered.keys() & written:
                 home = tensors[name].device
                 tensors[name][ids.to(home)] = gathered[name].to(home)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint.groups import VERSION_KEY, is_same, plain_options
+from leanstep._checkpoint.groups import HEADER_KEYS
+from leanstep._ir.rule import declared
+from leanstep._runtime.plain import is_same, plain_options
 from leanstep._schedule.control import INITIAL_COUNTERS
-from leanstep._state.convert import decoded_moments
+from leanstep._state.convert import decoded
 from leanstep._state.params import STEP, ParamInfo
 
 _ACT_ON_UPDATES = ("lr_ratio", "max_grad_norm", "max_grad_value", "rescale_grad", "loss_scale")
@@ -22,11 +24,8 @@ def exported_state(infos: Sequence[ParamInfo], state: Mapping[Tensor, Any]) -> d
         entry = state.get(info.param)
         # torch takes missing state to mean that a parameter has yet to take its first step.
         if entry and int(entry[STEP]):
-            step = exported_step(entry[STEP])
-            exported[info.number] = {
-                STEP: step,
-                **decoded_moments(info, entry, info.config.rule.moments),
-            }
+            own = decoded(info, entry, declared(info.rule))
+            exported[info.index] = {STEP: exported_step(entry[STEP]), **own}
     return exported
 
 
@@ -52,7 +51,7 @@ def exported_groups(
             f"torch's optimizers have no {', '.join(lost)}, so the run will go on without",
             stacklevel=3,
         )
-    dropped = {*not_in_torch, *INITIAL_COUNTERS, VERSION_KEY, "params"}
+    dropped = {*not_in_torch, *INITIAL_COUNTERS, *HEADER_KEYS, "params"}
     kept = ({key: value for key, value in group.items() if key not in dropped} for group in groups)
     return [
         copy.deepcopy(plain_options(group)) | {"params": own}

@@ -1,28 +1,20 @@
-"""Parameter groups on their way into and out of a state dict."""
+"""Checks a state dict's parameter groups, and merges them with the optimizer's."""
 
 import copy
 import reprlib
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from enum import Enum
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from leanstep._formats.factored import FACTORED
-from leanstep._formats.layout import Formats
-from leanstep._ir.rule import Rule
+from leanstep._checkpoint.identity import CLASS_KEY, DECLARED_KEY, RULE_KEY
+from leanstep._checkpoint.templates import COUNTS_KEY
+from leanstep._formats.versions import VERSION_KEY, check_version
+from leanstep._runtime.plain import is_same, plain_options
 from leanstep._runtime.settings import Group
 
-FORMAT_VERSIONS = (1, 2)
-VERSION_KEY = "format_version"
-RULE_KEY = "user_rule"
-"""In a saved group, the name of its rule's class if that is not one of ours."""
-_EMA_OPTIONS = ("ema_decay", "ema_format")
-
 FROM_CONSTRUCTOR = ("params", "moments", "master_bits", "offload", "backend", "differentiable")
+HEADER_KEYS = (VERSION_KEY, CLASS_KEY, RULE_KEY, DECLARED_KEY, COUNTS_KEY)
+"""They describe a saved group, and are no options."""
 TORCH_OPTIONS = frozenset(
     {"lr", "betas", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay", "maximize"}
     | {"momentum", "dampening", "nesterov", "foreach", "fused", "capturable", "differentiable"}
@@ -30,68 +22,10 @@ TORCH_OPTIONS = frozenset(
 )
 
 
-def plain_value(value: Any) -> Any:
-    """A config library's or numpy's value as Python's own, which `weights_only` can load."""
-    if isinstance(value, Enum):
-        return plain_value(value.value)
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    for kind in (bool, int, float, str):
-        if isinstance(value, kind):
-            return kind(value)
-    if isinstance(value, Mapping):
-        return {plain_value(key): plain_value(item) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, bytes):
-        return (list if isinstance(value, list) else tuple)(map(plain_value, value))
-    return value
-
-
-def plain_options(group: Mapping[str, Any]) -> Group:
-    return {
-        key: x if key == "params" or type(x) in _ATOMS else plain_value(x)
-        for key, x in group.items()
-    }
-
-
-_ATOMS = frozenset({type(None), bool, int, float, str})
-
-
-def named_dtype(value: Any) -> Any:
-    """The dtype that "float32" or "torch.float32" stands for, and any other value as it is."""
-    dtype = vars(torch).get(value.removeprefix("torch.")) if isinstance(value, str) else None
-    return dtype if isinstance(dtype, torch.dtype) else value
-
-
-def format_version(formats: Formats) -> int:
-    """The oldest that can hold a group's state, so that older releases open all that they can."""
-    return 2 if formats.average or formats.second == FACTORED else 1
-
-
-def user_rule(rule: Rule) -> str | None:
-    return None if type(rule).__module__.startswith("leanstep.") else type(rule).__name__
-
-
-def saved_group(group: Group, rule: Rule, for_distributed_checkpoint: bool) -> Group:
+def saved_group(group: Group) -> Group:
     """torch gathers and offloads only tensors, numbers and strings, so a dtype goes by its name."""
-    dtype = group["accum_dtype"]
-    unsaved = ("offload", *(_EMA_OPTIONS if group["ema_decay"] is None else ()))
-    saved = plain_options({key: value for key, value in group.items() if key not in unsaved})
-    # A distributed checkpoint must have every key that is saved here, and older ones lack these.
-    # But its flattened form looks up every key of the live group. An empty dict satisfies both.
-    if for_distributed_checkpoint:
-        saved |= {key: {} for key in unsaved}
-    if name := user_rule(rule):
-        saved[RULE_KEY] = name
-    return saved | {"accum_dtype": dtype and str(dtype)}
-
-
-def check_version(saved_group: Mapping[str, Any]) -> None:
-    version = saved_group.get(VERSION_KEY, 1)
-    if version not in FORMAT_VERSIONS:
-        raise ValueError(
-            f"the checkpoint has format version {version!r}, but this release of leanstep reads "
-            f"versions up to {max(FORMAT_VERSIONS)}; a newer one needs a newer leanstep"
-        )
+    saved = plain_options({key: value for key, value in group.items() if key != "offload"})
+    return saved | {"accum_dtype": group["accum_dtype"] and str(group["accum_dtype"])}
 
 
 def check_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> None:
@@ -118,9 +52,9 @@ def merged_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> lis
     """New groups: the checkpoint's options over the optimizer's."""
     merged = []
     for group, saved in zip(groups, state_dict["param_groups"], strict=True):
-        kept = [*FROM_CONSTRUCTOR, VERSION_KEY, RULE_KEY]
+        kept = [*FROM_CONSTRUCTOR, *HEADER_KEYS]
         if not has_average(saved):  # so that one can be switched on in a resumed run
-            kept += _EMA_OPTIONS
+            kept += ["ema_decay", "ema_format"]
         elif has_average(group):
             kept.append("ema_format")
         taken = {key: value for key, value in saved.items() if key not in kept}
@@ -130,7 +64,7 @@ def merged_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> lis
 
 def has_average(group: Mapping[str, Any]) -> bool:
     decay = group.get("ema_decay")
-    return not (decay is None or isinstance(decay, Mapping))  # see `saved_group`
+    return not (decay is None or isinstance(decay, Mapping))  # see `templates.packed`
 
 
 def in_order_of(groups: Sequence[Group], state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -194,16 +128,3 @@ def warn_of_overrides(
             "To keep yours, set them in param_groups after loading",
             stacklevel=4,
         )
-
-
-def is_same(first: Any, second: Any) -> bool:
-    """Whether two values of an option mean the same."""
-    return first is second or bool(_meaning(first) == _meaning(second))
-
-
-def _meaning(value: Any) -> Any:
-    value = value.tolist() if isinstance(value, Tensor) else plain_value(value)
-    if isinstance(value, list | tuple):
-        items = list(map(_meaning, value))
-        return items[0] if items and all(item == items[0] for item in items) else items
-    return value

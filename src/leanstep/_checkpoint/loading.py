@@ -11,27 +11,36 @@ from torch import Tensor
 
 from leanstep._backends.sparse import as_sparse_rows
 from leanstep._checkpoint import importing
-from leanstep._checkpoint.groups import RULE_KEY, VERSION_KEY, format_version, user_rule
+from leanstep._checkpoint.identity import RULE_KEY, user_rule
 from leanstep._checkpoint.resharding import check_placement, loaded_entry
 from leanstep._distributed.sharding import is_dtensor, local_part
-from leanstep._formats.layout import Formats, MomentLayout, scale_key
+from leanstep._formats.layout import StateLayout, scale_key
 from leanstep._formats.noise import ROUNDING_ID
+from leanstep._formats.versions import as_live
 from leanstep._formats.weights import RESIDUAL_HIGH
-from leanstep._ir.rule import Moment
-from leanstep._rules.average import EMA_LAG
+from leanstep._ir.rule import Observer, declared
+from leanstep._ir.state import State
+from leanstep._rules.average import AVERAGE
 from leanstep._state.blank import is_blank
-from leanstep._state.convert import is_widened, managed_keys
 from leanstep._state.manager import AllState, StateManager
+from leanstep._state.masters import is_widened
 from leanstep._state.params import STEP, ParamInfo, apply_accum_dtype
 from leanstep._state.recognize import StateError, is_count, recognize_saved
 
 _UNSCALED = {"fp32", "bf16", "unscaled fp16"}  # a cast between these keeps their meaning
 
 
+class Formats(NamedTuple):
+    """What a group of a leanstep checkpoint says that its state is."""
+
+    moments: tuple[str, str]
+    observer: Observer | None
+
+
 class SavedEntry(NamedTuple):
     info: ParamInfo
     tensors: Mapping[str, Any]
-    stored: MomentLayout | None
+    stored: StateLayout | None
     """None if it has nothing but, perhaps, a rounding id."""
 
 
@@ -40,15 +49,23 @@ def saved_ids(state_dict: Mapping[str, Any]) -> list[Any]:
     return [saved_id for group in state_dict["param_groups"] for saved_id in group["params"]]
 
 
+def with_live_keys(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    state = dict(state_dict["state"])
+    for saved_id in saved_ids(state_dict):
+        if isinstance(entry := state.get(saved_id), Mapping):
+            try:
+                state[saved_id] = as_live(entry)
+            except ValueError as error:
+                raise ValueError(f"the saved state of parameter {saved_id!r} {error}") from None
+    return {**state_dict, "state": state}
+
+
 def saved_entries(
     infos: Sequence[ParamInfo],
     state_dict: Mapping[str, Any],
     saved_formats: Sequence[Formats | None],
 ) -> list[SavedEntry]:
-    """Each parameter's checked state.
-
-    `saved_formats` is what each group of a leanstep checkpoint says its moments are.
-    """
+    """Each parameter's checked state. `saved_formats` has an item for each group."""
     ids = saved_ids(state_dict)
     if len(set(ids)) != len(ids):
         raise ValueError("the checkpoint lists a parameter twice")
@@ -56,11 +73,6 @@ def saved_entries(
     entries = [
         _checked(i, entry, saved_formats[i.group]) for i, entry in zip(infos, found, strict=True)
     ]
-    if any(saved_formats) and state_dict["state"].keys() & ids and not any(found):
-        raise ValueError(
-            "the checkpoint's state arrived empty. From a flattened one, torch hands over only "
-            "what the optimizer already has: call optimizer.state_dict() once before loading"
-        )
     if any(
         RESIDUAL_HIGH.name in entry
         and int(entry.get(STEP, 0))
@@ -75,7 +87,6 @@ def saved_entries(
             stacklevel=4,
         )
     _check_rules(entries, state_dict["param_groups"])
-    _warn_of_unread_average(entries, state_dict["param_groups"], saved_formats)
     return entries
 
 
@@ -91,38 +102,18 @@ def _check_rules(entries: Sequence[SavedEntry], groups: Sequence[Mapping[str, An
             )
 
 
-def _warn_of_unread_average(
-    entries: Sequence[SavedEntry],
-    groups: Sequence[Mapping[str, Any]],
-    saved_formats: Sequence[Formats | None],
-) -> None:
-    """A distributed checkpoint reads only the keys that the optimizer asks for."""
-    for info, entry, stored in entries:
-        group, formats = groups[info.group], saved_formats[info.group]
-        if formats and stored and EMA_LAG.key not in entry:
-            is_newer = (
-                isinstance(group.get("ema_decay"), Mapping)
-                and format_version(formats) < group[VERSION_KEY]
-            )
-            if formats.average or is_newer:
-                warnings.warn(
-                    "the checkpoint has a weight average, which was not read; to keep it, give the "
-                    "optimizer its ema_decay and ema_format before loading",
-                    stacklevel=5,
-                )
-                return
-
-
 def _checked(info: ParamInfo, entry: object, formats: Formats | None) -> SavedEntry:
     if not isinstance(entry, Mapping):
         raise ValueError(f"the saved state of {info.name} is not a dict")
+    if all(value is None for value in entry.values()):
+        return SavedEntry(info, {}, None)
     if importing.library_of(entry):  # decoded one at a time, as it is loaded
         outline = importing.outline(entry, info.name)
         return SavedEntry(info, entry, _check_entry(info, outline, formats))
     entry = _densified(info, entry)
     # A shard's zeros say nothing of the others', and all ranks must join in loading.
     is_meta = any(isinstance(value, Tensor) and value.is_meta for value in entry.values())
-    is_ours = entry.keys() <= managed_keys(info.config.rule) and STEP in entry
+    is_ours = entry.keys() <= info.managed_keys and STEP in entry
     if is_ours and (is_meta or not is_dtensor(info.param)) and is_blank(entry):
         number = entry.get(ROUNDING_ID)
         number = (
@@ -130,10 +121,8 @@ def _checked(info: ParamInfo, entry: object, formats: Formats | None) -> SavedEn
             if isinstance(number, Tensor) and not number.is_meta and number.numel() == 1
             else None
         )
-        is_kept = is_count(number, ROUNDING_ID) and number != info.number
+        is_kept = is_count(number, ROUNDING_ID) and number != info.index
         return SavedEntry(info, {ROUNDING_ID: number} if is_kept else {}, None)
-    if all(value is None for value in entry.values()):
-        return SavedEntry(info, {}, None)
     return SavedEntry(info, entry, _check_entry(info, entry, formats))
 
 
@@ -147,33 +136,37 @@ def _densified(info: ParamInfo, entry: Mapping[str, Any]) -> Mapping[str, Any]:
     }
 
 
-def _check_entry(
-    info: ParamInfo, entry: Mapping[str, Any], formats: Formats | None
-) -> MomentLayout:
+def _check_entry(info: ParamInfo, entry: Mapping[str, Any], formats: Formats | None) -> StateLayout:
     stored = recognize_saved(info, entry)
     check_placement(info, entry)
-    moments = info.config.rule.moments
-    for moment in moments:
-        if moment not in dict(stored.codecs):
-            raise StateError(info, moment.key, "is missing: is this another optimizer's state?")
+    moments, held = info.rule.moments, dict(stored.codecs)
+    for state in declared(info.rule):
+        if state not in held and state.per != "step":
+            raise StateError(info, state.key, "is missing: is this another optimizer's state?")
     if STEP not in entry and (formats or any(moment.second for moment in moments)):
         raise StateError(info, STEP, "is missing")
     if formats is None:
-        for key in entry.keys() - managed_keys(info.config.rule):
+        for key in entry.keys() - info.managed_keys:
             if entry[key] is not None:
                 raise StateError(info, key, "is not one that this optimizer keeps")
         return stored
+    if formats.observer and AVERAGE not in held:
+        raise StateError(
+            info,
+            AVERAGE.key,
+            "is missing, although the checkpoint has an ema_decay. A distributed checkpoint reads "
+            "a weight average only into an optimizer that keeps one: use load_distributed()",
+        )
     # Tools that load into existing tensors cast silently, which leaves only this to notice it by.
-    saver = (
-        info
-        if formats == info.config.formats
-        else replace(info, config=replace(info.config, formats=formats))
+    saver = replace(
+        info, config=replace(info.config, moments=formats.moments, observer=formats.observer)
     )
-    claimed = _names(saver.layout.moments)
+    claimed = _names(saver.layout.state)
     for moment, found in _names(stored).items():
         expected = claimed.get(moment, found)
-        if found != expected and not {found, expected} <= _UNSCALED:
-            option = f"moments={formats[:2]}" if moment in moments else f"ema_format={formats[2]!r}"
+        is_lag = moment == AVERAGE and found == "fp16"  # as version 2 had it
+        if found != expected and not ({found, expected} <= _UNSCALED or is_lag):
+            option = "its ema_format" if moment == AVERAGE else f"moments={formats.moments}"
             raise StateError(
                 info,
                 moment.key,
@@ -196,7 +189,7 @@ def _check_entry(
 
 def _scales_set_by_steps(info: ParamInfo, entry: Mapping[str, Any]) -> torch.Tensor | None:
     """The first moment's scales, if they hold values and every step sets them all."""
-    moments = info.config.rule.moments
+    moments = info.rule.moments
     scales = entry.get(scale_key(moments[0].key)) if moments else None
     return None if scales is None or scales.is_meta or info.config.lazy else scales
 
@@ -210,7 +203,7 @@ def mark_as_scaled(info: ParamInfo, entry: Mapping[str, Any]) -> None:
             first |= (first == 0) & (entry[STEP] > 0).to(first.device)  # the least above zero
 
 
-def _names(layout: MomentLayout) -> dict[Moment, str]:
+def _names(layout: StateLayout) -> dict[State, str]:
     return {m: "fp32" if codec.name == "fp64" else codec.name for m, codec in layout.codecs}
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from leanstep._backends.tensors import real_view
-from leanstep._compat import live_instances
+from leanstep._compat import fsdp_modules
 from leanstep._distributed.sharding import has_dtensors, local_part
 from leanstep._runtime.modes import Uninterrupted, outside_autograd
 from leanstep._state.params import ParamInfo
@@ -60,9 +60,7 @@ def _drop_copies(params: Sequence[Tensor]) -> None:
     """Autocast keeps cast weights, and FSDP gathered ones until a backward pass."""
     torch.clear_autocast_cache()
     if has_dtensors(params):
-        from torch.distributed.fsdp import FSDPModule
-
-        for module in live_instances(FSDPModule):
+        for module in fsdp_modules():
             module.reshard()
 
 

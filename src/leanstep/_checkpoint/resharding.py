@@ -22,12 +22,13 @@ from leanstep._backends.slices import Slice
 from leanstep._backends.tensors import real_view
 from leanstep._distributed.collectives import overlay
 from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, narrowed
-from leanstep._formats.layout import MomentLayout, Slot
+from leanstep._formats.layout import Slot, StateLayout
 from leanstep._formats.noise import ROUNDING_ID, SEED
 from leanstep._state.allocate import zeros
 from leanstep._state.codes import plain
-from leanstep._state.convert import State, conformed, plain_moments, recode
+from leanstep._state.convert import conformed
 from leanstep._state.params import STEP, ParamInfo
+from leanstep._state.recode import Entry, recode, recoded
 from leanstep._state.recognize import StateError, recognize_saved, residual_slots
 
 _SLICE_ELEMENTS = 1 << 16  # bounds the scratch memory
@@ -35,7 +36,7 @@ _SLICE_ELEMENTS = 1 << 16  # bounds the scratch memory
 Ranges = tuple[range, ...]
 
 
-def saved_entry(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> State:
+def saved_entry(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> Entry:
     """A conformed entry as it is saved."""
     sharding, entry = info.sharding, {key: plain(value) for key, value in entry.items()}
     if STEP in entry and (entry[STEP].dtype != torch.int64 or entry[STEP].dim()):
@@ -52,7 +53,7 @@ def saved_entry(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> State:
             else:
                 held, saved = _items(slot, info.state_slice), sharding.for_slot(slot).ranges
                 tensors[key] = _moved(info, slot, entry[key], held, saved)
-    elif layout.blocked and sharding.splits_blocks:
+    elif layout.state.blocked and sharding.splits_blocks:
         # Another seed than loading's, so that the two roundings are independent.
         tensors |= _in_blocks_of_whole(info, sharding, entry, _noise(info, entry, seed ^ 1))
     wrapped = {key: sharding.for_slot(slot).wrap(tensors[key]) for key, slot in slots.items()}
@@ -72,8 +73,8 @@ def check_placement(info: ParamInfo, entry: Mapping[str, Any]) -> None:
 
 
 def loaded_entry(
-    info: ParamInfo, entry: Mapping[str, Any], seed: int, stored: MomentLayout | None = None
-) -> State:
+    info: ParamInfo, entry: Mapping[str, Any], seed: int, stored: StateLayout | None = None
+) -> Entry:
     """New live state from a checked entry, whose tensors are DTensors or whole."""
     sharding, layout = info.sharding, info.layout
     if sharding is None:
@@ -86,9 +87,12 @@ def loaded_entry(
 
     noise = _noise(info, rest, seed)
     if len(sharding.shape) > 1:
-        source, target = stored.without_factors(), layout.moments
-        if stored.factored or target.factored:  # these need whole shards, and are converted below
+        source, target = stored.coded, layout.state.coded
+        if (
+            stored.estimates or layout.state.estimates
+        ):  # these need whole shards, and are converted below
             target = source
+        target = target.only(dict(source.codecs))  # what was not saved starts from zero
         moments = _in_blocks_of_shard(info, sharding, source, target, tensors, noise)
         tensors = moments | {
             key: x.clone() for key, x in tensors.items() if key not in source.slots
@@ -99,15 +103,15 @@ def loaded_entry(
             saved = sharding.for_slot(slot).ranges
             tensors[key] = _moved(info, slot, tensors[key], saved, _items(slot, blocks))
         if not info.has_split_blocks:
-            moments = _recoded(
-                info, blocks, (blocks.row_length,), tensors, stored, layout.moments, noise
+            moments = recoded(
+                info, blocks, (blocks.row_length,), tensors, stored.coded, layout.state.coded, noise
             )
             kept = moments | {key: tensors[key] for key in residual_slots(entry)}
             tensors = {key: info.own_elements(t, blocks).clone() for key, t in kept.items()}
     return conformed(info, copy.deepcopy(rest) | tensors, seed, share=True)
 
 
-def _saved_slots(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[MomentLayout, dict[str, Slot]]:
+def _saved_slots(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[StateLayout, dict[str, Slot]]:
     stored = recognize_saved(info, entry)
     return stored, stored.slots | residual_slots(entry)
 
@@ -121,7 +125,7 @@ def _own_part(saved: Tensor, sharding: Sharding) -> Tensor:
 
 
 def _noise(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> dict[str, Any]:
-    number = entry.get(ROUNDING_ID, info.number)
+    number = entry.get(ROUNDING_ID, info.index)
     return {SEED: seed, STEP: int(entry.get(STEP, 1)), ROUNDING_ID: int(number)}
 
 
@@ -181,7 +185,7 @@ class _Rows:
     def our_columns(self, whole: Tensor, sharding: Sharding) -> Tensor:
         return narrowed(real_view(whole), (range(len(whole)), *sharding.ranges[1:]))
 
-    def joined(self, ours: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> State:
+    def joined(self, ours: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> Entry:
         """All columns of several tensors, which travel together."""
         keys = sorted(ours, key=lambda key: -real_view(ours[key]).itemsize)  # keeps each aligned
         parts = [real_view(ours[key]) for key in keys]
@@ -197,9 +201,9 @@ class _Rows:
 
 def _in_blocks_of_whole(
     info: ParamInfo, sharding: Sharding, live: Mapping[str, Any], noise: Mapping[str, int]
-) -> State:
-    layout = info.layout.moments.without_factors()
-    wide = plain_moments(info, layout)
+) -> Entry:
+    layout = info.layout.state.coded
+    wide = layout.plain(info.layout.weight.master_dtype)
     shardings = {key: sharding.for_slot(slot) for key, slot in layout.slots.items()}
     saved = {
         key: live[key].new_zeros(
@@ -209,9 +213,9 @@ def _in_blocks_of_whole(
     }
     for rows in _Rows.of(info, sharding):
         codes = {key: rows.take(live[key]) for key in layout.slots}
-        values = _recoded(info, rows.ours, rows.our_shape, codes, layout, wide, noise)
+        values = recoded(info, rows.ours, rows.our_shape, codes, layout, wide, noise)
         values = rows.joined(values, dict.fromkeys(values, sharding))
-        for key, whole in _recoded(
+        for key, whole in recoded(
             info, rows.whole, rows.whole_shape, values, wide, layout, noise
         ).items():
             rows.take(saved[key]).copy_(rows.our_columns(whole, shardings[key]))
@@ -221,32 +225,18 @@ def _in_blocks_of_whole(
 def _in_blocks_of_shard(
     info: ParamInfo,
     sharding: Sharding,
-    stored: MomentLayout,
-    layout: MomentLayout,
+    stored: StateLayout,
+    layout: StateLayout,
     saved: Mapping[str, Tensor],
     noise: Mapping[str, int],
-) -> State:
-    wide = plain_moments(info, layout)
+) -> Entry:
+    wide = layout.plain(info.layout.weight.master_dtype)
     shardings = {key: sharding.for_slot(slot) for key, slot in stored.slots.items()}
     live = {key: zeros(info, slot, info.order) for key, slot in layout.slots.items()}
     for rows in _Rows.of(info, sharding):
         codes = rows.joined({key: rows.take(saved[key]) for key in stored.slots}, shardings)
-        values = _recoded(info, rows.whole, rows.whole_shape, codes, stored, wide, noise)
+        values = recoded(info, rows.whole, rows.whole_shape, codes, stored, wide, noise)
         values = {key: rows.our_columns(value, sharding) for key, value in values.items()}
         targets = {key: rows.take(tensor) for key, tensor in live.items()}
         recode(info, rows.ours, values, wide, targets, layout, noise)
     return live
-
-
-def _recoded(
-    info: ParamInfo,
-    elements: Slice,
-    shape: tuple[int, ...],
-    source: Mapping[str, Tensor],
-    source_layout: MomentLayout,
-    layout: MomentLayout,
-    noise: Mapping[str, int],
-) -> dict[str, Tensor]:
-    result = {key: zeros(info, slot, None, shape) for key, slot in layout.slots.items()}
-    recode(info, elements, source, source_layout, result, layout, noise)
-    return result

@@ -8,77 +8,124 @@ from typing import Any
 
 import torch
 
+from leanstep._checkpoint import forms, identity, templates
 from leanstep._checkpoint.exporting import exported_step
-from leanstep._checkpoint.groups import VERSION_KEY, format_version, merged_groups
+from leanstep._checkpoint.groups import merged_groups
 from leanstep._checkpoint.loading import saved_ids
 from leanstep._cli import files, model_files
-from leanstep._cli.output import size
+from leanstep._cli.output import Refusal, size
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
-from leanstep._optimizers.options import read_formats, read_group, saved_by
-from leanstep._state.params import STEP
+from leanstep._formats.versions import FORMAT_VERSION, VERSION_KEY, as_saved, guarded, saved_keys
+from leanstep._optimizers.options import read_group, read_moments
+from leanstep._state.params import STEP, ParamInfo
 
 _FP32 = ("fp32", "fp32")
+_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 def convert(
-    source: Path, target: Path, formats: tuple[str, str] | None, weights: Path | None
+    source: Path,
+    target: Path,
+    formats: tuple[str, str] | None,
+    for_torch: bool,
+    weights: Path | None,
 ) -> None:
-    """Write `source` with every optimizer's moments in `formats`, or else as torch would have."""
-    weights = weights or (source if source.is_dir() else None)
+    """Write `source` in today's format version: as it is, with `formats`, or for torch."""
+    weights = weights or (source if source.is_dir() and not files.is_distributed(source) else None)
     source = files.optimizer_file(source)
-    checkpoint = files.read(source)
+    checkpoint, as_folder = files.read(source), source.is_dir() and target.suffix not in _SUFFIXES
+    if as_folder and target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise Refusal(f"{target} exists; name a new folder, or a .pt file")
     if weights and not files.is_one_of(target, [source]):
         model_files.refuse_overwriting(weights, target)
-    size_before = source.stat().st_size
+    size_before = files.size_of(source)
     shapes = model_files.shapes(weights) if weights else files.tensor_shapes(checkpoint)
     optimizers = saved_optimizers(checkpoint, source)
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
         for optimizer in optimizers:
             with blaming(optimizer.place):
-                _recode(optimizer, formats or _FP32, shapes)
-                if formats is None:
-                    _leave_no_trace(optimizer)
-    files.write(target, lambda partial: _save(checkpoint, partial))
+                infos = _recode(optimizer, _FP32 if for_torch else formats, shapes)
+                new = _for_torch(optimizer) if for_torch else _as_saved(optimizer, infos, as_folder)
+            for key in (
+                [*optimizer.original] if forms.form_of(optimizer.original) != "grouped" else ()
+            ):
+                del optimizer.original[key]
+            optimizer.original.update(new)
+    files.write(target, lambda partial: _save(checkpoint, partial), as_folder)
     for note in notes:
         print(f"leanstep: {note.message}", file=sys.stderr)
     for optimizer in optimizers:
-        change = f"moments now {'/'.join(formats)}" if formats else "now in torch's format"
+        change = "now in torch's format" if for_torch else f"now in format {FORMAT_VERSION}"
+        change = f"moments now {'/'.join(formats)}" if formats else change
         print(f"{optimizer.place}: {optimizer.rule}, {change}")
-    print(f"wrote {target}: {size(target.stat().st_size)}, from {size(size_before)}")
+    print(f"wrote {target}: {size(files.size_of(target))}, from {size(size_before)}")
 
 
-def _save(checkpoint: object, path: Path) -> None:
+def _save(checkpoint: Any, path: Path) -> None:
+    if path.is_dir():
+        from leanstep._checkpoint.distributed import write_all  # which is slow to import
+
+        write_all(checkpoint, path)
+        return
     with path.open("wb") as file:  # given a path, torch would put the temporary name in the file
         torch.save(checkpoint, file)
 
 
-def _leave_no_trace(saved: SavedOptimizer) -> None:
-    if saved_by(saved.optimizer.defaults)[0] not in ("adam", "sgd", "qadam", "muon"):
-        raise ValueError(f"torch has no {saved.rule}; --moments fp32 decodes its state")
+def _for_torch(saved: SavedOptimizer) -> dict[str, Any]:
     state, groups = saved.state_dict["state"], saved.state_dict["param_groups"]
-    ours = set(saved_ids(saved.state_dict))
+    if type(saved.optimizer).__name__ not in ("Adam", "SGD", "QAdam", "Muon"):
+        raise ValueError(f"torch has no {saved.rule}; --moments fp32 decodes its state")
     decoded = {
-        p.key: {
-            key: state[p.key][key] for key in (STEP, *(m.key for m in p.info.config.rule.moments))
-        }
+        p.key: {key: state[p.key][key] for key in (STEP, *(m.key for m in p.info.rule.moments))}
         for p in saved.parameters
         if state[p.key][STEP]
     }
     exported = saved.optimizer._for_torch(decoded, groups, [group["params"] for group in groups])
-    exported["state"] |= {key: value for key, value in state.items() if key not in ours}
-    saved.state_dict.update(exported)
+    exported["state"] |= {key: state[key] for key in state.keys() - saved_ids(saved.state_dict)}
+    return forms.as_flat(exported) if forms.form_of(saved.original) == "flat" else exported
+
+
+def _as_saved(saved: SavedOptimizer, infos: dict[Any, ParamInfo], is_distributed: bool) -> Any:
+    """In the form that it came in, with the keys that an optimizer's template will ask for."""
+    state, groups = dict(saved.state_dict["state"]), saved.state_dict["param_groups"]
+    if (form := forms.form_of(saved.original)) == "named":
+        named = forms.as_named(saved.state_dict)
+        for name, info in infos.items():
+            counts = templates.count_keys([(info, state[name])])
+            named["options"][name] += ((templates.COUNTS_KEY, counts),)
+        return named
+    for index, group in enumerate(groups):
+        held = [(infos[key], state[key]) for key in group["params"] if key in infos]
+        if is_distributed:
+            groups[index] = templates.packed(
+                group | {templates.COUNTS_KEY: templates.count_keys(held)}, ()
+            )
+        else:
+            groups[index] = guarded(group, (info.layout for info, _ in held))
+    state |= {key: as_saved(state[key], saved_keys(info.layout)) for key, info in infos.items()}
+    result = {"state": state, "param_groups": groups}
+    return forms.as_flat(result) if form == "flat" else result
 
 
 def _recode(
-    optimizer: SavedOptimizer, formats: tuple[str, str], shapes: Sequence[tuple[str, files.Shape]]
-) -> None:
-    moments = formats[0] if formats[0] == formats[1] else formats
-    groups = optimizer.state_dict["param_groups"]
-    # Raises if the rule cannot have these formats.
-    for group in merged_groups(optimizer.optimizer.param_groups, optimizer.state_dict):
-        read_group(group | {"moments": moments}, optimizer.optimizer.read_rule)
-    for parameter in optimizer.parameters:
+    saved: SavedOptimizer,
+    formats: tuple[str, str] | None,
+    shapes: Sequence[tuple[str, files.Shape]],
+) -> dict[Any, ParamInfo]:
+    """Without `formats`, each group keeps its own. Returns the parameters as they now are."""
+    groups, infos = saved.state_dict["param_groups"], {}
+    # No other option is added to a torch checkpoint: on loading, it would replace the user's own.
+    for group in groups:
+        own = formats or read_moments(group.get("moments", "fp32"))
+        group |= {"moments": own[0] if own[0] == own[1] else own, VERSION_KEY: FORMAT_VERSION}
+        if saved.rule.isidentifier():
+            group.setdefault(identity.CLASS_KEY, f"leanstep.{saved.rule}")
+    for group, new in zip(
+        merged_groups(saved.optimizer.param_groups, saved.state_dict), groups, strict=True
+    ):
+        read_group(group | {"moments": new["moments"]}, saved.optimizer.read_rule)  # may refuse
+    for parameter in saved.parameters:
         parameter = parameter.with_shape_from(shapes)
         if not parameter.knows_shape:
             raise ValueError(
@@ -89,20 +136,18 @@ def _recode(
         # Integer formats have no code for these, so converting would hide the damage.
         for key in parameter.non_finite():
             raise ValueError(f"{key!r} of {parameter.info.name} holds inf or NaN")
-        entry = parameter.recoded(formats)
+        own = read_moments(groups[parameter.info.group]["moments"])
+        infos[parameter.key], entry = parameter.recoded(own)
         if formats == _FP32:
             _suit_torch(entry, parameter)
-        optimizer.state_dict["state"][parameter.key] = entry
-    # No other option is added to a torch checkpoint: on loading, it would replace the user's own.
-    for group in groups:
-        group["moments"] = moments
-        group[VERSION_KEY] = format_version(read_formats(group))
+        saved.state_dict["state"][parameter.key] = entry
+    return infos
 
 
 def _suit_torch(entry: dict[str, Any], parameter: SavedParameter) -> None:
     """Its fused steps need moments in the weight's memory order, which saved ones may tell."""
     entry[STEP] = exported_step(entry[STEP])
-    for moment in parameter.info.config.rule.moments:
+    for moment in parameter.info.rule.moments:
         old, new = parameter.entry.get(moment.key, entry[moment.key]), entry[moment.key]
         if old.shape == new.shape and not old.is_sparse and not old.is_contiguous():
             entry[moment.key] = torch.empty_like(old, dtype=new.dtype).copy_(new)

@@ -10,6 +10,7 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
+from leanstep._checkpoint.average import average_weight
 from leanstep._checkpoint.models import without_ties
 from leanstep._cli import files, model_files
 from leanstep._cli.matching import matched, tied_names
@@ -17,8 +18,8 @@ from leanstep._cli.output import Refusal, size
 from leanstep._cli.saved import SavedParameter, blaming, saved_optimizers
 from leanstep._formats.floats import HALVES
 from leanstep._formats.weights import RESIDUAL_HIGH
-from leanstep._rules.average import EMA_LAG
-from leanstep._state.convert import average_weight, is_widened, master_weight
+from leanstep._rules.average import AVERAGE
+from leanstep._state.masters import is_widened, master_weight
 
 _SUFFIX = ".safetensors"
 _NOT_COPIED = (_SUFFIX, ".index.json", ".pt", ".pth", ".bin", ".pkl", "trainer_state.json")
@@ -28,8 +29,8 @@ def export(
     source: Path, target: Path, weights_path: Path | None, in_order: bool, averaged: bool
 ) -> None:
     """Write the checkpoint's model with every trained weight at master precision, or averaged."""
-    weights_path = weights_path or (source if source.is_dir() else None)
     path = files.optimizer_file(source)
+    weights_path = weights_path or (source if source != path else None)
     _check_target(source, target, weights_path or path)
     checkpoint = files.read(path)
     optimizers = saved_optimizers(checkpoint, path)
@@ -39,8 +40,8 @@ def export(
         weights = model_files.weights(weights_path)
     stored_in = model_files.paths(weights_path or path)
 
-    keys = {RESIDUAL_HIGH.name, *[EMA_LAG.key] * averaged}
-    if averaged and not any(EMA_LAG.key in p.entry for x in optimizers for p in x.parameters):
+    keys = {RESIDUAL_HIGH.name, *[AVERAGE.key] * averaged}
+    if averaged and not any(AVERAGE.key in p.entry for x in optimizers for p in x.parameters):
         raise Refusal(f"{path} has no weight average: the run had no ema_decay")
     tied, exact = tied_names(weights), dict[str, Tensor]()
     for optimizer in optimizers:
@@ -75,8 +76,14 @@ def _check_target(source: Path, target: Path, weights: Path) -> None:
     if target.suffix == _SUFFIX:
         if files.is_one_of(target, [files.optimizer_file(source)]):
             raise Refusal(f"{target} is the checkpoint itself")
-    elif not source.is_dir() or target.suffix in (".pt", ".pth", ".bin", ".ckpt"):
-        raise Refusal(f"{target} must end in {_SUFFIX}; only a folder is exported to a folder")
+    elif (
+        not source.is_dir()
+        or files.is_distributed(source)
+        or target.suffix in (".pt", ".pth", ".bin", ".ckpt")
+    ):
+        raise Refusal(
+            f"{target} must end in {_SUFFIX}; only a Trainer's folder is exported to a folder"
+        )
     elif target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise Refusal(f"{target} exists; name a new folder, or a {_SUFFIX} file")
 
@@ -88,7 +95,7 @@ def _master(parameter: SavedParameter, weight: Tensor, name: str, averaged: bool
         raise ValueError(
             f"{name!r} is saved as {weight.dtype}, but its master bits belong to a 16-bit weight"
         )
-    if averaged and EMA_LAG.key in parameter.entry:
+    if averaged and AVERAGE.key in parameter.entry:
         return average_weight(info, parameter.entry).contiguous()
     return without_ties(info, master_weight(info, parameter.entry)).contiguous()
 

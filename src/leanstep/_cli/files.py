@@ -18,17 +18,23 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from leanstep._backends.tensors import real_shape
+from leanstep._checkpoint.forms import form_of
 from leanstep._checkpoint.importing import TORCHAO_CLASSES
 from leanstep._cli.output import Refusal, first_sentence, is_out_of_memory
 
 Shape = tuple[int, ...]
 
 
+def is_distributed(path: Path) -> bool:
+    """Whether it is the folder of a ``torch.distributed.checkpoint``."""
+    return path.is_dir() and (path / ".metadata").exists()
+
+
 def optimizer_file(path: Path) -> Path:
-    """`path`, or the optimizer's file in a folder that Trainer or Accelerate saved."""
-    if not path.is_dir():
+    """`path`, or the optimizer's part of a folder that Trainer or Accelerate saved."""
+    if not path.is_dir() or is_distributed(path):
         return path
-    for file in (path / "optimizer.pt", path / "optimizer.bin"):
+    for file in (path / "optimizer.pt", path / "optimizer.bin", path / "optimizer_0"):
         if file.exists():
             return file
     inside = sorted(path.glob("checkpoint-*"), key=lambda found: (len(found.name), found.name))
@@ -40,12 +46,16 @@ def read(path: Path) -> Any:
     try:
         with warnings.catch_warnings(), torch.serialization.safe_globals(TORCHAO_CLASSES):
             warnings.simplefilter("ignore")
+            if path.is_dir():
+                from leanstep._checkpoint.distributed import read_all  # which is slow to import
+
+                return read_all(path)
             mappable = zipfile.is_zipfile(path)
             if mappable:
                 _verify_checksums(path)
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
     except (FileNotFoundError, PermissionError) as error:
-        raise Refusal(f"cannot read {path}: {error.strerror}") from None
+        raise Refusal(f"cannot read {error.filename or path}: {error.strerror}") from None
     except Exception as error:  # a damaged file can raise nearly anything
         if is_out_of_memory(error):
             raise Refusal(f"there is not enough memory to open {path}") from None
@@ -59,6 +69,10 @@ def read(path: Path) -> Any:
                 f"{path} holds {named[1]}, and only tensors and plain values are safe to open"
             ) from None
         raise Refusal(f"{path} is cut short, damaged, or not written by torch.save") from None
+
+
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
 
 
 def _pickle_protocol(path: Path) -> int:
@@ -115,7 +129,7 @@ def write(path: Path, fill: Callable[[Path], object], as_folder: bool = False) -
 
 
 def is_optimizer_state(value: object) -> bool:
-    return isinstance(value, Mapping) and "state" in value and "param_groups" in value
+    return isinstance(value, Mapping) and form_of(value) is not None
 
 
 def contents(checkpoint: object) -> Iterator[tuple[tuple[object, ...], Any]]:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from leanstep._backends.tensors import real_view
 from leanstep._checkpoint import importing
-from leanstep._checkpoint.groups import VERSION_KEY, has_average
+from leanstep._checkpoint.groups import has_average
 from leanstep._cli import files, model_files
 from leanstep._cli.output import size, table
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
+from leanstep._formats.versions import VERSION_KEY
 from leanstep._state.params import STEP
 
 _FINDINGS_SHOWN = 10
@@ -19,7 +20,7 @@ def inspect(path: Path, each_tensor: bool) -> bool:
     """Describe every optimizer in a checkpoint, and return whether all its state is finite."""
     folder, path = path, files.optimizer_file(path)
     checkpoint = files.read(path)
-    weights = model_files.shapes(folder) if folder.is_dir() else files.tensor_shapes(checkpoint)
+    weights = model_files.shapes(folder) if folder != path else files.tensor_shapes(checkpoint)
     reports, is_finite = [], True
     for optimizer in saved_optimizers(checkpoint, path):
         with blaming(optimizer.place):
@@ -68,7 +69,7 @@ def _table(parameters: Sequence[SavedParameter], each_tensor: bool) -> list[str]
     alike: dict[tuple[str, ...], list[SavedParameter]] = defaultdict(list)
     for parameter in parameters:
         info = parameter.info
-        name = (info.label or info.number) if each_tensor else info.group
+        name = (info.label or info.index) if each_tensor else info.group
         masters = str(info.layout.weight.bits) if info.layout.weight.residuals else "-"
         alike[str(name), parameter.formats, masters].append(parameter)
     alike["all", "", ""] = list(parameters)

@@ -19,7 +19,7 @@ from leanstep._optimizers.registry import OPTIMIZERS
 from leanstep._version import VERSION
 
 REFUSED, NOT_FINITE, INTERRUPTED, PIPE_CLOSED = 1, 3, 130, 141
-_CHECKPOINT = "a file written by torch.save, or a Trainer's checkpoint folder"
+_CHECKPOINT = "a file written by torch.save, a distributed checkpoint, or a Trainer's folder"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,7 +61,13 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "bench":
         bench(arguments.device, arguments.millions, arguments.rounds, arguments.threads)
     elif arguments.command == "convert":
-        convert(arguments.source, arguments.target, arguments.moments, arguments.weights)
+        convert(
+            arguments.source,
+            arguments.target,
+            arguments.moments,
+            bool(arguments.to),
+            arguments.weights,
+        )
     elif arguments.command == "export":
         export(
             arguments.source, arguments.target, arguments.weights, arguments.in_order, arguments.ema
@@ -111,10 +117,12 @@ def _parser() -> argparse.ArgumentParser:
     add("file", type=Path, metavar="CHECKPOINT", help=_CHECKPOINT)
     add("--tensors", action="store_true", help="give each parameter a line")
 
-    convert = command("convert", "store a checkpoint's moments in another format, or for torch")
+    convert = command(
+        "convert", "store a checkpoint in today's format, with other moments, or for torch"
+    )
     add, choose = (
         convert.add_argument,
-        convert.add_mutually_exclusive_group(required=True).add_argument,
+        convert.add_mutually_exclusive_group().add_argument,
     )
     add("source", type=Path, metavar="IN", help=_CHECKPOINT)
     add("target", type=Path, metavar="OUT", help="replaced only once it is whole; may be IN")

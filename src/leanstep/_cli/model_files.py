@@ -14,14 +14,14 @@ from leanstep._cli.output import Refusal
 
 _IN_A_FOLDER = (
     *("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin"),
-    "pytorch_model_fsdp.bin",
+    *("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"),
 )
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state")
 
 
 def paths(path: Path) -> list[Path]:
     """A file, the shards that an index lists, or either from a folder, which may have none."""
-    if path.is_dir():
+    if path.is_dir() and not files.is_distributed(path):
         found = (path / (name + end) for name in _IN_A_FOLDER for end in ("", ".index.json"))
         return next((paths(file) for file in found if file.exists()), [])
     if path.suffix != ".json":

@@ -17,13 +17,13 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from leanstep._checkpoint.groups import is_same
 from leanstep._cli.output import Refusal, size
 from leanstep._interop.groups import adams_eps
 from leanstep._interop.patches import PATCHES, Choice
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import DEFAULTS
 from leanstep._optimizers.registry import OPTIMIZERS, find_optimizer
+from leanstep._runtime.plain import is_same
 
 _SCRIPTS_OWN = ("lr", "betas", "weight_decay", "loss_scale")
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}

@@ -16,22 +16,27 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.tensors import real_shape
-from leanstep._checkpoint import importing, loading
-from leanstep._checkpoint.groups import RULE_KEY, check_version
+from leanstep._checkpoint import identity, importing, loading
+from leanstep._checkpoint.forms import grouped
 from leanstep._checkpoint.resharding import saved_entry
 from leanstep._cli.files import Shape, contents, is_optimizer_state
 from leanstep._cli.output import Refusal, first_sentence
-from leanstep._formats.factored import factor_keys
-from leanstep._formats.layout import Formats
+from leanstep._formats.layout import keys_of
 from leanstep._formats.moments import MOMENT_FORMATS
+from leanstep._formats.versions import check_version
 from leanstep._formats.weights import RESIDUAL_DTYPES
-from leanstep._optimizers.adam import Adam
+from leanstep._ir.rule import Rule, Step
+from leanstep._ir.state import Moment
+from leanstep._ir.values import Value
 from leanstep._optimizers.base import Optimizer
-from leanstep._optimizers.options import saved_by, saved_formats
+from leanstep._optimizers.options import saved_formats
 from leanstep._optimizers.registry import OPTIMIZERS
-from leanstep._state.convert import conformed, count_non_finite
-from leanstep._state.params import ParamInfo, possible_moments
-from leanstep._state.recognize import StateError, recognize
+from leanstep._rules.average import AVERAGE
+from leanstep._runtime.settings import Group, Hyperparameters
+from leanstep._state.convert import conformed
+from leanstep._state.params import ParamInfo
+from leanstep._state.recode import count_non_finite
+from leanstep._state.recognize import recognize
 
 _CODES_IN_A_BYTE = 8 // min(formats.first.storage.bits for formats in MOMENT_FORMATS.values())
 
@@ -50,7 +55,7 @@ class SavedParameter:
 
     @property
     def formats(self) -> str:
-        codecs = recognize(self.info, self.entry).only(self.info.config.rule.moments).codecs
+        codecs = recognize(self.info, self.entry).only(self.info.rule.moments).codecs
         if self.stored is not self.entry:
             for value in importing.parsed(self.stored).values():
                 if isinstance(value, importing.Quantized):
@@ -62,18 +67,16 @@ class SavedParameter:
         values = importing.parsed(self.stored).values()
         return sum(x.nbytes for x in values if isinstance(x, Tensor | importing.Quantized))
 
-    def recoded(self, formats: tuple[str, str]) -> dict[str, Any]:
-        """The entry as an optimizer with these formats would hold it after loading it."""
-        config = self.info.config
-        info = replace(
-            self.info, config=replace(config, formats=Formats(*formats, config.formats.average))
-        )
+    def recoded(self, formats: tuple[str, str]) -> tuple[ParamInfo, dict[str, Any]]:
+        """The parameter and its entry, as an optimizer with these formats would have them."""
+        info = replace(self.info, config=replace(self.info.config, moments=formats))
         entry = conformed(info, importing.decoded(self.stored), self.seed, share=True)
-        return saved_entry(info, entry, self.seed)
+        return info, saved_entry(info, entry, self.seed)
 
     def non_finite(self) -> dict[str, int]:
         """How many decoded values are inf or NaN, under each key that has any."""
-        counts = count_non_finite(self.info, importing.decoded(self.stored))
+        entry = importing.decoded(self.stored)
+        counts = count_non_finite(self.info, entry, recognize(self.info, entry))
         return {key: count for key, count in counts.items() if count}
 
     def with_shape_from(self, weights: Sequence[tuple[str, Shape]]) -> SavedParameter:
@@ -96,7 +99,10 @@ class SavedOptimizer:
     rule: str
     optimizer: Optimizer
     """Of the class that saved it, over stand-ins."""
+    original: dict[str, Any]
+    """The dict in the checkpoint, in whichever form."""
     state_dict: dict[str, Any]
+    """The same as an ordinary state dict, under the keys of live state."""
     parameters: list[SavedParameter]
     """Those that have state."""
 
@@ -124,61 +130,98 @@ def saved_optimizers(checkpoint: object, path: Path) -> list[SavedOptimizer]:
     return found
 
 
-def _read_optimizer(place: str, state_dict: dict[str, Any]) -> SavedOptimizer:
-    state_dict.update(importing.with_torchs_groups(state_dict))
+@dataclass(frozen=True)
+class _SavedRule(Rule):
+    """A user's rule, as far as its checkpoint describes it."""
+
+    declared: tuple[Moment, ...]
+
+    @property
+    def moments(self) -> tuple[Moment, ...]:
+        return self.declared
+
+    def update(self, step: Step) -> Value:
+        raise TypeError("a rule that was read from a checkpoint cannot take a step")
+
+
+class _OfSavedRule(Optimizer):
+    def __init__(self, params: Any) -> None:
+        super().__init__(params, {"lr": 0.0, "declared": ()}, {})
+
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+        seconds = {
+            k: Moment(k, True, formats=tuple(f)) for k, second, _, f in group["declared"] if second
+        }
+        moments = (
+            seconds.get(key) or Moment(key, False, seconds.get(by), formats=tuple(formats))
+            for key, _, by, formats in group["declared"]
+        )
+        return _SavedRule(tuple(moments)), {}
+
+
+def _read_optimizer(place: str, original: dict[str, Any]) -> SavedOptimizer:
+    state_dict = importing.with_torchs_groups(grouped(original))
     saved_groups = state_dict["param_groups"]
-    if not (
-        isinstance(saved_groups, list | tuple)
-        and saved_groups
-        and all(isinstance(group, dict) and "params" in group for group in saved_groups)
-    ):
-        raise ValueError("'param_groups' is not a list of groups, each with its 'params'")
     for group in saved_groups:
         check_version(group)
-    optimizer_class = _optimizer_class(saved_groups[0])
-    optimizer = optimizer_class(
-        {"params": [torch.empty(()) for _ in g["params"]], "master_bits": g.get("master_bits", 32)}
-        for g in saved_groups
-    )
-    settings, _ = optimizer._read_saved(state_dict)
+    optimizer_class, name = _optimizer_class(saved_groups)
+    own = [{"params": [torch.empty(()) for _ in g["params"]]} for g in saved_groups]
+    for group, saved in zip(own, saved_groups, strict=True):
+        group["master_bits"] = saved.get("master_bits", 32)
+        group |= (
+            {"declared": saved[identity.DECLARED_KEY]} if optimizer_class is _OfSavedRule else {}
+        )
+    optimizer = optimizer_class(own)
+    # A user's class may have any option, and not only those of ours.
+    optimizer.defaults |= dict.fromkeys(saved_groups[0] if optimizer_class is _OfSavedRule else ())
+    settings, read = optimizer._read_saved(state_dict)
+    state_dict = {**state_dict, "state": read["state"]}
     parameters = []
     for key, info in zip(loading.saved_ids(state_dict), settings.infos, strict=True):
         entry = stored = state_dict["state"].get(key, {})
         if isinstance(stored, Mapping) and importing.library_of(stored):
             entry = importing.outline(stored, f"parameter {key!r}")
         info = replace(info, label=key if isinstance(key, str) else info.label)
+        if isinstance(rule := info.config.rule, _SavedRule) and isinstance(entry, Mapping):
+            held = tuple(x for x in rule.moments if not entry.keys().isdisjoint(keys_of(x)))
+            info = replace(info, config=replace(info.config, rule=_SavedRule(held)))
         info, knows_shape = _stand_in(info, entry if isinstance(entry, Mapping) else {})
         parameters.append(SavedParameter(key, info, entry, stored, settings.seed, knows_shape))
     infos = [parameter.info for parameter in parameters]
-    loading.saved_entries(infos, state_dict, saved_formats(state_dict))
-
-    rule = optimizer_class.__name__
-    if optimizer_class is Adam:
-        decoupled = saved_groups[0].get("decoupled_weight_decay")
-        rule = "Adam or AdamW" if decoupled is None else "AdamW" if decoupled else "Adam"
-    stateful = [p for p in parameters if any(value is not None for value in p.entry.values())]
-    return SavedOptimizer(place, rule, optimizer, state_dict, stateful)
-
-
-def _optimizer_class(group: Mapping[str, Any]) -> Any:
-    if RULE_KEY in group:
-        raise ValueError(
-            f"this is the state of {group[RULE_KEY]}, a rule that only its own class can read"
-        )
-    kinds = saved_by(group)
-    # Many of torch's optimizers have betas as Lion has, but none of those has its state.
-    if len(kinds) == 1 and (kinds != ["lion"] or "eps" not in group):
-        return OPTIMIZERS[kinds[0]]
-    raise ValueError(
-        "this is the state of neither leanstep nor torch's AdamW, Adam, SGD or Muon, nor the AdamW "
-        "of bitsandbytes or torchao"
+    anonymous = [{k: x for k, x in g.items() if k != identity.RULE_KEY} for g in saved_groups]
+    loading.saved_entries(
+        infos, state_dict | {"param_groups": anonymous}, saved_formats(state_dict)
     )
+    stateful = [p for p in parameters if any(value is not None for value in p.entry.values())]
+    return SavedOptimizer(place, name, optimizer, original, state_dict, stateful)
+
+
+def _optimizer_class(groups: Sequence[Mapping[str, Any]]) -> tuple[Any, str]:
+    """The class by which to read the groups, and the name of the one that saved them."""
+    first, family = groups[0], identity.family_of(groups[0])
+    name = str(first.get(identity.CLASS_KEY, "")).removeprefix("leanstep.")
+    if all(identity.DECLARED_KEY in group for group in groups):
+        return _OfSavedRule, name
+    for rule in (group[identity.RULE_KEY] for group in groups if identity.RULE_KEY in group):
+        raise ValueError(
+            f"this is the state of {rule}, which the checkpoint does not describe; load it into "
+            "its own class, and save it again"
+        )
+    if family not in OPTIMIZERS:
+        raise ValueError(
+            "this is the state of neither leanstep nor torch's AdamW, Adam, SGD or Muon, nor the "
+            "AdamW of bitsandbytes or torchao"
+        )
+    if family == "adam" and not name:
+        decoupled = first.get("decoupled_weight_decay")
+        name = "Adam or AdamW" if decoupled is None else "AdamW" if decoupled else "Adam"
+    return OPTIMIZERS[family], name or OPTIMIZERS[family].__name__
 
 
 def _stand_in(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[ParamInfo, bool]:
     """`info` with a parameter that `entry` could belong to, and whether its shape is certain."""
     residuals = [buffer.name for buffer in RESIDUAL_DTYPES if buffer.name in entry]
-    keys = [*residuals, *(moment.key for moment in possible_moments(info.config.rule))]
+    keys = [*residuals, *(moment.key for moment in info.config.rule.moments), AVERAGE.key]
     tensors = [entry[key] for key in keys if isinstance(entry.get(key), Tensor)]
     # Of the weight's dtype, state shows only whether it is wider or narrower than fp32.
     dtype = torch.bfloat16 if residuals or info.config.master_bits == 16 else torch.float32
@@ -190,9 +233,9 @@ def _stand_in(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[ParamInfo, boo
 
     shapes = list(map(real_shape, tensors))
     for moment in info.config.rule.moments:
-        row, column = map(entry.get, factor_keys(moment.key))
-        if isinstance(row, Tensor) and isinstance(column, Tensor):
-            shapes.insert(0, tuple(map(max, row.shape, column.shape)))
+        parts: list[Any] = list(map(entry.get, keys_of(moment)[2:]))
+        if parts and all(isinstance(part, Tensor) for part in parts):
+            shapes.insert(0, tuple(map(max, *(part.shape for part in parts))))
     own = [_with_shape(info, shape) for shape in shapes]
     for candidate in own:
         if _fits(candidate, entry):
@@ -212,6 +255,6 @@ def _with_shape(info: ParamInfo, shape: Shape) -> ParamInfo:
 def _fits(info: ParamInfo, entry: Mapping[str, Any]) -> bool:
     try:
         recognize(info, entry)
-    except StateError:
+    except ValueError:
         return False
     return True

@@ -36,19 +36,31 @@ def levels_of(sharding: Sharding | None, stack_dims: int) -> list[Level]:
 
 
 def on_whole_matrices(
-    function: Callable[[Tensor], None], batch: Tensor, levels: Sequence[Level]
+    function: Callable[..., None],
+    batch: Sequence[Tensor],
+    lines: Sequence[str],
+    levels: Sequence[Level],
 ) -> None:
-    """In place. Dimension 0 of `batch` counts matrices, and the others are this rank's shard."""
+    """In place. Dimension 0 of each tensor counts matrices, and the others are this rank's shard.
+
+    `lines` says of each whether it has one value for each "row" or "column", or for all elements.
+    """
     if not levels:
-        if batch.numel():
-            function(batch.flatten(2))
+        if batch[0].numel():
+            function(*(tensor.flatten(2) for tensor in batch))
         return
-    (group, dim, lengths), *inner = levels
-    shares = batch.tensor_split(group.size())
-    own = shares[group.rank()]
-    if dim is not None:
-        shapes = [(*own.shape[:dim], length, *own.shape[dim + 1 :]) for length in lengths]
-        own = torch.cat(all_to_all(shares, shapes, group), dim)
-    on_whole_matrices(function, own, inner)
-    results = [own] * group.size() if dim is None else own.split(list(lengths), dim)
-    torch.cat(all_to_all(results, [share.shape for share in shares], group), out=batch)
+    (group, cut, lengths), *inner = levels
+    # A cut across a line leaves every rank that line's whole value, as replicas have it.
+    dims = [None if line == ("column" if cut == 1 else "row") else cut for line in lines]
+    shares = [tensor.tensor_split(group.size()) for tensor in batch]
+    whole = []
+    for parts, dim in zip(shares, dims, strict=True):
+        own = parts[group.rank()]
+        if dim is not None:
+            shapes = [(*own.shape[:dim], length, *own.shape[dim + 1 :]) for length in lengths]
+            own = torch.cat(all_to_all(parts, shapes, group), dim)
+        whole.append(own)
+    on_whole_matrices(function, whole, lines, inner)
+    for tensor, parts, own, dim in zip(batch, shares, whole, dims, strict=True):
+        results = [own] * group.size() if dim is None else own.split(list(lengths), dim)
+        torch.cat(all_to_all(results, [part.shape for part in parts], group), out=tensor)

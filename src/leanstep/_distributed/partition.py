@@ -52,11 +52,10 @@ class Partition:
     def is_partial(self) -> bool:
         return self.group is not None or self.why_unreachable is not None
 
-    def require(self) -> None:
+    def require(self, purpose: str) -> None:
         if self.why_unreachable:
             raise ValueError(
-                "to clip by a norm or skip a step, the optimizer needs every gradient, but "
-                + self.why_unreachable
+                f"{purpose}, the optimizer needs every gradient, but {self.why_unreachable}"
             )
 
     def refuse_ratios_by_position(self, lr_ratio: object) -> None:

@@ -6,62 +6,50 @@ formula to each element, and takes the means again. For a moving average that is
 averaging the means.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from leanstep._formats.moments import MOMENT_FORMATS, Codec, Encoded
 from leanstep._formats.noise import Noise
-from leanstep._ir.values import Factors, Storage, Type, Value, is_finite, select
-
-FACTORED = "factored"
-OLD_FACTORS, NEW_FACTORS = Factors("old factors", Storage.F32), Factors("new factors", Storage.F32)
-
-_SHORTEST_SIDE = 32  # along a shorter one, too few elements share a mean
+from leanstep._ir.rule import SHORTEST_SIDE
+from leanstep._ir.state import FACTORED, State
+from leanstep._ir.values import Storage, Value
 
 
-def factor_keys(key: str) -> tuple[str, str]:
-    return f"{key}_row", f"{key}_col"
+class Estimate(Codec):
+    """Keeps no codes, only `parts`: state of its own, from which it estimates each element.
 
+    Its formulas take traced values in a step, and tensors when state is converted.
+    """
 
-@dataclass(frozen=True)
-class Factored(Codec):
-    """Its factors are made between two sweeps, so a program only reads them."""
-
-    row_dims: tuple[int, ...] = ()
-    """The dimensions that lie along a row."""
-    column_dim: int = 0
     stochastic = False
 
-    @classmethod
-    def of(cls, shape: Sequence[int]) -> Factored:
-        """Three dimensions are a stack of matrices, unless those would be narrow."""
-        column_dim = int(len(shape) == 3 and min(shape[1:]) >= _SHORTEST_SIDE)
-        return cls(
-            FACTORED, torch.float32, Storage.F32, (*range(column_dim + 1, len(shape)),), column_dim
-        )
-
-    def suits(self, shape: Sequence[int]) -> bool:
-        is_large = math.prod(shape) >= MOMENT_FORMATS["int8"].min_elements
-        return is_large and len(shape) > 1 and min(self.matrices(shape)[1:]) >= _SHORTEST_SIDE
-
-    def matrices(self, shape: Sequence[int]) -> tuple[int, int, int]:
-        """Their number, height and width."""
-        dim = self.column_dim
-        return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
-
     def decode(self, codes: Value, scale: Value) -> Value:
-        return OLD_FACTORS.product()
+        """`codes` are the values of `expand`."""
+        return codes
 
     def encode(self, x: Value, noise: Noise) -> Encoded:
-        return Encoded(x, raised=NEW_FACTORS.product())
+        return Encoded(x)
+
+    def parts(self, state: State) -> tuple[State, ...]:
+        return State(f"{state.key}_row", per="row"), State(f"{state.key}_col", per="column")
+
+    def suits(self, shape: Sequence[int], stack_dims: int) -> bool:
+        sides = shape[stack_dims], math.prod(shape[stack_dims + 1 :])
+        is_large = math.prod(shape) >= MOMENT_FORMATS["int8"].min_elements
+        return is_large and min(sides) >= SHORTEST_SIDE
+
+    def expand(self, rows: Any, columns: Any) -> Any:
+        return rows * columns
+
+    def reduce(self, x: Any, total: Callable[..., Any], where: Callable[..., Any]) -> list[Any]:
+        """The parts for fp32 values. `total` sums in fp64, and takes what `Step.total` does."""
+        x = where(abs(x) < math.inf, x, 0)  # one inf or NaN would cost a row and a column
+        whole, height = total(x, "matrix"), total(1, "column")
+        return [total(x, "row") / where(whole > 0, whole / height, 1), total(x, "column") / height]
 
 
-def marginal_term(x: Value) -> Value:
-    """What an element adds to its row and its column. An inf or NaN would cost them their state."""
-    x = x.to(Type.F32)
-    return select(is_finite(x), x, 0).to(Type.F64)
+FACTORS = Estimate(FACTORED, torch.float32, Storage.F32)

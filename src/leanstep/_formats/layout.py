@@ -1,7 +1,7 @@
-"""Which formats a parameter gets, and the state tensors that follow from them.
+"""Which formats a parameter's declared state gets, and the tensors that follow from them.
 
-A parameter is seen as rows: (dim 0, everything else), or a single row if it has fewer than two
-dimensions. Blocks never cross a row, so scales shard along dim 0 exactly as the weight does.
+For its scales, a parameter is seen as rows: (dim 0, everything else), or a single row if it has
+fewer than two dimensions. Blocks never cross a row, so scales shard along dim 0 as the weight does.
 """
 
 from __future__ import annotations
@@ -14,14 +14,13 @@ from typing import NamedTuple
 
 import torch
 
-from leanstep._formats.average import AVERAGE_FORMATS
-from leanstep._formats.factored import FACTORED, Factored, factor_keys
-from leanstep._formats.moments import FP64, MOMENT_FORMATS, Codec, Linear, MomentFormat, rough_root
-from leanstep._formats.noise import NoiseSource
+from leanstep._formats.factored import FACTORS, Estimate
+from leanstep._formats.moments import FORMATS, FP32, FP64, WEIGHT_CODECS, Codec, Linear, rough_root
+from leanstep._formats.noise import Noise
 from leanstep._formats.weights import RESIDUAL_DTYPES, WeightFormat
-from leanstep._ir.rule import Moment
+from leanstep._ir.rule import Observer, Rule, declared
+from leanstep._ir.state import FACTORED, FORMATS_BY_PRECISION, Extent, State, divisor_of, is_second
 from leanstep._ir.values import Buffer, Storage, Type, Value
-from leanstep._rules.average import EMA_LAG
 
 
 def as_rows(shape: Sequence[int]) -> tuple[int, int]:
@@ -33,22 +32,21 @@ def scale_key(key: str) -> str:
     return f"{key}_scale"
 
 
-class Formats(NamedTuple):
-    """The names of the formats that a group asks for."""
-
-    first: str
-    second: str
-    average: str | None = None
-    """None without a weight average."""
+@cache
+def keys_of(state: State) -> tuple[str, ...]:
+    """All under which a declaration may be stored, in any format."""
+    parts = FACTORS.parts(state) if FACTORED in state.formats and is_second(state) else ()
+    scale = [scale_key(state.key)] * (state.per == "element")
+    return (state.key, *scale, *(part.key for part in parts))
 
 
 class Slot(NamedTuple):
-    """One tensor of a parameter's state."""
+    """One tensor of a parameter's state that is sharded with the parameter."""
 
     buffer: Buffer
     dtype: torch.dtype
     averaged_dims: tuple[int, ...] = ()
-    """For a factor, the dimensions along which it has one value."""
+    """For state of each row or column, the dimensions along which it has one value."""
 
     @property
     def elementwise(self) -> bool:
@@ -63,117 +61,146 @@ class Slot(NamedTuple):
         return (rows, self.buffer.width(row_length))
 
 
-@dataclass(frozen=True)
-class MomentLayout:
-    """The codec of each moment of one parameter. `prefix` tells two layouts' buffers apart."""
+class Geometry(NamedTuple):
+    """How a rule sees a parameter as matrices. Below two dimensions, it is a single row."""
 
-    codecs: tuple[tuple[Moment, Codec], ...]
+    dims: int
+    stack_dims: int
+
+    def extent(self, state: State) -> Extent:
+        of_vector: dict[Extent, Extent] = {"row": "tensor", "column": "element"}
+        return of_vector.get(state.per, state.per) if self.dims < 2 else state.per
+
+    def dims_along(self, line: str) -> tuple[int, ...]:
+        """Those that a "row", a "column" or a "matrix" spans."""
+        first = self.stack_dims + (line == "row")
+        return (first,) if line == "column" else tuple(range(first, self.dims))
+
+    def matrices(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """Their number, height and width."""
+        if self.dims < 2:
+            return 1, 1, math.prod(shape)
+        dim = self.stack_dims
+        return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    """The codec of each declaration of one parameter. `prefix` tells two layouts' buffers apart."""
+
+    codecs: tuple[tuple[State, Codec], ...]
+    geometry: Geometry
     prefix: str = ""
 
-    @classmethod
-    def of(cls, codecs: dict[Moment, Codec]) -> MomentLayout:
-        return cls._of(tuple(codecs.items()))
-
-    @classmethod
+    @staticmethod
     @cache
-    def _of(cls, items: tuple[tuple[Moment, Codec], ...]) -> MomentLayout:
-        codecs = dict(items)
+    def of(items: tuple[tuple[State, Codec], ...], geometry: Geometry) -> StateLayout:
         # m / sqrt(v) is bounded and alike across a block, which m is not; and a lost v takes m
         # along, so the step cannot blow up.
-        return cls(
-            tuple(
-                (moment, replace(codec, relative=True))
-                if isinstance(codec, Linear) and moment.scaled_by in codecs
-                else (moment, codec)
-                for moment, codec in codecs.items()
-            )
-        )
+        relative = {
+            state: replace(codec, relative=True)
+            for state, codec in items
+            if isinstance(codec, Linear) and divisor_of(state) in dict(items)
+        }
+        return StateLayout(tuple((dict(items) | relative).items()), geometry)
 
-    @classmethod
-    def plain(cls, moments: Collection[Moment], dtype: torch.dtype) -> MomentLayout:
-        """In float32 or float64."""
-        codec = FP64 if dtype == torch.float64 else MOMENT_FORMATS["fp32"].first
-        return cls(tuple((moment, codec) for moment in moments))
+    def only(self, states: Collection[State]) -> StateLayout:
+        return replace(self, codecs=tuple(item for item in self.codecs if item[0] in states))
+
+    def plain(self, dtype: torch.dtype) -> StateLayout:
+        """The same declarations in float32 or float64, which hold them without loss."""
+        return replace(self, codecs=tuple((x, WEIGHT_CODECS[dtype]) for x, _ in self.codecs))
+
+    @cached_property
+    def elements(self) -> StateLayout:
+        """The declarations for each element."""
+        return self.only([x for x, _ in self.codecs if self.geometry.extent(x) == "element"])
+
+    @cached_property
+    def estimates(self) -> dict[State, Estimate]:
+        return {state: codec for state, codec in self.codecs if isinstance(codec, Estimate)}
+
+    @cached_property
+    def coded(self) -> StateLayout:
+        """Those of `elements` that have codes. One stored relative to an estimate is a quotient."""
+        return self.only(dict(self.elements.codecs).keys() - self.estimates.keys())
+
+    @cached_property
+    def lines(self) -> tuple[State, ...]:
+        """The declarations for each row or column, with the parts of estimates."""
+        parts = (part for state, codec in self.estimates.items() for part in codec.parts(state))
+        own = (x for x, _ in self.codecs if self.geometry.extent(x) in ("row", "column"))
+        return (*own, *parts)
+
+    @cached_property
+    def numbers(self) -> tuple[State, ...]:
+        """The declarations for the whole tensor. They have no slot, since no rank has a part."""
+        return tuple(x for x, _ in self.codecs if self.geometry.extent(x) == "tensor")
 
     @cached_property
     def slots(self) -> dict[str, Slot]:
         slots = []
-        for moment, codec in self.codecs:
-            codes, scale = self._buffers(moment, codec)
-            if isinstance(codec, Factored):
-                for key, dims in zip(
-                    factor_keys(codes.name), (codec.row_dims, (codec.column_dim,)), strict=True
-                ):
-                    slots.append(Slot(Buffer(key, codec.storage), codec.dtype, dims))
-            else:
-                slots.append(Slot(codes, codec.dtype))
-            if codec.scaled:
-                slots.append(Slot(scale, torch.float32))
+        for state, codec in self.coded.codecs:
+            codes, scale = self._buffers(state, codec)
+            slots += [Slot(codes, codec.dtype), *[Slot(scale, torch.float32)] * codec.scaled]
+        for state in self.lines:
+            buffer = Buffer(self.prefix + state.key, Storage.F32)
+            slots.append(Slot(buffer, torch.float32, self.geometry.dims_along(state.per)))
         return {slot.buffer.name: slot for slot in slots}
 
-    @property
+    @cached_property
     def blocked(self) -> bool:
         return any(codec.scaled for _, codec in self.codecs)
 
-    @cached_property
-    def factored(self) -> tuple[Moment, Factored] | None:
-        return next(((m, codec) for m, codec in self.codecs if isinstance(codec, Factored)), None)
-
-    def without_factors(self) -> MomentLayout:
-        """A first moment that is stored relative to them then decodes to that quotient."""
-        return self.only([m for m, codec in self.codecs if not isinstance(codec, Factored)])
-
-    def only(self, moments: Collection[Moment]) -> MomentLayout:
-        return replace(self, codecs=tuple(item for item in self.codecs if item[0] in moments))
-
-    def decode(self) -> dict[Moment, Value]:
+    def decode(self, estimates: Mapping[State, Value] | None = None) -> dict[State, Value]:
+        """The values of `elements`. An estimate that is not given is read under its key."""
+        codecs = self.elements.codecs
         values = {
-            moment: codec.decode(*(buffer.load() for buffer in self._buffers(moment, codec)))
-            for moment, codec in self.codecs
-        }
-        for moment, codec in self.codecs:
-            if divisor := self._divisor(moment, codec):
-                values[moment] = values[moment] * rough_root(values[divisor].to(Type.F32))
+            state: codec.decode(*(buffer.load() for buffer in self._buffers(state, codec)))
+            for state, codec in codecs
+        } | dict(estimates or {})
+        for state, codec in codecs:
+            if divisor := self._divisor(state, codec):
+                values[state] = values[state] * rough_root(values[divisor].to(Type.F32))
         return values
 
-    def encode(self, values: Mapping[Moment, Value], noise: NoiseSource) -> dict[Buffer, Value]:
-        stores = {}
-        kept: dict[Moment, Value] = {}
-        numbered = enumerate(self.codecs, start=1)  # slot 0 is the weight's
-        for slot, (moment, codec) in sorted(numbered, key=lambda item: not item[1][0].second):
-            x = values[moment].to(Type.F64 if codec is FP64 else Type.F32)
-            if divisor := self._divisor(moment, codec):
+    def encode(
+        self, values: Mapping[State, Value], noise: Mapping[State, Noise]
+    ) -> dict[Buffer, Value]:
+        """The stores of `coded`. For an estimate, `values` has what it will be decoded as."""
+        stores, kept = {}, dict(values)
+        for state, codec in sorted(self.coded.codecs, key=lambda item: not is_second(item[0])):
+            x = values[state].to(Type.F64 if codec is FP64 else Type.F32)
+            if divisor := self._divisor(state, codec):
                 x = x / rough_root(kept[divisor].to(Type.F32))
-            # The lag feeds nothing back, so it can do with another moment's bits.
-            encoded = codec.encode(x, noise.slot(2 if moment is EMA_LAG else slot))
-            kept[moment] = x if encoded.raised is None else encoded.raised
-            codes, scale = self._buffers(moment, codec)
-            if not isinstance(codec, Factored):
-                stores[codes] = encoded.codes
+            encoded = codec.encode(x, noise[state])
+            kept[state] = x if encoded.raised is None else encoded.raised
+            codes, scale = self._buffers(state, codec)
+            stores[codes] = encoded.codes
             if encoded.scale is not None:
                 stores[scale] = encoded.scale
         return stores
 
-    def _buffers(self, moment: Moment, codec: Codec) -> tuple[Buffer, Buffer]:
-        key = self.prefix + moment.key
+    def _buffers(self, state: State, codec: Codec) -> tuple[Buffer, Buffer]:
+        key = self.prefix + state.key
         return Buffer(key, codec.storage), Buffer(scale_key(key), Storage.F32, per_block=True)
 
-    def _divisor(self, moment: Moment, codec: Codec) -> Moment | None:
+    def _divisor(self, state: State, codec: Codec) -> State | None:
         is_relative = isinstance(codec, Linear) and codec.relative
-        return moment.scaled_by if is_relative and moment.scaled_by in dict(self.codecs) else None
+        return divisor_of(state) if is_relative and divisor_of(state) in dict(self.codecs) else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
-    """Everything stored for one parameter."""
+    """Everything stored for one parameter. Equal ones are one object."""
 
     weight: WeightFormat
-    moments: MomentLayout
+    state: StateLayout
 
     @cached_property
     def slots(self) -> dict[str, Slot]:
         residuals = {b.name: Slot(b, RESIDUAL_DTYPES[b]) for b in self.weight.residuals}
-        return {**self.moments.slots, **residuals}
+        return {**self.state.slots, **residuals}
 
     @cached_property
     def offloadable(self) -> frozenset[str]:
@@ -181,39 +208,45 @@ class Layout:
 
     @cached_property
     def stochastic(self) -> bool:
-        return self.weight.stochastic or any(codec.stochastic for _, codec in self.moments.codecs)
+        return self.weight.stochastic or any(codec.stochastic for _, codec in self.state.codecs)
 
-    @cached_property
-    def blocked(self) -> bool:
-        return self.moments.blocked
+
+_layout = cache(Layout)
 
 
 @lru_cache(maxsize=4096)
 def choose_layout(
     shape: tuple[int, ...],
     dtype: torch.dtype,
-    moments: tuple[Moment, ...],
-    formats: Formats,
+    rule: Rule,
+    moments: tuple[str, str],
     master_bits: int,
+    observer: Observer | None = None,
 ) -> Layout:
     """The layout of a real parameter whose whole, unsharded shape is `shape`."""
-    names = formats.first, formats.first if formats.second == FACTORED else formats.second
-    codecs = {m: _choose_codec(MOMENT_FORMATS[names[m.second]], m, shape, dtype) for m in moments}
-    if formats.second == FACTORED and Factored.of(shape).suits(shape):
-        codecs |= {moment: Factored.of(shape) for moment in moments if moment.second}
-    if formats.average:  # last, so that the others keep their random bits
-        codecs[EMA_LAG] = _choose_codec(AVERAGE_FORMATS[formats.average], EMA_LAG, shape, dtype)
-    return Layout(WeightFormat.choose(dtype, master_bits), MomentLayout.of(codecs))
+    geometry = Geometry(len(shape), rule.stack_dims(shape) if len(shape) > 1 else 0)
+    if len(shape) > 1 and geometry.stack_dims not in range(len(shape) - 1):
+        raise ValueError(f"has too few dimensions for stack_dims={geometry.stack_dims!r}")
+    is_factored = len(shape) > 1 and FACTORS.suits(shape, geometry.stack_dims)
+    second = moments[0] if moments[1] == FACTORED and not is_factored else moments[1]
+    asked = {x: second if is_second(x) else moments[0] for x in declared(rule) if x.per != "step"}
+    asked |= dict.fromkeys(observer.state, observer.format) if observer else {}
+    codecs = tuple((x, _choose_codec(x, name, shape, dtype)) for x, name in asked.items())
+    return _layout(WeightFormat.choose(dtype, master_bits), StateLayout.of(codecs, geometry))
 
 
-def _choose_codec(
-    wanted: MomentFormat, moment: Moment, shape: tuple[int, ...], dtype: torch.dtype
-) -> Codec:
-    shortest_row = wanted.min_row if len(shape) > 1 else wanted.min_vector
-    if math.prod(shape) < wanted.min_elements:
-        wanted = MOMENT_FORMATS["fp32"]
-    elif as_rows(shape)[1] < shortest_row:
-        wanted = MOMENT_FORMATS["fp32" if moment is EMA_LAG else "bf16"]
-    if wanted is MOMENT_FORMATS["fp32"] and dtype == torch.float64:
-        return FP64
-    return wanted.second if moment.second else wanted.first
+def _choose_codec(state: State, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Codec:
+    if name == FACTORED:
+        return FACTORS
+    for name in FORMATS_BY_PRECISION[FORMATS_BY_PRECISION.index(name) : -1]:  # noqa: B020
+        if name == "weight" and name in state.formats:
+            return WEIGHT_CODECS[dtype]
+        if name in state.formats:
+            wanted = FORMATS[name]
+            if math.prod(shape) < wanted.min_elements:
+                break
+            if as_rows(shape)[1] >= (wanted.min_row if len(shape) > 1 else wanted.min_vector):
+                return wanted.second if is_second(state) else wanted.first
+            if "bf16" in state.formats:
+                return WEIGHT_CODECS[torch.bfloat16]
+    return FP64 if dtype == torch.float64 and state.per == "element" else FP32

@@ -1,4 +1,4 @@
-"""The codecs of moments.
+"""The codecs of state that has a value for each element.
 
 All lossy ones round stochastically: a second moment changes by less than half a code in a step, so
 nearest rounding would freeze it. In each of them zeroed buffers decode to zero, and a non-finite
@@ -103,6 +103,30 @@ class ScaledHalf(Codec):
             # A root lost beside a surviving first moment would make the step m / eps.
             scaled = select(x > 0, maximum(scaled, 2.0**-24), scaled)
         return Encoded((FP16.to_code(scaled) + noise(16)) >> 16, scale.as_float())
+
+
+class FixedPoint(Codec):
+    """A sign and 15 bits, times a power of two: for state that is the size of a weight.
+
+    gloo cannot send int16, so the codes lie in a bf16 tensor. They stop short of the bits that
+    spell inf and NaN there, so that tools can still compare and check such a tensor.
+    """
+
+    scaled = True
+
+    def decode(self, codes: Value, scale: Value) -> Value:
+        size = (codes & 0x7FFF).to(Type.F32) * scale
+        return (size.bits() | (codes & INT_MIN)).as_float()
+
+    def encode(self, x: Value, noise: Noise) -> Encoded:
+        magnitude = x.bits() & MAGNITUDE
+        magnitude = select(magnitude < F32_INFINITY - OCTAVE, magnitude, 0)
+        # The top lands below 2^15 less 1%, so rounding up stays below 0x7F80.
+        top = (block_max(magnitude) + OCTAVE // 50) & F32_INFINITY
+        scale = maximum(top - 14 * OCTAVE, 20 * OCTAVE)
+        fine = magnitude.as_float() * (2 * _ONE + 16 * OCTAVE - scale).as_float()
+        codes = (fine.to(Type.I32) + noise(16)) | (x.bits() & INT_MIN)
+        return Encoded(codes >> 16, scale.as_float())
 
 
 @dataclass(frozen=True)
@@ -221,27 +245,30 @@ def rough_root(x: Value) -> Value:
 
 
 FP64 = Plain("fp64", torch.float64, Storage.F64)
-_FP32 = Plain("fp32", torch.float32, Storage.F32)
+FP32 = Plain("fp32", torch.float32, Storage.F32)
 _BF16 = UnscaledHalf("bf16", torch.bfloat16, Storage.I16)
 TORCH_FP16 = UnscaledHalf("unscaled fp16", torch.float16, Storage.I16)
-"""What torch keeps for fp16 weights. It can be loaded, but has too little range to be chosen."""
+"""What torch keeps for fp16 weights. It has too little range for a moment."""
+_INT16 = FixedPoint("int16", torch.bfloat16, Storage.I16)
+WEIGHT_CODECS = {codec.dtype: codec for codec in (FP64, FP32, _BF16, TORCH_FP16)}
+"""Each holds the values of its dtype exactly."""
 
 
 class MomentFormat(NamedTuple):
-    """What a name given as `moments` stands for."""
+    """What the name of a format stands for."""
 
     first: Codec
     second: Codec
     min_elements: int = 0
     """Smaller tensors stay fp32: they cost little, and are the sensitive ones."""
     min_row: int = 0
-    """Narrower rows cannot pay for a scale, and take bf16."""
+    """Narrower rows cannot pay for a scale, and take an unscaled format."""
     min_vector: int = 0
-    """Shorter 1-D tensors take bf16, which any cut of a sharded tensor leaves exact."""
+    """Shorter 1-D tensors take one too, which any cut of a sharded tensor leaves exact."""
 
 
 MOMENT_FORMATS = {
-    "fp32": MomentFormat(_FP32, _FP32),
+    "fp32": MomentFormat(FP32, FP32),
     "bf16": MomentFormat(_BF16, _BF16),
     "fp16": MomentFormat(
         ScaledHalf("fp16", torch.float16, Storage.I16, root=False),
@@ -263,3 +290,6 @@ MOMENT_FORMATS = {
         min_vector=32768,
     ),
 }
+"""Those that the option `moments` may name."""
+
+FORMATS = MOMENT_FORMATS | {"int16": MomentFormat(_INT16, _INT16, min_row=4, min_vector=32768)}

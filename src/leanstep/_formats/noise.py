@@ -4,14 +4,16 @@ Nothing is drawn from a generator, so a resumed run repeats and replicas agree. 
 part of exact resume: changing it changes every stochastically rounded run.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from leanstep._ir.values import Type, Value, element_index, minimum, scalar
 
 Noise: TypeAlias = Callable[[int | Value], Value]
 """Gives each element an integer of so many uniform random bits, 24 at most."""
+
+_Key = TypeVar("_Key")
 
 SEED = "seed"
 ROUNDING_ID = "rounding_id"
@@ -44,6 +46,10 @@ class NoiseSource:
 
     def slot(self, number: int) -> Noise:
         return partial(self._bits, number)
+
+    def slots(self, keys: Iterable[_Key]) -> dict[_Key, Noise]:
+        """One for each of `keys`. Slot 0 is the weight's."""
+        return {key: self.slot(number) for number, key in enumerate(keys, 1)}
 
     def _bits(self, slot: int, count: int | Value) -> Value:
         word = (self._start if slot < 3 else _mix(self._start + slot)) + self._advance

@@ -19,7 +19,7 @@ from leanstep._optimizers.lamb import Lamb
 from leanstep._optimizers.options import kernel_seed
 from leanstep._optimizers.sgd import SGD
 from leanstep._runtime.modes import Uninterrupted, outside_autograd
-from leanstep._state.convert import split_master
+from leanstep._state.masters import split_master
 from leanstep._state.params import STEP
 
 _RENAMED_BUFFERS = {"running_mean": "_mean", "running_var": "_variance"}
@@ -89,13 +89,13 @@ def load_paddle(
             if source.static_name is None:
                 raise weights_file.error(source.key, "has no inner name to find its state by")
             entry = saved_state.take(source.static_name, source.value.shape, info, betas, steps)
-            if not entry and info.config.rule.moments:
+            if not entry and info.rule.moments:
                 unstepped += [source.key] if info.param.requires_grad else []
                 continue
             values[info.param], residuals = split_master(
                 info, values[info.param], kernel_seed(groups[0]["seed"])
             )
-            state[info.number] = residuals | {
+            state[info.index] = residuals | {
                 key: value if key == STEP else source.oriented(value)
                 for key, value in entry.items()
             }
@@ -107,7 +107,7 @@ def load_paddle(
                 stacklevel=2,
             )
 
-        ids = [[m.number for m in infos if m.group == index] for index in range(len(groups))]
+        ids = [[m.index for m in infos if m.group == index] for index in range(len(groups))]
         with Uninterrupted():
             optimizer.load_state_dict(
                 {"state": state, "param_groups": [{"params": i} for i in ids]}

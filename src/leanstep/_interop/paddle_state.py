@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from leanstep._interop.paddle_file import PaddleFile
-from leanstep._rules.adam import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ
-from leanstep._rules.sgd import MOMENTUM_BUFFER
 from leanstep._state.params import STEP, ParamInfo
 
 _MOMENT_KINDS = {
-    EXP_AVG: "moment1",
-    EXP_AVG_SQ: "moment2",
-    MAX_EXP_AVG_SQ: "moment2_max",
-    MOMENTUM_BUFFER: "velocity",
+    "exp_avg": "moment1",
+    "exp_avg_sq": "moment2",
+    "max_exp_avg_sq": "moment2_max",
+    "momentum_buffer": "velocity",
 }
 _POWER_KINDS = ("beta1_pow_acc", "beta2_pow_acc")
 _KEY = re.compile(
@@ -69,7 +67,7 @@ class PaddleState:
         keys = self._keys.pop(static_name, None)
         if keys is None:
             return {}
-        moments = {moment.key: _MOMENT_KINDS[moment] for moment in info.config.rule.moments}
+        moments = {moment.key: _MOMENT_KINDS[moment.key] for moment in info.rule.moments}
         needed = [*moments.values(), *(_POWER_KINDS if betas else ())]
         for kind, key in keys.items():
             if kind not in needed:

@@ -1,5 +1,7 @@
 """Traced code in the form that back ends take."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +11,7 @@ from leanstep._ir.values import (
     Buffer,
     Factors,
     Level,
+    Lines,
     Type,
     Value,
     Variable,
@@ -19,13 +22,13 @@ class Program:
     """Straight-line code, with shared and unused work removed.
 
     A *sweep* runs for each element, and has `stores` or `sums`, or `marginals` alone. A *control*
-    program runs once for each job, and has `outputs` alone. Every load sees memory as it was before
-    the program.
+    program runs once for each job or for each line, and has `outputs` alone. Every load sees memory
+    as it was before the program.
 
     Args:
         stores: What to write to buffers.
         sums: F64 values to add up over each job, into scalars of these names.
-        outputs: What to write to variables, and to scalars of these names.
+        outputs: What to write to variables, to lines, and to scalars of these names.
         skip: A per-tensor condition under which a sweep writes nothing and its sums are zero.
         known: Values to take from elsewhere instead of computing them.
         marginals: An F64 value to add up over each row and each column of the job's matrices.
@@ -35,7 +38,7 @@ class Program:
         self,
         stores: Mapping[Buffer, Value] | None = None,
         sums: Mapping[str, Value] | None = None,
-        outputs: Mapping[str | Variable, Value] | None = None,
+        outputs: Mapping[Any, Value] | None = None,
         skip: Value | None = None,
         known: Mapping[Value, Value] | None = None,
         marginals: Value | None = None,
@@ -43,11 +46,14 @@ class Program:
         self._known = known or {}
         self._visited: dict[Value, Value] = {}
         self._distinct: dict[tuple[object, ...], Value] = {}
-        self.stores = {buffer: self._intern(x) for buffer, x in (stores or {}).items()}
-        self.sums = {name: self._intern(x) for name, x in (sums or {}).items()}
-        self.outputs = {key: self._intern(x.to(Type.F64)) for key, x in (outputs or {}).items()}
-        self.skip = None if skip is None else self._intern(skip)
-        self.marginals = None if marginals is None else self._intern(marginals)
+        self.stores = {buffer: self.intern(x) for buffer, x in (stores or {}).items()}
+        self.sums = {name: self.intern(x) for name, x in (sums or {}).items()}
+        self.outputs = {
+            key: self.intern(x if isinstance(key, Lines) else x.to(Type.F64))
+            for key, x in (outputs or {}).items()
+        }
+        self.skip = None if skip is None else self.intern(skip)
+        self.marginals = None if marginals is None else self.intern(marginals)
         self.elementwise_results = (
             *self.stores.values(),
             *self.sums.values(),
@@ -73,6 +79,7 @@ class Program:
             *self._read_by("product"),
             *[MARGINALS] * (marginals is not None),
         )
+        self.lines: tuple[Lines, ...] = self._read_by("lines")
         self.shared = (*self.factors, *self.variables)
         """The operands that each part of a job needs all of."""
         self.only_reads = not self.stores and all(isinstance(key, str) for key in self.outputs)
@@ -89,20 +96,32 @@ class Program:
             self.stores or self.sums or self.blocked or skip is not None
         )
 
-    def replacing(self, known: Mapping[Value, Value]) -> "Program":
+    def replacing(self, known: Mapping[Value, Value]) -> Program:
         if not known:
             return self
         return Program(self.stores, self.sums, self.outputs, self.skip, known, self.marginals)
 
+    def unique(self) -> Program:
+        """The first program that had this code, so that equal kernels are compiled only once."""
+        place = {node: number for number, node in enumerate(self.nodes)}
+        code = [(x.op, x.type, repr(x.attribute), *map(place.get, x.args)) for x in self.nodes]
+        ends: list[Any] = [*self.stores.items(), *self.sums.items(), *self.outputs.items()]
+        ends += [("skip", self.skip), ("marginals", self.marginals)]
+        return _PROGRAMS.setdefault((*code, *((key, place.get(x)) for key, x in ends)), self)
+
     def _read_by(self, op: str) -> tuple[Any, ...]:
         return tuple(node.attribute for node in self.nodes if node.op == op)
 
-    def _intern(self, value: Value) -> Value:
+    def intern(self, value: Value) -> Value:
+        """The program's own node for a value."""
         value = self._known.get(value, value)
         if value not in self._visited:
-            args = tuple(self._intern(arg) for arg in value.args)
+            args = tuple(self.intern(arg) for arg in value.args)
             # repr tells 0.0 from -0.0.
-            key = (value.op, value.type, *map(id, args), repr(value.attribute))
+            key = (value.op, value.type, value.level, *map(id, args), repr(value.attribute))
             fresh = Value(value.op, value.type, args, value.attribute, value.level)
             self._visited[value] = self._distinct.setdefault(key, fresh)
         return self._visited[value]
+
+
+_PROGRAMS: dict[tuple[object, ...], Program] = {}

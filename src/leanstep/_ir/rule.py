@@ -6,56 +6,29 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol, TypeAlias
 
-from torch import Tensor
+from leanstep._ir.state import Moment, State
+from leanstep._ir.values import Level, Type, Value, constant, scalar, select, sqrt
 
-from leanstep._ir.program import Program
-from leanstep._ir.values import Type, Value, scalar, select, sqrt
+Over: TypeAlias = Literal["row", "column", "matrix", "tensor", "all"]
 
+SIZES = {"row": "row length", "column": "column length", "tensor": "tensor size"}
+"""The scalars with the number of elements in each. Spaces set them apart from a rule's."""
+SHORTEST_SIDE = 32  # along a shorter one, too few elements share a mean
 
-@dataclass(frozen=True)
-class Moment:
-    """A value that a rule keeps for each element. It starts at zero.
-
-    Attributes:
-        key: Its key in the state. With torch's own, torch's checkpoints load.
-        second: Whether it is an average of squares, and so never negative. It then gets the second
-            format of ``moments``.
-        scaled_by: The second moment whose root the rule divides this one by. Integer formats then
-            store the quotient, which is more accurate.
-    """
-
-    key: str
-    second: bool = False
-    scaled_by: Moment | None = None
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.key, str) and self.key.isidentifier()):
-            raise ValueError(f"a moment's key must be a Python name, not {self.key!r}")
-        divisor = self.scaled_by
-        if divisor is not None and (self.second or not getattr(divisor, "second", False)):
-            raise ValueError(f"{self.key!r} must be a first moment, and scaled_by a second Moment")
-
-
-class MatrixFunction(Protocol):
-    """Work on whole matrices, which no elementwise program can do."""
-
-    def stack_dims(self, shape: Sequence[int]) -> int:
-        """How many leading dimensions count matrices. Raises ValueError for an unfit shape."""
-
-    def __call__(self, matrices: Tensor) -> None:
-        """In place, on a batch of shape (matrices, rows, columns)."""
+_SUM_LEVELS = {"row": Level.ROW, "column": Level.COLUMN, "matrix": Level.MATRIX}
 
 
 @dataclass(frozen=True)
 class Step:
-    """One element's step. A rule reads it, assigns new `moments` and returns the new weight.
+    """One element's step. A rule reads it, assigns what it keeps, and returns the new weight.
 
     Attributes:
         weight: The master weight.
         grad: The gradient, after unscaling, clipping and ``maximize``.
         moments: The decoded value of each of the rule's moments. Every one must be assigned.
+        state: The value of all else that the rule declares. What is not assigned stays.
         lr: The learning rate, times ``lr_ratio``.
         count: The number of this step for this tensor, from 1.
     """
@@ -63,22 +36,16 @@ class Step:
     weight: Value
     grad: Value
     moments: dict[Moment, Value]
+    state: dict[State, Value]
     lr: Value
     count: Value
     _hyperparameters: Collection[str]
+    _functions: Collection[str] = ()
+    _estimated: Collection[State] = ()
+    _is_vector: bool = False
     _is_visible: Value | None = None
     """For a weight with master bits, whether the model sees anything but zero."""
-    _rounds: list[dict[str, Value]] = field(default_factory=list)
-    """The sums asked for, by name. Each is in the first round after all those that it reads."""
-    _matrix_result: Value | None = None
-    _matrix_inputs: list[Value] = field(default_factory=list)
-
-    def _through_matrices(self, x: Value) -> Value:
-        """`x` after the rule's `_matrix_function`, in the precision of bf16."""
-        if self._matrix_result is None or self._matrix_inputs:
-            raise ValueError("a rule with a matrix function, and no other, applies it once")
-        self._matrix_inputs.append(x.to(Type.F32))
-        return self._matrix_result
+    _sums_of_all: list[Value] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Value:
         """One of the numbers that `Optimizer.read_rule` gave with the rule."""
@@ -87,91 +54,173 @@ class Step:
             raise ValueError(f"the rule reads step[{name!r}], but its group gives only {known}")
         return scalar(name)
 
-    def total(self, x: Value) -> Value:
-        """The sum of `x` over the whole parameter. Each round of sums costs one more sweep."""
-        if not isinstance(x, Value):
-            raise TypeError(f"only a traced value can be summed, not {x!r}")
-        terms = x.to(Type.F64)
-        read = Program(sums={"": terms}).scalars
-        number = max(
-            (n + 1 for n, sums in enumerate(self._rounds) if sums.keys() & read), default=0
-        )
-        if number == len(self._rounds):
-            self._rounds.append({})
-        name = f"sum {len(self._rounds[number])} of round {number}"
-        self._rounds[number][name] = terms
-        return scalar(name)
+    def total(self, x: Value | float, over: Over = "tensor") -> Value:
+        """The sum of `x` over elements, on all ranks. Each round of sums costs one more sweep.
+
+        Args:
+            x: What each element adds.
+            over: The elements of this one's ``"row"``, ``"column"``, ``"matrix"`` or ``"tensor"``,
+                or of ``"all"`` tensors that take the step.
+        """
+        total = self._wide_total(x, over)
+        return total if total.level <= Level.TENSOR else total.to(self.weight.type)
+
+    def mean(self, x: Value | float, over: Over = "tensor") -> Value:
+        """The mean of `x` over the same elements as in `total`."""
+        mean = self._wide_total(x, over) / self._wide_total(1, over)
+        return mean if mean.level <= Level.TENSOR else mean.to(self.weight.type)
 
     def norm(self, x: Value) -> Value:
-        """The L2 norm of `x` over the whole parameter, by `total`."""
-        # Beside weights that a user has zeroed, stale master bits must not pass for a size.
-        wide = (
-            select(self._is_visible, x, 0)
-            if x is self.weight and self._is_visible is not None
-            else x
-        ).to(Type.F64)
-        return sqrt(self.total(wide * wide))
+        """The L2 norm of `x` over the whole parameter."""
+        if x is self.weight and self._is_visible is not None:
+            x = select(self._is_visible, x, 0)  # stale master bits must not pass for a size
+        return sqrt(self.total(x.to(Type.F64) ** 2))
+
+    def _wide_total(self, x: Value | float, over: Over) -> Value:
+        """In fp64. Sums are nodes, at which the schedule later cuts the trace into stages."""
+        if over not in (*_SUM_LEVELS, "tensor", "all"):
+            raise ValueError(f"a sum runs over a row, column, matrix, tensor or all, not {over!r}")
+        terms = x.to(Type.F64) if isinstance(x, Value) else constant(x, Type.F64)
+        if self._is_vector and over in _SUM_LEVELS:  # which is a single row
+            return terms if over == "column" else self._wide_total(terms, "tensor")
+        if terms.level <= Level.TENSOR and over != "all":
+            sides = ("row", "column") if over == "matrix" else (over,)
+            for side in sides:
+                terms = terms * scalar(SIZES[side])
+            return terms
+        if terms.level < Level.ELEMENT:  # a sweep needs something to read
+            terms = select(self.weight > 0, 0, constant(0, Type.F32)).to(Type.F64) + terms
+        # Ranks and groups know a sum over all tensors by its place among the rule's.
+        place = len(self._sums_of_all) if over == "all" else None
+        total = Value("sum", Type.F64, (terms,), place, _SUM_LEVELS.get(over, Level.TENSOR))
+        self._sums_of_all.extend([total] * (over == "all"))
+        return total
+
+    def on_matrices(self, function: str, x: Value, *state: State) -> Value:
+        """`x` after work on whole matrices, in the precision of bf16.
+
+        Args:
+            function: The name under which `Optimizer.read_rule` gave the function. That changes its
+                arguments in place. The first is a bf16 tensor of shape (matrices, rows, columns).
+            x: The elements of the matrices.
+            state: State for each row or column that only the function changes. It gets each in
+                fp32, of shape (matrices, rows, 1) or (matrices, 1, columns).
+        """
+        if function not in self._functions:
+            raise ValueError(f"the rule calls {function!r}, but its group gives no such function")
+        if self._is_vector:
+            raise ValueError("its rule works on matrices, and it has fewer than two dimensions")
+        for own in state:
+            if own not in self.state or own.per not in ("row", "column") or own.first:
+                raise ValueError(
+                    f"{own.key!r} must be declared for each row or column, and start at zero"
+                )
+        result = Value("matrices", Type.F32, (x.to(Type.F32),), (function, state), Level.ELEMENT)
+        return result.to(self.weight.type)
+
+    def is_estimated(self, moment: Moment) -> bool:
+        """Whether the moment is factored here, and so can lie far below an element's own value."""
+        return moment in self._estimated
 
 
 class Rule(ABC):
     """A frozen dataclass whose fields choose the formula's structure; its numbers come by name."""
 
     @property
-    @abstractmethod
     def moments(self) -> tuple[Moment, ...]:
-        """What it keeps for each element."""
+        """The averages over gradients that it keeps."""
+        return ()
+
+    @property
+    def state(self) -> tuple[State, ...]:
+        """All else that it keeps."""
+        return ()
 
     @abstractmethod
     def update(self, step: Step) -> Value:
-        """Assign each of ``step.moments``, and return the new weight."""
+        """Assign ``step.moments`` and ``step.state``, and return the new weight."""
+
+    def for_shape(self, shape: Sequence[int]) -> Rule:
+        """The rule for a parameter of this whole shape. It may refuse one by a ValueError."""
+        return self
+
+    def stack_dims(self, shape: Sequence[int]) -> int:
+        """How many leading dimensions count matrices. The next one counts their rows.
+
+        By default only three dimensions are a stack, and only if the last two are at least 32.
+        """
+        return int(len(shape) == 3 and min(shape[1:]) >= SHORTEST_SIDE)
+
+    def leave_estimate(self, step: Step) -> None:  # noqa: B027
+        """May assign ``step.moments`` when a factored moment is converted to a full one."""
 
     @property
     def rests_without_gradient(self) -> bool:
         """Whether a zero gradient changes nothing, so that absent rows need no visit."""
         return False
 
-    def _for_factors(self) -> Rule:
-        """The rule to use where the second moment may be factored."""
-        raise ValueError(
-            f"{type(self).__name__} cannot have a 'factored' moment; Adam, AdamW and Lamb can"
-        )
+
+class Observer(Hashable, Protocol):
+    """Keeps state about a weight without changing it, at every step, even without a gradient."""
 
     @property
-    def _matrix_function(self) -> MatrixFunction | None:
-        return None
+    def state(self) -> tuple[State, ...]:
+        """The first is its own count of steps, which the schedule advances."""
+
+    @property
+    def format(self) -> str:
+        """It stands in for the group's ``moments``."""
+
+    def observe(self, step: Step, new_weight: Value) -> None: ...
+
+
+def declared(rule: Rule) -> tuple[State, ...]:
+    return (*rule.moments, *rule.state)
 
 
 def check_rule(rule: object) -> None:
     """What can be told before tracing."""
     if not isinstance(rule, Rule):
         raise TypeError(f"read_rule must give an instance of a Rule, not {rule!r}")
-    name, moments = type(rule).__name__, rule.moments
-    # Kernels are found by their rule, so one that equals only itself would be compiled again.
+    name = type(rule).__name__
+    # Kernels are found by their rule, so one that equals only itself would be traced again.
     if not isinstance(rule, Hashable) or rule != copy.copy(rule):
         raise TypeError(f"{name} must be a @dataclass(frozen=True)")
-    if not (isinstance(moments, tuple) and all(isinstance(x, Moment) for x in moments)):
-        raise TypeError(f"{name}.moments must be a tuple of Moment objects, not {moments!r}")
-    for moment in moments:
-        if moment.scaled_by not in (None, *moments):
+    for what, kind in (("moments", Moment), ("state", State)):
+        own = getattr(rule, what)
+        if not (isinstance(own, tuple) and all(type(x) is kind for x in own)):
+            raise TypeError(
+                f"{name}.{what} must be a tuple of {kind.__name__} objects, not {own!r}"
+            )
+    for moment in rule.moments:
+        if moment.scaled_by not in (None, *rule.moments):
             raise ValueError(f"{name} scales {moment.key!r} by a moment that it does not keep")
 
 
-def apply_rule(rule: Rule, step: Step) -> tuple[Value, dict[Moment, Value]]:
-    """The new weight and moments, in the weight's type. Raises if the rule made a mistake."""
-    before, name = dict(step.moments), type(rule).__name__
+def apply_rule(rule: Rule, step: Step) -> tuple[Value, dict[State, Value]]:
+    """The new weight and state. Raises if the rule made a mistake."""
+    before, name = dict([*step.state.items(), *step.moments.items()]), type(rule).__name__
     try:
         weight = rule.update(step)
     except KeyError as error:
-        raise ValueError(f"{name} reads {error}, which is not among its moments") from error
-    for moment, value in step.moments.items():
-        if moment not in before:
-            raise ValueError(f"{name} assigns {moment!r}, which is not among its moments")
-        if value is before[moment]:
-            raise ValueError(f"{name} never assigns step.moments for {moment.key!r}")
-    results = {"weight": weight} | {moment.key: step.moments.get(moment) for moment in before}
-    for key, result in results.items():
-        if not (isinstance(result, Value) and result.type in (Type.F32, Type.F64)):
-            found = result.type.value if isinstance(result, Value) else repr(result)
-            raise TypeError(f"{name} must give a traced float for the new {key}, not {found}")
-    type_ = step.weight.type
-    return weight.to(type_), {moment: value.to(type_) for moment, value in step.moments.items()}
+        raise ValueError(
+            f"{name} reads {error}, which is not among its moments or state"
+        ) from error
+    after = dict([*step.state.items(), *step.moments.items()])
+    for state in after.keys() - before.keys():
+        raise ValueError(f"{name} assigns {state!r}, which is not among its moments or state")
+    for state, old in before.items():
+        if isinstance(state, Moment) and after.get(state) is old:
+            raise ValueError(f"{name} never assigns step.moments for {state.key!r}")
+        level = _checked_result(name, state.key, after.get(state)).level
+        is_other_side = {level, old.level} == {Level.ROW, Level.COLUMN}
+        if state.per != "element" and (level > old.level or is_other_side):
+            raise ValueError(f"{name} gives {state.key!r} more than one value for a {state.per}")
+    return _checked_result(name, "weight", weight).to(step.weight.type), after
+
+
+def _checked_result(rule: str, key: str, result: object) -> Value:
+    if not (isinstance(result, Value) and result.type in (Type.F32, Type.F64)):
+        found = result.type.value if isinstance(result, Value) else repr(result)
+        raise TypeError(f"{rule} must give a traced float for the new {key}, not {found}")
+    return result

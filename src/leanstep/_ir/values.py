@@ -30,8 +30,15 @@ class Level(IntEnum):
 
     CONSTANT = 0
     TENSOR = 1
-    BLOCK = 2
-    ELEMENT = 3
+    MATRIX = 2
+    ROW = 3
+    COLUMN = 4
+    BLOCK = 5
+    ELEMENT = 6
+
+
+LINE_LEVELS = (Level.MATRIX, Level.ROW, Level.COLUMN)
+"""A *line* is a row or a column. Back ends meet values of these levels only as `Factors`."""
 
 
 class Storage(Enum):
@@ -90,6 +97,17 @@ class Factors:
 
 MARGINALS = Factors("marginals", Storage.F64)
 """What a program adds its sums by row and by column to."""
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A named tensor with a value for each row, each column or each matrix."""
+
+    name: str
+    level: Level
+
+    def load(self, type: Type = Type.F32) -> Value:
+        return Value("lines", type, (), self, self.level)
 
 
 @dataclass(frozen=True)
@@ -322,7 +340,9 @@ def _require(what: str, x: Value, *types: Type) -> Value:
 
 def _node(op: str, type: Type, *args: Value) -> Value:
     _require(op, args[-1], *_OPERAND_TYPES.get(op, Type))
-    return Value(op, type, args, None, max(arg.level for arg in args))
+    levels = {arg.level for arg in args}
+    is_both = {Level.ROW, Level.COLUMN} <= levels
+    return Value(op, type, args, None, Level.ELEMENT if is_both else max(levels))
 
 
 def _power(base: Operand, exponent: Operand) -> Value:

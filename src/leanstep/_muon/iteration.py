@@ -32,25 +32,7 @@ class Orthogonalize:
     steps: tuple[Coefficients, ...]
     eps: float
     adjust_lr: str
-    stacked: bool | None
     split: tuple[int, ...] | None
-
-    def stack_dims(self, shape: Sequence[int]) -> int:
-        if len(shape) < 2:
-            raise ValueError(
-                "is no matrix, so Muon cannot take it. Put it into a group with algorithm='adamw', "
-                "as leanstep.create_optimizer(model, 'muon') does"
-            )
-        if len(shape) == 3 and self.stacked is None:
-            raise ValueError(
-                "may be a stack of matrices or a convolution: set stacked=True or stacked=False"
-            )
-        dims = len(shape) - 2 if self.stacked else 0
-        if self.split and sum(self.split) != shape[dims]:
-            raise ValueError(
-                f"has {shape[dims]} rows, but split={self.split} does not add up to it"
-            )
-        return dims
 
     def __call__(self, matrices: Tensor) -> None:
         dtype = iteration_dtype(matrices.device)

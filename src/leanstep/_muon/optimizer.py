@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from leanstep._checkpoint.groups import check_groups, is_same
+from leanstep._checkpoint.groups import check_groups
+from leanstep._checkpoint.loading import saved_ids
+from leanstep._formats.layout import keys_of
 from leanstep._ir.rule import Rule
 from leanstep._muon import rule
 from leanstep._muon.iteration import LR_ADJUSTMENTS, Coefficients, Orthogonalize
@@ -18,12 +20,14 @@ from leanstep._optimizers import options as shared
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import Betas, Options, flag, is_on, is_sequence, number, one_of
 from leanstep._optimizers.registry import register
-from leanstep._rules.adam import Adam
+from leanstep._rules.adam import EXP_AVG, EXP_AVG_SQ, Adam
+from leanstep._runtime.plain import is_same
 from leanstep._runtime.settings import Group, Hyperparameters, Settings
 from leanstep._state.params import ParamInfo
 
 _OF_MUON = ("momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
 _MOST_STEPS = 99
+_MOMENT_KEYS = {key for x in (rule.MOMENTUM_BUFFER, EXP_AVG, EXP_AVG_SQ) for key in keys_of(x)}
 
 
 @register
@@ -105,9 +109,14 @@ class Muon(Optimizer):
         of_adamw = shared.read_adam_numbers({**group, "eps": group["adam_eps"]})
         momentum = shared.scheduled(group["momentum"], "momentum", "momentum value")
         decays = is_on(of_adamw["weight_decay"])
-        muon = rule.Muon(decays, flag(group, "nesterov"), _read_iteration(group))
+        stacked = None if group["stacked"] is None else flag(group, "stacked")
+        function = _read_iteration(group)
+        muon = rule.Muon(decays, flag(group, "nesterov"), stacked, function.split)
         if one_of(group["algorithm"], "algorithm", ("muon", "adamw")) == "muon":
-            return muon, shared.read_decay(group) | {"momentum": momentum}
+            return muon, shared.read_decay(group) | {
+                "momentum": momentum,
+                "orthogonalize": function,
+            }
         return Adam("decoupled" if decays else "none", False, True), of_adamw
 
     def _checked_group(self, group: Group) -> list[ParamInfo]:
@@ -119,7 +128,14 @@ class Muon(Optimizer):
     def _read_saved(self, state_dict: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
         check_groups(self.param_groups, state_dict)
         groups = list(map(_as_muon_group, state_dict["param_groups"]))
-        return super()._read_saved(state_dict | {"param_groups": groups})
+        settings, state_dict = super()._read_saved(state_dict | {"param_groups": groups})
+        # Earlier versions kept the moments of an algorithm that a group had left.
+        for info, saved_id in zip(settings.infos, saved_ids(state_dict), strict=True):
+            entry = state_dict["state"].get(saved_id)
+            if isinstance(entry, dict) and entry.keys() >= {"momentum_buffer", "exp_avg"}:
+                for key in (entry.keys() & _MOMENT_KEYS) - info.managed_keys:
+                    del entry[key]
+        return settings, state_dict
 
     def _for_torch(
         self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
@@ -175,6 +191,5 @@ def _read_iteration(group: Group) -> Orthogonalize:
         steps=tuple((k0, k1, k2) for k0, k1, k2 in numbers[:count]),
         eps=number(group["eps"], "epsilon value"),
         adjust_lr=one_of(adjust_lr, "adjust_lr_fn", LR_ADJUSTMENTS),
-        stacked=None if group["stacked"] is None else flag(group, "stacked"),
         split=split and tuple(split),
     )

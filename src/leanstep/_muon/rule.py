@@ -1,35 +1,43 @@
 """Muon (Jordan et al., 2024): step along the momentum with its singular values set near 1."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from leanstep._ir.rule import MatrixFunction
-from leanstep._rules.sgd import MOMENTUM_BUFFER
 from leanstep.rules import Moment, Rule, Step, Value
+
+# "factored" is meant for an optimizer's AdamW groups, and leaves a first moment as it is.
+MOMENTUM_BUFFER = Moment("momentum_buffer", formats=(*Moment.formats, "factored"))
 
 
 @dataclass(frozen=True)
 class Muon(Rule):
     decays: bool
     nesterov: bool
-    orthogonalize: MatrixFunction
+    stacked: bool | None
+    split: tuple[int, ...] | None
+    moments = (MOMENTUM_BUFFER,)
 
-    @property
-    def moments(self) -> tuple[Moment, ...]:
-        return (MOMENTUM_BUFFER,)
+    def for_shape(self, shape: Sequence[int]) -> Rule:
+        if len(shape) < 2:
+            raise ValueError(
+                "is no matrix, so Muon cannot take it. Put it into a group with algorithm='adamw', "
+                "as leanstep.create_optimizer(model, 'muon') does"
+            )
+        if len(shape) == 3 and self.stacked is None:
+            raise ValueError(
+                "may be a stack of matrices or a convolution: set stacked=True or stacked=False"
+            )
+        if self.split and sum(self.split) != (rows := shape[self.stack_dims(shape)]):
+            raise ValueError(f"has {rows} rows, but split={self.split} does not add up to it")
+        return self
 
-    @property
-    def _matrix_function(self) -> MatrixFunction:
-        return self.orthogonalize
+    def stack_dims(self, shape: Sequence[int]) -> int:
+        return len(shape) - 2 if self.stacked else 0
 
     def update(self, step: Step) -> Value:
         momentum = step["momentum"]
         push = (1 - momentum) * step.grad
         buffer = step.moments[MOMENTUM_BUFFER] = momentum * step.moments[MOMENTUM_BUFFER] + push
-        direction = step._through_matrices(push + momentum * buffer if self.nesterov else buffer)
+        x = push + momentum * buffer if self.nesterov else buffer
         weight = step.weight * (1 - step.lr * step["weight_decay"]) if self.decays else step.weight
-        return weight - step.lr * direction
-
-    def _for_factors(self) -> Rule:
-        return self  # the option is then meant for the AdamW groups
+        return weight - step.lr * step.on_matrices("orthogonalize", x, *self.state)

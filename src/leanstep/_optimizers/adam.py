@@ -29,6 +29,8 @@ class Adam(Optimizer):
     ``decoupled_weight_decay=True`` makes it AdamW, as in torch.
     """
 
+    _neutral_options = {"bias_correction": True, "lazy": False}  # noqa: RUF012
+
     def __init__(
         self,
         params: ParamsT,
@@ -67,7 +69,7 @@ class Adam(Optimizer):
             amsgrad=flag(group, "amsgrad"),
             bias_correction=flag(group, "bias_correction"),
         )
-        if rule.amsgrad and read_formats(group).second == "int4":
+        if rule.amsgrad and read_formats(group).moments[1] == "int4":
             warnings.warn(
                 "amsgrad keeps the largest rounding error of an 'int4' second moment, which can "
                 "halve the steps. Use moments=('int4', 'int8')",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,21 +15,35 @@ import torch
 from torch import Tensor, nn
 
 from leanstep._backends.tensors import real_view, why_unreadable
-from leanstep._checkpoint import editing, groups, importing, loading, models, naming, resharding
+from leanstep._checkpoint import (
+    average,
+    editing,
+    groups,
+    identity,
+    importing,
+    loading,
+    models,
+    naming,
+    resharding,
+    templates,
+)
 from leanstep._checkpoint.exporting import exported_groups, exported_state
 from leanstep._compat import callers_in, load_hooks
 from leanstep._distributed.sharding import local_part
+from leanstep._formats.versions import VERSION_KEY, as_saved, guarded, saved_keys
 from leanstep._optimizers import options as shared
 from leanstep._optimizers.core import OptimizerCore
 from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
 from leanstep._runtime.settings import Group, Settings
 from leanstep._schedule.control import INITIAL_COUNTERS
-from leanstep._state import convert
 from leanstep._state.blank import is_blank
 from leanstep._state.manager import replace_entry
+from leanstep._state.masters import master_weight
 from leanstep._state.memory import Memory, measure
-from leanstep._state.params import STEP, ParamInfo
+from leanstep._state.params import STEP, ParamInfo, declared_keys
 from leanstep._state.parking import on_host
+
+_DCP_STATE_DICTS = "torch.distributed.checkpoint.state_dict"
 
 
 class Optimizer(OptimizerCore):
@@ -40,19 +55,22 @@ class Optimizer(OptimizerCore):
         options: The user's other keywords; see `Options`.
     """
 
+    _neutral_options: Mapping[str, Any] = {}
+    """Own options that torch's matching class lacks, at the values that do what that does."""
+
     def _conformed(self) -> Settings:
         """With current counters, and state that fits for every parameter that needs any."""
         self._await_state()
         settings = self._settings()
-        numbers: Iterable[int] = range(len(settings.params))
+        indices: Iterable[int] = range(len(settings.params))
         # Accelerate saves and loads an optimizer to move it, before it shards the model.
         if self._is_parked or callers_in("accelerate.optimizer", "__init__"):
-            numbers = (
-                n for n in numbers if bool(self.state.get(settings.params[n])) != self._is_parked
+            indices = (
+                n for n in indices if bool(self.state.get(settings.params[n])) != self._is_parked
             )
         with Uninterrupted(), outside_autograd():
-            self._plan.conform(settings, self.state, numbers)
-            self._scaler.synchronize(self.param_groups)
+            self._plan.conform(settings, self.state, indices)
+            self._step_state.synchronize(self.param_groups)
         return settings
 
     def memory(self) -> Memory:
@@ -66,7 +84,7 @@ class Optimizer(OptimizerCore):
 
     def ema_weight(self, param: Tensor) -> Tensor:
         """A copy of a weight's moving average, in fp32 or wider. Its group needs ``ema_decay``."""
-        if not (info := self._info(param, "ema_weight")).config.formats.average:
+        if not (info := self._info(param, "ema_weight")).config.observer:
             raise ValueError(f"{info.name} has no average, since its group has no ema_decay")
         return _beside(param, self._wide(info, averaged=True))
 
@@ -77,9 +95,15 @@ class Optimizer(OptimizerCore):
             raise ValueError(f"{info.name} {reason}")
         with outside_autograd():
             entry = self._manager.current(info, self.state)
-            if averaged and info.config.formats.average:
-                return convert.average_weight(info, entry)
-            return convert.master_weight(info, entry)
+            if not (averaged and info.config.observer):
+                return master_weight(info, entry)
+            if entry and entry.keys() == self.state[info.param].keys() and not self._is_parked:
+                seed, entry = (
+                    shared.kernel_seed(self.param_groups[0]["seed"]),
+                    self.state[info.param],
+                )
+                average.settle(info, entry, seed, self._manager)
+            return average.average_weight(info, entry)
 
     def master_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """``model.state_dict()`` with every trained weight at master precision.
@@ -97,7 +121,7 @@ class Optimizer(OptimizerCore):
         )
 
     def _exportable(self, info: ParamInfo, averaged: bool = False) -> Tensor:
-        if averaged and info.config.formats.average:
+        if averaged and info.config.observer:
             return self._wide(info, averaged)
         own = replace(info, set_aside=self._set_aside.get(info.param))
         return models.without_ties(own, self._wide(info))
@@ -109,7 +133,7 @@ class Optimizer(OptimizerCore):
                 "under ZeroRedundancyOptimizer other ranks hold state too; take each rank's "
                 f"weights with {wanted}_weight()"
             )
-        if wanted == "ema" and not any(config.formats.average for config in settings.configs):
+        if wanted == "ema" and not any(config.observer for config in settings.configs):
             raise ValueError("there is no weight average, since no group has an ema_decay")
         return [i for i in settings.infos if i.param.requires_grad or self.state.get(i.param)]
 
@@ -119,7 +143,7 @@ class Optimizer(OptimizerCore):
 
         Meanwhile those lie beside the state, and stepping and loading raise.
         """
-        infos = [info for info in self._trained("ema") if info.config.formats.average]
+        infos = [info for info in self._trained("ema") if info.config.observer]
         if self._set_aside:
             yield
             return
@@ -131,14 +155,14 @@ class Optimizer(OptimizerCore):
 
     @contextmanager
     def decoded_state(self, param: Tensor) -> Iterator[dict[str, Any]]:
-        """A parameter's ``step`` and moments as torch keeps them, in fp32, to read or to edit.
+        """A parameter's ``step``, moments and other state as plain fp32, to read or to edit.
 
         With ``ema_decay`` there is also ``ema_lag``, the average less the weight. Edits are encoded
         when the block ends, unless it raises. Reading changes no bit. Inside, the parameter may be
         resized, or replaced in its group. For a DTensor, every rank of its mesh must make the call.
         """
         self._await_state()
-        before, seed = self._numbered_info(param), shared.kernel_seed(self.param_groups[0]["seed"])
+        before, seed = self._indexed_info(param), shared.kernel_seed(self.param_groups[0]["seed"])
         with Uninterrupted(), outside_autograd():
             self._manager.conform(before, self.state, seed)
             decoded = editing.decoded_entry(before, self.state[param])
@@ -148,29 +172,32 @@ class Optimizer(OptimizerCore):
             if self._place_of(param) is None:
                 param = self.param_groups[before.group]["params"][before.position]
             info, owner = (
-                self._numbered_info(param),
+                self._indexed_info(param),
                 before.param if before.param in self.state else param,
             )
             entry = self.state[owner]
             self._manager.lent.recall()
-            if editing.is_edited(before, original, decoded):
-                entry = editing.encoded_entry(info, decoded, entry, seed, self._manager)
+            if keys := editing.edited_keys(before, original, decoded):
+                entry = editing.encoded_entry(info, decoded, keys, entry, seed, self._manager)
             self.state[param] = self.state.pop(owner) if owner is not param else self.state[param]
             replace_entry(self.state, param, entry)
 
-    def _numbered_info(self, param: Tensor) -> ParamInfo:
+    def _indexed_info(self, param: Tensor) -> ParamInfo:
         info = self._info(param, "decoded_state")
-        info.number = info.position + sum(len(g["params"]) for g in self.param_groups[: info.group])
+        info.index = info.position + sum(len(g["params"]) for g in self.param_groups[: info.group])
         return info
 
     def reset_state(self, params: Tensor | Iterable[Tensor] | None = None) -> None:
-        """Forget the moments and step counts of `params`, or of all, as before a first step.
+        """Forget the state and step counts of `params`, or of all, as before a first step.
 
         The weight average starts again. Master weights, the loss scale and the counts of skipped
         steps stay.
         """
         if params is None:
-            infos = self._settings().infos
+            infos = (settings := self._settings()).infos
+            self._step_state.synchronize(self.param_groups)
+            for group in (*self.param_groups, *self._partition.whole_groups()):
+                group.update(settings.step_state)
         else:
             chosen = [params] if isinstance(params, Tensor) else params
             infos = [self._info(param, "reset_state") for param in chosen]
@@ -180,7 +207,7 @@ class Optimizer(OptimizerCore):
                 self._reset_entry(info, self.state.get(info.param, {}))
 
     def _reset_entry(self, info: ParamInfo, entry: dict[str, Any]) -> None:
-        for key in entry.keys() & {STEP, *convert.moment_keys(info.config.rule)}:
+        for key in entry.keys() & {STEP, *declared_keys(info.layout)} if entry else ():
             entry[key] = entry[key].zero_() if isinstance(entry[key], Tensor) else 0
 
     @contextmanager
@@ -194,7 +221,7 @@ class Optimizer(OptimizerCore):
             return
         with outside_autograd():
             settings = self._settings()
-            held = [number for number, param in enumerate(settings.params) if self.state.get(param)]
+            held = [index for index, param in enumerate(settings.params) if self.state.get(param)]
             self._plan.conform(settings, self.state, held)
         self._plan.forget()
         self._is_parked = True
@@ -211,24 +238,30 @@ class Optimizer(OptimizerCore):
         """
         self._warn_if_averaged()
         settings = self._conformed()
-        for_dcp = bool(callers_in("torch.distributed.checkpoint.state_dict"))
+        for_dcp = bool(callers_in(_DCP_STATE_DICTS))
 
-        def as_saved(_: object, live: dict[str, Any]) -> dict[str, Any]:
-            state = {
-                key: x for key, x in live["state"].items() if not (isinstance(x, dict) and not x)
-            }
+        def convert(_: object, live: dict[str, Any]) -> dict[str, Any]:
+            state = {key: x for key, x in live["state"].items() if not isinstance(x, dict) or x}
+            saved, held = list(map(groups.saved_group, live["param_groups"])), defaultdict(list)
             with outside_autograd():
-                for info in (info for info in settings.infos if info.number in state):
-                    loading.mark_as_scaled(info, state[info.number])
-                    keys = convert.managed_keys(info.config.rule)
-                    entry = self._manager.lent.lend(state[info.number], keys)
-                    state[info.number] = resharding.saved_entry(info, entry, settings.seed)
-            pairs = zip(live["param_groups"], settings.configs, strict=True)
-            saved = [groups.saved_group(group, config.rule, for_dcp) for group, config in pairs]
+                for info in (info for info in settings.infos if info.index in state):
+                    held[info.group].append((info, entry := state[info.index]))
+                    loading.mark_as_scaled(info, entry)
+                    entry = resharding.saved_entry(
+                        info, self._manager.lent.lend(info, entry), settings.seed
+                    )
+                    state[info.index] = as_saved(entry, saved_keys(info.layout))
+            for index, config in enumerate(settings.configs):
+                saved[index] |= identity.describe(config.rule, (x.rule for x, _ in held[index]))
+                if for_dcp:
+                    saved[index][templates.COUNTS_KEY] = templates.count_keys(held[index])
+                    saved[index] = templates.packed(saved[index], self.param_groups[index])
+                else:
+                    saved[index] = guarded(saved[index], (x.layout for x, _ in held[index]))
             return {"state": state, "param_groups": saved}
 
         # First in line, so that the user's hooks see what is saved.
-        with self.register_state_dict_post_hook(as_saved, prepend=True):
+        with self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()
 
     def sharded_state_dict(self, model: nn.Module) -> dict[str, Any]:
@@ -239,14 +272,33 @@ class Optimizer(OptimizerCore):
         self._partition.mirror(self.param_groups, to_wrapper=False)
         infos = (settings := self._settings()).infos_of_every_group()
         names = naming.parameter_names(model, infos)
-        common = (groups.VERSION_KEY, *shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS)
+        common = (VERSION_KEY, *shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS)
         return naming.by_name(self.state_dict(), settings, infos, names, common)
 
     def load_sharded_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any]) -> None:
         """Load what `sharded_state_dict` gave, as `load_state_dict` does but matching by name."""
         infos = self._settings().infos_of_every_group()
         names = naming.parameter_names(model, infos)
-        self.load_state_dict(naming.by_group(state_dict, infos, names, self.param_groups))
+        by_group = naming.by_group(state_dict, infos, names, self.param_groups)
+        self.load_state_dict(by_group | {naming.TEMPLATE: naming.TEMPLATE in state_dict})
+
+    def load_distributed(
+        self, model: nn.Module, directory: str | os.PathLike[str], key: str = "optimizer"
+    ) -> None:
+        """Load a ``torch.distributed.checkpoint`` of torch's optimizer or of any leanstep setting.
+
+        It goes by the checkpoint's own metadata, so it needs no matching options and drops nothing.
+        Otherwise it is like `load_state_dict`. Every rank must make the call.
+
+        Args:
+            model: The model, by whose names state is matched. Its weights are not loaded.
+            directory: The checkpoint's folder.
+            key: The optimizer's key in the dict that was saved. Nested keys are joined by dots.
+        """
+        from leanstep._checkpoint.distributed import read_for  # torch's package is slow to import
+
+        state_dict = read_for(self._settings(), model, os.fspath(directory), key)
+        self.load_state_dict(state_dict)
 
     def export_state_dict(self) -> dict[str, Any]:
         """A decoded copy of the state, as the matching ``torch.optim`` class would save it."""
@@ -261,16 +313,7 @@ class Optimizer(OptimizerCore):
     ) -> dict[str, Any]:
         """Decoded state and its groups, less all that torch does not have."""
         not_in_torch = {k: v for k, v in shared.DEFAULTS.items() if k not in groups.TORCH_OPTIONS}
-        kind = shared.saved_by(self.defaults)
-        if kind == ["adam"]:
-            not_in_torch |= {"bias_correction": True, "lazy": False}
-        if kind == ["sgd"]:  # which counts no steps
-            not_in_torch["capturable"] = False
-            state = {
-                key: {k: x for k, x in own.items() if k != STEP}
-                for key, own in state.items()
-                if len(own) > 1
-            }
+        not_in_torch |= self._neutral_options
         return {"state": state, "param_groups": exported_groups(saved, ids, not_in_torch)}
 
     @untraced
@@ -291,8 +334,10 @@ class Optimizer(OptimizerCore):
             replacement = pre_hook(self, state_dict)
             state_dict = state_dict if replacement is None else replacement
         with outside_autograd():
-            self._scaler.synchronize(self.param_groups)
+            self._step_state.synchronize(self.param_groups)
+            is_filled = state_dict.get(naming.TEMPLATE) or bool(callers_in(_DCP_STATE_DICTS))
             settings, state_dict = self._read_saved(state_dict)
+            templates.refuse_dropped(settings.infos, state_dict, is_filled, self.state)
             entries = loading.saved_entries(
                 settings.infos, state_dict, shared.saved_formats(state_dict)
             )
@@ -307,13 +352,16 @@ class Optimizer(OptimizerCore):
         """The settings that loading would give, and the state dict in this optimizer's order."""
         state_dict = importing.with_torchs_groups(state_dict)
         groups.check_groups(self.param_groups, state_dict)
-        state_dict = groups.in_order_of(self.param_groups, state_dict)
+        state_dict = groups.in_order_of(self.param_groups, loading.with_live_keys(state_dict))
+        state_dict["param_groups"] = list(map(templates.unpacked, state_dict["param_groups"]))
         merged = groups.merged_groups(self.param_groups, state_dict)
+        family = identity.family_of({identity.CLASS_KEY: identity.class_name(type(self))})
         for group, saved in zip(merged, state_dict["param_groups"], strict=True):
             # A loop may write anything into a group, but another class's options would be ignored.
-            if shared.saved_by(saved) != shared.saved_by(self.defaults):
-                self._refuse_stray_keys(saved)
-            shared.read_counters(group)
+            others = saved.keys() & shared.RULE_OPTIONS - self.defaults.keys()
+            if others and identity.family_of(saved) != family:
+                raise ValueError(f"{type(self).__name__} has no option {min(others)!r}")
+            shared.read_step_state(group, INITIAL_COUNTERS)
         return self._reader.read(merged, self.read_rule), state_dict
 
     def _replace_state(
@@ -329,7 +377,7 @@ class Optimizer(OptimizerCore):
             self._avert_hidden_step(settings.infos)
             for group, merged in zip(self.param_groups, settings.groups, strict=True):
                 group.update(merged)
-            self._scaler.adopt(self.param_groups)
+            self._step_state.adopt(self.param_groups)
             self._partition.mirror(self.param_groups, to_wrapper=True)
             self._damage = None
 
@@ -342,7 +390,7 @@ class Optimizer(OptimizerCore):
         except BaseException as error:
             # The other ranks of a collective would not repeat it.
             if any(
-                i.sharding and (i.sharding.splits_blocks or i.factors_span_ranks)
+                i.sharding and (i.sharding.splits_blocks or i.estimates_span_ranks)
                 for i in settings.infos
             ):
                 raise

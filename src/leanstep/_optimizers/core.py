@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, overload
 
 import torch
@@ -12,7 +14,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from leanstep._backends.tensors import real_view
-from leanstep._checkpoint.groups import VERSION_KEY, named_dtype, plain_options
+from leanstep._checkpoint.groups import HEADER_KEYS
+from leanstep._checkpoint.identity import class_name
 from leanstep._compat import callers_in
 from leanstep._distributed.partition import Partition
 from leanstep._distributed.sharding import has_dtensors
@@ -20,9 +23,9 @@ from leanstep._ir.rule import Rule
 from leanstep._optimizers import options as shared
 from leanstep._optimizers.reader import SettingsReader
 from leanstep._runtime.backward import BackwardHooks, StepInBackward
-from leanstep._runtime.loss_scaler import LossScaler
 from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
-from leanstep._runtime.plan import Plan, PreparedStep
+from leanstep._runtime.plain import named_dtype, plain_options
+from leanstep._runtime.plan import Extension, Plan
 from leanstep._runtime.ranks import RankCheck
 from leanstep._runtime.results import LastStep, StepResult
 from leanstep._runtime.settings import (
@@ -32,6 +35,7 @@ from leanstep._runtime.settings import (
     param_info,
     refuse_duplicates,
 )
+from leanstep._runtime.step_state import StepState
 from leanstep._runtime.transfers import finish_transfers
 from leanstep._schedule.control import INITIAL_COUNTERS
 from leanstep._state.manager import StateManager
@@ -58,17 +62,19 @@ class OptimizerCore(torch.optim.Optimizer):
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         """For a subclass: a group's rule, and the numbers that the rule reads by name.
 
-        It is called before every step, and may refuse the group by raising.
+        It is called before every step, and may refuse the group by raising. Among the numbers may
+        be functions for `Step.on_matrices`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define read_rule(self, group)")
 
     def _reset_runtime(self) -> None:
         """Make all that is derived from the groups and the state, and so is never saved."""
-        self._reader = SettingsReader(list(self.defaults), self._partition)
+        self._reader = SettingsReader(list(self.defaults), self._partition, class_name(type(self)))
         self._manager, self._ranks = StateManager(), RankCheck()
-        self._plan = Plan(self._manager, self._ranks.agreement)
         with outside_autograd():
-            self._scaler = LossScaler(self._partition, shared.read_counters)
+            self._step_state = StepState(self._partition, shared.read_step_state)
+        self._plan = Plan(self._manager, self._ranks.agreement, self._step_state)
+        self._extension: Extension | None = None
         self._damage: str | None = None
         """What has left the state unfit to step or to save."""
         self._is_parked = False
@@ -102,9 +108,14 @@ class OptimizerCore(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._warn_if_averaged()
         self._await_state()
-        self._scaler.synchronize(self.param_groups)
+        self._step_state.synchronize(self.param_groups)
+        self._settings()  # which turns each group's `lr_ratio` into numbers
+        defaults = self.defaults
+        if callable(ratio := defaults["lr_ratio"]) and not isinstance(ratio, _RatioFunction):
+            defaults = defaults | {"lr_ratio": _RatioFunction(ratio)}
+        own = {"_half_dtypes": self._manager.half_dtypes, "_keys": self._manager.keys_by_class}
         partition = {"_partition": self._partition} if self._partition.is_partial else {}
-        return super().__getstate__() | partition | {"_half_dtypes": self._manager.half_dtypes}
+        return super().__getstate__() | {"defaults": defaults} | own | partition
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -114,10 +125,11 @@ class OptimizerCore(torch.optim.Optimizer):
         self.__dict__.setdefault("_partition", self.__dict__.pop("_peers", Partition()))
         self._reset_runtime()
         self._manager.half_dtypes |= self.__dict__.pop("_half_dtypes", set())
+        self._manager.keys_by_class |= self.__dict__.pop("_keys", {})
         (settings := self._settings()).apply_accum_dtype()
         with outside_autograd():
-            for info in settings.infos:
-                self._manager.adopt_copy(info, self.state.get(info.param, {}))
+            for info in (info for info in settings.infos if self.state.get(info.param)):
+                self._manager.adopt_copy(info, self.state[info.param])
 
     def _settings(self) -> Settings:
         # A GradScaler sets `found_inf` and `grad_scale` around its call of step().
@@ -139,12 +151,11 @@ class OptimizerCore(torch.optim.Optimizer):
         return index, position
 
     def _info(self, param: Tensor, caller: str) -> ParamInfo:
-        """In constant time, and so without the parameter's number."""
+        """In constant time, and so without the parameter's index."""
         if (place := self._place_of(param)) is None:
             raise ValueError(f"{caller}() was given a tensor that is not in this optimizer")
         group = self.param_groups[place[0]]
-        config, _ = shared.read_group(group, self.read_rule)
-        return param_info(group, *place, ELSEWHERE, config)
+        return param_info(group, *place, ELSEWHERE, *shared.read_group(group, self.read_rule))
 
     @untraced
     def add_param_group(self, param_group: Group) -> None:
@@ -181,7 +192,8 @@ class OptimizerCore(torch.optim.Optimizer):
     def _checked_group(self, group: Group) -> list[ParamInfo]:
         """Fill in and check a new group, in a time that does not grow with the earlier ones."""
         groups = self.param_groups
-        self._refuse_stray_keys(group)
+        known = [*self.defaults, *INITIAL_COUNTERS, *HEADER_KEYS, "params", "param_names"]
+        shared.check_stray_keys(type(self).__name__, group, known)
         options = group.keys() & {*self.defaults, "param_names"}  # the loop's own keys stay its own
         group.update(plain_options({name: group[name] for name in options}))
         if "lr" in group:
@@ -197,11 +209,11 @@ class OptimizerCore(torch.optim.Optimizer):
         self.param_groups = groups
 
         first = groups[0] if groups else group
-        config = self._reader.read_group(len(groups), group, first, self.read_rule).config
-        self._reader.read_step(group, config.transform.clips)
+        seen = self._reader.read_group(len(groups), group, first, self.read_rule)
+        self._reader.read_step(group, seen.config.transform.clips)
         infos = [
-            param_info(group, len(groups), n, ELSEWHERE, config)
-            for n in range(len(group["params"]))
+            param_info(group, len(groups), position, ELSEWHERE, seen.config, seen.numbers)
+            for position in range(len(group["params"]))
         ]
         refuse_duplicates(infos)
         for info in infos:
@@ -212,12 +224,8 @@ class OptimizerCore(torch.optim.Optimizer):
             if info.param.requires_grad:  # a frozen one may be anything, such as integer codes
                 info.real_dtype(info.param)
                 if not is_lazy(info.param):
-                    info.check_matrices()
+                    info.rule  # noqa: B018  # which may refuse the shape
         return infos
-
-    def _refuse_stray_keys(self, group: Group) -> None:
-        known = ("params", "param_names", VERSION_KEY, *INITIAL_COUNTERS, *self.defaults)
-        shared.refuse_stray_keys(type(self).__name__, group, known)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -247,49 +255,40 @@ class OptimizerCore(torch.optim.Optimizer):
         with outside_autograd():
             (self._in_backward.step if self._in_backward else self._step)(self._settings_for_step())
 
-    def _step(self, settings: Settings, only: int | None = None) -> None:
-        """Step every parameter that has a gradient, or just the one numbered `only`."""
+    def _step(self, settings: Settings, only: tuple[int, ...] | None = None) -> None:
+        """Step all parameters, or as part of a step in backward those with the indices `only`."""
         self._refuse_damage()
         if self._is_parked:
             raise RuntimeError("the optimizer cannot step inside `with optimizer.parked():`")
         if self._set_aside:
             raise RuntimeError("the optimizer cannot step inside `with optimizer.ema_weights():`")
         with Uninterrupted():
-            is_first = not self.state
+            is_first, step_state, groups = not self.state, self._step_state, settings.groups
             self._manager.lent.recall()
-            step = self._plan.prepare(settings, self.state, self._scaler, only)
-            if only is None and _only_initializes(settings, is_first):
-                return
+            step = self._plan.prepare(settings, self.state, only, self._extension)
             if only is None:
-                self._ranks.before(step, settings, self._scaler)
+                if _only_initializes(settings, is_first):
+                    return
+                self._ranks.before(step.batch, settings, step.present, step_state.last_given)
+            step_state.warn_if_unread(groups)
+            scale, found_inf = step_state.scale(groups), vars(self).get("found_inf", 0)
+            if settings.step.loss_scale == "GradScaler":
+                scale = 1.0 if vars(self).get("grad_scale") is None else vars(self)["grad_scale"]
+            inputs = () if scale is None else (scale, found_inf)
             try:
-                self._run(step, settings)
+                with torch.inference_mode():  # no other mode can write tensors that were made in it
+                    operands = step.batch.read(
+                        step.operands, settings.hyperparameters[step.groups], inputs
+                    )
+                    self._damage = "a step failed after it had begun to write"
+                    torch.autograd.graph.increment_version(step.written)
+                    step.batch.write(operands)
+                self._damage, self._result = None, step.batch.result._replace(indices=step.indices)
             finally:
                 if only is None:
                     finish_transfers()
-            if settings.step.may_skip:
-                self._scaler.after_step(settings.groups)
-
-    def _run(
-        self, step: PreparedStep, settings: Settings, then: Sequence[Callable[[], object]] = ()
-    ) -> None:
-        """`then` are further calls that belong to the step."""
-        self._scaler.warn_if_unread(settings.groups)
-        scale, found_inf = self._scaler.scale(settings.groups), vars(self).get("found_inf", 0)
-        if settings.step.loss_scale == "GradScaler":
-            scale = 1.0 if vars(self).get("grad_scale") is None else vars(self)["grad_scale"]
-        # No other mode can write tensors that were made in inference mode.
-        with torch.inference_mode():
-            step.read(() if scale is None else (scale, found_inf))
-            self._damage = "a step failed after it had begun to write"
-            step.write()
-            for call in then:
-                call()
-            self._damage, self._result = None, step.batch.result._replace(numbers=step.numbers)
-
-    def _check_trainable(self, settings: Settings) -> None:
-        numbers = [number for number, param in enumerate(settings.params) if param.requires_grad]
-        self._plan.check(settings, self.state, numbers)
+            if settings.step.may_skip or settings.step_state:
+                step_state.after_step(groups)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -307,8 +306,8 @@ class OptimizerCore(torch.optim.Optimizer):
     @untraced
     def scale(self, loss: Tensor) -> Tensor:
         """`loss` times the loss scale, to call ``backward()`` on; with no scale, `loss` itself."""
-        self._scaler.was_read = True
-        if (scale := self._scaler.scale(self.param_groups)) is None:
+        self._step_state.was_read = True
+        if (scale := self._step_state.scale(self.param_groups)) is None:
             return loss
         dtype = torch.promote_types(loss.dtype, torch.float32)
         if isinstance(scale, Tensor):
@@ -318,8 +317,8 @@ class OptimizerCore(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> float:
         """The number that `scale` multiplies by."""
-        self._scaler.was_read = True
-        self._scaler.synchronize(self.param_groups)
+        self._step_state.was_read = True
+        self._step_state.synchronize(self.param_groups)
         group = self.param_groups[0]
         return float(
             group["dynamic_scale"] if group["loss_scale"] == "dynamic" else group["loss_scale"] or 1
@@ -333,13 +332,37 @@ class OptimizerCore(torch.optim.Optimizer):
     @property
     def skipped_steps(self) -> int:
         """How many steps have been skipped for inf or NaN gradients."""
-        self._scaler.synchronize(self.param_groups)
+        self._step_state.synchronize(self.param_groups)
         return int(self.param_groups[0]["skipped_steps"])
+
+
+@dataclass(frozen=True)
+class _RatioFunction:
+    """A default `lr_ratio` in a copy of the optimizer. The groups have its results already."""
+
+    function: Callable[[Tensor], float] | None
+
+    def __call__(self, param: Tensor) -> float:
+        if self.function is None:
+            raise ValueError(
+                "the function lr_ratio could not be pickled; give the new group its own"
+            )
+        return self.function(param)
+
+    def __deepcopy__(self, memo: object) -> _RatioFunction:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            pickle.dumps(self.function)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return _RatioFunction, (None,)
+        return _RatioFunction, (self.function,)
 
 
 def _only_initializes(settings: Settings, is_first: bool) -> bool:
     """torch's distributed checkpoints make state appear by a step at lr 0 on zero gradients."""
-    if any(isinstance(g["lr"], Tensor) or g["lr"] != 0 for g in settings.numbers):
+    if any(isinstance(g["lr"], Tensor) or g["lr"] != 0 for g in settings.hyperparameters):
         return False
     if settings.partition.is_partial or has_dtensors(settings.params):
         # One rank's zeros say nothing of the others'. A collective here would hang, because a

@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -100,7 +100,7 @@ def create_optimizer(
         options.get("weight_decay", default_decay),
         no_decay,
         layer_decay,
-        separate_biases=optimizer_class is Lamb,
+        separate_biases=issubclass(cast(type, optimizer_class), Lamb),
     )
     if route := getattr(optimizer_class, "_route", None):
         groups = divided(groups, route(model, options))

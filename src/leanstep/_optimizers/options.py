@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeGuard
@@ -14,15 +15,18 @@ import torch
 from torch import Tensor
 
 from leanstep._backends import BACKEND_NAMES
-from leanstep._checkpoint.groups import VERSION_KEY, has_average, named_dtype
-from leanstep._formats.average import AVERAGE_FORMATS
-from leanstep._formats.factored import FACTORED
+from leanstep._checkpoint.groups import has_average
+from leanstep._checkpoint.identity import SIGNATURES
+from leanstep._checkpoint.loading import Formats
 from leanstep._formats.floats import FLOAT_STORAGE
-from leanstep._formats.layout import Formats
 from leanstep._formats.moments import MOMENT_FORMATS
+from leanstep._formats.versions import VERSION_KEY
 from leanstep._formats.weights import MASTER_BITS
 from leanstep._ir.rule import Rule, check_rule
+from leanstep._ir.state import FACTORED
+from leanstep._rules.average import AVERAGE_FORMATS, Average
 from leanstep._rules.gradients import GradTransform
+from leanstep._runtime.plain import named_dtype
 from leanstep._runtime.settings import SHARED_NUMBERS, Group, Hyperparameters
 from leanstep._schedule.control import CLIP_SCOPES, INITIAL_COUNTERS
 from leanstep._state.params import GroupConfig
@@ -58,9 +62,9 @@ class Options(TypedDict, total=False):
         backend: Which kernels run the step.
         process_group: Ranks whose optimizers hold the model's other parameters, as under ZeRO or in
             a pipeline. Norms and skips then cover all of them. DDP and DTensors need none.
-        foreach: Accepted for torch's sake: every step is multi-tensor.
-        fused: Accepted for torch's sake: every step is fused.
-        capturable: Accepted for torch's sake: every step can be captured.
+        foreach: Accepted, and changes nothing: a step always takes many tensors at once.
+        fused: Accepted, and changes nothing: a step is always fused.
+        capturable: Accepted, and changes nothing: a step can always be captured.
         differentiable: Must be false.
     """
 
@@ -115,24 +119,10 @@ PROCESS_GROUP = "process_group"
 WHOLE_OPTIMIZER = ("clip_scope", "loss_scale", "skip_nonfinite", "seed", "backend")
 """Every group carries these, so that they are saved, and all must agree."""
 
-SIGNATURES = {
-    "qadam": {"betas", "eps", "warmup_steps", "bits"},
-    "lamb": {"betas", "eps", "max_weight_norm", "always_adapt"},
-    "adam": {"betas", "eps", "amsgrad"},
-    "sgd": {"momentum", "dampening", "nesterov"},
-    "lion": {"betas"},
-    "muon": {"momentum", "nesterov", "ns_coefficients", "ns_steps"},
-}
-"""A state dict does not name its class, but each class saves its own set of options."""
-
 RULE_OPTIONS = frozenset({"lazy", "bias_correction"}.union(*SIGNATURES.values()))
-"""Options that only some optimizers have. Another one would ignore them, so it refuses them."""
-
-
-def saved_by(group: Collection[str]) -> list[str]:
-    """The classes whose options a group has. Whatever else it has, a training loop put there."""
-    found = [name for name, options in SIGNATURES.items() if options <= set(group)]
-    return [name for name in found if name != "lion"] or found  # most others have betas too
+"""Options that only some optimizers have."""
+_COMMON_WORDS = {"warmup_steps", "bits", "momentum", "eps"}
+"""Those of them that loops also use for their own ends."""
 
 
 def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
@@ -146,16 +136,19 @@ def refuse_unknown_keywords(owner: str, given: Collection[str], known: Collectio
             raise TypeError(f"{owner} has no option {name!r}; the nearest is {nearest!r}")
 
 
-def refuse_stray_keys(owner: str, group: Mapping[str, Any], known: Collection[str]) -> None:
-    """Groups may carry a scheduler's or user's own keys, but not what was meant as an option."""
+def check_stray_keys(owner: str, group: Mapping[str, Any], known: Collection[str]) -> None:
+    """A new group keeps the loop's own keys, but no misspelt option or other rule's switch."""
     if PROCESS_GROUP in group:
         raise ValueError(f"{PROCESS_GROUP} is a keyword of {owner}, and no option of a group")
-    for name in group:
-        if name not in known and isinstance(name, str):
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.85)
-            if nearest or name in RULE_OPTIONS:
-                hint = f"; the nearest is {nearest[0]!r}" if nearest else ""
-                raise ValueError(f"{owner} has no option {name!r}{hint}")
+    for name in (name for name in group if name not in known and isinstance(name, str)):
+        if name in RULE_OPTIONS - _COMMON_WORDS:
+            raise ValueError(f"{owner} has no option {name!r}")
+        if name in ("momentum", "eps"):
+            warnings.warn(f"{owner} keeps a group's {name!r}, but does not use it", stacklevel=2)
+        # A name with words added, such as "weight_decay_end", is another name.
+        alike = [x for x in known if x.count("_") == name.count("_") and x not in name]
+        for nearest in difflib.get_close_matches(name, alike, n=1, cutoff=0.85):
+            raise ValueError(f"{owner} has no option {name!r}; the nearest is {nearest!r}")
     # Frameworks give every group one, so a decay of zero must pass.
     if "weight_decay" not in known and group.get("weight_decay"):
         raise ValueError(f"{owner} has no option 'weight_decay'")
@@ -234,13 +227,17 @@ def read_moments(moments: Any) -> tuple[str, str]:
 
 def read_formats(group: Mapping[str, Any]) -> Formats:
     average = has_average(group) and one_of(group.get("ema_format"), "ema_format", AVERAGE_FORMATS)
-    return Formats(*read_moments(group.get("moments")), average or None)
+    observer = Average(AVERAGE_FORMATS[average]) if average else None
+    return Formats(read_moments(group.get("moments")), observer)
 
 
 def saved_formats(state_dict: Mapping[str, Any]) -> list[Formats | None]:
-    """What each group of a leanstep checkpoint says its moments are."""
+    """What each group of a leanstep checkpoint says that its state is."""
     groups = state_dict["param_groups"]
-    return [read_formats(group) if VERSION_KEY in group else None for group in groups]
+    return [
+        read_formats(group) if group.keys() >= {VERSION_KEY, "moments"} else None
+        for group in groups
+    ]
 
 
 def read_lr_ratios(group: Group) -> tuple[float, ...]:
@@ -308,8 +305,18 @@ def kernel_seed(seed: int) -> int:
     return seed % (2**31 - 1)
 
 
-def read_counters(group: Group) -> list[float]:
-    return [number(group[name], name, above=name == "dynamic_scale") for name in INITIAL_COUNTERS]
+def read_step_state(group: Group, names: Iterable[str]) -> list[float]:
+    lows = dict.fromkeys(INITIAL_COUNTERS, 0)
+    return [number(group[x], x, lows.get(x, -math.inf), above=x == "dynamic_scale") for x in names]
+
+
+def _check_factoring(rule: Rule) -> None:
+    lacking = [x.key for x in rule.moments if x.second and FACTORED not in x.formats]
+    if lacking or not any(FACTORED in moment.formats for moment in rule.moments):
+        raise ValueError(
+            f"{type(rule).__name__} cannot have a 'factored' {' or '.join(lacking) or 'moment'}; "
+            "Adam, AdamW and Lamb can, without amsgrad"
+        )
 
 
 _group_config = cache(GroupConfig)
@@ -338,23 +345,28 @@ def read_group(group: Group, read_rule: ReadRule) -> tuple[GroupConfig, Hyperpar
     ):
         raise TypeError(f"accum_dtype must be a float dtype of 16 to 64 bits, not {accum_dtype!r}")
     for name, x in own.items():
-        if name in SHARED_NUMBERS or not name.isidentifier():
+        if name in (*SHARED_NUMBERS, "ema_decay") or not name.isidentifier():
             raise ValueError(f"a rule cannot call a hyperparameter of its own {name!r}")
-        if type(x) is not float or math.isnan(x):
+        if callable(x) and not isinstance(x, Hashable):
+            raise TypeError(f"the function {name!r} must be hashable, as a frozen dataclass is")
+        if not callable(x) and (type(x) is not float or math.isnan(x)):
             own[name] = scheduled(x, name, name, -math.inf)
     one_of(group["ema_format"], "ema_format", AVERAGE_FORMATS)
-    decay = 0.0
     if group["ema_decay"] is not None:
-        decay = scheduled(group["ema_decay"], "ema_decay", "ema_decay", 0, 1)
-    formats, lazy = read_formats(group), "lazy" in group and flag(group, "lazy")
-    if lazy and (formats.average or formats.second == FACTORED):
-        what = "ema_decay" if formats.average else "a 'factored' moment"
+        own["ema_decay"] = scheduled(group["ema_decay"], "ema_decay", "ema_decay", 0, 1)
+    (moments, observer), lazy = read_formats(group), "lazy" in group and flag(group, "lazy")
+    if lazy and (observer or moments[1] == FACTORED):
+        what = "ema_decay" if observer else "a 'factored' moment"
         raise ValueError(f"{what} must visit every row, so it cannot go with lazy=True")
-    shared = low, high, max_norm or 0.0, rescale, kernel_seed(group["seed"]), decay
+    if moments[1] == FACTORED:
+        _check_factoring(rule)
+    shared = low, high, max_norm or 0.0, rescale, kernel_seed(group["seed"])
     config = _group_config(
-        rule=rule._for_factors() if formats.second == FACTORED else rule,
-        hyperparameters=tuple(own),
-        formats=formats,
+        rule=rule,
+        observer=observer,
+        hyperparameters=tuple(name for name, x in own.items() if not callable(x)),
+        functions=tuple(name for name, x in own.items() if callable(x)),
+        moments=moments,
         master_bits=one_of(group["master_bits"], "master_bits", MASTER_BITS),
         transform=GradTransform(
             group["max_grad_value"] is not None, max_norm is not None, rescale != 1

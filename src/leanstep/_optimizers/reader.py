@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint.groups import VERSION_KEY, format_version
+from leanstep._checkpoint.identity import CLASS_KEY
 from leanstep._distributed.partition import Partition
+from leanstep._formats.versions import FORMAT_VERSION, VERSION_KEY
 from leanstep._optimizers.options import (
     WHOLE_OPTIMIZER,
     ReadRule,
@@ -17,13 +18,13 @@ from leanstep._optimizers.options import (
     read_lr_ratios,
     scheduled,
 )
+from leanstep._runtime.plain import ATOMS
 from leanstep._runtime.settings import Group, Hyperparameters, Settings
-from leanstep._schedule.control import CLIP_SCOPES, StepConfig
+from leanstep._schedule.control import CLIP_SCOPES, INITIAL_COUNTERS, StepConfig
 from leanstep._schedule.stages import Scope
 from leanstep._state.params import GroupConfig
 
 _SCHEDULER_ROUNDING = -1e-12  # a schedule that ends at zero can land just below it
-_ATOMS = frozenset({type(None), float, bool, int, str})
 
 
 class _Seen(NamedTuple):
@@ -39,10 +40,13 @@ class _Seen(NamedTuple):
 class SettingsReader:
     """Checks a group again only when one of its options has changed."""
 
-    def __init__(self, option_names: Sequence[str], partition: Partition) -> None:
+    def __init__(self, option_names: Sequence[str], partition: Partition, owner: str) -> None:
         self._names = [name for name in option_names if name != "lr"]
-        self._partition = partition
+        self._partition, self._header = partition, {VERSION_KEY: FORMAT_VERSION, CLASS_KEY: owner}
         self._seen: dict[int, _Seen] = {}
+
+    def forget(self) -> None:
+        self._seen.clear()
 
     def read(
         self, groups: Sequence[Group], read_rule: ReadRule, has_scaler: bool = False
@@ -71,14 +75,18 @@ class SettingsReader:
             options = {name: _frozen(group[name], unread, by_id=False) for name in self._names}
             seen = _Seen(self._snapshot(group, unread), options, config, numbers, ratios, unread)
             self._seen[index] = seen
-        group[VERSION_KEY] = format_version(seen.config.formats)
+        group.update(self._header)  # in the live groups, since ZeRO saves those
+        for key, value in seen.config.step_state.items():
+            if key in self._names or key in ("lr", "params", *INITIAL_COUNTERS):
+                raise ValueError(f"a rule cannot call state of the whole step {key!r}: it is taken")
+            group.setdefault(key, first.setdefault(key, value))
         return seen
 
     def _snapshot(self, group: Group, unread: frozenset[int]) -> list[Any]:
         values = map(group.__getitem__, self._names)
         return [
             len(group["params"]),
-            *[x if type(x) in _ATOMS else _frozen(x, unread) for x in values],
+            *[x if type(x) in ATOMS else _frozen(x, unread) for x in values],
         ]
 
     def read_step(self, first: Group, clips: bool, has_scaler: bool = False) -> StepConfig:
@@ -93,7 +101,7 @@ class SettingsReader:
             loss_scale="GradScaler" if has_scaler else own_scale,
         )
         if config.checks or config.clip_scope not in (None, Scope.TENSOR):
-            self._partition.require()
+            self._partition.require("to clip by a norm or skip a step")
         return config
 
 
@@ -117,4 +125,4 @@ def _frozen(value: Any, unread: frozenset[int], by_id: bool = True) -> Any:
         return [x if type(x) is float else _frozen(x, unread, by_id) for x in value]
     if hasattr(value, "tolist"):
         return value.tolist()
-    return value if by_id or type(value) in _ATOMS or isinstance(value, torch.dtype) else None
+    return value if by_id or type(value) in ATOMS or isinstance(value, torch.dtype) else None

@@ -1,6 +1,7 @@
 """SGD with momentum."""
 
 import math
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -33,6 +34,8 @@ class SGD(Optimizer):
         >>> a.item(), b.item()
         (-1.0, -0.5)
     """
+
+    _neutral_options = {"capturable": False}  # noqa: RUF012
 
     def __init__(
         self,
@@ -70,3 +73,10 @@ class SGD(Optimizer):
         if rule.nesterov and (rule.dampens or not rule.has_momentum):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
         return rule, numbers
+
+    def _for_torch(
+        self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
+    ) -> dict[str, Any]:
+        """torch's SGD counts no steps."""
+        entries = {key: {k: x for k, x in own.items() if k != "step"} for key, own in state.items()}
+        return super()._for_torch({key: own for key, own in entries.items() if own}, saved, ids)

@@ -1,10 +1,11 @@
-"""One of DDP's buckets as messages: who owns which blocks, where they lie, and the stages."""
+"""One of DDP's buckets as messages: who owns which blocks, where they lie, and their sweeps."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,17 +16,17 @@ from leanstep._backends.base import JobTable, Operands
 from leanstep._backends.devices import control_device
 from leanstep._backends.slices import Slice
 from leanstep._backends.tensors import memory_order
-from leanstep._formats.layout import MomentLayout
 from leanstep._formats.weights import GRAD
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK
 from leanstep._qadam import programs
 from leanstep._qadam.feedback import shaped_like
 from leanstep._qadam.pipeline import Legs
+from leanstep._qadam.rule import EXP_AVG_SQ
 from leanstep._qadam.wire import WireFormat
-from leanstep._runtime.launch import Run, bind_program
+from leanstep._runtime.binder import Run, bind_program
+from leanstep._runtime.kinds import Bucket, Route
 from leanstep._runtime.operands import Snapshot
-from leanstep._runtime.rows import Bucket, Route
 from leanstep._runtime.scalars import Scalars
 from leanstep._schedule.control import LOSS_SCALE
 from leanstep._schedule.stages import Scope
@@ -80,32 +81,27 @@ class CompressedBucket:
         owned = {s: to_average | {programs.AVERAGE: rank} for s in shares if s.owner == rank}
         received = {share: {programs.AVERAGE: ranks + share.owner} for share in shares}
         traced = programs.trace_exchange(wire, grads[0].dtype, ranks)
-        self._stages: list[Run | _Exchange] = [
-            *self._bind_octaves(infos),
-            *self._bind(traced.send, sent),
-            _Exchange(
-                lambda: dist.all_to_all_single(incoming, outgoing, group=group, async_op=True)
-            ),
-            *self._bind(traced.average, owned),
-            _Exchange(
-                lambda: dist.all_gather(list(incoming), outgoing[rank], group, async_op=True)
-            ),
-            *self._bind(traced.receive, received),
+        self._sweeps = [
+            [*self._bind_octaves(infos), *self._bind(traced.send, sent)],
+            [*self._bind(traced.average, owned)],
+            [*self._bind(traced.receive, received)],
         ]
-        self._addresses = {
-            name: np.array([*map(Tensor.data_ptr, x)]) for name, x in self._scratch.items()
-        }
+        self._exchanges: list[Callable[[], Any]] = [
+            lambda: dist.all_to_all_single(incoming, outgoing, group=group, async_op=True),
+            lambda: dist.all_gather(list(incoming), outgoing[rank], group, async_op=True),
+        ]
+        self._operands = Operands.of(self._scratch)
 
     def legs(self, state: Snapshot, loss_scale: float | Tensor, is_chained: bool) -> Legs:
         """`state` has each parameter's count, second moment and feedback."""
         self._scalars.fill(_INPUTS, [[loss_scale, float(is_chained)]])
         addresses = dict(zip(state.tensors, state.addresses, strict=True))
-        operands = Operands(self._scratch | state.tensors, self._addresses | addresses)
-        for stage in self._stages:
-            if isinstance(stage, _Exchange):
-                yield stage.start()
-            else:
-                stage(operands)
+        operands = self._operands.beside(Operands(state.tensors, addresses))
+        for sweeps, exchange in zip_longest(self._sweeps, self._exchanges):
+            for run in sweeps:
+                run(operands)
+            if exchange is not None:
+                yield exchange()  # other work goes on while it runs
 
     def _bind(self, program: Program, rows: dict[_Share, dict[str, int]]) -> Iterator[Run]:
         if not rows:
@@ -133,7 +129,7 @@ class CompressedBucket:
         """Second moments lie in rows, in any format and order; the wire wants them as DDP's."""
         alike: dict[tuple[Program, Bucket], list[int]] = defaultdict(list)
         for place, info in enumerate(infos):
-            second = MomentLayout(tuple(x for x in info.layout.moments.codecs if x[0].second))
+            second = info.layout.state.only([EXP_AVG_SQ])
             route = Route.DIRECT if info.order == memory_order(info.param) else Route.STRIDED
             bucket = self._bucket._replace(route=route, offloaded=info.offloaded)
             alike[programs.trace_octaves(second), bucket].append(place)
@@ -141,12 +137,6 @@ class CompressedBucket:
             slices = np.array([infos[place].shard for place in places])
             jobs = JobTable(slices, np.array(places), np.zeros((len(places), 0), dtype=np.int64))
             yield bind_program(program, jobs, bucket, self._scalars)
-
-
-class _Exchange(NamedTuple):
-    """A stage that is a collective on encoded buffers. Other work goes on while it runs."""
-
-    start: Callable[[], dist.Work]
 
 
 def _share_out(infos: Sequence[ParamInfo], ranks: int) -> tuple[list[_Share], int]:
@@ -162,7 +152,7 @@ def _share_out(infos: Sequence[ParamInfo], ranks: int) -> tuple[list[_Share], in
         for part in range(ranks):
             first, stop = (blocks * end // ranks * BLOCK for end in (part, part + 1))
             if first < stop:
-                owner = (part + info.number) % ranks  # spreads the one-block tensors
+                owner = (part + info.index) % ranks  # spreads the one-block tensors
                 shares.append(_Share(place, elements[first:stop], owner, filled[owner]))
                 filled[owner] += stop - first
     return shares, max(filled)

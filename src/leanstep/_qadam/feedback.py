@@ -1,21 +1,14 @@
 """Error feedback: what rounding has kept back of this rank's gradients, to be sent later."""
 
-from collections import defaultdict
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from leanstep._backends.base import JobTable
-from leanstep._backends.slices import Slice
 from leanstep._backends.tensors import memory_order, real_view, why_unreadable, why_unwritable
 from leanstep._qadam import programs
-from leanstep._runtime.batch import Batch
-from leanstep._runtime.launch import Run, bind_program
-from leanstep._runtime.rows import Route
 from leanstep._state.params import STEP, ParamInfo
 from leanstep._state.recognize import StateError
 
@@ -106,24 +99,6 @@ def stamp_feedback(entry: MutableMapping[str, Any], rank: int) -> None:
 def drop_feedback(entry: MutableMapping[str, Any]) -> None:
     for key in _keys(entry, _PREFIX, _STAMP_PREFIX, RANKS):
         del entry[key]
-
-
-def bind_settling(batch: Batch, finds_unused: bool) -> list[Run]:
-    """Sweeps that follow a batch's stages, and read its skip flag and clip norms."""
-    alike = defaultdict(list)
-    for place, row in enumerate(batch.rows):
-        alike[row.spec.transform.clips, row.bucket._replace(route=Route.DIRECT)].append(place)
-    runs = []
-    for (clips, bucket), places in alike.items():
-        program = programs.trace_settling(clips, finds_unused)
-        slices = np.array([Slice.whole((batch.rows[place].slice.elements,)) for place in places])
-        scalars = batch.scalars.places(program.all_scalars, batch.owners[places])
-        runs.append(
-            bind_program(
-                program, JobTable(slices, np.array(places), scalars), bucket, batch.scalars
-            )
-        )
-    return runs
 
 
 class Unsettled:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -14,23 +13,19 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from leanstep._backends.base import Operands
 from leanstep._compat import ddp_parameters, ddp_tolerates_uneven_inputs, ddp_uses_python_reducer
-from leanstep._distributed.agreement import Agreement, Collective, Facts
-from leanstep._formats.layout import scale_key
+from leanstep._formats.layout import keys_of
 from leanstep._formats.weights import WEIGHT
 from leanstep._qadam import programs
 from leanstep._qadam.bucket import CompressedBucket
-from leanstep._qadam.feedback import Unsettled, bind_settling, feedback_key, usable_feedback
+from leanstep._qadam.feedback import Unsettled, feedback_key, usable_feedback
 from leanstep._qadam.pipeline import Legs, Pipeline, exact_legs
+from leanstep._qadam.rule import EXP_AVG_SQ
 from leanstep._qadam.wire import WIRE_FORMATS
-from leanstep._rules.adam import EXP_AVG_SQ
-from leanstep._runtime.batch import Batch
-from leanstep._runtime.launch import Run
 from leanstep._runtime.modes import outside_autograd, untraced
 from leanstep._runtime.operands import Snapshot
-from leanstep._runtime.plan import PreparedStep
 from leanstep._runtime.settings import Settings
+from leanstep._schedule.step import Closing
 from leanstep._state.manager import AllState, StateManager
 from leanstep._state.params import STEP, ParamInfo
 
@@ -53,23 +48,23 @@ class Round(NamedTuple):
 class Exchange:
     """Hooks itself into `model`, and calls `begin` once in each backward pass that communicates.
 
+    It is also the `Extension` by which a step compares the replicas and keeps the error feedback.
     The optimizer owns it. It holds the optimizer weakly, and the model holds it weakly.
     """
 
     def __init__(self, model: DistributedDataParallel, begin: Callable[[], Round]) -> None:
         self._model = weakref.ref(model)  # a cycle through DDP's reducer could not be collected
-        self._group: dist.ProcessGroup = model.process_group
-        self.rank, self.ranks = self._group.rank(), self._group.size()
+        self.replicas: dist.ProcessGroup = model.process_group
+        self.rank, self.ranks = self.replicas.rank(), self.replicas.size()
         self.params = ddp_parameters(model)
         self._finds_unused = model.find_unused_parameters or model.static_graph
         self._begin = weakref.WeakMethod(begin)
         self._pending: dict[Tensor, Tensor] = {}
-        self._unsettled = Unsettled()
-        self._ranks_agree, self._agreement = False, Agreement()
-        self._settling: tuple[Batch | None, bytes, list[Run]] = None, b"", []
-        self._numbers: dict[int, int] = {}
+        self.unsettled = Unsettled()
+        self._ranks_agree = False
+        self._indices: dict[int, int] = {}
         self.forget()
-        exchange, group = weakref.ref(self), self._group
+        exchange, group = weakref.ref(self), self.replicas
 
         def qadam_hook(_state, bucket):  # type: ignore[no-untyped-def]  # DDP refuses strings
             if (alive := exchange()) is None:  # the model is plain DDP again
@@ -84,65 +79,43 @@ class Exchange:
         """Drop all that was derived from the optimizer's state."""
         self._steps_seen = 0
         self._buckets: dict[int, tuple[object, CompressedBucket]] = {}
-        self._unsettled.clear()
+        self.unsettled.clear()
         self._pipeline = Pipeline()
         self._round: Round | None = None
 
-    def watch_gradients(self) -> None:
-        self._unsettled.watch(self.params)
+    @property
+    def closing(self) -> Closing | None:
+        """Keeps what rounding has left of the gradients, if they were compressed."""
+        if not self.unsettled.is_set:
+            return None
+        return programs.settle_used if self._finds_unused else programs.settle
 
-    def compare_ranks(self, facts: Facts, device: torch.device) -> None:
-        """Before each step. Replicas that differ in an option or a gradient would drift apart."""
-        meeting = [Collective(self._group, device)]
-        self._agreement.begin(meeting, facts, [])
-        self._agreement.all_reduce(torch.zeros(0, dtype=torch.float64, device=device), self._group)
-
-    def settling(
-        self, step: PreparedStep, settings: Settings, state: AllState
-    ) -> list[Callable[[], object]]:
-        """What to call after the batch's stages, to keep the remainder of the gradients."""
-        if not self._unsettled.is_set:
-            return [self._unsettled.clear]
-        batch, params = step.batch, [settings.params[number] for number in step.numbers]
-        given = {programs.PENDING: [self._pending[param] for param in params]}
+    def operands(self, indices: list[int], settings: Settings, state: AllState, check: bool) -> Any:
+        if not self.unsettled.is_set:
+            return {}
+        params = [settings.params[index] for index in indices]
+        for index, param in zip(indices, params, strict=True) if check else ():
+            if param.grad is not None:
+                self._make_usable(settings.info(index), state)
+        operands = self._feedback(params, state) | {
+            programs.PENDING: [*map(self._pending.get, params)]
+        }
         # DDP throws away the average of a parameter that no rank has used, and leaves zeros.
         if self._finds_unused:
-            given[programs.IS_USED.name] = [
-                p.grad.any().to(batch.device, torch.float64) for p in params if p.grad is not None
-            ]
-        snapshot = self._snapshot(given, params, state, ())
-        if self._settling[:2] != (batch, snapshot.fingerprints.tobytes()):
-            for number in step.numbers:
-                self._make_usable(settings.info(number), state)
-            snapshot = self._snapshot(given, params, state, ())
-            self._settling = (
-                batch,
-                snapshot.fingerprints.tobytes(),
-                bind_settling(batch, self._finds_unused),
-            )
-        operands = Operands(
-            snapshot.tensors, dict(zip(snapshot.tensors, snapshot.addresses, strict=True))
-        )
-        return [*(partial(run, operands) for run in self._settling[2]), self._unsettled.clear]
+            used = (p.grad if p.grad is None else p.grad.any().double() for p in params)
+            operands[programs.IS_USED.name] = list(used)
+        return operands
 
-    def _snapshot(
-        self,
-        given: dict[str, list[Tensor]],
-        params: list[Tensor],
-        state: AllState,
-        keys: tuple[str, ...],
-    ) -> Snapshot:
-        """With this rank's feedback, under the name that programs know it by."""
+    def _feedback(self, params: list[Tensor], state: AllState) -> dict[str, list[Any]]:
+        """This rank's, under the name that programs know it by."""
         key = feedback_key(self.rank)
-        snapshot = Snapshot.of(given, params, state, (key, *keys))
-        tensors = {
-            programs.FEEDBACK if name == key else name: x for name, x in snapshot.tensors.items()
-        }
-        return snapshot._replace(tensors=tensors)
+        return {programs.FEEDBACK: [state.get(param, {}).get(key) for param in params]}
 
     def _make_usable(self, info: ParamInfo, state: AllState) -> None:
         entry, key = state[info.param], feedback_key(self.rank)
         entry[key] = usable_feedback(info, entry.get(key))
+        if info.param not in self._pending:
+            self._pending[info.param] = usable_feedback(info, None)
 
     def _exchange(self, bucket: GradBucket) -> Future[Tensor]:
         if bucket.index() == 0:
@@ -151,7 +124,7 @@ class Exchange:
         if bucket.is_last():
             self._pipeline.finish()
             self._buckets = {i: own for i, own in self._buckets.items() if i <= bucket.index()}
-            self._unsettled.is_set, self._round = self._round is not None, None
+            self.unsettled.is_set, self._round = self._round is not None, None
         return future
 
     def _start(self) -> None:
@@ -168,14 +141,14 @@ class Exchange:
         if self._steps_seen < round.warmup_steps:  # so that later steps need not wait
             self._steps_seen = round.steps()
         self._round = round if self._steps_seen >= round.warmup_steps else None
-        self._numbers = {id(param): number for number, param in enumerate(round.settings.params)}
+        self._indices = {id(param): index for index, param in enumerate(round.settings.params)}
 
     def _check_agreement(self, round: Round) -> None:
         """Ranks in different phases would send messages of unequal size, which gloo aborts on."""
         numbers = [round.steps(), round.warmup_steps, round.bits]
         ours = torch.tensor(numbers, device=self.params[0].device)
         everyone = [torch.empty_like(ours) for _ in range(self.ranks)]
-        dist.all_gather(everyone, ours, group=self._group)
+        dist.all_gather(everyone, ours, group=self.replicas)
         if any(theirs.tolist() != numbers for theirs in everyone):
             raise RuntimeError(
                 "QAdam's (steps taken, warmup_steps, bits) differ between ranks: "
@@ -188,30 +161,27 @@ class Exchange:
         if bucket.buffer().is_sparse:
             raise ValueError("QAdam cannot exchange sparse gradients; use sparse=False")
         if self._round is None:
-            return exact_legs(bucket.buffer(), self._group)
+            return exact_legs(bucket.buffer(), self.replicas)
         round, params = self._round, bucket.parameters()
-        numbers = [self._numbers[id(param)] for param in params]
-        keys = (STEP, EXP_AVG_SQ.key, scale_key(EXP_AVG_SQ.key))
-        take = partial(self._snapshot, {WEIGHT: params}, params, round.state, keys)
+        indices = [self._indices[id(param)] for param in params]
         situation = (
             round.bits,
             round.settings.configs[0].backend,
             bucket.buffer().data_ptr(),
-            numbers,
+            indices,
         )
+
+        def take() -> tuple[Snapshot, object]:
+            given = {WEIGHT: params, **self._feedback(params, round.state)}
+            snapshot = Snapshot.of(given, params, round.state, (STEP, *keys_of(EXP_AVG_SQ)))
+            return snapshot, (situation, snapshot.fingerprints.tobytes())
+
         built_for, compressed = self._buckets.get(bucket.index(), (None, None))
-        if compressed is None or built_for != (
-            situation,
-            (snapshot := take()).fingerprints.tobytes(),
-        ):
-            compressed = self._compress(bucket, list(map(round.settings.info, numbers)), round)
-            self._buckets[bucket.index()] = (
-                (situation, (snapshot := take()).fingerprints.tobytes()),
-                compressed,
-            )
-        return compressed.legs(
-            snapshot, 1.0 if round.loss_scale is None else round.loss_scale, self._unsettled.is_set
-        )
+        if compressed is None or built_for != take()[1]:
+            compressed = self._compress(bucket, list(map(round.settings.info, indices)), round)
+            self._buckets[bucket.index()] = take()[1], compressed
+        scale = 1.0 if round.loss_scale is None else round.loss_scale
+        return compressed.legs(take()[0], scale, self.unsettled.is_set)
 
     def _compress(
         self, bucket: GradBucket, infos: list[ParamInfo], round: Round
@@ -220,11 +190,9 @@ class Exchange:
             round.manager.conform(info, round.state, round.settings.seed)
             round.state[info.param][STEP] = round.state[info.param][STEP].to(torch.int64)
             self._make_usable(info, round.state)
-            if info.param not in self._pending:
-                self._pending[info.param] = usable_feedback(info, None)
         pending = [self._pending[info.param] for info in infos]
         return CompressedBucket(
-            infos, bucket.gradients(), pending, WIRE_FORMATS[round.bits], self._group
+            infos, bucket.gradients(), pending, WIRE_FORMATS[round.bits], self.replicas
         )
 
 
@@ -237,7 +205,7 @@ class _ForwardHook:
     @untraced
     def __call__(self, _model: object, _inputs: object) -> None:
         if self._exchange and (exchange := self._exchange()):
-            exchange.watch_gradients()
+            exchange.unsettled.watch(exchange.params)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _ForwardHook, ()

@@ -1,7 +1,7 @@
 """QAdam: data-parallel Adam with compressed communication."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,15 +26,13 @@ from leanstep._optimizers.options import (
     one_of,
     read_adam_numbers,
 )
-from leanstep._optimizers.reader import SettingsReader, check_agreement
+from leanstep._optimizers.reader import check_agreement
 from leanstep._optimizers.registry import register
 from leanstep._qadam import feedback, rule
 from leanstep._qadam.hook import Exchange, Round, check_model
 from leanstep._qadam.wire import WIRE_FORMATS
-from leanstep._rules.adam import EXP_AVG_SQ
 from leanstep._runtime.backward import StepInBackward
 from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
-from leanstep._runtime.plan import PreparedStep
 from leanstep._runtime.settings import Group, Hyperparameters, Settings
 from leanstep._state.params import STEP, ParamInfo
 
@@ -143,9 +141,8 @@ class QAdam(Optimizer):
         check_model(model)
         _check_coverage(settings, ddp_parameters(model))
         _check_skipping(self.param_groups)
-        self._exchange = Exchange(model, self._begin_round)
-        # A new reader, since the old one remembers a rule without lag.
-        self._reader = SettingsReader(list(self.defaults), self._partition)
+        self._exchange = self._extension = Exchange(model, self._begin_round)
+        self._reader.forget()  # it remembers a rule without lag
         self._claim_feedback()
 
     def _claim_feedback(self) -> None:
@@ -193,7 +190,7 @@ class QAdam(Optimizer):
             self._claim_feedback()
             self._exchange.forget()
         warmup_steps, bits = (self._common[name] for name in _OF_THE_EXCHANGE)
-        scale = self._scaler.scale(self.param_groups)
+        scale = self._step_state.scale(self.param_groups)
         return Round(
             settings, self.state, self._manager, self._steps_taken, warmup_steps, bits, scale
         )
@@ -207,14 +204,11 @@ class QAdam(Optimizer):
         _check_coverage(settings := self._settings(), self._exchange.params)
         return settings
 
-    def _run(
-        self, step: PreparedStep, settings: Settings, then: Sequence[Callable[[], object]] = ()
-    ) -> None:
-        if self._exchange is not None:
-            facts = self._ranks.facts(step, settings, self._scaler)
-            self._exchange.compare_ranks(facts, step.batch.device)
-            then = [*then, *self._exchange.settling(step, settings, self.state)]
-        super()._run(step, settings, then)
+    def _step(self, settings: Settings, only: tuple[int, ...] | None = None) -> None:
+        with Uninterrupted():
+            super()._step(settings, only)
+            if self._exchange is not None:
+                self._exchange.unsettled.clear()
 
     def _reset_entry(self, info: ParamInfo, entry: dict[str, Any]) -> None:
         super()._reset_entry(info, entry)
@@ -269,7 +263,7 @@ class QAdam(Optimizer):
             del group["bits"]
             group.update(amsgrad=False, decoupled_weight_decay=True)
             for entry in filter(None, map(state.get, group["params"])):
-                entry[EXP_AVG_SQ.key] *= _thawing(beta2, int(entry[STEP]), warmup_steps)
+                entry[rule.EXP_AVG_SQ.key] *= _thawing(beta2, int(entry[STEP]), warmup_steps)
         return exported
 
     @untraced

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from leanstep._formats.floats import FLOAT_STORAGE, HALVES, load_float
-from leanstep._formats.layout import MomentLayout
+from leanstep._formats.layout import StateLayout
 from leanstep._formats.weights import GRAD
 from leanstep._ir.program import Program
 from leanstep._ir.values import (
@@ -29,6 +29,7 @@ from leanstep._ir.values import (
 from leanstep._qadam.wire import Context, Packet, WireFormat, octave_of
 from leanstep._rules.gradients import clip_factor
 from leanstep._schedule.control import LOSS_SCALE, SKIP
+from leanstep._schedule.trace import KernelSpec
 from leanstep._state.params import STEP
 
 FEEDBACK_DTYPE = torch.bfloat16
@@ -92,9 +93,17 @@ def trace_exchange(wire: WireFormat, dtype: torch.dtype, ranks: int) -> Exchange
 
 
 @cache
-def trace_octaves(second_moment: MomentLayout) -> Program:
+def trace_octaves(second_moment: StateLayout) -> Program:
     (value,) = second_moment.decode().values()
     return Program({OCTAVE: octave_of(value)})
+
+
+def settle(spec: KernelSpec) -> Program:
+    return trace_settling(spec.transform.clips, finds_unused=False)
+
+
+def settle_used(spec: KernelSpec) -> Program:
+    return trace_settling(spec.transform.clips, finds_unused=True)
 
 
 @cache

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from leanstep._ir.values import Type
-from leanstep._rules.adam import EXP_AVG, EXP_AVG_SQ
 from leanstep.rules import Moment, Rule, Step, Value, maximum, minimum, select, sqrt
+
+EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
+EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
 
 LARGEST_STEP = 2.0
 """In multiples of the learning rate. A steady gradient gives 1, so the variance stays frozen."""
@@ -22,10 +24,7 @@ class QAdam(Rule):
     """
 
     decays: bool
-
-    @property
-    def moments(self) -> tuple[Moment, ...]:
-        return (EXP_AVG, EXP_AVG_SQ)
+    moments = (EXP_AVG, EXP_AVG_SQ)
 
     def update(self, step: Step) -> Value:
         beta1, beta2, grad = step["beta1"], step["beta2"], step.grad

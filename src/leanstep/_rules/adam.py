@@ -1,23 +1,17 @@
 """Adam (Kingma and Ba, 2015), AdamW (Loshchilov and Hutter, 2019) and AMSGrad."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from leanstep.rules import Moment, Rule, Step, Value, clamp, maximum, select, sqrt
 
-EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
+EXP_AVG_SQ = Moment("exp_avg_sq", second=True, formats=(*Moment.formats, "factored"))
 EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
 MAX_EXP_AVG_SQ = Moment("max_exp_avg_sq", second=True)
 
 
 def adam_direction(
-    step: Step,
-    grad: Value,
-    gain: Value | float,
-    *,
-    bias_correction: bool,
-    bounded: bool,
-    amsgrad: bool = False,
+    step: Step, grad: Value, gain: Value | float, *, bias_correction: bool, amsgrad: bool = False
 ) -> Value:
     """Advance the moments and return `gain * m / (sqrt(v) + eps)`."""
     beta1, beta2 = step["beta1"], step["beta2"]
@@ -32,7 +26,7 @@ def adam_direction(
         gain = gain * root_correction / (1 - beta1**step.count)
         eps = eps * root_correction
     direction = gain * m / (sqrt(v) + eps)
-    return clamp(direction, -limit, limit) if bounded else direction
+    return clamp(direction, -limit, limit) if step.is_estimated(EXP_AVG_SQ) else direction
 
 
 def largest_step(beta1: Value, beta2: Value, count: Value) -> Value:
@@ -41,19 +35,24 @@ def largest_step(beta1: Value, beta2: Value, count: Value) -> Value:
     return maximum((1 - beta1) * sqrt(terms / (1 - beta2)), 1)
 
 
-def within_reach(m: Value, v: Value, beta1: Value, beta2: Value, count: Value) -> Value:
-    """As much of `m` as a bounded step used, for a rule that goes on without the bound."""
-    correction = maximum((1 - beta1**count) / sqrt(1 - beta2**count), 1)
-    limit = sqrt(v) * (largest_step(beta1, beta2, count) * correction)
-    return clamp(m, -limit, limit)
+class AdamFamily(Rule):
+    @property
+    def moments(self) -> tuple[Moment, ...]:
+        return (EXP_AVG, EXP_AVG_SQ)
+
+    def leave_estimate(self, step: Step) -> None:
+        """Keep as much of `m` as a bounded step used, since steps go on without the bound."""
+        beta1, beta2, count = step["beta1"], step["beta2"], step.count
+        correction = maximum((1 - beta1**count) / sqrt(1 - beta2**count), 1)
+        limit = sqrt(step.moments[EXP_AVG_SQ]) * (largest_step(beta1, beta2, count) * correction)
+        step.moments[EXP_AVG] = clamp(step.moments[EXP_AVG], -limit, limit)
 
 
 @dataclass(frozen=True)
-class Adam(Rule):
+class Adam(AdamFamily):
     decay: Literal["none", "l2", "decoupled"]
     amsgrad: bool
     bias_correction: bool
-    bounded: bool = False
 
     @property
     def moments(self) -> tuple[Moment, ...]:
@@ -66,17 +65,5 @@ class Adam(Rule):
         elif self.decay == "decoupled":
             weight = weight * (1 - step.lr * step["weight_decay"])
         return weight - adam_direction(
-            step,
-            grad,
-            step.lr,
-            bias_correction=self.bias_correction,
-            bounded=self.bounded,
-            amsgrad=self.amsgrad,
+            step, grad, step.lr, bias_correction=self.bias_correction, amsgrad=self.amsgrad
         )
-
-    def _for_factors(self) -> Rule:
-        if self.amsgrad:
-            raise ValueError(
-                "amsgrad needs each element's second moment, so it cannot be 'factored'"
-            )
-        return replace(self, bounded=True)

@@ -1,16 +1,27 @@
-"""A moving average of the weights, for every rule.
+"""A moving average of the weights, for every rule."""
 
-What is kept is its lag behind the weight. That is small, so 16 bits hold it well, and at the start
-it is zero like any other state.
-"""
+from dataclasses import dataclass
 
-from leanstep._ir.values import scalar
-from leanstep.rules import Moment, Value
+from leanstep.rules import State, Step, Value, select
 
-EMA_LAG = Moment("ema_lag")
-EMA_DECAY = "ema_decay"
+AVERAGE = State("ema", formats=("int16", "fp32"))
+AVERAGE_STEPS = State("ema_step", per="tensor")
+AVERAGE_FORMATS = {"fp32": "fp32", "fp16": "int16"}
+"""For each ``ema_format``. Fixed point is finer than fp16 for the large weights of a block."""
 
 
-def next_lag(lag: Value, old_weight: Value, new_weight: Value) -> Value:
-    behind = lag + (old_weight - new_weight)
-    return behind - (1 - scalar(EMA_DECAY)) * behind  # in fp32 the decay itself is too coarse
+@dataclass(frozen=True)
+class Average:
+    """Until its first step, what is stored is an offset from the weight, and normally zero.
+
+    So it starts from whatever the weight is by then, like all state that has taken no step.
+    """
+
+    format: str
+    state = (AVERAGE_STEPS, AVERAGE)
+
+    def observe(self, step: Step, new_weight: Value) -> None:
+        average = step.state[AVERAGE]
+        average = select(step.count == 1, average + step.weight, average)
+        # In fp32 the decay itself would be too coarse.
+        step.state[AVERAGE] = average + (1 - step["ema_decay"]) * (new_weight - average)

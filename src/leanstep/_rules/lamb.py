@@ -1,26 +1,19 @@
 """LAMB (You et al., 2020): Adam's direction, scaled by a trust ratio for each tensor."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from leanstep._rules.adam import EXP_AVG, EXP_AVG_SQ, adam_direction
-from leanstep.rules import Moment, Rule, Step, Value, minimum, select
+from leanstep._rules.adam import AdamFamily, adam_direction
+from leanstep.rules import Step, Value, minimum, select
 
 
 @dataclass(frozen=True)
-class Lamb(Rule):
+class Lamb(AdamFamily):
     decays: bool
     adapts: bool
     bias_correction: bool
-    bounded: bool = False
-
-    @property
-    def moments(self) -> tuple[Moment, ...]:
-        return (EXP_AVG, EXP_AVG_SQ)
 
     def update(self, step: Step) -> Value:
-        direction = adam_direction(
-            step, step.grad, 1.0, bias_correction=self.bias_correction, bounded=self.bounded
-        )
+        direction = adam_direction(step, step.grad, 1.0, bias_correction=self.bias_correction)
         if self.decays:
             direction = direction + step["weight_decay"] * step.weight
         lr = step.lr
@@ -30,6 +23,3 @@ class Lamb(Rule):
             defined = (weight_norm > 0) & (direction_norm > 0)
             lr = lr * select(defined, weight_norm / direction_norm, 1)
         return step.weight - lr * direction
-
-    def _for_factors(self) -> Rule:
-        return replace(self, bounded=True)

@@ -10,10 +10,7 @@ EXP_AVG = Moment("exp_avg")
 @dataclass(frozen=True)
 class Lion(Rule):
     decays: bool
-
-    @property
-    def moments(self) -> tuple[Moment, ...]:
-        return (EXP_AVG,)
+    moments = (EXP_AVG,)
 
     def update(self, step: Step) -> Value:
         beta1, beta2, m = step["beta1"], step["beta2"], step.moments[EXP_AVG]

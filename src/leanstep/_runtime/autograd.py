@@ -1,6 +1,5 @@
 """What a gradient hook can learn about the ``backward()`` that runs it."""
 
-import gc
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -15,9 +14,10 @@ from leanstep._compat import (
     autograd_engine,
     ddp_averages,
     grad_scaler_in_use,
-    live_instances,
+    reachable,
     running_custom_backwards,
 )
+from leanstep._distributed.sharding import is_dtensor
 
 
 class BackwardCall:
@@ -79,18 +79,11 @@ def has_reentrant_checkpoint(roots: set[Node]) -> bool:
 
 def is_under_grad_scaler(roots: set[Node]) -> bool:
     """A GradScaler leaves only a product on the loss, so one that is in use is searched for."""
-    if not (any(root.name() == "MulBackward0" for root in roots) and grad_scaler_in_use()):
-        return False
-    gc.collect()  # it may be garbage
-    return grad_scaler_in_use()
+    return any(root.name() == "MulBackward0" for root in roots) and grad_scaler_in_use()
 
 
 def is_under_ddp(params: Sequence[Tensor]) -> bool:
-    def search() -> bool:
-        ids = {*map(id, params)}
-        return any(ddp_averages(model, ids) for model in live_instances(DistributedDataParallel))
-
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized() and search()):
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
-    gc.collect()  # it may be garbage
-    return search()
+    ids = {id(param) for param in params if not is_dtensor(param)}
+    return bool(ids) and any(ddp_averages(x, ids) for x in reachable(DistributedDataParallel))

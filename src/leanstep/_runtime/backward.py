@@ -9,7 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -21,26 +21,30 @@ from leanstep._compat import autograd_engine, backward_roots, is_flat_shard, mar
 from leanstep._distributed.sharding import local_part
 from leanstep._runtime import autograd
 from leanstep._runtime.modes import outside_autograd, untraced
+from leanstep._runtime.plan import Plan, is_observed
 from leanstep._runtime.results import StepResult
 from leanstep._runtime.settings import Settings
 from leanstep._runtime.transfers import SideStream, finish_transfers
+from leanstep._schedule.rounds import rounds_of
 from leanstep._schedule.stages import Scope
 
 _AVERAGES_LATER = (
     "step_in_backward() cannot work under {}, which averages gradients over the ranks after they "
     "would have been applied. Use fully_shard, or ordinary steps"
 )
+_NEEDS_ALL = "step_in_backward() cannot work with a rule that needs all gradients for its step"
 
 
 class Steppable(Protocol):
     """The optimizer."""
 
+    state: Any
+    _plan: Plan
     _result: StepResult
     _in_backward: BackwardHooks | None
 
     def _settings(self) -> Settings: ...
-    def _check_trainable(self, settings: Settings) -> None: ...
-    def _step(self, settings: Settings, only: int | None = None) -> None: ...
+    def _step(self, settings: Settings, only: tuple[int, ...] | None = None) -> None: ...
 
 
 class _Pass:
@@ -50,7 +54,7 @@ class _Pass:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.numbers = {id(param): number for number, param in enumerate(settings.params)}
+        self.indices = {id(param): index for index, param in enumerate(settings.params)}
         self.arrivals: Counter[int] = Counter()
         self.results: dict[int, StepResult] = {}
 
@@ -118,7 +122,7 @@ class BackwardHooks:
         self._hooks: dict[Tensor, _Hook] = {}
         self._pass: _Pass | None = None
         self._passes_since_step = 0
-        self._checked: list[int] = []
+        self._checked: list[object] = []
         self._graph_is_checked = False
         self._reentrant = False
         self._arrives_whole: dict[int, bool] = {}
@@ -167,12 +171,12 @@ class BackwardHooks:
                 self._begin()
             assert self._pass is not None
             key, current = id(param), self._pass
-            if key not in current.numbers:  # taken out of its group
+            if key not in current.indices:  # taken out of its group
                 return
             if key in current.results:
                 self._pass, self._arrives_whole[key] = None, False
                 raise RuntimeError(
-                    f"{current.settings.info(current.numbers[key]).name} got more gradient after "
+                    f"{current.settings.info(current.indices[key]).name} got more gradient after "
                     "step_in_backward() had updated it, so this step is wrong. Reentrant "
                     "checkpointing does that to a shared weight; pass use_reentrant=False"
                 )
@@ -202,10 +206,13 @@ class BackwardHooks:
         self._pass = None
         settings = self._optimizer._settings()
         _refuse_whole_step_needs(settings)
-        trainable = [id(param) for param in settings.params if param.requires_grad]
+        indices = [index for index, param in enumerate(settings.params) if param.requires_grad]
+        trainable = [*(id(settings.params[index]) for index in indices), *settings.configs]
         if trainable != self._checked:
             with outside_autograd():
-                self._optimizer._check_trainable(settings)
+                kinds = self._optimizer._plan.check(settings, self._optimizer.state, indices)
+            if any(rounds_of(kind.spec, settings.step).needs_all for kind in {*kinds}):
+                raise ValueError(_NEEDS_ALL)
             self.watch(settings.params)
             self._checked = trainable
         if not self._graph_is_checked:
@@ -227,9 +234,9 @@ class BackwardHooks:
         self._graph_is_checked = True
 
     def _update(self, current: _Pass, param: Tensor) -> None:
-        settings, number = current.settings, current.numbers[id(param)]
-        update, grad = partial(self._optimizer._step, settings, number), param.grad
-        is_offloaded = settings.configs[settings.group_of(number)].offload
+        settings, index = current.settings, current.indices[id(param)]
+        update, grad = partial(self._optimizer._step, settings, (index,)), param.grad
+        is_offloaded = settings.configs[settings.group_of(index)].offload
         with outside_autograd():
             if is_offloaded and pinned.has_own_memory(param.device) and grad is not None:
                 if param.device not in self._side_streams:
@@ -247,6 +254,11 @@ class BackwardHooks:
         for param in current.settings.params:
             if param.grad is not None:
                 self._update(current, param)
+        settings, state = current.settings, self._optimizer.state
+        idle = (index for key, index in current.indices.items() if key not in current.results)
+        if observed := tuple(index for index in idle if is_observed(settings, state, index)):
+            with outside_autograd():
+                self._optimizer._step(settings, observed)
         if self._reentrant:
             for key, count in current.arrivals.items():
                 self._arrives_whole[key] = self._arrives_whole.get(key, True) and count == 1
@@ -286,6 +298,8 @@ def _refuse_whole_step_needs(settings: Settings) -> None:
             "step_in_backward() cannot skip a whole step for a gradient that is not finite. Pass "
             "skip_nonfinite=False; max_grad_norm and loss_scale turn it on otherwise"
         )
+    if settings.step_state:
+        raise ValueError(_NEEDS_ALL)
     if settings.partition.whole_groups() or any(map(is_flat_shard, settings.params[:1])):
         raise RuntimeError(_AVERAGES_LATER.format("ZeRO or the first FSDP"))
 

@@ -1,24 +1,24 @@
-"""Runs a `Matrix` stage: matrices of one shape go together, as many as the scratch holds."""
+"""Runs work on whole matrices: those of one shape go together, as many as the scratch holds."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from leanstep._backends.base import Integers, JobTable, Operands
+from leanstep._backends.base import Operands
 from leanstep._backends.slices import Slice
+from leanstep._compat import copy_all
 from leanstep._distributed.matrices import levels_of, on_whole_matrices
-from leanstep._ir.program import Program
-from leanstep._runtime.launch import Run, bind_program
-from leanstep._runtime.offload import parts_of
-from leanstep._runtime.rows import Row
-from leanstep._runtime.scalars import Scalars
-from leanstep._schedule.stages import MATRIX_SCRATCH, Matrix
+from leanstep._runtime.binder import Binder, Run, bind_program
+from leanstep._runtime.kinds import ParamKind
+from leanstep._schedule.control import SKIP
+from leanstep._schedule.stages import MATRIX_SCRATCH, MatrixWork, Stage
 
 BATCH_ELEMENTS = {"cpu": 1 << 21, "other": 1 << 25}
 """Of the matrices that a rank takes at once, unless one is larger. A CPU gains little by more."""
@@ -27,91 +27,105 @@ BATCH_ELEMENTS = {"cpu": 1 << 21, "other": 1 << 25}
 class _Part(NamedTuple):
     """Whole matrices of one parameter."""
 
-    place: int
+    job: int
     rows: range
+    """Along the parameter's first dimension."""
     start: int
     """Its first element in the scratch."""
 
 
-def bind_matrices(
-    stages: Sequence[Matrix], rows: Sequence[Row], owners: Integers, scalars: Scalars
-) -> list[MatrixBatch]:
+def bind_matrices(binder: Binder, stage: Stage) -> None:
     """The batches follow from what all ranks know, so that their collectives match."""
     alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    stage_of = {spec: stage for stage in stages for spec in stage.specs}
-    for place, row in enumerate(rows):
-        if (stage := stage_of.get(row.spec)) and math.prod(row.shape):
-            alike[stage.function, row.shape, row.sharding, row.bucket.device].append(place)
-
-    def bind(parts: list[_Part], choose: Callable[[Matrix], Program]) -> Iterator[Run]:
-        by_row: dict[Row, list[_Part]] = defaultdict(list)
-        for part in (part for part in parts if rows[part.place].slice.elements):
-            by_row[rows[part.place]].append(part)
-        for row, own in by_row.items():
-            program, length = choose(stage_of[row.spec]), row.slice.row_length
-            jobs = np.array([part.place for part in own])
-            places = scalars.places(program.all_scalars, owners[jobs])
-            cuts = (Slice(len(p.rows), length, p.rows.start * length, length) for p in own)
-            whole = JobTable(np.array([row.slice] * len(own)), jobs, places)
-            table = parts_of(program, whole, dict(enumerate(cuts)))
-            table.starts[MATRIX_SCRATCH.name][:] = [part.start for part in own]
-            yield bind_program(program, table, row.bucket, scalars)
-
-    return [
-        MatrixBatch(stage_of[rows[places[0]].spec], rows[places[0]], parts, bind)
-        for places in alike.values()
-        for parts in _batches(stage_of[rows[places[0]].spec], rows[places[0]], places)
-    ]
+    for job, (kind, group) in enumerate(zip(binder.key.kinds, binder.key.groups, strict=True)):
+        if (work := stage.work.get(kind.spec)) and math.prod(kind.shape):
+            function = binder.key.alike_groups[group], work.function, work.state
+            matrices = kind.shape, kind.spec.layout.state.geometry, kind.sharding
+            alike[function, matrices, kind.bucket.device].append(job)
+    # Ranks that disagree would hang in an all-to-all, so they must have met before it.
+    binder.meet(binder.shard_sums.groups if binder.shard_sums else ())
+    for jobs in alike.values():
+        for parts in _batches(binder.key.kinds[jobs[0]], jobs):
+            binder.add(_MatrixBatch(binder, stage, parts), writes=True)
 
 
-def _batches(stage: Matrix, row: Row, places: list[int]) -> Iterator[list[_Part]]:
+def _batches(kind: ParamKind, jobs: list[int]) -> Iterator[list[_Part]]:
     """A stack is cut between the rows of its first dimension."""
-    stack_dims = stage.function.stack_dims(row.shape)
-    ranks = math.prod(level.group.size() for level in levels_of(row.sharding, stack_dims))
-    limit = BATCH_ELEMENTS["cpu" if row.bucket.device.type == "cpu" else "other"]
-    rows_in_unit = 1 if stack_dims else row.slice.rows
-    units_in_tensor = row.slice.rows if stack_dims else 1
-    units = ranks * max(1, limit // math.prod(row.shape[bool(stack_dims) :]))
-    for first in range(0, len(places) * units_in_tensor, units):
+    stack_dims = kind.spec.layout.state.geometry.stack_dims
+    ranks = math.prod(level.group.size() for level in levels_of(kind.sharding, stack_dims))
+    limit = BATCH_ELEMENTS["cpu" if kind.bucket.device.type == "cpu" else "other"]
+    rows_in_unit = 1 if stack_dims else kind.slice.rows
+    units_in_tensor = kind.slice.rows if stack_dims else 1
+    units = ranks * max(1, limit // math.prod(kind.shape[bool(stack_dims) :]))
+    for first in range(0, len(jobs) * units_in_tensor, units):
         parts, at = [], first
-        while at < (stop := min(first + units, len(places) * units_in_tensor)):
+        while at < (stop := min(first + units, len(jobs) * units_in_tensor)):
             tensor, unit = divmod(at, units_in_tensor)
             count = min(units_in_tensor - unit, stop - at)
             own = range(unit * rows_in_unit, (unit + count) * rows_in_unit)
-            start = (at - first) * rows_in_unit * row.slice.row_length
-            parts.append(_Part(places[tensor], own, start))
+            start = (at - first) * rows_in_unit * kind.slice.row_length
+            parts.append(_Part(jobs[tensor], own, start))
             at += count
         yield parts
 
 
-class MatrixBatch:
-    """Its scratch lasts for one run, so that all batches together take the memory of one."""
+class _MatrixBatch:
+    """Its scratch lasts for one run, so that all batches together take the memory of one.
 
-    def __init__(
-        self,
-        stage: Matrix,
-        row: Row,
-        parts: list[_Part],
-        bind: Callable[[list[_Part], Callable[[Matrix], Program]], Iterator[Run]],
-    ) -> None:
-        self._function, self._device = stage.function, row.bucket.device
-        stack_dims = stage.function.stack_dims(row.shape)
-        self._levels = levels_of(row.sharding, stack_dims)
-        local = row.sharding.local_shape if row.sharding else row.shape
+    The function's state stays with the shards that it belongs to, and travels with the matrices.
+    """
+
+    def __init__(self, binder: Binder, stage: Stage, parts: list[_Part]) -> None:
+        kind, self._parts, self._binder = binder.key.kinds[parts[0].job], parts, binder
+        self._work: MatrixWork = stage.work[kind.spec]
+        self._group, self._device = binder.key.groups[parts[0].job], kind.bucket.device
+        stack_dims, local = kind.spec.layout.state.geometry.stack_dims, kind.local_shape
+        self._levels, self._stack_dims = levels_of(kind.sharding, stack_dims), stack_dims
         count = sum(len(part.rows) for part in parts) if stack_dims else len(parts)
         self._shape = (count * math.prod(local[1:stack_dims]), *local[stack_dims:])
-        self._before = list(bind(parts, lambda stage: stage.before))
-        self._after = list(bind(parts, lambda stage: stage.after))
+        self._before, self._after = (list(self._bind(stage, x)) for x in ("before", "after"))
+
+    def _bind(self, stage: Stage, side: str) -> Iterator[Run]:
+        binder, by_kind = self._binder, defaultdict[ParamKind, list[_Part]](list)
+        for part in self._parts:
+            by_kind[binder.key.kinds[part.job]].append(part)
+        for kind, own in by_kind.items():
+            if kind.slice.elements:
+                program, length = getattr(stage.work[kind.spec], side), kind.slice.row_length
+                cuts = [Slice(len(p.rows), length, p.rows.start * length, length) for p in own]
+                whole = binder.table(program, np.array([part.job for part in own]))
+                table = whole.parts(program, list(enumerate(cuts)))
+                table.starts[MATRIX_SCRATCH.name][:] = [part.start for part in own]
+                yield bind_program(program, table, kind.bucket, binder.scalars)
 
     def __call__(self, operands: Operands) -> None:
+        binder, name, count = self._binder, MATRIX_SCRATCH.name, len(self._binder.owners)
         scratch = torch.empty(self._shape, dtype=torch.bfloat16, device=self._device)
-        name, count = MATRIX_SCRATCH.name, len(next(iter(operands.tensors.values())))
-        operands = Operands(
-            {**operands.tensors, name: [scratch] * count},
-            {**operands.addresses, name: np.full(count, scratch.data_ptr())},
+        operands = operands.beside(
+            Operands({name: [scratch] * count}, {name: np.full(count, scratch.data_ptr())})
         )
         for run in self._before:
             run(operands)
-        on_whole_matrices(self._function, scratch, self._levels)
+        kept = [self._views(operands, state.key) for state in self._work.state]
+        state = [
+            torch.cat([x.flatten(0, max(0, self._stack_dims - 1)) for x in own]) for own in kept
+        ]
+        lines = [x.per for x in self._work.state]
+        function = binder.hyperparameters[self._group][self._work.function]
+        on_whole_matrices(function, [scratch, *state], ["", *lines], self._levels)
+        skip = binder.scalars.of_step(SKIP)
+        for own, new in zip(kept, state, strict=True):
+            parts = new.view(-1).split([x.numel() for x in own])
+            values = [part.view(x.shape) for part, x in zip(parts, own, strict=True)]
+            if skip is not None:
+                values = [
+                    x.where(skip.to(x.device) > 0, y) for x, y in zip(own, values, strict=True)
+                ]
+            copy_all(own, values)
         for run in self._after:
             run(operands)
+
+    def _views(self, operands: Operands, key: str) -> list[Tensor]:
+        """Each part's state, with at least one dimension that counts matrices."""
+        tensors = ((operands.tensors[key][job], rows) for job, rows, _ in self._parts)
+        return [x[rows.start : rows.stop] if self._stack_dims else x[None] for x, rows in tensors]

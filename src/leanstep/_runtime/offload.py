@@ -13,7 +13,7 @@ from torch import Tensor
 
 from leanstep._backends.base import JobTable, Operands
 from leanstep._backends.devices import upload
-from leanstep._backends.slices import FactorShape, Slice
+from leanstep._backends.slices import Slice
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK, Buffer
 from leanstep._runtime import transfers
@@ -117,7 +117,7 @@ class OffloadedSweep:
         parts: dict[int, Slice],
         bind: Callable[[JobTable], Callable[[Operands], object]],
     ) -> _Load:
-        table = parts_of(self._program, jobs, parts)
+        table = jobs.parts(self._program, list(parts.items()))
         sources, spans, used = table.sources.tolist(), [], 0
         for number, part in enumerate(parts.values()):
             for buffer in self._buffers:
@@ -134,26 +134,6 @@ class OffloadedSweep:
     def _result_places(self, jobs: JobTable) -> Tensor:
         places = jobs.places[:, len(self._program.scalars) :]
         return upload(places, torch.int64, self._scalars.device)
-
-
-def parts_of(program: Program, jobs: JobTable, parts: dict[int, Slice]) -> JobTable:
-    """Some of the jobs, each cut down to whole rows or to part of one."""
-    chosen, starts = list(parts), {}
-    for buffer in program.buffers:
-        within = np.array([part.span(buffer)[0] for part in parts.values()])
-        before = jobs.starts[buffer.name][chosen] if buffer.name in jobs.starts else 0
-        starts[buffer.name] = before + within * buffer.elements_per_item
-    slices = [part.within(Slice(*jobs.slices[job].tolist())) for job, part in parts.items()]
-    if program.factors:
-        shapes = [FactorShape(*jobs.factor_shapes[job]).of_part(x) for job, x in parts.items()]
-        jobs = replace(jobs, factor_shapes=np.array(shapes))
-    return replace(
-        jobs,
-        slices=np.array(slices),
-        sources=jobs.sources[chosen],
-        places=jobs.places[chosen],
-        starts=starts,
-    )
 
 
 def _aligned(size: int) -> int:

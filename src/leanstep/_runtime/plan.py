@@ -1,20 +1,19 @@
 """The plan: a cache of what has been checked and prepared, which keeps no tensor alive.
 
 Every step reads weights, gradients and state anew, and takes their fingerprints. What was found
-out about a parameter is kept as a `Row` under its fingerprints. So a tensor that has only moved
-costs a new address, and one of a new kind costs one row.
+out about a parameter is kept as a `ParamKind` under its fingerprints. So a tensor that has only
+moved costs a new address, and one of a new kind costs one check.
 """
 
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
-from functools import partial
 from itertools import compress, repeat
 from operator import attrgetter, is_not
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from leanstep._backends.base import Operands
 from leanstep._backends.devices import is_capturing, refuse_capture
@@ -22,13 +21,14 @@ from leanstep._compat import dtensor_specs, is_flat_shard, local_tensors
 from leanstep._distributed.agreement import Agreement
 from leanstep._distributed.sharding import has_dtensors
 from leanstep._formats.weights import GRAD, MASTER_DTYPE, WEIGHT
-from leanstep._runtime.batch import Batch, BatchKey
+from leanstep._runtime.batch import Batch
+from leanstep._runtime.binder import BatchKey
 from leanstep._runtime.gradients import LocalGradients
-from leanstep._runtime.loss_scaler import LossScaler
+from leanstep._runtime.kinds import ParamKind, check_tensors, refuse_flat_shard
 from leanstep._runtime.operands import OperandReader, Snapshot, refuse_shared_memory
-from leanstep._runtime.rows import Row, check_tensors, refuse_flat_shard
-from leanstep._runtime.settings import Hyperparameters, Settings
-from leanstep._state.convert import State, managed_keys, restore_widened
+from leanstep._runtime.settings import Settings
+from leanstep._runtime.step_state import StepState
+from leanstep._schedule.step import Closing
 from leanstep._state.manager import (
     AllState,
     StateManager,
@@ -36,106 +36,121 @@ from leanstep._state.manager import (
     needs_state,
     undoing_new_entries,
 )
+from leanstep._state.masters import restore_widened
 from leanstep._state.params import apply_accum_dtype
+from leanstep._state.recode import Entry
 
 _GRAD = attrgetter("grad")
-_BATCHES_KEPT = 8  # with experts, a few sets of rows keep coming back
+_BATCHES_KEPT = 8  # with experts, a few sets of kinds keep coming back
+
+
+class Extension(Protocol):
+    """What an optimizer adds to the stages that follow from its rule."""
+
+    @property
+    def replicas(self) -> ProcessGroup:
+        """Ranks that must take the same step."""
+
+    @property
+    def closing(self) -> Closing | None: ...
+
+    def operands(self, indices: list[int], settings: Settings, state: AllState, check: bool) -> Any:
+        """Those of `closing`, by name. With `check`, a fingerprint has changed since the last."""
 
 
 class PreparedStep(NamedTuple):
-    numbers: list[int]
-    """The parameters that take it."""
     batch: Batch
     operands: Operands
-    hyperparameters: list[Hyperparameters]
+    indices: list[int]
+    """The parameters that take it."""
+    present: list[bool]
+    """For each that could have, whether it has a gradient."""
+    groups: slice
     written: list[Tensor]
     """What autograd must be told of."""
-
-    def read(self, inputs: Sequence[float | Tensor]) -> None:
-        self.batch.read(self.operands, self.hyperparameters, inputs)
-
-    def write(self) -> None:
-        torch.autograd.graph.increment_version(self.written)
-        self.batch.write(self.operands)
 
 
 class _LastStep(NamedTuple):
     situation: object
     fingerprints: bytes
-    numbers: list[int]
+    indices: list[int]
     reader: OperandReader
 
 
 class Plan:
-    def __init__(self, manager: StateManager, agreement: Agreement) -> None:
-        self._manager, self._agreement = manager, agreement
-        self._rows: dict[Hashable, Row] = {}
+    def __init__(self, manager: StateManager, agreement: Agreement, step_state: StepState) -> None:
+        self._manager, self._agreement, self._step_state = manager, agreement, step_state
+        self._kinds: dict[Hashable, ParamKind] = {}
         self._conforming: set[Hashable] = set()
-        self._readers: dict[tuple[range, BatchKey], OperandReader] = {}
-        self._last: dict[range, _LastStep] = {}
+        self._readers: dict[tuple[Sequence[int], BatchKey], OperandReader] = {}
+        self._last: dict[Sequence[int], _LastStep] = {}
         self._grouping: object = None
         self._local_gradients = LocalGradients()
         # The one exception: a CUDA graph follows addresses, so what it captured must outlast it.
         self._captured: dict[OperandReader, Operands] = {}
 
     def prepare(
-        self, settings: Settings, state: AllState, scaler: LossScaler, only: int | None = None
+        self,
+        settings: Settings,
+        state: AllState,
+        only: tuple[int, ...] | None = None,
+        extension: Extension | None = None,
     ) -> PreparedStep:
-        """Check all that a step will touch: each parameter with a gradient, or that of `only`."""
-        prepare = partial(self._prepare, settings, state, scaler)
+        """Check all that a step will touch, for every parameter or for those of some indices."""
         with undoing_new_entries(state):
             if only is not None:
-                group = settings.group_of(only)
-                return prepare(range(only, only + 1), slice(group, group + 1))
+                groups = slice(settings.group_of(only[0]), settings.group_of(only[-1]) + 1)
+                params = [settings.params[index] for index in only]
+                return self._prepare(settings, state, only, params, groups, extension)
             grouping, everything = (settings.bounds, settings.configs), range(len(settings.params))
             if is_new := grouping != self._grouping or not state:
                 settings.refuse_duplicates()
                 settings.apply_accum_dtype()
-            step = prepare(everything, slice(0, len(settings.groups)))
-            if is_new and len(step.numbers) < len(everything):
+            groups = slice(0, len(settings.groups))
+            step = self._prepare(settings, state, everything, settings.params, groups, extension)
+            if is_new and len(step.indices) < len(everything):
                 self.conform(settings, state, everything)
             self._grouping = grouping
             return step
 
     def conform(
-        self, settings: Settings, state: AllState, numbers: Iterable[int], *, loaded: bool = False
+        self, settings: Settings, state: AllState, indices: Iterable[int], *, loaded: bool = False
     ) -> None:
         """Give those of these parameters that need state the state that their groups ask for.
 
         Entries that were just `loaded` have been checked, so one that fits speaks for its kind.
         """
-        numbers = [number for number in numbers if needs_state(settings.params[number], state)]
-        keys = _keys(settings, state, numbers)
-        stale = {
-            n: key for n, key in zip(numbers, keys, strict=True) if key not in self._conforming
-        }
-        if stale or len(state) > len(numbers):
+        indices = [index for index in indices if needs_state(settings.params[index], state)]
+        keys = _keys(settings, state, indices)
+        stale = {n: x for n, x in zip(indices, keys, strict=True) if x not in self._conforming}
+        if stale or len(state) > len(indices):
             drop_blank_orphans(state, settings.params)
-        blanks: dict[Hashable, State] = {}
+        blanks: dict[Hashable, Entry] = {}
         fits: dict[Hashable, bool] = {}
-        for number, key in stale.items():
+        is_wrapped = bool(settings.partition.whole_groups())
+        for index, key in stale.items():
             if fits.get(key):
                 continue
-            info = settings.info(number)
+            info = settings.info(index)
             if (is_new := not state.get(info.param)) and key in blanks:
                 state.setdefault(info.param, {}).update(self._manager.blank_like(info, blanks[key]))
             else:
-                self._manager.conform(info, state, settings.seed)
+                self._manager.conform(info, state, settings.seed, copies=is_wrapped)
                 blanks |= {key: state[info.param]} if is_new and not info.offloaded else {}
                 if loaded and key not in fits:
-                    fits[key] = _keys(settings, state, [number]) == [key]
+                    fits[key] = _keys(settings, state, [index]) == [key]
         self._conforming.update(_keys(settings, state, list(stale)))
 
-    def check(self, settings: Settings, state: AllState, numbers: list[int]) -> None:
+    def check(self, settings: Settings, state: AllState, indices: list[int]) -> list[ParamKind]:
         """Find what a step on these parameters would refuse, before they have gradients."""
-        params = [settings.params[number] for number in numbers]
+        params = [settings.params[index] for index in indices]
         weights = local_tensors(params)  # they stand in for the gradients
         with undoing_new_entries(state):
-            rows = self._find_rows(settings, state, numbers, weights)
-            snapshot = Snapshot.of({WEIGHT: weights, GRAD: weights}, params, state, ())
-            refuse_shared_memory(
-                snapshot, np.array([[r.written_bytes[WEIGHT] for r in rows]]), settings, numbers
-            )
+            kinds = self._find_kinds(settings, state, indices, weights, [True] * len(indices))
+            snapshot = Snapshot.of({WEIGHT: weights}, params, state, ())
+            written = np.array([[kind.written_bytes[WEIGHT] for kind in kinds]])
+            refuse_shared_memory(snapshot, written, settings, indices)
+        return kinds
 
     def forget(self) -> None:
         """After the state was replaced as a whole."""
@@ -144,63 +159,91 @@ class Plan:
             self._warn_if_captured(self._last.popitem()[1].reader)
 
     def _prepare(
-        self, settings: Settings, state: AllState, scaler: LossScaler, chosen: range, groups: slice
+        self,
+        settings: Settings,
+        state: AllState,
+        chosen: Sequence[int],
+        candidates: list[Tensor],
+        groups: slice,
+        extension: Extension | None,
     ) -> PreparedStep:
-        params = settings.params[chosen.start : chosen.stop]
+        params = stepped = candidates
         grads = list(map(_GRAD, params))
-        present = list(map(is_not, grads, repeat(None)))
+        present = taking = list(map(is_not, grads, repeat(None)))
         if not all(present):
-            params, grads = list(compress(params, present)), list(compress(grads, present))
+            stepped = list(compress(params, present))
+            if any(config.observer for config in settings.configs):
+                pairs = zip(present, chosen, strict=True)
+                taking = [has or is_observed(settings, state, index) for has, index in pairs]
+                grads = [p if g is None else g for p, g in zip(params, grads, strict=True)]
+            params, grads = list(compress(params, taking)), list(compress(grads, taking))
         weights, specs = params, None
         if has_dtensors(params):
             weights, specs = local_tensors(params), dtensor_specs(params)
-            infos = map(settings.info, compress(chosen, present))
+            infos = map(settings.info, compress(chosen, taking))
             grads = self._local_gradients.read(specs, grads, infos)
 
-        take = partial(Snapshot.of, {WEIGHT: weights, GRAD: grads}, params, state)
-        situation = present, specs, settings.of_groups(groups)
-        last = self._last.get(chosen)
-        snapshot = take(last.reader.keys) if last and last.situation == situation else None
+        def take(keys: Sequence[str], indices: list[int], check: bool) -> Snapshot:
+            others = extension.operands(indices, settings, state, check) if extension else {}
+            return Snapshot.of({WEIGHT: weights, GRAD: grads, **others}, params, state, keys)
+
+        closing = extension.closing if extension else None
+        situation = present, taking, specs, settings.of_groups(groups), extension is None, closing
+        last, snapshot = self._last.get(chosen), None
+        if last and last.situation == situation:
+            snapshot = take(last.reader.keys, last.indices, False)
         if not (last and snapshot and snapshot.fingerprints.tobytes() == last.fingerprints):
+            del snapshot  # so that only its owner holds state that may be replaced
             for param in params[:1]:
                 refuse_capture(param.device, "build its state and tables")
             if last:
                 self._warn_if_captured(self._last.pop(chosen).reader)
-            numbers = list(compress(chosen, present))
-            for number, param in zip(numbers, params, strict=True):  # it may be a new one
-                if dtype := settings.configs[settings.group_of(number)].accum_dtype:
-                    apply_accum_dtype([param], dtype)
-            rows = self._find_rows(settings, state, numbers, grads)
-            for number in compress(numbers, map(is_flat_shard, params)):
-                refuse_flat_shard(settings, number, rows)
-            reader = self._find_reader(settings, chosen, groups, numbers, rows)
-            snapshot = take(reader.keys)
-            last = _LastStep(situation, snapshot.fingerprints.tobytes(), numbers, reader)
+            indices = list(compress(chosen, taking))
+            kinds = self._find_kinds(settings, state, indices, grads, [*compress(present, taking)])
+            reader = self._find_reader(settings, chosen, groups, indices, kinds, extension)
+            snapshot = take(reader.keys, indices, True)
+            last = _LastStep(situation, snapshot.fingerprints.tobytes(), indices, reader)
             self._last[chosen] = last
 
         reader, batch = last.reader, last.reader.batch
-        if reader.has_moved(snapshot):
+        if has_moved := reader.has_moved(snapshot):
             self._warn_if_captured(reader)
             if unguarded := reader.unguarded(snapshot):
-                for place in unguarded:
-                    self._manager.conform(settings.info(last.numbers[place]), state, settings.seed)
-                return self._prepare(settings, state, scaler, chosen, groups)
-        counters = scaler.counters(settings, batch.device)
-        operands = reader.read(snapshot, counters, last.numbers, settings, state)
+                del snapshot
+                for index in map(last.indices.__getitem__, unguarded):
+                    self._manager.conform(settings.info(index), state, settings.seed)
+                return self._prepare(settings, state, chosen, candidates, groups, extension)
+        step_state = self._step_state.operands(settings, batch.device)
+        operands = reader.read(snapshot, has_moved, step_state, last.indices, settings, state)
         if is_capturing(batch.device):
-            if any(row.bucket.offloaded for row in batch.distinct):
+            if any(kind.bucket.offloaded for kind in batch.binder.distinct):
                 raise RuntimeError("a step with offload=True cannot be part of a CUDA graph")
             self._captured[reader] = operands
-        written = [*params, *reader.written_state(snapshot)]
-        return PreparedStep(last.numbers, batch, operands, settings.numbers[groups], written)
+        written = [*stepped, *reader.written_state(snapshot)]
+        return PreparedStep(batch, operands, last.indices, present, groups, written)
 
     def _find_reader(
-        self, settings: Settings, chosen: range, groups: slice, numbers: list[int], rows: list[Row]
+        self,
+        settings: Settings,
+        chosen: Sequence[int],
+        groups: slice,
+        indices: list[int],
+        kinds: list[ParamKind],
+        extension: Extension | None,
     ) -> OperandReader:
-        own = list(map(settings.group_of, numbers))
-        ratios, places = map(settings.lr_ratio, numbers, own), (n - groups.start for n in own)
+        for index, kind in zip(indices, kinds, strict=True):
+            if is_flat_shard(settings.params[index]):
+                refuse_flat_shard(settings, index, kind)
+        own = list(map(settings.group_of, indices))
         key = BatchKey(
-            settings.step, (*settings.configs[groups],), (*rows,), (*places,), (*ratios,)
+            config=settings.step,
+            group_configs=tuple(settings.configs[groups]),
+            alike_groups=settings.alike(groups),
+            kinds=tuple(kinds),
+            groups=tuple(group - groups.start for group in own),
+            lr_ratios=tuple(map(settings.lr_ratio, indices, own)),
+            closing=extension.closing if extension else None,
+            replicas=extension.replicas if extension else None,
         )
         reader = self._readers.pop((chosen, key), None) or OperandReader(
             Batch(key, settings, self._agreement), self._manager
@@ -210,23 +253,34 @@ class Plan:
             del self._readers[next(iter(self._readers))]
         return reader
 
-    def _find_rows(
-        self, settings: Settings, state: AllState, numbers: list[int], grads: list[Tensor]
-    ) -> list[Row]:
-        keys = _keys(settings, state, numbers, grads)
-        if unknown := [place for place, key in enumerate(keys) if key not in self._rows]:
+    def _find_kinds(
+        self,
+        settings: Settings,
+        state: AllState,
+        indices: list[int],
+        grads: list[Tensor],
+        present: list[bool],
+    ) -> list[ParamKind]:
+        """Where a gradient is not `present`, `grads` has the weight."""
+        for index in indices if any(config.accum_dtype for config in settings.configs) else ():
+            dtype = settings.configs[settings.group_of(index)].accum_dtype
+            apply_accum_dtype([settings.params[index]], dtype)  # it may be a new parameter
+        keys = list(zip(_keys(settings, state, indices, grads), present, strict=True))
+        if unknown := [place for place, key in enumerate(keys) if key not in self._kinds]:
             for place in sorted({keys[place]: place for place in reversed(unknown)}.values()):
-                check_tensors(settings.info(numbers[place]), grads[place])
-            self.conform(settings, state, [numbers[place] for place in unknown])
-            for place in unknown:
-                if MASTER_DTYPE in (entry := state[settings.params[numbers[place]]]):
-                    restore_widened(settings.info(numbers[place]), entry)
-            keys = _keys(settings, state, numbers, grads)
-            for key, number, grad in zip(keys, numbers, grads, strict=True):
-                if key not in self._rows:
-                    info = settings.info(number)
-                    self._rows[key] = Row.of(info, state[info.param], grad)
-        return list(map(self._rows.__getitem__, keys))
+                check_tensors(settings.info(indices[place]), grads[place])
+            self.conform(settings, state, [indices[place] for place in unknown])
+            for index in map(indices.__getitem__, unknown):
+                if MASTER_DTYPE in (entry := state[settings.params[index]]):
+                    restore_widened(settings.info(index), entry)
+            keys = list(zip(_keys(settings, state, indices, grads), present, strict=True))
+            for key, index, grad in zip(keys, indices, grads, strict=True):
+                if key not in self._kinds:
+                    info = settings.info(index)
+                    self._kinds[key] = ParamKind.of(
+                        info, state[info.param], grad if key[1] else None
+                    )
+        return list(map(self._kinds.__getitem__, keys))
 
     def _warn_if_captured(self, reader: OperandReader) -> None:
         if reader in self._captured:
@@ -238,18 +292,20 @@ class Plan:
             )
 
 
+def is_observed(settings: Settings, state: AllState, index: int) -> bool:
+    """Whether a parameter takes part in a step even without a gradient."""
+    param, config = settings.params[index], settings.configs[settings.group_of(index)]
+    return config.observer is not None and needs_state(param, state) and not param.is_meta
+
+
 def _keys(
-    settings: Settings, state: AllState, numbers: Sequence[int], grads: list[Tensor] | None = None
+    settings: Settings, state: AllState, indices: Sequence[int], grads: list[Tensor] | None = None
 ) -> list[Hashable]:
-    """Parameters with equal keys are alike in all that is checked, and in all that a row holds."""
-    params = list(map(settings.params.__getitem__, numbers))
-    configs = [settings.configs[group] for group in map(settings.group_of, numbers)]
-    names = frozenset[str]().union(*(managed_keys(config.rule) for config in {*configs}))
+    """Parameters with equal keys are alike in all that is checked, and in all that a kind holds."""
+    params = list(map(settings.params.__getitem__, indices))
+    configs = map(settings.configs.__getitem__, map(settings.group_of, indices))
     is_sharded = has_dtensors(params)
-    given = {WEIGHT: local_tensors(params) if is_sharded else params} | (
-        {GRAD: grads} if grads else {}
-    )
-    digests = Snapshot.of(given, params, state, list(names)).digests()
-    return list(
-        zip(configs, digests, dtensor_specs(params) if is_sharded else repeat(None), strict=False)
-    )
+    given = {WEIGHT: local_tensors(params) if is_sharded else params}
+    digests = Snapshot.of(given | ({GRAD: grads} if grads else {}), params, state).digests()
+    specs = dtensor_specs(params) if is_sharded else repeat(None)
+    return list(zip(configs, digests, specs, strict=False))

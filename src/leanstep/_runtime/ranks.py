@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -9,8 +10,7 @@ from leanstep._backends.tensors import real_shape
 from leanstep._distributed.agreement import Agreement, Collective, Facts, warn_if_seeds_differ
 from leanstep._distributed.sharding import Sharding, has_dtensors, is_dtensor
 from leanstep._distributed.sums import ShardSums
-from leanstep._runtime.loss_scaler import LossScaler
-from leanstep._runtime.plan import PreparedStep
+from leanstep._runtime.batch import Batch
 from leanstep._runtime.settings import Settings
 
 _LOCAL_OPTIONS = ("backend", "offload", "foreach", "fused", "capturable", "differentiable")
@@ -25,21 +25,19 @@ class RankCheck:
         """How often state was loaded or reset. Comparing the state itself would wait for it."""
         self._groups: list[Collective] | None = None
 
-    def before(self, step: PreparedStep, settings: Settings, scaler: LossScaler) -> None:
+    def before(self, batch: Batch, settings: Settings, present: list[bool], scale: float) -> None:
+        """`present` says which parameters have a gradient. `scale` is the last one loaded."""
         if self._groups is None:
-            self._groups = _groups(settings, step)
-            if not has_dtensors(settings.params) and any(
-                row.spec.layout.stochastic for row in step.batch.distinct
-            ):
-                warn_if_seeds_differ(
-                    settings.seed, [None if is_lazy(p) else p.shape for p in settings.params]
-                )
-        if self._groups or step.batch.collectives:
-            self.agreement.begin(
-                step.batch.collectives, self.facts(step, settings, scaler), self._groups
-            )
+            self._groups = _groups(settings, batch.device)
+            rounds = any(kind.spec.layout.stochastic for kind in batch.binder.distinct)
+            if rounds and not has_dtensors(settings.params):
+                shapes = [None if is_lazy(p) else p.shape for p in settings.params]
+                warn_if_seeds_differ(settings.seed, shapes)
+        if self._groups or batch.binder.collectives:
+            facts = self._facts(settings, present, scale)
+            self.agreement.begin(batch.binder.collectives, facts, self._groups)
 
-    def facts(self, step: PreparedStep, settings: Settings, scaler: LossScaler) -> Facts:
+    def _facts(self, settings: Settings, present: list[bool], scale: float) -> Facts:
         config, options = settings.step, settings.options
         of_step = {
             "max_grad_norm or clip_scope": config.clip_scope,
@@ -48,18 +46,20 @@ class RankCheck:
         }
         names = [name for name in options[0] if name not in (*_LOCAL_OPTIONS, *of_step)]
         of_parameters: dict[str, object] = {
-            "which parameters have a gradient": step.numbers,
+            "which parameters have a gradient": present,
             "their calls of load_state_dict() and reset_state()": self.restarts,
-            "dynamic_scale": config.loss_scale == "dynamic" and scaler.last_given,
-            "lr": [None if isinstance(x["lr"], Tensor) else x["lr"] for x in settings.numbers],
+            "dynamic_scale": config.loss_scale == "dynamic" and scale,
+            "lr": [
+                None if isinstance(x["lr"], Tensor) else x["lr"] for x in settings.hyperparameters
+            ],
             **{name: [own[name] for own in options] for name in names},
         }
         return Facts(of_step, of_parameters)
 
 
-def _groups(settings: Settings, step: PreparedStep) -> list[Collective]:
+def _groups(settings: Settings, device: torch.device) -> list[Collective]:
     """Those of all meshes, whether or not their parameters have gradients now."""
-    device, partition = step.batch.device, settings.partition.group
+    partition = settings.partition.group
     sharded = [
         p for p in settings.params if is_dtensor(p) and p.device_mesh.get_coordinate() is not None
     ]

@@ -3,35 +3,23 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import Integers
 from leanstep._backends.devices import upload
-from leanstep._distributed.agreement import Agreement, Collective
-from leanstep._distributed.partition import Partition
-from leanstep._distributed.sums import ShardSums
-from leanstep._runtime.scalars import Scalars
-from leanstep._runtime.split_blocks import SplitBlocks
+from leanstep._distributed.agreement import Collective
+from leanstep._runtime.binder import Binder, ignoring_operands
 from leanstep._schedule.stages import Reduce, Scope, summed_name
 
 _FEW_GROUPS = 3  # a sum for each takes fewer launches than `_add_runs`
 _ON_ONE_THREAD = 1 << 15  # the order of a longer sum could depend on torch's threads
 
 
-def bind_reduce(
-    stage: Reduce,
-    scalars: Scalars,
-    group_sizes: Integers,
-    split_blocks: SplitBlocks | None,
-    shard_sums: ShardSums | None,
-    partition: Partition,
-    agreement: Agreement,
-) -> tuple[list[Callable[[], object]], list[Collective]]:
-    """The calls that carry out `stage`, and the collectives that they will make.
-
-    `group_sizes` counts each group's tensors in the step.
-    """
+def bind_reduce(binder: Binder, stage: Reduce) -> None:
+    scalars, agreement, partition = binder.scalars, binder.agreement, binder.partition
+    split_blocks, shard_sums = binder.split, binder.shard_sums
+    group_sizes = np.bincount(binder.groups, minlength=len(binder.key.group_configs))
 
     def matrix(scope: int, names: Sequence[str] = stage.names) -> Tensor:
         return scalars.matrix(tuple(summed_name(name, Scope(scope)) for name in names))
@@ -41,14 +29,13 @@ def bind_reduce(
 
     target, count = matrix(stage.scope), int(group_sizes.sum())
     calls: list[Callable[[], object]] = []
-    collectives = []
     if stage.scope is Scope.TENSOR:
         if split_blocks and split_blocks.counted:
             owners = indices(split_blocks.owners[split_blocks.counted])
             calls.append(partial(_add_rows, target, owners, indices(split_blocks.counted)))
         if shard_sums:
             calls.append(partial(shard_sums.complete, target[:count], agreement.all_reduce))
-            collectives += [
+            binder.collectives += [
                 Collective(g, target.device, target[:count].numel()) for g in shard_sums.groups
             ]
     elif stage.scope is Scope.GROUP:
@@ -67,10 +54,11 @@ def bind_reduce(
         if stage.scope is Scope.GROUP:
             calls.append(partial(partition.check_group_count, len(target), target.device))
         calls.append(partial(agreement.all_reduce, target, partition.group))
-        collectives.append(
+        binder.collectives.append(
             Collective(partition.group, target.device, target.numel(), same_parameters=False)
         )
-    return calls, collectives
+    for call in calls:
+        binder.add(ignoring_operands(call))
 
 
 def _add_rows(sums: Tensor, targets: Tensor, sources: Tensor) -> None:

@@ -9,12 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep._backends import select_backend
 from leanstep._backends.devices import CPU
-from leanstep._backends.jobs import Job, run_jobs
-from leanstep._backends.slices import Slice
+from leanstep._backends.eager import constants_of, evaluate
 from leanstep._runtime.settings import Group
-from leanstep._schedule.control import SQUARES, trace_tensor_norm
+from leanstep._schedule.control import GRAD_NORM, SQUARES, trace_tensor_norm
 
 
 class StepResult(NamedTuple):
@@ -25,8 +23,8 @@ class StepResult(NamedTuple):
     squares: Tensor | None = None
     """A row of `SQUARES` for each parameter that took the step."""
     is_measured: Sequence[bool] = ()
-    numbers: Sequence[int] = ()
-    """Those parameters' numbers."""
+    indices: Sequence[int] = ()
+    """Those parameters' indices."""
 
     @classmethod
     def combined(cls, results: Collection[StepResult]) -> StepResult:
@@ -40,7 +38,7 @@ class StepResult(NamedTuple):
             grad_norm=torch.stack([norm.to(device) for _, norm, _ in parts]).norm(),
             squares=torch.cat([squares.to(device) for _, _, squares in parts]),
             is_measured=[flag for x, _, _ in parts for flag in x.is_measured],
-            numbers=[number for x, _, _ in parts for number in x.numbers],
+            indices=[index for x, _, _ in parts for index in x.indices],
         )
 
 
@@ -67,17 +65,13 @@ class LastStep:
         result, program = self._result, trace_tensor_norm()
         if result.squares is None:
             return None
-        inputs = result.squares.cpu()[:, [*map(SQUARES.index, program.scalars)]]
-        scalars = torch.nn.functional.pad(inputs, (0, 1)).contiguous()
-        jobs = [Job(Slice(1, 1, 0, 1), {})] * len(scalars)
-        if jobs:
-            run_jobs(select_backend("torch", CPU), program, jobs, scalars, CPU)
+        sums = dict(zip(SQUARES, result.squares.cpu().T, strict=True))
+        leaves = {x: sums[x.attribute] for x in program.nodes if x.op == "scalar"}
+        tensors = torch.arange(len(result.squares), device=CPU)
+        norms = evaluate(program, leaves | constants_of(program, CPU), tensors)[GRAD_NORM].tolist()
         names = self._names if len({*self._names}) == len(self._names) else []
-        norms = zip(result.numbers, scalars[:, -1].tolist(), strict=True)
-        return {
-            names[number] if number < len(names) else number: norm
-            for number, norm in sorted(compress(norms, result.is_measured))
-        }
+        measured = sorted(compress(zip(result.indices, norms, strict=True), result.is_measured))
+        return {names[index] if index < len(names) else index: norm for index, norm in measured}
 
     def __repr__(self) -> str:
         return f"LastStep(skipped={self.skipped}, grad_norm={self.grad_norm})"

@@ -10,30 +10,26 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from leanstep._distributed.partition import Partition
-from leanstep._rules.average import EMA_DECAY
 from leanstep._schedule.control import StepConfig
 from leanstep._state.params import ELSEWHERE, GroupConfig, ParamInfo, apply_accum_dtype
 
 Group: TypeAlias = dict[str, Any]
-Hyperparameters: TypeAlias = dict[str, float | Tensor]
-"""A group's numbers under the names that programs use. A tensor is one that is not on the CPU."""
+Hyperparameters: TypeAlias = dict[str, Any]
+"""By name: a group's numbers, as floats or as tensors on an accelerator, and its functions."""
 
-SHARED_NUMBERS = (
-    *("lr", "min_grad_value", "max_grad_value", "max_grad_norm", "rescale_grad", "seed"),
-    EMA_DECAY,
-)
+SHARED_NUMBERS = ("lr", "min_grad_value", "max_grad_value", "max_grad_norm", "rescale_grad", "seed")
 """Those that every group has, beside its rule's."""
 
 
 @dataclass
 class Settings:
-    """The lists have an item for each group. Parameters are numbered through all groups."""
+    """The lists have an item for each group. A parameter's index counts through all groups."""
 
     groups: Sequence[Group]
     options: list[dict[str, Any]]
     """All but `lr`, as plain values. A tensor that is not on the CPU is None."""
     configs: list[GroupConfig]
-    numbers: list[Hyperparameters]
+    hyperparameters: list[Hyperparameters]
     lr_ratios: list[tuple[float, ...]]
     """One for all the group's parameters, or one for each."""
     step: StepConfig
@@ -44,13 +40,26 @@ class Settings:
         lists = [group["params"] for group in self.groups]
         self.params: list[Tensor] = list(chain.from_iterable(lists))
         self.bounds = list(accumulate(map(len, lists), initial=0))
-        """The number of each group's first parameter, and then of all."""
+        """The index of each group's first parameter, and then the number of all."""
         self.group_of: Callable[[int], int] = partial(bisect_right, self.bounds[1:])
 
     def of_groups(self, groups: slice) -> tuple[object, ...]:
         """All that decides a step over these groups, apart from numbers that are inputs."""
         bounds = self.bounds[groups.start : groups.stop + 1]
-        return bounds, self.configs[groups], self.lr_ratios[groups], self.step
+        return bounds, self.configs[groups], self.lr_ratios[groups], self.step, self.alike(groups)
+
+    def alike(self, groups: slice) -> tuple[int, ...]:
+        """For each of these groups, the first with equal functions, to share batches with."""
+        configs, firsts = self.configs[groups], dict[object, int]()
+        if not any(config.functions for config in configs):
+            return ()
+        pairs = enumerate(zip(configs, self.hyperparameters[groups], strict=True))
+        return tuple(firsts.setdefault((*map(x.get, c.functions),), n) for n, (c, x) in pairs)
+
+    @cached_property
+    def step_state(self) -> dict[str, float]:
+        """The first value of all that the groups' rules keep for the whole step."""
+        return {key: x for config in self.configs for key, x in config.step_state.items()}
 
     def refuse_duplicates(self) -> None:
         if len({*map(id, self.params)}) < len(self.params):
@@ -60,14 +69,16 @@ class Settings:
         for group, config in zip(self.groups, self.configs, strict=True):
             apply_accum_dtype(group["params"], config.accum_dtype)
 
-    def lr_ratio(self, number: int, group: int) -> float:
+    def lr_ratio(self, index: int, group: int) -> float:
         ratios = self.lr_ratios[group]
-        return ratios[number - self.bounds[group] if len(ratios) > 1 else 0]
+        return ratios[index - self.bounds[group] if len(ratios) > 1 else 0]
 
-    def info(self, number: int) -> ParamInfo:
-        index = self.group_of(number)
-        position = number - self.bounds[index]
-        return param_info(self.groups[index], index, position, number, self.configs[index])
+    def info(self, index: int) -> ParamInfo:
+        group = self.group_of(index)
+        place = group, index - self.bounds[group], index
+        return param_info(
+            self.groups[group], *place, self.configs[group], self.hyperparameters[group]
+        )
 
     @cached_property
     def infos(self) -> list[ParamInfo]:
@@ -76,7 +87,7 @@ class Settings:
     def infos_of_every_group(self) -> list[ParamInfo]:
         """Under ZeRO a group can be empty here, and another rank's parameter then stands for it."""
         stand_ins = [
-            ParamInfo(whole["params"][0], None, ELSEWHERE, index, 0, self.configs[index])
+            ParamInfo(whole["params"][0], None, ELSEWHERE, index, 0, self.configs[index], {})
             for index, whole in enumerate(self.partition.whole_groups()[: len(self.groups)])
             if whole["params"] and not self.groups[index]["params"]
         ]
@@ -84,19 +95,12 @@ class Settings:
 
 
 def param_info(
-    group: Group, index: int, position: int, number: int, config: GroupConfig
+    group: Group, number: int, position: int, index: int, config: GroupConfig, own: Hyperparameters
 ) -> ParamInfo:
+    """For the parameter at `position` in `group`, which is the optimizer's group of that number."""
     labels = group.get("param_names", ())
     label = labels[position] if position < len(labels) else None
-    return ParamInfo(
-        group["params"][position],
-        label,
-        number,
-        index,
-        position,
-        config,
-        group.get("betas", ParamInfo.betas),
-    )
+    return ParamInfo(group["params"][position], label, index, number, position, config, own)
 
 
 def refuse_duplicates(infos: Sequence[ParamInfo]) -> None:

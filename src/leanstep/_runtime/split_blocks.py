@@ -20,12 +20,12 @@ from leanstep._distributed.agreement import Agreement, Collective
 from leanstep._distributed.sharding import Sharding
 from leanstep._formats.weights import GRAD, WEIGHT
 from leanstep._ir.values import BLOCK
-from leanstep._runtime.rows import Row
+from leanstep._runtime.kinds import ParamKind
 
 
 class _Block(NamedTuple):
     owner: int
-    """The place of its parameter among the rows."""
+    """The place of its parameter in the batch."""
     elements: range
     scratch: dict[str, Tensor]
     """The whole block's weights and gradients."""
@@ -36,19 +36,17 @@ class _Block(NamedTuple):
 class SplitBlocks:
     """Leaves each parameter's job the blocks that are wholly here, and adds one for each other."""
 
-    def __init__(self, rows: Sequence[Row], agreement: Agreement) -> None:
+    def __init__(self, kinds: Sequence[ParamKind], agreement: Agreement) -> None:
         self._agreement = agreement
         self._blocks: list[_Block] = []
         self._buffers: list[tuple[Tensor, list[Any]]] = []
-        vectors = {
-            n: row.sharding for n, row in enumerate(rows) if row.has_split_blocks and row.sharding
-        }
+        vectors = {n: x.sharding for n, x in enumerate(kinds) if x.has_split_blocks and x.sharding}
         alike: dict[tuple[Any, ...], list[tuple[int, int]]] = defaultdict(list)
         for owner, sharding in vectors.items():
-            key = (rows[owner].bucket.device, *sharding.row_groups)
+            key = (kinds[owner].bucket.device, *sharding.row_groups)
             alike[key] += [(owner, start) for start in _split_starts(sharding)]
         for (device, *groups), blocks in alike.items():
-            specs = [rows[owner].spec for owner, _ in blocks]
+            specs = [kinds[owner].spec for owner, _ in blocks]
             dtypes = [d for spec in specs for d in (spec.layout.weight.dtype, spec.grad_dtype)]
             sizes = [BLOCK * dtype.itemsize for dtype in dtypes]
             buffer = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
@@ -60,13 +58,13 @@ class SplitBlocks:
         self.collectives = [
             Collective(g, b.device, len(b), b.dtype) for b, groups in self._buffers for g in groups
         ]
-        self.owners = np.array([*range(len(rows)), *(block.owner for block in self._blocks)])
-        """Each job's place among the rows."""
-        self.counted = [len(rows) + n for n, b in enumerate(self._blocks) if b.in_block.start == 0]
+        self.owners = np.array([*range(len(kinds)), *(block.owner for block in self._blocks)])
+        """The place of each job's parameter in the batch."""
+        self.counted = [len(kinds) + n for n, b in enumerate(self._blocks) if b.in_block.start == 0]
         """The added jobs whose sums this rank contributes."""
-        self.slices = np.array([rows[owner].slice for owner in self.owners])
+        self.slices = np.array([kinds[owner].slice for owner in self.owners])
         self._starts = np.zeros((2, len(self.owners)), dtype=np.int64)  # in shards, and in state
-        added = {job: block.elements for job, block in enumerate(self._blocks, len(rows))}
+        added = {job: block.elements for job, block in enumerate(self._blocks, len(kinds))}
         for job, run in (
             {n: _unsplit(sharding) for n, sharding in vectors.items()} | added
         ).items():
@@ -74,7 +72,7 @@ class SplitBlocks:
                 in_shard = 0 if job in added else run.start - vectors[job].ranges[0].start
                 self._starts[:, job] = (
                     in_shard,
-                    run.start - rows[self.owners[job]].slice.first_index,
+                    run.start - kinds[self.owners[job]].slice.first_index,
                 )
             self.slices[job] = Slice(1, len(run), run.start, len(run))
 
@@ -92,7 +90,7 @@ class SplitBlocks:
         return self._starts[0 if name in (WEIGHT, GRAD) else 1]  # type: ignore[no-any-return]
 
     def extend(self, name: str, column: list[Tensor]) -> list[Tensor]:
-        """One operand of the rows, with that of the added jobs."""
+        """One operand of the parameters, with that of the added jobs."""
         return column + [block.scratch.get(name, column[block.owner]) for block in self._blocks]
 
     def extend_addresses(self, name: str, addresses: Integers) -> Integers:

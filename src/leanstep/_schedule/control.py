@@ -1,10 +1,14 @@
-"""The control programs of a step: norms, the skip flag, the loss scale and counts."""
+"""What a step decides from its gradients: norms, the skip flag and the loss scale."""
 
 import math
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
+import torch
+
+from leanstep._formats.floats import load_float
+from leanstep._formats.weights import GRAD
 from leanstep._ir.program import Program
 from leanstep._ir.values import (
     Type,
@@ -17,7 +21,7 @@ from leanstep._ir.values import (
     select,
     sqrt,
 )
-from leanstep._rules.gradients import CLIP_NORM
+from leanstep._rules.gradients import CLIP_NORM, GradTransform
 from leanstep._schedule.stages import Scope, summed_name
 
 CLIP_SCOPES = {"global": Scope.STEP, "group": Scope.GROUP, "tensor": Scope.TENSOR}
@@ -57,6 +61,9 @@ class StepConfig:
     @property
     def measures(self) -> bool:
         return self.checks or self.clip_scope is not None
+
+    def measures_gradient(self, transform: GradTransform) -> bool:
+        return self.checks or transform.clips
 
     @property
     def may_skip(self) -> bool:
@@ -108,7 +115,23 @@ def _next_counters(skip: Value, is_dynamic: bool) -> dict[str | Variable, Value]
     return dict(zip(variables, (scale, steady, *skips, at_lowest), strict=True))
 
 
+def unscaled_gradient(dtype: torch.dtype, unscales: bool, at_least: Type = Type.F32) -> Value:
+    grad = load_float(GRAD, dtype)
+    if at_least is Type.F64:
+        grad = grad.to(Type.F64)
+    return grad * (1 / scalar(LOSS_SCALE)) if unscales else grad
+
+
 @cache
-def trace_count(count: Variable, config: StepConfig) -> Program:
-    skip, taken = config.skip(), count.load()
-    return Program(outputs={count: taken + 1 if skip is None else select(skip, taken, taken + 1)})
+def trace_squares(dtype: torch.dtype, unscales: bool, clamps: bool) -> Program:
+    """The sums of squares of an unscaled gradient, from which norms and the skip flag follow."""
+
+    def squares(x: Value) -> list[Value]:
+        if x.type is not Type.F64:
+            return [x.to(Type.F64) ** 2]
+        return [x**2, (x * RANGE_SHIFT) ** 2, (x * (1 / RANGE_SHIFT)) ** 2]
+
+    grad = unscaled_gradient(dtype, unscales)
+    plain, clamped = squares(grad), squares(GradTransform(clamps=clamps).clamped(grad))
+    sums = dict(zip(SQUARES, plain, strict=False)) | {FINITE_SUM: plain[-1]}
+    return Program(sums=sums | dict(zip(CLAMPED_SQUARES, clamped, strict=False)))

@@ -1,12 +1,11 @@
-"""The kinds of stage that a step is a list of. They pass each other named scalars."""
+"""The stages that a step is a list of. They pass each other named scalars and operands."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import IntEnum
-from typing import TypeAlias
+from typing import Any, NamedTuple
 
 from leanstep._ir.program import Program
-from leanstep._ir.rule import MatrixFunction
+from leanstep._ir.state import State
 from leanstep._ir.values import Buffer, Storage
 
 
@@ -23,25 +22,48 @@ def summed_name(name: str, scope: Scope) -> str:
     return name if scope is Scope.TENSOR else f"{name} of the {scope.name.lower()}"
 
 
-@dataclass(frozen=True)
-class Sweep:
-    """Runs `program` over the elements of the tensors that have one of these kernel specs."""
+class Action(IntEnum):
+    """What a stage does with its programs. Within a round, stages run in this order."""
 
-    program: Program
-    specs: frozenset[object]
+    LINES = 0
+    """Runs once for each row and column, and writes factors for sweeps to read, or state."""
+    SPILL = 1
+    """A sweep that stores values for a later stage, in memory that lasts for the step."""
+    MATRICES = 2
+    """Runs a torch function on batches of whole matrices, between two sweeps."""
+    LINE_SUMS = 3
+    """A sweep that sums over each row, column and matrix, which is completed over the shards."""
+    SWEEP = 4
+    """Runs once for each element."""
+    FLAT_SWEEP = 5
+    """A sweep over operands that lie in memory in the same order, whichever that is."""
+    EACH_TENSOR = 6
+    EACH_GROUP = 7
+    ONCE = 8
 
 
-@dataclass(frozen=True)
-class Control:
-    """Runs `program` once for the step, for each group, or for each tensor of `specs`."""
+class MatrixWork(NamedTuple):
+    """For a batch of matrices at a time: one sweep fills the scratch, and another reads it back."""
 
-    program: Program
-    scope: Scope
-    specs: frozenset[object]
+    before: Program
+    function: str
+    state: tuple[State, ...]
+    after: Program
 
 
-@dataclass(frozen=True)
-class Reduce:
+MATRIX_SCRATCH = Buffer("matrix scratch", Storage.I16)
+"""bf16: it has the range of fp32, and half its bytes to exchange between ranks."""
+
+
+class Stage(NamedTuple):
+    action: Action
+    work: Mapping[Any, Any]
+    """The program, or the `MatrixWork`, for each kernel spec that has any."""
+    name: str = ""
+    """That of the sums, for `LINE_SUMS`."""
+
+
+class Reduce(NamedTuple):
     """Completes sums: a tensor's over its shards, and a wider scope's from the one below."""
 
     names: tuple[str, ...]
@@ -50,24 +72,3 @@ class Reduce:
     """Whether the ranks that hold other parameters add theirs."""
     only_groups: Mapping[tuple[str, ...], tuple[int, ...]] | None = None
     """For a run of `names`, the groups that count towards the step's sum if not all do."""
-
-
-@dataclass(frozen=True)
-class Factor:
-    """Completes the marginals of all tensors over their shards, and makes new factors of them."""
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """For a batch of matrices at a time: one sweep fills the scratch, and another reads it back."""
-
-    before: Program
-    function: MatrixFunction
-    after: Program
-    specs: frozenset[object] = frozenset()
-
-
-MATRIX_SCRATCH = Buffer("matrix scratch", Storage.I16)
-"""bf16: it has the range of fp32, and half its bytes to exchange between ranks."""
-
-Stage: TypeAlias = Sweep | Control | Reduce | Factor | Matrix

@@ -1,33 +1,39 @@
-"""The sweeps of one kind of parameter, traced from its rule and formats."""
+"""Traces what a step does to one kind of parameter, from its rule and formats."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from leanstep._formats.factored import NEW_FACTORS, marginal_term
-from leanstep._formats.floats import BF16, load_float
 from leanstep._formats.layout import Layout
 from leanstep._formats.noise import ROUNDING_ID, NoiseSource
-from leanstep._formats.weights import GRAD
-from leanstep._ir.program import Program
-from leanstep._ir.rule import MatrixFunction, Rule, Step, apply_rule
-from leanstep._ir.values import Buffer, Type, Value, Variable, constant, scalar
-from leanstep._rules.average import EMA_LAG, next_lag
+from leanstep._ir.rule import Observer, Rule, Step, apply_rule
+from leanstep._ir.state import State
+from leanstep._ir.values import (
+    Buffer,
+    Level,
+    Lines,
+    Type,
+    Value,
+    Variable,
+    constant,
+    scalar,
+    select,
+)
 from leanstep._rules.gradients import GradTransform
-from leanstep._schedule import control
-from leanstep._schedule.control import StepConfig
-from leanstep._schedule.stages import MATRIX_SCRATCH, Matrix
+from leanstep._schedule.control import LR_RATIO, StepConfig, unscaled_gradient
 
 
 @dataclass(frozen=True, eq=False)
 class KernelSpec:
     """All that is compiled into a parameter's kernels. Make it with `kernel_spec`."""
 
-    rule: Rule
+    rule: Rule | None
+    """None for a parameter without a gradient, which only the observer sees."""
+    observer: Observer | None
     hyperparameters: tuple[str, ...]
+    functions: tuple[str, ...]
     layout: Layout
     transform: GradTransform
     grad_dtype: torch.dtype
@@ -37,101 +43,93 @@ class KernelSpec:
 kernel_spec = cache(KernelSpec)
 
 
-class Sweeps(NamedTuple):
-    """In the order in which they run."""
+class Trace(NamedTuple):
+    """All that a step writes, by extent. Sums and work on matrices are still nodes in it."""
 
-    marginals: Program | None
-    """For a factored moment."""
-    rounds: tuple[Program, ...]
-    """One for each round of sums that the rule asks for."""
-    update: Program | Matrix
+    weight: dict[Buffer, Value]
+    elements: dict[Buffer, Value]
+    lines: dict[Lines, Value]
+    tensor: dict[Variable, Value]
+    step: dict[Variable, Value]
+    known: dict[Value, Value]
+    """For a value that the rule assigned to an estimated moment, the estimate to go on with."""
+
+
+def step_scalar(key: str) -> str:
+    """The scalar through which programs read state of the whole step."""
+    return f"step's {key}"
 
 
 @cache
-def trace_rule(spec: KernelSpec, config: StepConfig) -> Sweeps:
-    layout, skip, function = spec.layout, config.skip(), spec.rule._matrix_function
-    weight = layout.weight.decode()
-    grad = _unscaled(spec.grad_dtype, config.loss_scale is not None, weight.type)
-    moments = {moment: x.to(weight.type) for moment, x in layout.moments.decode().items()}
-    lag = moments.pop(EMA_LAG, None)
+def trace(spec: KernelSpec, config: StepConfig) -> Trace:
+    layout, rule, stored = spec.layout.state, spec.rule, _stored(spec)
+    weight = spec.layout.weight.decode()
+    grad = unscaled_gradient(spec.grad_dtype, config.loss_scale is not None, weight.type)
     step = Step(
         weight=weight,
         grad=spec.transform.apply(grad).to(weight.type),
-        moments=moments,
-        lr=scalar("lr") * scalar(control.LR_RATIO),
+        moments={},
+        state={},
+        lr=scalar("lr") * scalar(LR_RATIO),
         count=spec.count.load() + 1,
         _hyperparameters=spec.hyperparameters,
-        _is_visible=layout.weight.is_visible(),
-        _matrix_result=load_float(MATRIX_SCRATCH.name, torch.bfloat16).to(weight.type)
-        if function
-        else None,
+        _functions=spec.functions,
+        _estimated=layout.estimates,
+        _is_vector=layout.geometry.dims < 2,
+        _is_visible=spec.layout.weight.is_visible(),
     )
-    new_weight, new_moments = apply_rule(spec.rule, step)
+    values = {x: v if v.level is Level.TENSOR else v.to(weight.type) for x, v in stored.items()}
+    rounding_id = Variable(ROUNDING_ID, "int64").load()
+    noise = NoiseSource(step.count, rounding_id)
+    result, new_weight, new = Trace({}, {}, {}, {}, {}, {}), weight, dict[State, Value]()
+    if rule is not None:
+        step.moments.update({x: _from_first(x, values[x], step) for x in rule.moments})
+        step.state.update({x: _from_first(x, values[x], step) for x in rule.state})
+        new_weight, new = apply_rule(rule, step)
+        result.weight.update(spec.layout.weight.encode(new_weight, noise.slot(0)))
+        result.tensor[spec.count] = step.count
+        new_weight = spec.layout.weight.rounded(new_weight, noise.slot(0))
+        for moment, codec in layout.estimates.items():
+            exact = replace(new[moment]).to(Type.F32)  # a copy, which the estimate leaves alone
+            parts = [x.to(Type.F32) for x in codec.reduce(exact, step._wide_total, select)]
+            result.known[new[moment]] = codec.expand(*parts).to(new[moment].type)
+            new |= dict(zip(codec.parts(moment), parts, strict=True))
+    slots = noise.slots(state for state, _ in layout.codecs)
+    if observer := spec.observer:
+        state = {x: values[x] for x in observer.state}
+        state[observer.state[0]] = count = values[observer.state[0]] + 1
+        observer.observe(replace(step, state=state, count=count), new_weight)
+        new |= state
+        # It feeds nothing back, so it can do with a slot that a moment has too.
+        slots |= dict.fromkeys(state, NoiseSource(count, rounding_id).slot(2))
 
-    noise = NoiseSource(step.count, Variable(ROUNDING_ID, "int64").load())
-    weight_stores = layout.weight.encode(new_weight, noise.slot(0))
-    if lag is not None:
-        new_moments[EMA_LAG] = next_lag(
-            lag, weight, layout.weight.rounded(new_weight, noise.slot(0))
-        )
-    moment_stores = layout.moments.encode(new_moments, noise)
-    rounds, marginals, known = step._rounds, None, {}
-    if layout.moments.factored:  # the rule goes on with the estimate of what it has assigned
-        exact = new_moments[layout.moments.factored[0]]
-        marginals = Program(marginals=marginal_term(exact))
-        known[exact] = NEW_FACTORS.product().to(weight.type)
-    sweeps = [Program(sums=sums, skip=skip, known=known) for sums in rounds]
-    stores = weight_stores | moment_stores
-    if function:
-        return Sweeps(marginals, (*sweeps,), _around(function, step, stores, skip))
-    if rounds and _can_store_early(layout, moment_stores, weight_stores, rounds[-1]):
-        # The update then reads the new moments back, and not the old ones and the gradient.
-        sweeps[-1] = Program(moment_stores, rounds[-1], skip=skip, known=known)
-        known = known | {value: buffer.load() for buffer, value in moment_stores.items()}
-        stores = weight_stores
-    return Sweeps(marginals, (*sweeps,), Program(stores, skip=skip, known=known))
-
-
-def _around(
-    function: MatrixFunction, step: Step, stores: dict[Buffer, Value], skip: Value | None
-) -> Matrix:
-    """What does not need the function's result is stored before it, and so is read only once."""
-    late = {b: x for b, x in stores.items() if MATRIX_SCRATCH in Program({b: x}).buffers}
-    early = {buffer: x for buffer, x in stores.items() if buffer not in late}
-    after, (given,) = Program(late, skip=skip), step._matrix_inputs
-    if not early.keys().isdisjoint(after.buffers):
-        raise ValueError("after its matrix function, a rule cannot read a moment that it changed")
-    nearest = (BF16.to_code(given) + 0x8000) >> 16
-    return Matrix(Program(early | {MATRIX_SCRATCH: nearest}, skip=skip), function, after)
+    result.elements.update(layout.only(new).encode(new, slots))
+    for state_, value in new.items():
+        extent, old = layout.geometry.extent(state_), stored[state_]
+        if extent in ("row", "column") and value is not values[state_]:
+            result.lines[old.attribute] = value.to(Type.F32)
+        elif extent in ("tensor", "step"):
+            getattr(result, extent)[Variable(state_.key, "float64")] = value.to(Type.F64)
+    return result
 
 
-def _can_store_early(
-    layout: Layout, moments: dict[Buffer, Value], weight: dict[Buffer, Value], sums: Collection[str]
-) -> bool:
-    """Whether the sweep that takes the last `sums` can already store the moments, without loss."""
-    lossless = not any(codec.stochastic for _, codec in layout.moments.codecs)
-    stand_ins = {value: constant(0, value.type) for value in moments.values()}
-    needs_old_moments = not moments.keys().isdisjoint(Program(weight, known=stand_ins).buffers)
-    return lossless and not needs_old_moments and set(sums).isdisjoint(Program(moments).scalars)
+def _stored(spec: KernelSpec) -> dict[State, Value]:
+    """The value of each declaration, as it was before the step."""
+    layout = spec.layout.state
+    values = {x: Lines(x.key, Level[x.per.upper()]).load() for x in layout.lines}
+    values |= {x: Variable(x.key, "float64").load() for x in layout.numbers}
+    own = spec.rule.state if spec.rule else ()
+    values |= {x: scalar(step_scalar(x.key)) for x in own if x.per == "step"}
+    estimates = {
+        state: codec.expand(*(values[part] for part in codec.parts(state)))
+        for state, codec in layout.estimates.items()
+    }
+    return values | layout.decode(estimates)
 
 
-def _unscaled(dtype: torch.dtype, unscales: bool, at_least: Type = Type.F32) -> Value:
-    grad = load_float(GRAD, dtype)
-    if at_least is Type.F64:
-        grad = grad.to(Type.F64)
-    return grad * (1 / scalar(control.LOSS_SCALE)) if unscales else grad
-
-
-@cache
-def trace_squares(dtype: torch.dtype, unscales: bool, clamps: bool) -> Program:
-    """The sums of squares of an unscaled gradient, from which norms and the skip flag follow."""
-
-    def squares(x: Value) -> list[Value]:
-        if x.type is not Type.F64:
-            return [x.to(Type.F64) ** 2]
-        return [x**2, (x * control.RANGE_SHIFT) ** 2, (x * (1 / control.RANGE_SHIFT)) ** 2]
-
-    grad = _unscaled(dtype, unscales)
-    plain, clamped = squares(grad), squares(GradTransform(clamps=clamps).clamped(grad))
-    sums = dict(zip(control.SQUARES, plain, strict=False)) | {control.FINITE_SUM: plain[-1]}
-    return Program(sums=sums | dict(zip(control.CLAMPED_SQUARES, clamped, strict=False)))
+def _from_first(state: State, stored: Value, step: Step) -> Value:
+    """A parameter's state is allocated as zeros, so that it binds nothing before its first step."""
+    if not state.first or state.per == "step":
+        return stored
+    first = step.weight if isinstance(state.first, str) else constant(state.first, stored.type)
+    return select(step.count == 1, first, stored)

@@ -35,17 +35,20 @@ def _like_weight(info: ParamInfo, slot: Slot, tensor: Tensor) -> Tensor:
 
 def is_usable(info: ParamInfo, slot: Slot, tensor: Tensor) -> bool:
     """Whether a state tensor of the right format can stay where and as it is."""
-    if tensor.device != info.device_of(slot):
+    if (tensor.device, tensor.dtype.to_real()) != (info.device_of(slot), slot.dtype):
         return False
-    is_offloaded = info.offloaded and not slot.averaged_dims
-    if is_offloaded and tensor.numel() and not (tensor.is_contiguous() and is_pinned(tensor)):
+    if (
+        slot.buffer.name in info.offloaded
+        and tensor.numel()
+        and not (tensor.is_contiguous() and is_pinned(tensor))
+    ):
         return False
     return tensor.is_meta or why_unwritable(tensor) is None
 
 
 def copy_of(info: ParamInfo, slot: Slot, old: Tensor | None) -> Tensor:
     """A new tensor for a slot, with the values of `old` if that has any."""
-    if info.offloaded and not slot.averaged_dims:
+    if slot.buffer.name in info.offloaded:
         shape = torch.Size(slot.shape(info.state_shape))
         new = _like_weight(info, slot, pinned_zeros(shape, slot.dtype, info.param.device))
     else:

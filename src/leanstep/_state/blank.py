@@ -11,7 +11,7 @@ from torch import Tensor
 from leanstep._backends.tensors import why_unreadable
 from leanstep._distributed.sharding import local_part
 from leanstep._formats.noise import ROUNDING_ID
-from leanstep._state.params import STEP
+from leanstep._state.params import STEP, ParamInfo
 
 
 def is_blank(entry: Mapping[str, Any]) -> bool:
@@ -37,12 +37,13 @@ class LentState:
     def __init__(self) -> None:
         self._entries: list[tuple[dict[str, weakref.ref[Tensor]], frozenset[str]]] = []
 
-    def lend(self, entry: dict[str, Any], keys: frozenset[str]) -> dict[str, Any]:
-        """`entry`, with aliases if it has taken no step. Those under `keys` tell if it is blank."""
+    def lend(self, info: ParamInfo, entry: dict[str, Any]) -> dict[str, Any]:
+        """`entry`, with aliases if it has taken no step."""
         if not is_zero(entry.get(STEP, 1)):
             return entry
         aliases = {key: x.detach() for key, x in entry.items() if isinstance(x, Tensor)}
-        self._entries.append(({key: weakref.ref(alias) for key, alias in aliases.items()}, keys))
+        refs = {key: weakref.ref(alias) for key, alias in aliases.items()}
+        self._entries.append((refs, info.managed_keys))
         return entry | aliases
 
     def recall(self) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from leanstep._compat import plain_tensors
+from leanstep._formats.layout import StateLayout, scale_key
+from leanstep._ir.state import divisor_of
 
 # What moves, cuts or describes a tensor, and so means the same for codes as for values.
 _KEEPS_CODES = {
@@ -97,6 +99,18 @@ class Codes(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return plain(self).__reduce_ex__(protocol)
+
+
+def guard_codes(entry: dict[str, Any], layout: StateLayout) -> None:
+    for state, codec in layout.codecs:
+        if state.key in entry and scale_key(state.key) in entry:
+            if not isinstance(codes := entry[state.key], Codes):
+                codes = entry[state.key] = codes.as_subclass(Codes)
+            codes.is_packed = codec.storage.bits < 8
+    for state, _ in layout.codecs:
+        first, second = entry.get(state.key), entry.get(getattr(divisor_of(state), "key", ""))
+        if isinstance(second, Codes) and isinstance(first, Codes) and not first.is_floating_point():
+            second.dependent = weakref.ref(first)
 
 
 def plain(value: Any) -> Any:

@@ -63,7 +63,7 @@ class Memory:
 
     @property
     def by_kind(self) -> dict[str, int]:
-        """Bytes of ``moments``, ``scales``, ``masters`` and ``other``, with the weight average."""
+        """Bytes of ``moments``, ``scales``, ``masters`` and all ``other`` state."""
         return {kind: sum(tensor.by_kind[kind] for tensor in self.tensors) for kind in _KINDS}
 
     @property
@@ -105,7 +105,7 @@ def measure(infos: Iterable[ParamInfo], state: Mapping[Tensor, Any]) -> Memory:
 
 def _measure(info: ParamInfo, entry: Mapping[str, Any]) -> TensorMemory:
     layout = info.layout
-    own = layout.moments.only(info.config.rule.moments)
+    own = layout.state.only(info.rule.moments)
     kinds = {key: "scales" if x.buffer.per_block else "moments" for key, x in own.slots.items()}
     kinds |= dict.fromkeys(RESIDUAL_KEYS, "masters")
     by_kind, host = dict.fromkeys(_KINDS, 0), 0
@@ -115,7 +115,7 @@ def _measure(info: ParamInfo, entry: Mapping[str, Any]) -> TensorMemory:
             is_offloaded = info.config.offload and key in layout.offloadable
             host += size * (is_offloaded if info.param.is_meta else value.is_cpu)
     return TensorMemory(
-        name=info.label or str(info.number),
+        name=info.label or str(info.index),
         group=info.group,
         shape=tuple(info.param.shape),
         elements=real_view(info.local).numel(),

@@ -1,8 +1,9 @@
 """A parameter together with what its group asks for."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,20 +15,37 @@ from leanstep._backends.slices import Slice
 from leanstep._backends.tensors import Order, memory_order, real_shape, real_view
 from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, why_unusable
 from leanstep._formats.floats import FLOAT_STORAGE
-from leanstep._formats.layout import Formats, Layout, Slot, as_rows, choose_layout
-from leanstep._ir.rule import Moment, Rule
+from leanstep._formats.layout import Layout, Slot, as_rows, choose_layout, keys_of
+from leanstep._formats.noise import ROUNDING_ID
+from leanstep._formats.weights import GRAD, MASTER_DTYPE, RESIDUAL_KEYS, WEIGHT, WeightFormat
+from leanstep._ir.rule import Observer, Rule, check_rule
 from leanstep._ir.values import BLOCK
-from leanstep._rules.average import EMA_LAG
 from leanstep._rules.gradients import GradTransform
 
 STEP = "step"
 ELSEWHERE = -1
-"""The number of a parameter that only another rank steps."""
+"""The index of a parameter that only another rank steps."""
 
 
-def possible_moments(rule: Rule) -> tuple[Moment, ...]:
-    """Those that a parameter's state may hold."""
-    return (*rule.moments, EMA_LAG)
+@cache
+def declared_keys(layout: Layout) -> frozenset[str]:
+    """Those under which a parameter's declarations may be stored, in any format."""
+    keys = [key for state, _ in layout.state.codecs for key in keys_of(state)]
+    for key in keys:
+        if keys.count(key) > 1 or key in (*_SHARED_KEYS, WEIGHT, GRAD):
+            raise ValueError(
+                f"a rule cannot call a moment {key!r}, or any other state: that is taken"
+            )
+    return frozenset(keys)
+
+
+_SHARED_KEYS = frozenset({STEP, ROUNDING_ID, *RESIDUAL_KEYS, MASTER_DTYPE})
+
+
+@lru_cache(maxsize=4096)
+def _for_shape(rule: Rule, shape: tuple[int, ...]) -> Rule:
+    check_rule(own := rule.for_shape(shape))
+    return own
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +53,23 @@ class GroupConfig:
     """The options of a group that decide its state and its kernels. Equal ones are one object."""
 
     rule: Rule
+    observer: Observer | None
     hyperparameters: tuple[str, ...]
-    """The names of the numbers that the rule may read."""
-    formats: Formats
+    """The names of the numbers that the rule and the observer may read."""
+    functions: tuple[str, ...]
+    """The names of the rule's functions of whole matrices."""
+    moments: tuple[str, str]
     master_bits: int
     transform: GradTransform
     lazy: bool
     accum_dtype: torch.dtype | None
     backend: str
     offload: bool
+
+    @cached_property
+    def step_state(self) -> dict[str, Any]:
+        """The first value of all that the rule keeps for the whole step."""
+        return {state.key: float(state.first) for state in self.rule.state if state.per == "step"}
 
 
 @dataclass
@@ -52,15 +78,14 @@ class ParamInfo:
 
     param: Tensor
     label: str | None
-    number: int
+    index: int
     """Its place among all parameters, as in a state dict."""
     group: int
     position: int
     config: GroupConfig
-    betas: Sequence[float | Tensor] = (0.9, 0.999)
-    """Its group's, which bound the first moment when a factored second one is multiplied out."""
+    hyperparameters: Mapping[str, Any]
     set_aside: Tensor | None = None
-    """The local weight, while the model holds the average in its place."""
+    """The local weight, while the model holds another value in its place."""
 
     @property
     def name(self) -> str:
@@ -70,10 +95,27 @@ class ParamInfo:
         return f"parameter {which} (shape {shape})"
 
     @cached_property
+    def rule(self) -> Rule:
+        try:
+            return _for_shape(self.config.rule, real_shape(self.param))
+        except ValueError as error:
+            raise ValueError(f"{self.name} {error}") from None
+
+    @cached_property
     def layout(self) -> Layout:
-        config, shape = self.config, real_shape(self.param)
-        dtype = self.real_dtype(self.param)
-        return choose_layout(shape, dtype, config.rule.moments, config.formats, config.master_bits)
+        config, shape, dtype = self.config, real_shape(self.param), self.real_dtype(self.param)
+        return choose_layout(
+            shape, dtype, self.rule, config.moments, config.master_bits, config.observer
+        )
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        return WeightFormat.choose(self.real_dtype(self.param), self.config.master_bits)
+
+    @property
+    def managed_keys(self) -> frozenset[str]:
+        """Those whose entries follow the layout. Any other entry is carried along as it is."""
+        return declared_keys(self.layout) | _SHARED_KEYS
 
     def real_dtype(self, tensor: Tensor) -> torch.dtype:
         """Of the parameter or its gradient."""
@@ -85,35 +127,16 @@ class ParamInfo:
             )
         return dtype
 
-    def check_matrices(self) -> None:
-        """For a rule that works on matrices."""
-        if (function := self.config.rule._matrix_function) is None:
-            return
-        try:
-            if self.param.is_complex():
-                raise ValueError("is complex, but its rule takes real matrices")
-            function.stack_dims(self.param.shape)
-            if self.sharding and self.sharding.interleaved:
-                raise ValueError("has shards that are interleaved, and cannot be put together")
-        except ValueError as error:
-            raise ValueError(f"{self.name} {error}") from None
-
     @cached_property
     def order(self) -> Order:
         """The order of the state in memory: the weight's own, unless positions matter."""
-        config = self.config
-        positions_matter = (
-            self.layout.stochastic
-            or self.layout.moments.factored
-            or config.lazy
-            or self.offloaded
-            or config.rule._matrix_function
-        )
+        layout, lazy = self.layout, self.config.lazy
+        positions_matter = layout.stochastic or layout.state.lines or lazy or self.offloaded
         return None if positions_matter else memory_order(real_view(self.local))
 
     @cached_property
     def offloaded(self) -> frozenset[str]:
-        """The state that lies on the host, away from the weight. Counts and factors do not."""
+        """The state that lies on the host, away from the weight. Only that of each element does."""
         is_offloaded = self.config.offload and pinned.has_own_memory(self.param.device)
         return self.layout.offloadable if is_offloaded else frozenset()
 
@@ -126,9 +149,9 @@ class ParamInfo:
         return self.param.device if slot.averaged_dims else self.state_device
 
     @property
-    def factors_span_ranks(self) -> bool:
-        """Whether it may take a collective to factor its second moment."""
-        return bool(self.layout.moments.factored and self.sharding and self.sharding.cut_dims)
+    def estimates_span_ranks(self) -> bool:
+        """Whether it may take a collective to make an estimate of a full moment."""
+        return bool(self.layout.state.estimates and self.sharding and self.sharding.cut_dims)
 
     @property
     def local(self) -> Tensor:
@@ -144,7 +167,7 @@ class ParamInfo:
             raise ValueError(f"{self.name} {reason}")
         sharding = Sharding(param.device_mesh, tuple(param.placements), real_shape(param))
         cut_dims = {sharding.cut_dims[mesh_dim] for mesh_dim in sharding.row_cuts}
-        if cut_dims & sharding.interleaved and self.layout.blocked:
+        if cut_dims & sharding.interleaved and self.layout.state.blocked:
             raise ValueError(
                 f"{self.name} has placements {sharding.placements}, which interleave the ranks "
                 "within its rows, so they cannot share scales; give it moments='bf16' or 'fp32'"
@@ -159,7 +182,7 @@ class ParamInfo:
     @property
     def has_split_blocks(self) -> bool:
         """Whether it keeps state for the whole of blocks that lie on more than one rank."""
-        return self.is_cut_vector and self.layout.blocked
+        return self.is_cut_vector and self.layout.state.blocked
 
     def slice_at(self, first_index: int, shape: tuple[int, ...]) -> Slice:
         """Some elements of the whole parameter."""

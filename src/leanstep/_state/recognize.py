@@ -8,17 +8,15 @@ from torch import Tensor
 
 from leanstep._backends.tensors import real_shape, why_unreadable
 from leanstep._distributed.sharding import is_dtensor, local_part, why_unusable
-from leanstep._formats.average import AVERAGE_FORMATS
-from leanstep._formats.factored import Factored, factor_keys
+from leanstep._formats.factored import FACTORS
 from leanstep._formats.floats import HALVES
-from leanstep._formats.layout import MomentLayout, Slot, scale_key
-from leanstep._formats.moments import FP64, MOMENT_FORMATS, TORCH_FP16, Codec
+from leanstep._formats.layout import Slot, StateLayout, keys_of, scale_key
+from leanstep._formats.moments import FORMATS, MOMENT_FORMATS, WEIGHT_CODECS, Codec
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import RESIDUAL_DTYPES
-from leanstep._ir.rule import Moment
+from leanstep._ir.state import State, divisor_of, is_second
 from leanstep._ir.values import Buffer
-from leanstep._rules.average import EMA_LAG
-from leanstep._state.params import STEP, ParamInfo, possible_moments
+from leanstep._state.params import STEP, ParamInfo
 
 _COUNTER_LIMITS = {STEP: 2**53, ROUNDING_ID: 2**31}
 
@@ -28,12 +26,12 @@ class StateError(ValueError):
         super().__init__(f"state {key!r} of {info.name} {problem}")
 
 
-def recognize(info: ParamInfo, state: Mapping[str, Any]) -> MomentLayout:
-    """The layout of those of the rule's moments that `state` holds. Checks all the rest too."""
+def recognize(info: ParamInfo, state: Mapping[str, Any]) -> StateLayout:
+    """The layout of the declarations that `state` holds. It checks all the rest too."""
     return _recognize(info, state, info.state_shape)
 
 
-def recognize_saved(info: ParamInfo, state: Mapping[str, Any]) -> MomentLayout:
+def recognize_saved(info: ParamInfo, state: Mapping[str, Any]) -> StateLayout:
     """The same for saved state, whose tensors have the shapes of the whole parameter's."""
     return _recognize(info, state, real_shape(info.param))
 
@@ -42,21 +40,22 @@ def residual_slots(state: Mapping[str, Any]) -> dict[str, Slot]:
     return {b.name: Slot(b, dtype) for b, dtype in RESIDUAL_DTYPES.items() if b.name in state}
 
 
-def _recognize(info: ParamInfo, state: Mapping[str, Any], shape: tuple[int, ...]) -> MomentLayout:
-    held = [
-        m
-        for m in possible_moments(info.config.rule)
-        if state.get(m.key) is not None or _has_factors(m, state)
-    ]
-    for moment in held:
-        if moment.scaled_by is not None and moment.scaled_by not in held:
-            raise StateError(info, moment.scaled_by.key, "is missing")
-    # A moment that an option adds may start late, but Adam's two and their count go together.
-    for moment in info.config.rule.moments:
-        for key in (moment.key, STEP) if moment.scaled_by in held else ():
-            if state.get(key) is None:
+def _recognize(info: ParamInfo, state: Mapping[str, Any], shape: tuple[int, ...]) -> StateLayout:
+    wanted = info.layout.state
+    held = [x for x, _ in wanted.codecs if state.get(x.key) is not None or _has_parts(x, state)]
+    for own, _ in wanted.codecs:
+        # A moment that an option adds may start late, but a quotient, its divisor and their count
+        # go together.
+        if (divisor := divisor_of(own)) and (own in held or divisor in held):
+            missing = [x.key for x in (divisor, own) if x not in held]
+            for key in missing + [STEP] * (state.get(STEP) is None):
                 raise StateError(info, key, "is missing")
-    layout = MomentLayout.of({moment: _codec(info, moment, state, shape) for moment in held})
+    layout = StateLayout.of(
+        tuple((x, _codec(info, x, state, shape)) for x in held), wanted.geometry
+    )
+    for own in layout.numbers:
+        if not (isinstance(number := state[own.key], Tensor) and number.numel() == 1):
+            raise StateError(info, own.key, "must be a tensor of one number")
     for key, slot in (layout.slots | residual_slots(state)).items():
         _check_slot(info, key, slot, state.get(key), slot.shape(shape))
     for key in _COUNTER_LIMITS:
@@ -72,36 +71,36 @@ _CAST = (
 )
 
 
-def _has_factors(moment: Moment, state: Mapping[str, Any]) -> bool:
-    return moment.second and not state.keys().isdisjoint(factor_keys(moment.key))
+def _has_parts(own: State, state: Mapping[str, Any]) -> bool:
+    return not state.keys().isdisjoint(keys_of(own)[2:])
 
 
-def _codec(
-    info: ParamInfo, moment: Moment, state: Mapping[str, Any], shape: tuple[int, ...]
-) -> Codec:
-    if _has_factors(moment, state):
-        if state.get(moment.key) is not None:
-            raise StateError(info, moment.key, f"stands beside its factors. {_HOW_TO_EDIT}")
+def _codec(info: ParamInfo, own: State, state: Mapping[str, Any], shape: tuple[int, ...]) -> Codec:
+    tensor = state.get(own.key)
+    if _has_parts(own, state):
+        if tensor is not None:
+            raise StateError(
+                info, own.key, f"stands beside its {FACTORS.name} form. {_HOW_TO_EDIT}"
+            )
         if len(shape) < 2:
-            raise StateError(info, moment.key, "is factored, which only a matrix's can be")
-        return Factored.of(real_shape(info.param))
-    tensor = state[moment.key]
+            raise StateError(info, own.key, f"is {FACTORS.name}, which only a matrix's can be")
+        return FACTORS
     if not isinstance(tensor, Tensor):
-        raise StateError(info, moment.key, f"is a {type(tensor).__name__}, not a tensor")
-    formats = AVERAGE_FORMATS if moment is EMA_LAG else MOMENT_FORMATS
-    known = [f.second if moment.second else f.first for f in formats.values()]
-    candidates = [c for c in (*known, FP64, TORCH_FP16) if c.dtype == tensor.dtype.to_real()]
+        raise StateError(info, own.key, f"is a {type(tensor).__name__}, not a tensor")
+    formats = [x for name, x in FORMATS.items() if name in MOMENT_FORMATS or name in own.formats]
+    known = [x.second if is_second(own) else x.first for x in formats if own.per == "element"]
+    candidates = [c for c in (*known, *WEIGHT_CODECS.values()) if c.dtype == tensor.dtype.to_real()]
     if not candidates:
-        raise StateError(info, moment.key, f"has dtype {tensor.dtype}, which no format uses")
-    has_scale = scale_key(moment.key) in state
+        raise StateError(info, own.key, f"has dtype {tensor.dtype}, which no format uses")
+    has_scale = scale_key(own.key) in state
     if has_scale and not any(codec.scaled for codec in candidates):
-        raise StateError(info, moment.key, f"has a scale, but is stored as {tensor.dtype}. {_CAST}")
+        raise StateError(info, own.key, f"has a scale, but is stored as {tensor.dtype}. {_CAST}")
 
     def fit(codec: Codec) -> tuple[bool, bool]:
-        slot = Slot(Buffer(moment.key, codec.storage), codec.dtype)
+        slot = Slot(Buffer(own.key, codec.storage), codec.dtype)
         return codec.scaled == has_scale, slot.shape(shape) == real_shape(tensor)
 
-    return max(candidates, key=fit) if len(candidates) > 1 else candidates[0]
+    return max(candidates, key=fit)
 
 
 def _check_slot(
@@ -114,7 +113,7 @@ def _check_slot(
         raise StateError(
             info, key, f"has shape {tuple(tensor.shape)}, where {shape} is needed. {_HOW_TO_EDIT}"
         )
-    if tensor.dtype.to_real() != slot.dtype:
+    if tensor.dtype.to_real() != slot.dtype and not (slot.averaged_dims and tensor.itemsize > 4):
         raise StateError(
             info, key, f"has dtype {tensor.dtype}, where {slot.dtype} is needed. {_CAST}"
         )

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from data.version1.record import pattern
 from ranks import on_ranks
-from support import LEAN, PLAIN, RULES, STORAGES, Storage, build, weights_of
+from support import LEAN, PLAIN, RULES, STORAGES, Storage, build, stored_state, weights_of
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -53,7 +53,7 @@ CASES["clip-float64"] = ("AdamW", Storage(torch.float64), CLIP)
 
 def digest(optimizer):
     result = hashlib.sha256()
-    state = optimizer.state_dict()["state"]
+    state = stored_state(optimizer)
     tensors = [(key, entry[key]) for _, entry in sorted(state.items()) for key in sorted(entry)]
     for key, tensor in [*enumerate(weights_of(optimizer)), *tensors]:
         whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -1,9 +1,11 @@
-"""Record a checkpoint of format version 2 for each case that has none yet.
+"""Record a checkpoint of format version 2, or of a later one, for each case that has none yet.
 
 Every later release must load these files, so one that exists is never written again. Run it from
-`tests`, as ``python -m data.version2.record``.
+`tests`, as ``python -m data.version2.record FOLDER``, with a release of that version.
 """
 
+import pickle
+import sys
 from pathlib import Path
 
 import torch
@@ -54,9 +56,11 @@ def decoded(optimizer):
 
 if __name__ == "__main__":
     for name, (rule, dtype, shape, options) in CASES.items():
-        if not (path := HERE / f"{name}.pt").exists():
+        if not (path := HERE.with_name(sys.argv[1]) / f"{name}.pt").exists():
             weights = [pattern(torch.empty(size, dtype=dtype), 0) for size in (shape, (3,))]
             optimizer = getattr(leanstep, rule)(weights, lr=0.01, seed=7, **options)
             take_steps(optimizer, 0, STEPS_BEFORE)
             saved = {"weights": weights, "optimizer": optimizer.state_dict()}
             torch.save(saved | {"decoded": decoded(optimizer)}, path)
+            if rule == "SGD":
+                path.with_suffix(".pickle").write_bytes(pickle.dumps(optimizer))

@@ -1,15 +1,17 @@
 """Runs a new kernel on scratch tensors, and compares it with the torch back end on the CPU."""
 
 from collections import defaultdict
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import ROW_IDS, Addressing, Backend, UnavailableError
+from leanstep._backends.base import ROW_IDS, Addressing, Backend, JobTable, UnavailableError
 from leanstep._backends.devices import CPU
 from leanstep._backends.eager import TorchBackend
-from leanstep._backends.jobs import Job, run_jobs
 from leanstep._backends.slices import FactorShape, Slice
+from leanstep._backends.staging import checked_operands
 from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Factors, Storage, Value
 
@@ -52,8 +54,8 @@ def _outcome(
     """All memory in and around the buffers after a run on seeded values, and the scalars."""
     generator = torch.Generator().manual_seed(0)
     memory: dict[str, list[Tensor]] = defaultdict(list)
-    jobs = []
-    for rows, row_length, offset, matrix in _GEOMETRIES:
+    operands, slices, shapes = [], [], []
+    for rows, row_length, offset, _ in _GEOMETRIES:
         tensors = {ROW_IDS: torch.arange(rows, device=device).flip(0)}
         for buffer in program.buffers:
             items = rows * buffer.width(row_length)
@@ -76,14 +78,19 @@ def _outcome(
                 _tame_values(factors, items + _MARGIN, generator).to(device)
             )
             tensors[factors.name] = memory[factors.name][-1][:items]
-        elements = Slice(rows, row_length, 2**31 - 99, row_length + 7)
-        jobs.append(Job(elements, tensors, matrix, factor_shape))
+        operands.append(tensors)
+        slices.append(Slice(rows, row_length, 2**31 - 99, row_length + 7))
+        shapes.append(factor_shape)
 
-    shape = (len(jobs), len(program.all_scalars))
+    matrices = np.array([matrix if addressing.transposed else (1, 1) for *_, matrix in _GEOMETRIES])
+    jobs = JobTable.of(program, slices, matrices=matrices, factor_shapes=np.array(shapes))
+    jobs = replace(jobs, compact=addressing.compact, transposed=addressing.transposed)
+    shape = jobs.places.shape
     scalars = torch.randint(32, 64, shape, generator=generator, device=CPU).double() / 64
     for name in _scalars_behind(program.skip):
         scalars[:-1, program.scalars.index(name)] = 0
-    run_jobs(backend, program, jobs, scalars := scalars.to(device), device, addressing)
+    scalars, checked = scalars.to(device), checked_operands(program, jobs, operands, device)
+    backend.prepare(program, jobs, device).run(checked, scalars.view(-1))
     outcome = {name: torch.cat(tensors).cpu() for name, tensors in memory.items()}
     return outcome | {"result": scalars.cpu()}
 

@@ -1,9 +1,8 @@
-"""The home of the loss scale and of the counts of skipped steps."""
+"""State of the whole step: the loss scale, the counts of skipped steps, and what rules declare."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,19 +20,22 @@ from leanstep._runtime.settings import Group, Settings
 from leanstep._schedule.control import INITIAL_COUNTERS, LOWEST_SCALE
 
 _WARN_AFTER, _RAISE_AFTER = 10, 100
-_NO_COUNTERS = Operands({}, {})
+_NOTHING = Operands({}, {})
 
 
-class LossScaler:
-    """Keeps the counters in a tensor where the step runs, and mirrors them into every group.
+class StepState:
+    """Keeps the numbers in a tensor where the step runs, and mirrors them into every group.
 
     Groups are the one place besides `state` that all checkpoint tools save. On a GPU the mirror
-    lags a little, so that no step waits. Numbers in the groups that the scaler did not write there
+    lags a little, so that no step waits. Numbers in the groups that were not written from here
     were loaded or edited, and replace its own. `read` checks and returns those of a group.
     """
 
-    def __init__(self, partition: Partition, read: Callable[[Group], list[float]]) -> None:
+    def __init__(
+        self, partition: Partition, read: Callable[[Group, Iterable[str]], list[float]]
+    ) -> None:
         self._partition, self._read = partition, read
+        self._first: dict[str, float] = INITIAL_COUNTERS
         self._mirrored: list[float] | None = None
         self._in_flight: HostCopy | None = None
         self._keep(torch.zeros(len(INITIAL_COUNTERS), dtype=torch.float64, device=CPU))
@@ -41,10 +43,15 @@ class LossScaler:
         self.last_given = INITIAL_COUNTERS["dynamic_scale"]
         """The dynamic scale as it was last loaded or edited."""
 
-    def counters(self, settings: Settings, device: torch.device) -> Operands:
-        """The variables of the step's control program."""
-        if not settings.step.may_skip:
-            return _NO_COUNTERS
+    def operands(self, settings: Settings, device: torch.device) -> Operands:
+        """The variables of the programs that run once in a step."""
+        if not (settings.step.may_skip or settings.step_state):
+            return _NOTHING
+        if list(first := INITIAL_COUNTERS | settings.step_state) != list(self._first):
+            refuse_capture(device, "set up the state of its whole step")
+            self.synchronize(settings.groups)
+            self._first, self._mirrored = first, None
+            self._keep(self._counters.new_zeros(len(first)))
         if self._counters.device != device:
             refuse_capture(device, "set up its loss scale and skip counts")
             self._keep(upload(self._counters.tolist(), torch.float64, device))
@@ -88,18 +95,17 @@ class LossScaler:
     def adopt(self, groups: Sequence[Group]) -> None:
         """Take the groups' numbers. In place, since a captured graph may hold the tensor."""
         refuse_capture(self._counters.device, "take up an edited loss scale or skip count")
-        self._mirrored, self._in_flight = self._read(groups[0]), None
+        self._mirrored, self._in_flight = self._read(groups[0], self._first), None
         upload_into(self._counters, self._mirrored)
         self.last_given = self._mirrored[0]
 
     def _adopt_edits(self, groups: Sequence[Group]) -> None:
-        if [groups[0][name] for name in INITIAL_COUNTERS] != self._mirrored:
+        if [groups[0][name] for name in self._first] != self._mirrored:
             self.adopt(groups)
 
     def _keep(self, counters: Tensor) -> None:
-        views = {name: [x] for name, x in zip(INITIAL_COUNTERS, counters, strict=True)}
-        addresses = {name: np.array([x.data_ptr()]) for name, (x,) in views.items()}
-        self._counters, self._operands = counters, Operands(views, addresses)
+        views = {name: [x] for name, x in zip(self._first, counters, strict=True)}
+        self._counters, self._operands = counters, Operands.of(views)
 
     def _latest_known(self) -> list[float] | None:
         counters = self._counters
@@ -114,7 +120,7 @@ class LossScaler:
 
     def _mirror(self, groups: Sequence[Group], numbers: list[float]) -> None:
         self._mirrored = numbers
-        pairs = zip(INITIAL_COUNTERS.items(), numbers, strict=True)
+        pairs = zip(self._first.items(), numbers, strict=True)
         counters = {name: type(initial)(value) for (name, initial), value in pairs}
         # ZeRO copies its own groups over ours before each step, which would look like an edit.
         for group in (*groups, *self._partition.whole_groups()):

@@ -1,8 +1,8 @@
-"""A row of the plan: how kernels reach one kind of parameter, once it has been checked."""
+"""How kernels reach one kind of parameter, once it has been checked."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
@@ -24,12 +24,16 @@ from leanstep._backends.tensors import (
 )
 from leanstep._compat import sparse_parts
 from leanstep._distributed.sharding import Sharding, is_dtensor
+from leanstep._formats.layout import Layout
 from leanstep._formats.weights import WEIGHT
+from leanstep._ir.rule import Rule
 from leanstep._ir.values import Variable
 from leanstep._runtime.settings import Settings
+from leanstep._schedule.control import StepConfig
+from leanstep._schedule.rounds import rounds_of
 from leanstep._schedule.stages import Scope
-from leanstep._schedule.trace import KernelSpec, kernel_spec, trace_rule
-from leanstep._state.params import STEP, ParamInfo
+from leanstep._schedule.trace import KernelSpec, kernel_spec
+from leanstep._state.params import STEP, GroupConfig, ParamInfo
 
 
 class Route(Enum):
@@ -62,7 +66,7 @@ class Bucket(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
+class ParamKind:
     """It holds no tensor, and serves every parameter whose tensors have the same fingerprints."""
 
     spec: KernelSpec
@@ -77,38 +81,58 @@ class Row:
     written_bytes: Mapping[str, int]
     """For the weight and each state tensor, how far from its address no other may begin."""
     matrices: tuple[int, int]
-    """Those of a `JobTable`."""
+    """The height and width of the matrices that weight and gradient hold transposed, if any."""
 
     @classmethod
-    def of(cls, info: ParamInfo, entry: Mapping[str, Any], grad: Tensor) -> Row:
-        """For checked tensors and conformed state. `grad` is a plain tensor."""
+    def of(cls, info: ParamInfo, entry: Mapping[str, Any], grad: Tensor | None) -> ParamKind:
+        """For checked tensors and conformed state. `grad` is a plain tensor, if there is one."""
         config, layout = info.config, info.layout
-        order = None if grad.is_sparse else info.order
+        rule, grad = (None, info.local) if grad is None else (info.rule, grad)
         count = Variable(STEP, str(entry[STEP].dtype).removeprefix("torch."))  # type: ignore[arg-type]
-        grad_dtype = info.real_dtype(grad)
-        spec = kernel_spec(
-            config.rule, config.hyperparameters, layout, config.transform, grad_dtype, count
-        )
-        route = _route(info, entry, grad, order)
-        matrices = _transposed_alike(info, entry, grad) if route is Route.STRIDED else None
+        spec = spec_of(config, rule, layout, info.real_dtype(grad), count)
+        needs_matrices = _needs_matrices(info, spec)
+        order = None if grad.is_sparse or needs_matrices else info.order
+        route = _route(info, entry, grad, order, needs_matrices)
+        is_strided = route is Route.STRIDED and order is None
+        matrices = _transposed_alike(info, entry, grad) if is_strided else None
         route = Route.TRANSPOSED if matrices else route
-        bucket = Bucket(config.backend, info.param.device, route, info.offloaded)
-        # Only rounding noise depends on positions. Without it, the rows may run together.
-        elements = info.state_slice if layout.stochastic else Slice.whole(info.state_shape)
-        written = {WEIGHT: info.local, **{key: entry[key] for key in layout.slots}}
-        sizes = {name: _bytes_claimed(real_view(t)) for name, t in written.items()}
-        shape = real_shape(info.param)
+        keys = (*layout.slots, *(state.key for state in layout.state.numbers))
+        written = {WEIGHT: info.local, **{key: entry[key] for key in keys}}
         return cls(
-            spec,
-            bucket,
-            elements,
-            shape,
-            order,
-            info.sharding,
-            info.has_split_blocks,
-            sizes,
-            matrices or (1, 1),
+            spec=spec,
+            bucket=Bucket(config.backend, info.param.device, route, info.offloaded),
+            # Only rounding noise depends on positions. Without it, the rows may run together.
+            slice=info.state_slice if layout.stochastic else Slice.whole(info.state_shape),
+            shape=real_shape(info.param),
+            order=order,
+            sharding=info.sharding,
+            has_split_blocks=info.has_split_blocks,
+            written_bytes={name: _bytes_claimed(real_view(t)) for name, t in written.items()},
+            matrices=matrices or (1, 1),
         )
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return self.sharding.local_shape if self.sharding else self.shape
+
+
+def spec_of(
+    config: GroupConfig, rule: Rule | None, layout: Layout, grad_dtype: torch.dtype, count: Variable
+) -> KernelSpec:
+    names = config.hyperparameters, config.functions
+    return kernel_spec(rule, config.observer, *names, layout, config.transform, grad_dtype, count)
+
+
+def _needs_matrices(info: ParamInfo, spec: KernelSpec) -> bool:
+    """Whether the rule tells rows from columns. Raises if the parameter cannot serve it."""
+    rounds = rounds_of(spec, StepConfig(None, False, None))
+    if rounds.calls_function and info.param.is_complex():
+        raise ValueError(f"{info.name} is complex, but its rule takes real matrices")
+    if rounds.calls_function and info.sharding and info.sharding.interleaved:
+        raise ValueError(f"{info.name} has shards that are interleaved, and cannot be put together")
+    if rounds.needs_matrices and info.config.lazy:
+        raise ValueError(f"the rule visits every row of {info.name}, so it cannot have lazy=True")
+    return rounds.needs_matrices
 
 
 def _bytes_claimed(tensor: Tensor) -> int:
@@ -118,20 +142,21 @@ def _bytes_claimed(tensor: Tensor) -> int:
     return tensor.nbytes if is_one_run else min(1, tensor.numel())
 
 
-def _route(info: ParamInfo, entry: Mapping[str, Any], grad: Tensor, order: Order) -> Route:
+def _route(
+    info: ParamInfo, entry: Mapping[str, Any], grad: Tensor, order: Order, needs_matrices: bool
+) -> Route:
     config = info.config
     if not grad.is_sparse:
-        tensors = (info.local, grad, *(entry[key] for key in info.layout.slots))
+        tensors = (info.local, grad, *(entry[key] for key in info.layout.offloadable))
         is_dense = all(real_view(tensor.data, order).is_contiguous() for tensor in tensors)
         return Route.DIRECT if is_dense and not (grad.is_conj() or grad.is_neg()) else Route.STRIDED
-    if config.lazy and info.layout.blocked and info.param.dim() == 1:
+    if config.lazy and info.layout.state.blocked and info.param.dim() == 1:
         raise ValueError(
             f"lazy=True cannot update single elements of {info.name}: in a 1-D tensor they share "
             "their scales. Give it a second dimension, or moments='bf16' or 'fp32'"
         )
-    rests = config.rule.rests_without_gradient and not (
-        config.transform.clamps or config.formats.average
-    )
+    visits_all = config.transform.clamps or config.observer or needs_matrices
+    rests = info.rule.rests_without_gradient and not visits_all
     return Route.ROWS if config.lazy or rests else Route.DENSIFIED
 
 
@@ -139,8 +164,8 @@ def _transposed_alike(
     info: ParamInfo, entry: Mapping[str, Any], grad: Tensor
 ) -> tuple[int, int] | None:
     """Autograd lays a gradient out like its weight, but compact state keeps the logical order."""
-    state = (entry[key] for key in info.layout.slots)
-    if info.order or grad.is_conj() or grad.is_neg() or not all(x.is_contiguous() for x in state):
+    state = (entry[key] for key in info.layout.offloadable)
+    if grad.is_conj() or grad.is_neg() or not all(x.is_contiguous() for x in state):
         return None
     matrices = {transposed_matrices(real_view(x.data)) for x in (info.local, grad)}
     return matrices.pop() if len(matrices) == 1 else None
@@ -154,7 +179,6 @@ def check_tensors(info: ParamInfo, grad: Tensor) -> None:
     if reason := why_unwritable(param):
         raise ValueError(f"{info.name} {reason}")
     select_backend(info.config.backend, param.device)
-    info.check_matrices()
     reason = why_unreadable(sparse_parts(grad)[1] if grad.is_sparse else grad)
     if grad.shape != param.shape:
         reason = f"has shape {tuple(grad.shape)}"
@@ -170,18 +194,19 @@ def check_tensors(info: ParamInfo, grad: Tensor) -> None:
         raise ValueError(f"the gradient of {info.name} {reason}")
 
 
-def refuse_flat_shard(settings: Settings, number: int, rows: Sequence[Row]) -> None:
+def refuse_flat_shard(settings: Settings, index: int, kind: ParamKind) -> None:
     """The first FSDP hands out pieces of tensors as plain ones, so their norms would be partial."""
-    config, info = settings.step, settings.info(number)
-    if not {*info.config.formats} <= {"fp32", "bf16", None}:
+    config, info, rounds = settings.step, settings.info(index), rounds_of(kind.spec, settings.step)
+    observer = info.config.observer
+    if not {*info.config.moments, observer.format if observer else "fp32"} <= {"fp32", "bf16"}:
         raise ValueError(
             f"{info.name} is a piece that FullyShardedDataParallel cut, which cannot save scaled "
-            "moments. Use fully_shard, or moments='bf16' or 'fp32' and ema_format='fp32'"
+            "moments or other scaled state. Use fully_shard, or formats of 'bf16' or 'fp32'"
         )
     needs_whole_tensors = (
         config.clip_scope is Scope.TENSOR
-        or (config.measures and settings.partition.group is None)
-        or any(trace_rule(row.spec, config).rounds for row in rows)
+        or ((config.measures or rounds.needs_all) and settings.partition.group is None)
+        or rounds.tensor_sums
     )
     if needs_whole_tensors and torch.distributed.get_world_size() > 1:
         raise ValueError(

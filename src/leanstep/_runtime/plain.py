@@ -1,0 +1,53 @@
+"""The values of options as plain Python, which can be compared, and saved for `weights_only`."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ATOMS = frozenset({type(None), bool, int, float, str})
+
+
+def plain_value(value: Any) -> Any:
+    """A config library's or numpy's value as Python's own, which `weights_only` can load."""
+    if isinstance(value, Enum):
+        return plain_value(value.value)
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    for kind in (bool, int, float, str):
+        if isinstance(value, kind):
+            return kind(value)
+    if isinstance(value, Mapping):
+        return {plain_value(key): plain_value(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return (list if isinstance(value, list) else tuple)(map(plain_value, value))
+    return value
+
+
+def plain_options(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: x if key == "params" or type(x) in ATOMS else plain_value(x)
+        for key, x in group.items()
+    }
+
+
+def named_dtype(value: Any) -> Any:
+    """The dtype that "float32" or "torch.float32" stands for, and any other value as it is."""
+    dtype = vars(torch).get(value.removeprefix("torch.")) if isinstance(value, str) else None
+    return dtype if isinstance(dtype, torch.dtype) else value
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Whether two values of an option mean the same."""
+    return first is second or bool(_meaning(first) == _meaning(second))
+
+
+def _meaning(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, Tensor) else plain_value(value)
+    if isinstance(value, list | tuple):
+        items = list(map(_meaning, value))
+        return items[0] if items and all(item == items[0] for item in items) else items
+    return value
