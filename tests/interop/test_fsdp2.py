@@ -56,13 +56,13 @@ def only_shards_get_state(largest):
     """`largest` is the number of elements of the model's largest weight."""
     sizes = []
 
-    def zeroed(tensor, original=allocate.zeroed):
+    def with_huge_pages(tensor, original=allocate.with_huge_pages):
         sizes.append(tensor.numel())
         return original(tensor)
 
     with (
-        mock.patch.object(allocate, "zeroed", zeroed),
-        mock.patch.object(manager, "zeroed", zeroed),
+        mock.patch.object(allocate, "with_huge_pages", with_huge_pages),
+        mock.patch.object(manager, "with_huge_pages", with_huge_pages),
     ):
         yield
     assert max(sizes) == largest // 2

@@ -260,7 +260,7 @@ def test_the_example_explains_bad_input(example_arguments, argument, message):
 def test_accelerate_prepares_a_fresh_optimizer_without_making_state():
     model = torch.nn.Linear(4, 4)
     optimizer = leanstep.AdamW(model.parameters())
-    with mock.patch.object(allocate, "zeroed") as allocating:
+    with mock.patch.object(allocate, "with_huge_pages") as allocating:
         Accelerator(cpu=True).prepare(model, optimizer)
     assert not (allocating.called or optimizer.state)
 

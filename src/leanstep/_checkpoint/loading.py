@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,19 +13,22 @@ from leanstep._backends.sparse import as_sparse_rows
 from leanstep._checkpoint import importing
 from leanstep._checkpoint.identity import RULE_KEY, user_rule
 from leanstep._checkpoint.resharding import check_placement, loaded_entry
+from leanstep._compat import local_tensors
 from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._formats.layout import StateLayout, scale_key
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.versions import as_live
-from leanstep._formats.weights import RESIDUAL_HIGH
+from leanstep._formats.weights import MASTER_DTYPE, RESIDUAL_HIGH, WEIGHT
 from leanstep._ir.rule import Observer, declared
 from leanstep._ir.state import State
 from leanstep._rules.average import AVERAGE
-from leanstep._state.blank import is_blank
+from leanstep._runtime.operands import Snapshot
+from leanstep._state.blank import is_blank, is_zero
 from leanstep._state.manager import AllState, StateManager
 from leanstep._state.masters import is_widened
 from leanstep._state.params import STEP, ParamInfo, apply_accum_dtype
-from leanstep._state.recognize import StateError, is_count, recognize_saved
+from leanstep._state.recode import Entry
+from leanstep._state.recognize import StateError, check_counters, is_count, recognize_saved
 
 _UNSCALED = {"fp32", "bf16", "unscaled fp16"}  # a cast between these keeps their meaning
 
@@ -42,6 +45,8 @@ class SavedEntry(NamedTuple):
     tensors: Mapping[str, Any]
     stored: StateLayout | None
     """None if it has nothing but, perhaps, a rounding id."""
+    kind: Hashable = None
+    """Entries of one kind differ only in their values. None for one that is checked alone."""
 
 
 def saved_ids(state_dict: Mapping[str, Any]) -> list[Any]:
@@ -70,16 +75,33 @@ def saved_entries(
     if len(set(ids)) != len(ids):
         raise ValueError("the checkpoint lists a parameter twice")
     found = [state_dict["state"].get(saved_id, {}) for saved_id in ids]
-    entries = [
-        _checked(i, entry, saved_formats[i.group]) for i, entry in zip(infos, found, strict=True)
-    ]
+    params, layouts = [info.param for info in infos], dict[Hashable, StateLayout]()
+    held = [entry if type(entry) is dict else {} for entry in found]
+    digests = Snapshot.of_entries({WEIGHT: local_tensors(params)}, held).digests()
+    entries = []
+    for info, entry, digest in zip(infos, found, digests, strict=True):
+        kind = (info.group, digest) if type(entry) is dict and not is_dtensor(info.param) else None
+        if kind in layouts and not is_zero(entry.get(STEP)):
+            entries.append(SavedEntry(info, entry, layouts[kind], kind))
+            check_counters(info, entry)
+        else:
+            entries.append(checked := _checked(info, entry, saved_formats[info.group]))
+            if (
+                kind
+                and checked.stored
+                and checked.tensors is entry
+                and not importing.library_of(entry)
+            ):
+                layouts[kind], entries[-1] = checked.stored, checked._replace(kind=kind)
+        if (stored := entries[-1].stored) and stored.blocked and saved_formats[info.group]:
+            _check_scales(info, entry)
     if any(
         RESIDUAL_HIGH.name in entry
         and int(entry.get(STEP, 0))
         and not info.layout.weight.residuals
         and not info.layout.weight.stochastic
         and not is_widened(info, entry)
-        for info, entry, _ in entries
+        for info, entry, *_ in entries
     ):
         warnings.warn(
             "the checkpoint holds master bits of 16-bit weights, which wider weights have no use "
@@ -92,7 +114,7 @@ def saved_entries(
 
 def _check_rules(entries: Sequence[SavedEntry], groups: Sequence[Mapping[str, Any]]) -> None:
     """What codes stand for depends on the rule's moments, and a user's may have our keys."""
-    for info, _, stored in entries:
+    for info, _, stored, _ in entries:
         saver, ours = groups[info.group].get(RULE_KEY), user_rule(info.config.rule)
         if saver != ours and stored and stored.blocked:
             raise ValueError(
@@ -110,7 +132,8 @@ def _checked(info: ParamInfo, entry: object, formats: Formats | None) -> SavedEn
     if importing.library_of(entry):  # decoded one at a time, as it is loaded
         outline = importing.outline(entry, info.name)
         return SavedEntry(info, entry, _check_entry(info, outline, formats))
-    entry = _densified(info, entry)
+    if any(isinstance(value, Tensor) and value.is_sparse for value in entry.values()):
+        entry = _densified(info, entry)
     # A shard's zeros say nothing of the others', and all ranks must join in loading.
     is_meta = any(isinstance(value, Tensor) and value.is_meta for value in entry.values())
     is_ours = entry.keys() <= info.managed_keys and STEP in entry
@@ -173,18 +196,21 @@ def _check_entry(info: ParamInfo, entry: Mapping[str, Any], formats: Formats | N
                 f"is held as {found}, but the checkpoint was saved as {expected}: it was cast on "
                 f"the way. Load it into an optimizer with {option}",
             )
-    # So does a checkpoint that names no format and has no scales. A step sets every scale.
+    return stored
+
+
+def _check_scales(info: ParamInfo, entry: Mapping[str, Any]) -> None:
+    """A checkpoint that names no format leaves scales at zero, although a step sets them all."""
     scales = _scales_set_by_steps(info, entry)
     if scales is not None and int(entry[STEP]):
         scales = local_part(scales)
         if scales.numel() and not scales.view(torch.int32).any():
             raise StateError(
                 info,
-                moments[0].key,
+                info.rule.moments[0].key,
                 "has taken steps, but its scales are all zero: unscaled moments were cast on the "
                 "way. Pass the checkpoint to load_state_dict(), which converts it",
             )
-    return stored
 
 
 def _scales_set_by_steps(info: ParamInfo, entry: Mapping[str, Any]) -> torch.Tensor | None:
@@ -217,9 +243,15 @@ def fill_state(
     state: AllState, entries: Sequence[SavedEntry], seed: int, manager: StateManager
 ) -> None:
     """Add the entries that `state` lacks, so that a call that has failed can be repeated."""
-    for info, saved, stored in entries:
-        if saved and info.param not in state:
+    models: dict[Hashable, Entry] = {}
+    for info, saved, stored, kind in entries:
+        if saved and info.param not in state and kind in models:
+            state[info.param] = manager.like(info, models[kind], saved)
+        elif saved and info.param not in state:
             entry = loaded_entry(info, importing.decoded(saved), seed, stored)
             manager.adopt(info, entry, info.layout.slots)
             state[info.param] = entry
+            is_copy = stored == info.layout.state and saved.keys() <= info.managed_keys
+            if kind and is_copy and not info.offloaded and MASTER_DTYPE not in entry:
+                models[kind] = entry
         apply_accum_dtype([info.param], info.config.accum_dtype)

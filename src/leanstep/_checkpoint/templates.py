@@ -23,7 +23,7 @@ from leanstep._state.params import ParamInfo
 COUNTS_KEY = "state_counts"
 _CARRIER = "backend"
 """A checkpoint must have every key of the template, and earlier versions lack the new ones. So
-those travel in the value of this option, which no load reads, as one string that torch keeps whole."""
+those travel as one string in place of this option's value, which no load reads."""
 
 _ADVICE = (
     "Load the checkpoint with optimizer.load_distributed(model, directory), which reads all of it; "

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal, Protocol, TypeAlias
 
 from leanstep._ir.state import Moment, State
@@ -182,10 +182,14 @@ def check_rule(rule: object) -> None:
     """What can be told before tracing."""
     if not isinstance(rule, Rule):
         raise TypeError(f"read_rule must give an instance of a Rule, not {rule!r}")
+    if type(rule).__hash__ in (None, object.__hash__):  # kernels are found by their rule's value
+        raise TypeError(f"{type(rule).__name__} must be a @dataclass(frozen=True)")
+    _check_declarations(rule)
+
+
+@lru_cache(maxsize=256)
+def _check_declarations(rule: Rule) -> None:
     name = type(rule).__name__
-    # Kernels are found by their rule, so one that equals only itself would be traced again.
-    if not isinstance(rule, Hashable) or rule != copy.copy(rule):
-        raise TypeError(f"{name} must be a @dataclass(frozen=True)")
     for what, kind in (("moments", Moment), ("state", State)):
         own = getattr(rule, what)
         if not (isinstance(own, tuple) and all(type(x) is kind for x in own)):

@@ -16,7 +16,7 @@ from torch.optim.optimizer import ParamsT
 from leanstep._backends.tensors import real_view
 from leanstep._checkpoint.groups import HEADER_KEYS
 from leanstep._checkpoint.identity import class_name
-from leanstep._compat import callers_in
+from leanstep._compat import callers_in, plain_tensors
 from leanstep._distributed.partition import Partition
 from leanstep._distributed.sharding import has_dtensors
 from leanstep._ir.rule import Rule
@@ -252,7 +252,8 @@ class OptimizerCore(torch.optim.Optimizer):
 
     @untraced
     def _take_step(self) -> None:
-        with outside_autograd():
+        # As `outside_autograd`, whose generator a small model's step would notice.
+        with torch.inference_mode(False), torch.no_grad(), plain_tensors():
             (self._in_backward.step if self._in_backward else self._step)(self._settings_for_step())
 
     def _step(self, settings: Settings, only: tuple[int, ...] | None = None) -> None:

@@ -1,6 +1,7 @@
 """Reads parameter groups before each step, since users and schedulers edit them freely."""
 
 from collections.abc import Sequence
+from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,8 @@ _SCHEDULER_ROUNDING = -1e-12  # a schedule that ends at zero can land just below
 
 
 class _Seen(NamedTuple):
+    values: tuple[Any, ...]
+    """The options themselves, if none can change in place. Comparing their identities is quick."""
     snapshot: list[Any]
     options: dict[str, Any]
     config: GroupConfig
@@ -42,6 +45,7 @@ class SettingsReader:
 
     def __init__(self, option_names: Sequence[str], partition: Partition, owner: str) -> None:
         self._names = [name for name in option_names if name != "lr"]
+        self._values = itemgetter(*self._names)
         self._partition, self._header = partition, {VERSION_KEY: FORMAT_VERSION, CLASS_KEY: owner}
         self._seen: dict[int, _Seen] = {}
 
@@ -67,13 +71,21 @@ class SettingsReader:
         check_agreement(group, first, WHOLE_OPTIMIZER)
         seen = self._seen.get(index)
         is_ours = read_rule.__module__.startswith("leanstep.")  # a user's may read anything
-        if seen is None or not is_ours or seen.snapshot != self._snapshot(group, seen.unread):
+        values = self._values(group)
+        is_same = seen and seen.values and all(map(is_, values, seen.values))
+        if not (
+            seen and is_ours and (is_same or seen.snapshot == self._snapshot(group, seen.unread))
+        ):
             self._partition.refuse_ratios_by_position(group["lr_ratio"])
             config, numbers = read_group(group, read_rule)
             ratios = read_lr_ratios(group)
             unread = frozenset(x.data_ptr() for x in numbers.values() if isinstance(x, Tensor))
             options = {name: _frozen(group[name], unread, by_id=False) for name in self._names}
-            seen = _Seen(self._snapshot(group, unread), options, config, numbers, ratios, unread)
+            is_fixed = all(type(x) in ATOMS or _is_plain_tuple(x) for x in self._values(group))
+            fixed = self._values(group) if is_fixed else ()
+            seen = _Seen(
+                fixed, self._snapshot(group, unread), options, config, numbers, ratios, unread
+            )
             self._seen[index] = seen
         group.update(self._header)  # in the live groups, since ZeRO saves those
         for key, value in seen.config.step_state.items():
@@ -83,11 +95,7 @@ class SettingsReader:
         return seen
 
     def _snapshot(self, group: Group, unread: frozenset[int]) -> list[Any]:
-        values = map(group.__getitem__, self._names)
-        return [
-            len(group["params"]),
-            *[x if type(x) in ATOMS else _frozen(x, unread) for x in values],
-        ]
+        return [len(group["params"]), *(_frozen(x, unread) for x in self._values(group))]
 
     def read_step(self, first: Group, clips: bool, has_scaler: bool = False) -> StepConfig:
         """The options of the whole optimizer, from a group that has been checked."""
@@ -114,15 +122,21 @@ def check_agreement(group: Group, first: Group, names: Sequence[str]) -> None:
             )
 
 
+def _is_plain_tuple(value: Any) -> bool:
+    return type(value) is tuple and ATOMS.issuperset(map(type, value))
+
+
 def _frozen(value: Any, unread: frozenset[int], by_id: bool = True) -> Any:
     """Something that compares equal for as long as `value` means the same.
 
     Without `by_id` it is equal on other ranks too, and so leaves out objects and their addresses.
     """
+    if type(value) in ATOMS:
+        return value
     if isinstance(value, Tensor) and value.data_ptr() in unread:
         return (id(value), value.data_ptr()) if by_id else None
     if is_sequence(value):
         return [x if type(x) is float else _frozen(x, unread, by_id) for x in value]
     if hasattr(value, "tolist"):
         return value.tolist()
-    return value if by_id or type(value) in ATOMS or isinstance(value, torch.dtype) else None
+    return value if by_id or isinstance(value, torch.dtype) else None

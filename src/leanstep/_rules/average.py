@@ -21,7 +21,6 @@ class Average:
     state = (AVERAGE_STEPS, AVERAGE)
 
     def observe(self, step: Step, new_weight: Value) -> None:
-        average = step.state[AVERAGE]
-        average = select(step.count == 1, average + step.weight, average)
+        average = step.state[AVERAGE] + step.weight * select(step.count == 1, 1, 0)
         # In fp32 the decay itself would be too coarse.
         step.state[AVERAGE] = average + (1 - step["ema_decay"]) * (new_weight - average)

@@ -1,6 +1,7 @@
 """The stages of a step, bound to the parameters that take it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -128,7 +129,7 @@ class Batch:
         """
         binder, names = self.binder, self._names
         binder.hyperparameters = groups
-        binder.scalars.fill(names, [[group.get(name, 0.0) for name in names] for group in groups])
+        binder.scalars.fill(names, [[*map(group.get, names, repeat(0.0))] for group in groups])
         if inputs:
             binder.scalars.fill(_STEP_INPUTS, [inputs])
         if self._spills:

@@ -23,6 +23,7 @@ from leanstep._runtime.kinds import Route
 from leanstep._runtime.settings import Settings
 from leanstep._state.manager import AllState, StateManager
 from leanstep._state.params import STEP
+from leanstep._state.recode import Entry
 from leanstep._state.recognize import is_count, recognize
 
 _NO_STATE: dict[str, Any] = {}
@@ -34,7 +35,7 @@ class Snapshot(NamedTuple):
     tensors: dict[str, list[Any]]
     fingerprints: Integers
     addresses: Integers
-    entries: list[dict[str, Any]]
+    entries: list[Entry]
 
     @classmethod
     def of(
@@ -48,10 +49,19 @@ class Snapshot(NamedTuple):
         # Hashing a tensor is a Python call, which the usual case can do without.
         is_aligned = len(state) == len(params) and all(map(is_, state, params))
         entries = list(state.values() if is_aligned else map(state.get, params, repeat(_NO_STATE)))
+        return cls.of_entries(given, entries, keys)
+
+    @classmethod
+    def of_entries(
+        cls,
+        given: Mapping[str, list[Tensor]],
+        entries: list[Entry],
+        keys: Iterable[str] | None = None,
+    ) -> Snapshot:
         keys = set().union(*entries) - given.keys() if keys is None else keys
         tensors = {key: list(map(dict.get, entries, repeat(key))) for key in keys} | dict(given)
         found = fingerprint(list(chain.from_iterable(tensors.values())))
-        fingerprints, addresses = found.reshape(2, len(tensors), len(params))
+        fingerprints, addresses = found.reshape(2, len(tensors), len(entries))
         return cls(tensors, fingerprints, addresses, entries)
 
     def digests(self) -> list[int]:

@@ -33,14 +33,14 @@ from leanstep._state.manager import (
     AllState,
     StateManager,
     drop_blank_orphans,
+    drop_newest,
     needs_state,
-    undoing_new_entries,
 )
 from leanstep._state.masters import restore_widened
 from leanstep._state.params import apply_accum_dtype
 from leanstep._state.recode import Entry
 
-_GRAD = attrgetter("grad")
+_GRAD, _OBSERVER = attrgetter("grad"), attrgetter("observer")
 _BATCHES_KEPT = 8  # with experts, a few sets of kinds keep coming back
 
 
@@ -97,7 +97,8 @@ class Plan:
         extension: Extension | None = None,
     ) -> PreparedStep:
         """Check all that a step will touch, for every parameter or for those of some indices."""
-        with undoing_new_entries(state):
+        count = len(state)
+        try:
             if only is not None:
                 groups = slice(settings.group_of(only[0]), settings.group_of(only[-1]) + 1)
                 params = [settings.params[index] for index in only]
@@ -112,6 +113,9 @@ class Plan:
                 self.conform(settings, state, everything)
             self._grouping = grouping
             return step
+        except BaseException:
+            drop_newest(state, count)
+            raise
 
     def conform(
         self, settings: Settings, state: AllState, indices: Iterable[int], *, loaded: bool = False
@@ -133,7 +137,7 @@ class Plan:
                 continue
             info = settings.info(index)
             if (is_new := not state.get(info.param)) and key in blanks:
-                state.setdefault(info.param, {}).update(self._manager.blank_like(info, blanks[key]))
+                state.setdefault(info.param, {}).update(self._manager.like(info, blanks[key], {}))
             else:
                 self._manager.conform(info, state, settings.seed, copies=is_wrapped)
                 blanks |= {key: state[info.param]} if is_new and not info.offloaded else {}
@@ -145,11 +149,15 @@ class Plan:
         """Find what a step on these parameters would refuse, before they have gradients."""
         params = [settings.params[index] for index in indices]
         weights = local_tensors(params)  # they stand in for the gradients
-        with undoing_new_entries(state):
+        count = len(state)
+        try:
             kinds = self._find_kinds(settings, state, indices, weights, [True] * len(indices))
             snapshot = Snapshot.of({WEIGHT: weights}, params, state, ())
             written = np.array([[kind.written_bytes[WEIGHT] for kind in kinds]])
             refuse_shared_memory(snapshot, written, settings, indices)
+        except BaseException:
+            drop_newest(state, count)
+            raise
         return kinds
 
     def forget(self) -> None:
@@ -172,7 +180,7 @@ class Plan:
         present = taking = list(map(is_not, grads, repeat(None)))
         if not all(present):
             stepped = list(compress(params, present))
-            if any(config.observer for config in settings.configs):
+            if any(map(_OBSERVER, settings.configs)):
                 pairs = zip(present, chosen, strict=True)
                 taking = [has or is_observed(settings, state, index) for has, index in pairs]
                 grads = [p if g is None else g for p, g in zip(params, grads, strict=True)]
@@ -231,9 +239,9 @@ class Plan:
         kinds: list[ParamKind],
         extension: Extension | None,
     ) -> OperandReader:
-        for index, kind in zip(indices, kinds, strict=True):
-            if is_flat_shard(settings.params[index]):
-                refuse_flat_shard(settings, index, kind)
+        is_flat = map(is_flat_shard, map(settings.params.__getitem__, indices))
+        for index, kind in compress(zip(indices, kinds, strict=True), is_flat):
+            refuse_flat_shard(settings, index, kind)
         own = list(map(settings.group_of, indices))
         key = BatchKey(
             config=settings.step,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ class Scalars:
             self._layout |= {name: (at, len(names), scope) for at, name in enumerate(names, size)}
             size += counts[scope] * len(names)
         self.values = torch.zeros(size, dtype=torch.float64, device=device)
-        self._filled: dict[Names, list[list[float]]] = {}
+        self._filled: dict[Names, object] = {}
         self._is_in_graph = False
 
     def of_step(self, name: str) -> Tensor | None:
@@ -49,13 +50,16 @@ class Scalars:
 
     def fill(self, names: Names, rows: Sequence[Sequence[float | Tensor]]) -> None:
         """Host numbers are sent when they change. Tensors are copied where they are, unread."""
-        numbers = [[math.nan if isinstance(x, Tensor) else x for x in row] for row in rows]
+        has_tensors = not {*map(type, chain.from_iterable(rows))} <= {float, int}
+        numbers = rows
+        if has_tensors:
+            numbers = [[math.nan if isinstance(x, Tensor) else x for x in row] for row in rows]
         # A graph brings its own numbers, and any replay may have overwritten ours with them.
         self._is_in_graph |= is_capturing(self.values.device)
         if self._is_in_graph or numbers != self._filled.get(names):
             upload_into(self.matrix(names), numbers)
             self._filled[names] = numbers
-        for index, row in enumerate(rows):
+        for index, row in enumerate(rows) if has_tensors else ():
             for column, x in enumerate(row):
                 if isinstance(x, Tensor):
                     self.matrix(names)[index, column].copy_(x.detach().reshape(()))

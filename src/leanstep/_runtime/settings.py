@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate, chain
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -16,6 +17,8 @@ from leanstep._state.params import ELSEWHERE, GroupConfig, ParamInfo, apply_accu
 Group: TypeAlias = dict[str, Any]
 Hyperparameters: TypeAlias = dict[str, Any]
 """By name: a group's numbers, as floats or as tensors on an accelerator, and its functions."""
+
+_FUNCTIONS = attrgetter("functions")
 
 SHARED_NUMBERS = ("lr", "min_grad_value", "max_grad_value", "max_grad_norm", "rescale_grad", "seed")
 """Those that every group has, beside its rule's."""
@@ -42,6 +45,8 @@ class Settings:
         self.bounds = list(accumulate(map(len, lists), initial=0))
         """The index of each group's first parameter, and then the number of all."""
         self.group_of: Callable[[int], int] = partial(bisect_right, self.bounds[1:])
+        self.step_state = {key: x for own in self.configs for key, x in own.step_state.items()}
+        """The first value of all that the groups' rules keep for the whole step."""
 
     def of_groups(self, groups: slice) -> tuple[object, ...]:
         """All that decides a step over these groups, apart from numbers that are inputs."""
@@ -51,15 +56,10 @@ class Settings:
     def alike(self, groups: slice) -> tuple[int, ...]:
         """For each of these groups, the first with equal functions, to share batches with."""
         configs, firsts = self.configs[groups], dict[object, int]()
-        if not any(config.functions for config in configs):
+        if not any(map(_FUNCTIONS, configs)):
             return ()
         pairs = enumerate(zip(configs, self.hyperparameters[groups], strict=True))
         return tuple(firsts.setdefault((*map(x.get, c.functions),), n) for n, (c, x) in pairs)
-
-    @cached_property
-    def step_state(self) -> dict[str, float]:
-        """The first value of all that the groups' rules keep for the whole step."""
-        return {key: x for config in self.configs for key, x in config.step_state.items()}
 
     def refuse_duplicates(self) -> None:
         if len({*map(id, self.params)}) < len(self.params):

@@ -21,10 +21,8 @@ def zeros(
 ) -> Tensor:
     shape = slot.shape(info.state_shape if shape is None else shape)
     order = order or tuple(range(len(shape)))
-    tensor = zeroed(
-        torch.empty_permuted(shape, order, dtype=slot.dtype, device=info.device_of(slot))
-    )
-    return _like_weight(info, slot, tensor)
+    tensor = torch.empty_permuted(shape, order, dtype=slot.dtype, device=info.device_of(slot))
+    return _like_weight(info, slot, with_huge_pages(tensor).zero_())
 
 
 def _like_weight(info: ParamInfo, slot: Slot, tensor: Tensor) -> Tensor:
@@ -65,10 +63,10 @@ def _madvise() -> Callable[[int, int, int], int]:
     return function
 
 
-def zeroed(tensor: Tensor) -> Tensor:
+def with_huge_pages(tensor: Tensor) -> Tensor:
     """For new memory. A step streams through it, and would spend time translating small pages."""
     if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
         length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         _madvise()(start, length, mmap.MADV_HUGEPAGE)  # only a hint, so a refusal is no error
-    return tensor.zero_()
+    return tensor

@@ -2,8 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Collection, Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from itertools import compress
 from operator import eq
 from typing import Any
@@ -21,7 +20,7 @@ from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.versions import as_live
 from leanstep._formats.weights import MASTER_DTYPE, RESIDUAL_KEYS
 from leanstep._ir.rule import declared
-from leanstep._state.allocate import copy_of, zeroed
+from leanstep._state.allocate import copy_of, with_huge_pages
 from leanstep._state.blank import LentState, is_blank, is_zero
 from leanstep._state.codes import Codes, guard_codes
 from leanstep._state.convert import conformed
@@ -145,12 +144,18 @@ class StateManager:
         weight = real_view(info.local)
         return torch.bfloat16 if (weight.bfloat16() == weight).all() else torch.float16
 
-    def blank_like(self, info: ParamInfo, model: Entry) -> Entry:
-        """What `conform` makes from nothing, for a parameter like the one that got `model`."""
-        entry = {key: zeroed(torch.empty_like(tensor)) for key, tensor in model.items()}
-        if ROUNDING_ID in entry:
-            entry[ROUNDING_ID].fill_(info.index)
-        self.adopt(info, entry, info.layout.slots)
+    def like(self, info: ParamInfo, model: Entry, values: Mapping[str, Any]) -> Entry:
+        """New state like that of a parameter of the same kind, with `values` or else blank."""
+        entry = {key: torch.empty_like(tensor) for key, tensor in model.items()}
+        for key, tensor in entry.items():
+            value = values.get(key, info.index if key == ROUNDING_ID else 0)
+            if isinstance(value, Tensor):
+                with_huge_pages(tensor).copy_(value.view(()) if not tensor.dim() else value)
+            else:
+                with_huge_pages(tensor).fill_(value)
+        self._alias(entry, [key for key, tensor in entry.items() if key not in (STEP, ROUNDING_ID)])
+        if any(isinstance(tensor, Codes) for tensor in model.values()):
+            guard_codes(entry, info.layout.state)
         apply_accum_dtype([info.param], info.config.accum_dtype)
         return entry
 
@@ -158,14 +163,18 @@ class StateManager:
         """Replace new tensors by aliases that share the version counter, and guard their codes."""
         self.note_dtype(info.param)
         self._note_classes(info)
+        self._alias(entry, keys)
+        if info.layout.state.blocked:
+            guard_codes(entry, info.layout.state)
+
+    def _alias(self, entry: Entry, keys: Collection[str]) -> None:
         for key in keys:
             tensor = entry[key]
             if tensor.device not in self.counters:
                 self.counters[tensor.device] = tensor.new_empty(0)
-            entry[key] = self.counters[tensor.device].detach()
+            alias = self.counters[tensor.device].detach()
+            entry[key] = alias.as_subclass(Codes) if scale_key(key) in entry else alias
             entry[key].data = tensor  # takes the memory, and keeps the counter
-        if info.layout.state.blocked:
-            guard_codes(entry, info.layout.state)
 
     def adopt_copy(self, info: ParamInfo, entry: Entry) -> None:
         """For the state of an optimizer that was copied or unpickled."""
@@ -263,13 +272,7 @@ def drop_blank_orphans(state: AllState, params: Sequence[Tensor]) -> None:
             del state[key]
 
 
-@contextmanager
-def undoing_new_entries(state: AllState) -> Iterator[None]:
-    """If the block fails, so that a refused step leaves no state behind."""
-    count = len(state)
-    try:
-        yield
-    except BaseException:
-        for param in list(state)[count:]:
-            del state[param]
-        raise
+def drop_newest(state: AllState, count: int) -> None:
+    """Keep `count` entries, so that a refused step leaves no state behind."""
+    for param in list(state)[count:]:
+        del state[param]

@@ -58,9 +58,7 @@ def _recognize(info: ParamInfo, state: Mapping[str, Any], shape: tuple[int, ...]
             raise StateError(info, own.key, "must be a tensor of one number")
     for key, slot in (layout.slots | residual_slots(state)).items():
         _check_slot(info, key, slot, state.get(key), slot.shape(shape))
-    for key in _COUNTER_LIMITS:
-        if key in state:
-            _check_counter(info, key, state[key])
+    check_counters(info, state)
     return layout
 
 
@@ -125,15 +123,16 @@ def _check_slot(
         raise StateError(info, key, reason)
 
 
-def _check_counter(info: ParamInfo, key: str, value: object) -> None:
-    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-        if key == ROUNDING_ID and value.dtype in HALVES:
-            raise StateError(info, key, f"was rounded to {value.dtype}. {_CAST}")
-        if not value.is_cpu and value.dtype == torch.int64:
-            return  # our own, and reading it would wait for its device
-        value = None if value.is_meta else value.item()
-    if not is_count(value, key):
-        raise StateError(info, key, f"must be one whole number, not negative, but is {value!r}")
+def check_counters(info: ParamInfo, state: Mapping[str, Any]) -> None:
+    for key, value in ((key, state[key]) for key in _COUNTER_LIMITS if key in state):
+        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+            if key == ROUNDING_ID and value.dtype in HALVES:
+                raise StateError(info, key, f"was rounded to {value.dtype}. {_CAST}")
+            if not value.is_cpu and value.dtype == torch.int64:
+                continue  # our own, and reading it would wait for its device
+            value = None if value.is_meta else value.item()
+        if not is_count(value, key):
+            raise StateError(info, key, f"must be one whole number, not negative, but is {value!r}")
 
 
 def is_count(value: object, key: str = STEP) -> bool:
