@@ -7,7 +7,6 @@ how far the weights moved, each over fp32's.
 
 import itertools
 import math
-import warnings
 
 import torch
 from report import parse_rows
@@ -52,7 +51,6 @@ def run(formats: list[str]) -> dict[tuple[str, bool, float], torch.Tensor]:
 
 def main() -> None:
     formats = parse_rows(__doc__, FORMATS).rows
-    warnings.filterwarnings("ignore", "amsgrad keeps")
     torch.set_num_threads(1)
     results = run(["fp32", *formats])
     headings = [*(f"span {span:,}" for span in SPANS), "1 in 100"]

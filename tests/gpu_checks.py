@@ -6,7 +6,8 @@ The usual reference is the torch back end on the CPU, which the rest of the test
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -17,8 +18,10 @@ from torch.optim import Optimizer
 import leanstep
 from leanstep._backends import select_backend
 from leanstep._backends.base import Backend, JobTable, Operands
+from leanstep._backends.devices import HostCopy
 from leanstep._backends.eager import TorchBackend
 from leanstep._backends.slices import Slice
+from leanstep._distributed import agreement
 from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Storage, sqrt
 from leanstep._runtime import transfers
@@ -378,6 +381,115 @@ def muon(device: torch.device) -> None:
         assert (ours.cpu() - reference).norm() < 0.03 * reference.norm()
 
 
+@contextmanager
+def _one_rank(device: torch.device) -> Iterator[Any]:
+    _need_gpu(device)
+    torch.distributed.init_process_group(
+        "cpu:gloo,cuda:nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        yield torch.distributed.init_device_mesh("cuda", (1,))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def _layers(device: torch.device) -> torch.nn.Module:
+    torch.manual_seed(0)
+    return torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(4))).to(device)
+
+
+def sharded_in_backward(device: torch.device, by_fsdp: bool) -> None:
+    """FSDP's hooks run on its own streams, and with its offload before a gradient has arrived."""
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    results, policy = [], {"offload_policy": CPUOffloadPolicy()} if by_fsdp else {}
+    with _one_rank(device) as mesh, mock.patch.object(transfers, "WAITING_GRADIENT_BYTES", 1 << 24):
+        for in_backward in (True, False):
+            for part in (*(model := _layers(device)), model):
+                fully_shard(part, mesh=mesh, **policy)
+            optimizer = leanstep.AdamW(model.parameters(), offload=not by_fsdp)
+            with optimizer.step_in_backward() if in_backward else nullcontext():
+                for step in range(4):
+                    model(normal((64, 2048), step).to(device)).square().mean().backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+            results.append([weight.to_local().cpu() for weight in model.parameters()])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def capture_beside_other_work(device: torch.device) -> None:
+    """Another optimizer's transfers and a copy to the host are there while a step is captured."""
+    _need_gpu(device)
+    other = train(build(device, "triton", offload=True), range(1))
+    copied, ours = HostCopy(torch.ones(1, device=device)), train(build(device, "triton"), range(1))
+    set_gradients(ours, 1)
+    _capture(lambda: (copied.arrived(), ours.step()))()
+    assert_same(ours, train(other, range(1, 2)))
+
+
+def waiting_for_agreement(device: torch.device) -> None:
+    """Muon waits so before its all-to-all. The collective stands in for a rank that differs."""
+    with _one_rank(device) as mesh:
+        ranks, meeting = agreement.Agreement(), [agreement.Collective(mesh.get_group(), device)]
+        ranks.begin(meeting, agreement.Facts({"lr": 1}, {}), meeting)
+        with mock.patch.object(agreement, "all_reduce", lambda tensor, _: tensor + 1):
+            ranks.all_reduce(torch.zeros(0, device=device), mesh.get_group())
+        try:
+            ranks.wait()
+        except RuntimeError:
+            return
+    raise AssertionError("ranks that differ went on")
+
+
+def large_muon_matrix(device: torch.device) -> None:
+    """Most of its normalized elements are subnormal in fp16."""
+    _need_gpu(device)
+    weight = torch.zeros(4096, 14336, device=device, requires_grad=True)
+    weight.grad = normal(weight.shape, 0).to(device)
+    leanstep.Muon([weight], lr=1.0, momentum=0).step()
+    x = weight.grad / weight.grad.norm()
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+    assert (weight + x).norm() < 0.05 * x.norm()
+
+
+def lightnings_resume(device: torch.device) -> None:
+    _need_gpu(device)
+    if find_spec("lightning") is None:
+        raise NotHereError("needs Lightning")
+    from lightning.fabric.utilities.optimizer import _optimizer_to_device
+
+    ours = train(build(device, "triton", offload=True, **LEAN), range(1))
+    ours.load_state_dict(copy.deepcopy(ours.state_dict()))
+    _optimizer_to_device(ours, device)
+    assert ours.state[weights_of(ours)[0]]["exp_avg"].is_pinned()
+    assert_same(train(ours, range(1, 2)), train(build(CPU, "torch", **LEAN), range(2)))
+
+
+def full_state_dict_with_offload(device: torch.device) -> None:
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    with _one_rank(device):
+        options, formats = dcp.StateDictOptions(full_state_dict=True), ("int8", "factored")
+        models = _layers(device), _layers(device)
+        first, second = (
+            leanstep.AdamW(x.parameters(), moments=formats, offload=True) for x in models
+        )
+        saved = dcp.get_optimizer_state_dict(models[0], train(first, range(2)), options=options)
+        dcp.set_optimizer_state_dict(models[1], second, saved, options=options)
+    torch.testing.assert_close(*(x.state_dict()["state"] for x in (first, second)), rtol=0, atol=0)
+
+
+def many_offloaded_tensors(device: torch.device) -> None:
+    _need_gpu(device)
+    weights = [torch.zeros(64, 64, dtype=torch.bfloat16, device=device) for _ in range(14_000)]
+    for weight in weights:
+        weight.requires_grad_().grad = torch.ones_like(weight)
+    leanstep.AdamW(weights, lr=0.5, moments="int8", master_bits=24, offload=True).step()
+    assert all(bool((weight == -0.5).all()) for weight in weights[::1000])
+
+
 CHECKS: dict[str, Callable[[torch.device], None]] = {
     **{
         f"Same bits: {name}": functools.partial(same_bits, options=options)
@@ -400,5 +512,16 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "Muon": muon,
     "Offload": offload,
     "Offload, stepping in backward": offload_in_backward,
+    "FSDP's offload, stepping in backward": functools.partial(sharded_in_backward, by_fsdp=True),
+    "FSDP's streams, stepping in backward": functools.partial(sharded_in_backward, by_fsdp=False),
+    "A capture beside other work": capture_beside_other_work,
+    "Waiting for the ranks to agree": waiting_for_agreement,
+    "A large matrix under Muon": large_muon_matrix,
+    "Lightning's resume with offload": lightnings_resume,
+    "A full state dict with offload": full_state_dict_with_offload,
+    "Many offloaded tensors": many_offloaded_tensors,
+    "Same bits: SGD with int8, whose products sm_100 would fuse": functools.partial(
+        same_bits, options={"rule": "SGD", "momentum": 0.9, "moments": "int8"}
+    ),
     "Past 2^31 elements": past_32_bits,
 }

@@ -101,7 +101,25 @@ def local_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
     if {*map(type, found)} <= {Tensor, torch.nn.Parameter}:
         return found
     found = [x.to_local().detach() if hasattr(x, "to_local") else x for x in found]
-    return [x.trigger_wait() if hasattr(x, "trigger_wait") else x for x in found]
+    return [_unwrapped(x.trigger_wait() if hasattr(x, "trigger_wait") else x) for x in found]
+
+
+def has_wrappers(tensors: Sequence[Tensor]) -> bool:
+    """Whether any keeps its values in other tensors, as a DTensor does."""
+    kinds: set[Any] = {*map(type, tensors)}
+    return any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in kinds)
+
+
+def _unwrapped(tensor: Any) -> Any:
+    """torchao's float8 weights only wrap a float tensor, to change what FSDP sends of it."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return tensor
+    names, context = tensor.__tensor_flatten__()
+    inner = [getattr(tensor, name) for name in names]
+    alike = [x for x in inner if (x.shape, x.dtype) == (tensor.shape, tensor.dtype)]
+    has_no_scale = len(inner) == 1 and not context
+    is_for_sending = hasattr(tensor, "fsdp_pre_all_gather") and names[0] in ("_tensor", "_data")
+    return alike[0] if len(alike) == 1 and (has_no_scale or is_for_sending) else tensor
 
 
 def dtensor_specs(tensors: Sequence[Any]) -> list[Any]:
@@ -119,9 +137,40 @@ def make_dtensor(local: Tensor, mesh: Any, placements: tuple[Any, ...], shape: t
     return DTensor(local, spec, requires_grad=False)
 
 
-def is_flat_shard(param: Tensor) -> bool:
-    """Whether the first FSDP has cut it. Without this mark, its pieces pass for whole tensors."""
-    return hasattr(param, "_fsdp_flattened")
+FIRST_FSDP, DEEPSPEED = "FullyShardedDataParallel", "DeepSpeed"
+_DEEPSPEED_FLATTENS = tuple(
+    f"deepspeed.runtime.{name}" for name in ("zero.", "bf16_optimizer", "fp16.fused_optimizer")
+)
+
+
+def flattened_by(params: Sequence[Tensor]) -> str | None:
+    """The host whose flat pieces of tensors these are. Without this, they pass for whole ones."""
+    if any(hasattr(param, "_fsdp_flattened") for param in params):
+        return FIRST_FSDP
+    if "deepspeed" not in sys.modules:
+        return None
+    is_cut = any(hasattr(param, "ds_shape") for param in params)
+    return DEEPSPEED if is_cut or any(map(callers_in, _DEEPSPEED_FLATTENS)) else None
+
+
+def whole_shapes(model: torch.nn.Module) -> dict[Tensor, Sequence[int]]:
+    """The shape that each parameter has in the forward pass, whatever a host has made of it."""
+    shapes: dict[Tensor, Sequence[int]] = {}
+    for name, param in model.named_parameters():
+        if torch.nn.parameter.is_lazy(param):
+            raise ValueError(
+                f"{name!r} has no shape to be grouped by yet; run one forward pass first"
+            )
+        if hasattr(param, "_shapes"):
+            raise ValueError(
+                f"{FIRST_FSDP} has joined several weights in {name!r}, so they cannot be grouped. "
+                "Give it use_orig_params=True"
+            )
+        shapes[param] = getattr(param, "ds_shape", param.shape)
+    for module in model.modules():
+        if (flat := getattr(vars(module).get("_handle"), "flat_param", None)) is not None:
+            shapes.update(zip(flat._params, flat._shapes, strict=True))
+    return shapes
 
 
 # Optimizers and wrappers
@@ -214,6 +263,11 @@ def is_state_broadcast() -> bool:
     """Whether torch's `set_state_dict` is loading a state dict that only rank 0 was given."""
     frames = (f for f in _frames([sys._getframe()]) if f.f_code.co_name == "_load_optim_state_dict")
     return any(getattr(_variables(f).get("info"), "broadcast_from_rank0", False) for f in frames)
+
+
+def is_moved_by_lightning() -> bool:
+    """Whether Lightning is taking all state to a device, as it does after it has loaded any."""
+    return bool(callers_in("lightning", "_optimizer_to_device"))
 
 
 def running_custom_backwards() -> list[Any]:

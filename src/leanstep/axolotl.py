@@ -19,5 +19,9 @@ class Plugin(BasePlugin):  # type: ignore[misc]
 
     def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
         configure_trainer(trainer, **cfg.leanstep or {})
-        # axolotl makes its groups from this.
-        trainer.optimizer_cls_and_kwargs[1]["lr"] = trainer.args.learning_rate
+        # With that attribute set, axolotl would make other groups than it does for its own choice.
+        (made, options), trainer.optimizer_cls_and_kwargs = trainer.optimizer_cls_and_kwargs, None
+        trainer.get_optimizer_cls_and_kwargs = lambda args, model=None: (
+            made,
+            options | {"lr": args.learning_rate},
+        )

@@ -7,6 +7,7 @@ import re
 
 import pytest
 import torch
+from processes import installed, python
 from support import (
     LEAN,
     MATRIX,
@@ -151,3 +152,27 @@ def test_compressed_exchange(compiling, bits):
         tensors = {b.name: torch.zeros(128, dtype=dtypes[b.item_bytes]) for b in program.buffers}
         run_program(backend, program, tensors, (128,))
     assert_sound(compiling)
+
+
+FUSED = """
+import re, torch, leanstep, without_gpu
+from leanstep._backends.triton_kernels.launch import TritonBackend
+from leanstep._runtime import binder
+
+counts = set()
+for target in ("sm_90", "sm_100", "sm_120"):
+    with without_gpu.compiling_for(target) as compiling:
+        binder.select_backend = lambda *_: TritonBackend(compiling, checks=False)
+        weight = torch.zeros(256, 256, requires_grad=True)
+        weight.grad = torch.ones_like(weight)
+        leanstep.SGD([weight], momentum=0.9, moments="int8").step()
+        code = without_gpu.dump(compiling.named("sweep")[0].asm["cubin"], "-sass")
+        counts.add(len(re.findall("FFMA", code)))
+assert len(counts) == 1, counts
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["triton==3.6.0", None])
+def test_newer_gpus_fuse_nothing_beyond_our_own_division(version, tmp_path):
+    python("-c", FUSED, path=installed(tmp_path, version) if version else ())

@@ -184,7 +184,8 @@ def test_keys_are_torchs_with_scales_only_for_scaled_formats(rule, options, keys
     optimizer = train(build(rule, make_weights([MATRIX]), moments=moments, **options), 2)
     state = optimizer.state_dict()["state"][0]
     scales = {f"{key}_scale" for key in keys} if moments in SCALED else set()
-    saved = {f"{key}.{moments}" for key in keys} if scales else keys
+    formats = {key: moments.replace("4", "8") if "_sq" in key else moments for key in keys}
+    saved = {f"{key}.{formats[key]}" for key in keys} if scales else keys
     assert state.keys() - {"rounding_id"} == {"step"} | saved | scales
     assert next(iter(optimizer.state.values())).keys() - {"rounding_id"} == {"step"} | keys | scales
     assert_same_bits(state["step"], torch.tensor(2))

@@ -254,7 +254,7 @@ def test_state_that_makes_no_sense(refused, where, edit, message):
 
 def test_failed_write_leaves_the_old_file(refused, monkeypatch):
     torch.save(trained().state_dict(), "a.pt")
-    refused("convert a.pt absent/b.pt --moments fp32", "cannot write absent/b.pt: No such file")
+    refused("convert a.pt a.pt/b.pt --moments fp32", "cannot write a.pt/b.pt: ")
     refused("convert a.pt . --moments fp32", "not a regular file")
 
     def fill_the_disk(content, file):

@@ -110,7 +110,7 @@ def test_bad_paths(refused):
     command = "export a.pt out.safetensors --weights"
     refused("export a.pt out.pt", "must end in .safetensors")
     refused("export a.pt model.safetensors --weights model.safetensors", "destroy the model")
-    refused("export a.pt absent/out.safetensors", "cannot write .* No such file")
+    refused("export a.pt a.pt/out.safetensors", "cannot write a.pt/out")
     refused(f"{command} absent.safetensors", "cannot read absent.safetensors: No such file")
     refused(f"{command} .git", "cannot read")
     for name in ("model.safetensors", "model.safetensors.index.json"):

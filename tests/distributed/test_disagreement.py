@@ -1,7 +1,5 @@
 """Ranks that disagree get an error that names the cause, on every rank."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -160,17 +158,20 @@ def test_qadam(cause, steps_before):
     assert_same_bits(*on_ranks(2, check_qadam, cause, steps_before))
 
 
-def seed_warnings(seeds):
+def seed_errors(seeds):
     model = replica()
     optimizer = leanstep.AdamW(model.parameters(), seed=seeds[dist.get_rank()], **LEAN.options)
     replica_step(model, optimizer, 0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        optimizer.step()
-    return [str(warning.message) for warning in caught]
+    errors = []
+    for _ in range(2):
+        try:
+            optimizer.step()
+        except ValueError as error:
+            errors.append(str(error))
+    return errors
 
 
-def test_ddp_replicas_with_different_seeds_are_warned():
+def test_ddp_replicas_with_different_seeds_are_refused():
     for seeds in ([0, 0], [5, 5]):
-        assert on_ranks(2, seed_warnings, seeds) == [[], []]
-    assert "drift apart" in str(on_ranks(2, seed_warnings, [0, 1]))
+        assert on_ranks(2, seed_errors, seeds) == [[], []]
+    assert str(on_ranks(2, seed_errors, [0, 1])).count("drift apart") == 2

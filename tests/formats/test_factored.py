@@ -346,7 +346,7 @@ def test_shards_come_out_as_one_process(rule, how, ranks, collectives):
     ]
     expected = on_shards(setup.unsharded, saved)
     count, *results = on_ranks(ranks, on_shards, setup, saved)[-1]
-    assert rule == "Lamb" or count == collectives
+    assert rule == "Lamb" or count == 2 * collectives  # factors, then the clip of the update
     if how in ("rows", "hsdp") and rule == "AdamW":
         assert_same_bits(results, expected[1:])
     for ours, theirs in zip(results[::2] + results[3:], expected[1::2] + expected[4:], strict=True):

@@ -1,7 +1,7 @@
 """Compact formats keep what naive low-precision optimizers lose."""
 
+import copy
 import math
-import warnings
 
 import pytest
 import torch
@@ -235,19 +235,51 @@ def test_compact_moments_stay_near_the_fp32_run(backend, rule, moments):
 
 
 @pytest.mark.parametrize("moments", ["int4", ("int8", "int4")], ids=str)
-def test_amsgrad_warns_of_an_int4_second_moment(moments):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        adam(make_weights(), amsgrad=True, moments=("int4", "int8"))
-        optimizer = train(adam(make_weights(), moments=moments), 1)
-    optimizer.param_groups[0]["amsgrad"] = True
-    with pytest.warns(UserWarning, match="amsgrad.*'int4'"):
-        optimizer.step()
-    with pytest.warns(UserWarning, match="amsgrad.*'int4'"):
-        adam(make_weights(), amsgrad=True, moments=moments)
+def test_amsgrad_moves_weights_as_far_as_in_fp32(moments):
+    def distance(moments):
+        optimizer = adam([weight := filled((64, 128), 0.0)], amsgrad=True, moments=moments)
+        for step in range(1000):
+            weight.grad = (normal(weight.shape, step + 1) + 0.3) * normal(weight.shape, 0).exp()
+            optimizer.step()
+        return float(weight.detach().mean())
+
+    assert distance(moments) == pytest.approx(distance("fp32"), rel=0.05)
 
 
-@each_format_with_int4_limit("the maximum picks up the rounding of v")
+def test_an_int4_maximum_that_was_saved_earlier_loads():
+    saved = train(adam(make_weights([MATRIX]), moments="int4"), 3)
+    state_dict = copy.deepcopy(saved.state_dict())
+    entry = state_dict["state"][0]
+    entry |= {f"max_{key}": x.clone() for key, x in entry.items() if key.startswith("exp_avg_sq")}
+    state_dict["param_groups"][0]["amsgrad"] = True
+    (optimizer := adam(make_weights([MATRIX]), moments="int4")).load_state_dict(state_dict)
+    for key in ("exp_avg_sq", "max_exp_avg_sq"):
+        torch.testing.assert_close(
+            decoded(optimizer, key), decoded(saved, "exp_avg_sq"), rtol=0.1, atol=0
+        )
+
+
+@pytest.mark.parametrize("at", [0, 50])
+@pytest.mark.parametrize(
+    ("rule", "moments"),
+    [(rule, moments) for rule in ("AdamW", "Lamb", "Lion", "SGD") for moments in MOMENTS]
+    + [(rule, (first, "factored")) for rule in ("AdamW", "Lamb") for first in ("fp32", "int4")],
+    ids=str,
+)
+def test_a_spike_does_not_lengthen_the_steps_of_other_rows(rule, moments, at):
+    def longest_step(spike):
+        optimizer, steps = build(rule, [weight := filled((64, 64), 1.0)], moments=moments), []
+        for step in range(200):
+            before, weight.grad = weight.detach().clone(), torch.ones_like(weight)
+            weight.grad[0, 0] = spike if step == at else 1
+            optimizer.step()
+            steps.append(float((weight.detach() - before)[1:].abs().max()))
+        return max(steps[at:])
+
+    assert longest_step(1e4) < 1.5 * longest_step(1)
+
+
+@pytest.mark.parametrize("moments", MOMENTS)
 def test_amsgrad_maximum_neither_creeps_up_nor_decays(backend, moments):
     weight = filled(MATRIX, 0.0)
     optimizer = adam([weight], betas=(0.9, 0.5), amsgrad=True, moments=moments, backend=backend)

@@ -94,6 +94,17 @@ examples = [{"input_ids": row, "labels": row} for row in trainers.TOKENS]
 trainer = OptimizerMixin(trainers.gpt2(), args, train_dataset=examples)
 plugins.post_trainer_create(DictDefault(leanstep={"moments": ["int8", "fp16"]}), trainer)
 trainer.train()
+
+def sizes(**plugin):
+    args.embedding_lr_scale, args.weight_decay = None, 0.1
+    trainer = OptimizerMixin(trainers.gpt2(), args, train_dataset=examples)
+    if plugin:
+        plugins.post_trainer_create(DictDefault(plugin), trainer)
+    optimizer = trainer.create_optimizer()
+    assert ("moments" in optimizer.defaults) == bool(plugin)
+    return [(len(group["params"]), group["weight_decay"]) for group in optimizer.param_groups]
+
+assert sizes(leanstep={}) == sizes()
 """
 
 

@@ -1,12 +1,14 @@
 """Muon against torch's, and against its formula in fp64."""
 
 import copy
+import sys
 import weakref
 from unittest import mock
 
 import pytest
 import torch
 from offloading import stand_in
+from processes import python
 from support import (
     LEAN,
     MATRIX,
@@ -27,6 +29,7 @@ from support import (
     unchanged,
     weights_of,
 )
+from trainers import TOKENS, gpt2
 
 import leanstep
 from leanstep._muon import iteration
@@ -269,3 +272,49 @@ def test_a_weight_that_stops_being_a_matrix_is_refused_before_anything_changes()
     with pytest.raises(ValueError, match="no matrix"):
         train(optimizer, 1)
     assert_same_bits(weights_of(optimizer), before)
+
+
+@pytest.mark.parametrize("kind", ["OneCycleLR", "CyclicLR"])
+def test_cyclic_schedules_move_the_momentum_as_in_torch(kind):
+    runs = [x(make_weights([(64, 200)]), lr=0.01) for x in (leanstep.Muon, torch.optim.Muon)]
+    arguments = (0.02, 20) if kind == "OneCycleLR" else (0.001, 0.02, 5)
+    for optimizer in runs:
+        scheduler = getattr(torch.optim.lr_scheduler, kind)(optimizer, *arguments)
+        for step in range(12):
+            train(optimizer, 1, start=step)
+            scheduler.step()
+    torch.testing.assert_close(*(x.state[weights_of(x)[0]]["momentum_buffer"] for x in runs))
+
+
+@pytest.mark.parametrize("moments", ["fp32", "bf16", "int8", "int4"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_one_bad_gradient_costs_one_weight(value, moments):
+    optimizer = train(leanstep.Muon(weights := make_weights([MATRIX]), moments=moments), 2)
+    weights[0].grad[3, 5] = value
+    optimizer.step()
+    train(optimizer, 2, start=3)
+    assert (~weights[0].isfinite()).nonzero().tolist() == [[3, 5]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_without_memory_for_the_scratch_nothing_changes():
+    python("-c", "import muon.short_of_memory")
+
+
+def test_amd_gpus_iterate_in_bf16(monkeypatch):
+    monkeypatch.undo()
+    choose, gpu = iteration.iteration_dtype.__wrapped__, torch.device("cuda")
+    assert choose(gpu) == torch.float16
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    assert choose(gpu) == torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_each_dtype_of_the_iteration_on_a_transformers_gradients(dtype, monkeypatch):
+    """Their small singular values are rounding noise, so only the large ones can be compared."""
+    monkeypatch.setattr(iteration, "iteration_dtype", lambda _: dtype)
+    (model := gpt2())(TOKENS, labels=TOKENS).loss.backward()
+    for grad in (x.grad for x in model.transformer.h.parameters() if x.dim() == 2):
+        update, expected = first_update(grad).double(), formula(grad)
+        assert error((update * grad).sum(), (expected * grad).sum()) < 0.03
+        assert torch.linalg.matrix_norm(update, 2) < 1.1 * torch.linalg.matrix_norm(expected, 2)

@@ -1,77 +1,93 @@
 """create_optimizer(model, "muon") on real architectures."""
 
+import copy
 import re
+import warnings
 
 import pytest
 import torch
-import transformers
-from peft import LoraConfig, get_peft_model
+import torch.distributed.checkpoint as dcp
+from architectures import DECODER, MODELS, convolutions, layers, module, of
 from torch import nn
 
 import leanstep
 
-SMALL = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-DECODER = SMALL | {"intermediate_size": 24, "num_key_value_heads": 1}
 
-
-def causal(kind, **options):
-    return transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **options)
-    )
-
-
-def lora():
-    targets = ["q_proj", "lm_head", "embed_tokens"]
-    return get_peft_model(causal("llama", **DECODER), LoraConfig(r=2, target_modules=targets))
-
-
-def convolutions():
-    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten(2), nn.Conv1d(8, 4, 3), nn.Flatten()
-    return nn.Sequential(*layers, nn.Linear(8, 8), nn.Linear(8, 2))
-
-
-# Each with a pattern for just the names that Muon should get, and one for the stacks among them.
-MODELS = {
-    "tied head and Conv1D": (lambda: causal("gpt2", **SMALL), r"\.c_\w+\.weight", None),
-    "own head": (lambda: causal("llama", **DECODER), r"_proj\.weight", None),
-    "no head": (lambda: causal("llama", **DECODER).model, r"_proj\.weight", None),
-    "experts": (lambda: causal("mixtral", **DECODER), r"_proj(\.weight)?$", "experts"),
-    "shared experts": (
-        lambda: causal(
-            "qwen2_moe",
-            **DECODER,
-            num_experts=4,
-            moe_intermediate_size=8,
-            shared_expert_intermediate_size=8,
-        ),
-        r"_proj(\.weight)?$",
-        r"\.experts",
-    ),
-    "LoRA": (lora, r"q_proj\.lora_", None),
-    "classifier": (
-        lambda: transformers.BertForSequenceClassification(transformers.BertConfig(**DECODER)),
-        r"(query|key|value|dense)\.weight",
-        None,
-    ),
-    "convolutions": (convolutions, r"^[035]\.weight", None),
-}
+def algorithms(model):
+    groups = leanstep.create_optimizer(model, "muon").param_groups
+    return {param: group["algorithm"] for group in groups for param in group["params"]}
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_hidden_matrices_go_to_muon_and_the_rest_to_adamw(name):
-    make, hidden, stacks = MODELS[name]
+    make, hidden = MODELS[name]
     optimizer = leanstep.create_optimizer(model := make(), "muon")
     groups = {name: group for group in optimizer.param_groups for name in group["param_names"]}
     assert groups.keys() == {name for name, x in model.named_parameters() if x.requires_grad}
+    for_muon = {name for name, group in groups.items() if group["algorithm"] == "muon"}
+    assert for_muon == {name for name in groups if re.search(hidden, name)}
     for name, group in groups.items():
-        assert (group["algorithm"] == "muon") == bool(re.search(hidden, name)), name
-        assert bool(group["stacked"]) == bool(stacks and re.search(stacks, name)), name
+        assert bool(group["stacked"]) == bool(re.search(r"\.experts\.\w+_proj$", name)), name
         assert group["adjust_lr_fn"] == "match_rms_adamw"
+
+    outer_names = ("text_embedder", "classifier", "head", "router", "experts", "bias")
+    wrapped = [module(**{outer: model}) for outer in outer_names]
+    expected = [*algorithms(model).values()]
+    for wrapper in (*wrapped, nn.Sequential(model), nn.ModuleDict({"lm_head": model})):
+        assert [*map(algorithms(wrapper).get, algorithms(model))] == expected
+
+
+def test_each_parameter_is_shown_with_its_reason():
+    tables = {"positions": nn.Parameter(torch.zeros(9, 16)), "words": nn.Embedding(9, 16)}
+    model = module(**tables, layers=layers(), out=nn.Linear(16, 9))
+    model.layers[0].decay = nn.Parameter(torch.zeros(16, 4))
+    optimizer = leanstep.create_optimizer(model, "muon")
+    rows = dict(re.split(" +", line, maxsplit=1) for line in optimizer.routing().splitlines())
+    assert rows.keys() == dict(model.named_parameters()).keys()
+    assert rows["positions"] == rows["layers.0.decay"] == "adamw  not the weight of a linear map"
+    assert rows["words.weight"] == "adamw  an embedding"
+    assert rows["layers.1.linear1.weight"] == "muon   in a block"
+    assert rows["out.weight"] == "adamw  may be an input or output of the model"
+    assert optimizer.routing() in repr(copy.deepcopy(optimizer))
+
+
+def test_a_model_without_a_hidden_matrix_is_refused():
+    model = module(layers=layers().requires_grad_(False), out=nn.Linear(16, 9))
+    with pytest.raises(ValueError, match=r"(?s)Muon would get none.*out.weight +adamw"):
+        leanstep.create_optimizer(model, "muon")
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_a_run_keeps_the_routes_that_it_began_with(distributed, tmp_path):
+    """Earlier releases gave the first of two heads to Muon."""
+    models = [torch.manual_seed(0) and MODELS["two heads"][0]() for _ in range(2)]
+    named = dict(models[0].named_parameters())
+    hidden = [x for x in named if named[x].dim() > 1 and x != "b.weight"]
+    parts = {"muon": hidden, "adamw": [x for x in named if x not in hidden]}
+    groups = [{"params": [(x, named[x]) for x in parts[own]], "algorithm": own} for own in parts]
+    first, second = leanstep.Muon(groups), leanstep.create_optimizer(models[1], "muon")
+
+    def step(model, optimizer):
+        for param in model.parameters():
+            param.grad = param.detach().cos()
+        optimizer.step()
+
+    step(models[0], first)
+    models[1].load_state_dict(models[0].state_dict())
+    if distributed:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            dcp.save({"optimizer": first.sharded_state_dict(models[0])}, checkpoint_id=tmp_path)
+        second.load_distributed(models[1], tmp_path)
+    else:
+        second.load_state_dict(first.state_dict())
+    step(models[0], first), step(models[1], second)
+    torch.testing.assert_close(*(x.state_dict() for x in models), rtol=0, atol=0)
 
 
 def test_it_trains_and_shows_what_went_where():
     torch.manual_seed(0)
-    model, words = causal("mixtral", **DECODER), torch.randint(50, (2, 8))
+    model, words = of("mixtral", **DECODER)(), torch.randint(50, (2, 8))
     optimizer, losses = leanstep.create_optimizer(model, "muon", lr=0.02, layer_decay=0.9), []
     for _ in range(10):
         optimizer.zero_grad()

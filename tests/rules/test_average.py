@@ -207,12 +207,13 @@ def test_the_model_holds_the_average_inside_the_block_alone():
     optimizer.step()
 
 
-def test_saving_inside_the_block_warns_and_loading_raises():
+def test_saving_and_loading_inside_the_block_raise():
     _, optimizer = trained_model()
+    saved = optimizer.state_dict()
     with optimizer.ema_weights():
-        with pytest.warns(UserWarning, match="wrong weights"):
-            saved = optimizer.state_dict()
-        with pytest.warns(UserWarning, match="wrong weights"):
+        with pytest.raises(RuntimeError, match="wrong weights"):
+            optimizer.state_dict()
+        with pytest.raises(RuntimeError, match="wrong weights"):
             copy.deepcopy(optimizer)
         with pytest.raises(RuntimeError, match="inside"):
             optimizer.load_state_dict(saved)

@@ -57,8 +57,11 @@ class HostCopy:
 
     def __init__(self, tensor: Tensor) -> None:
         self._copy, self._event = tensor.to("cpu", non_blocking=tensor.is_cuda), None
+        self._device = tensor.device
         if tensor.is_cuda:
             self._event = torch.cuda.current_stream(tensor.device).record_event()
 
     def arrived(self) -> Tensor | None:
+        if self._event is not None and is_capturing(self._device):  # a query would end the capture
+            return None
         return self._copy if self._event is None or self._event.query() else None

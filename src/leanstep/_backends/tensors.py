@@ -1,6 +1,7 @@
 """A parameter, gradient or state tensor as kernels see it."""
 
 import math
+from collections.abc import Sequence
 from itertools import combinations
 
 import torch
@@ -30,6 +31,11 @@ def memory_order(tensor: Tensor) -> Order:
     strides = tensor.stride()
     order = tuple(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
     return order if tensor.permute(order).is_contiguous() else None
+
+
+def may_be_channels_last(shape: Sequence[int]) -> bool:
+    """Whether that format would put a tensor's elements in another order."""
+    return len(shape) in (4, 5) and min(shape[1], math.prod(shape[2:])) > 1
 
 
 def transposed_matrices(tensor: Tensor) -> tuple[int, int] | None:

@@ -1,6 +1,7 @@
 """Reads a ``torch.distributed.checkpoint`` by its own metadata, and runs none of its code."""
 
 import io
+import math
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -18,6 +19,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import Replicate
 
 from leanstep._backends.devices import CPU
+from leanstep._checkpoint import limits
 from leanstep._checkpoint.forms import as_named, form_of, grouped
 from leanstep._checkpoint.groups import check_groups, in_order_of
 from leanstep._checkpoint.loading import saved_ids
@@ -52,12 +54,36 @@ class Reader(FileSystemReader):
     def __init__(self, directory: str | Path) -> None:
         super().__init__(directory)
         with Path(directory, ".metadata").open("rb") as file:
+            limits.check_pickle(file)
+            file.seek(0)
             self.metadata: Metadata = _MetadataUnpickler(file).load()
+        items = self.metadata.state_dict_metadata.values()
+        tensors = (x for x in items if isinstance(x, TensorStorageMetadata))
+        size = sum(file.stat().st_size for file in Path(directory).iterdir())
+        limits.check_bytes(
+            sum(math.prod(x.size) * x.properties.dtype.itemsize for x in tensors), size
+        )
         nesting = self.metadata.planner_data or {}
         self.keys = {x: tuple(nesting.get(x, [x])) for x in self.metadata.state_dict_metadata}
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self.metadata
+
+    def optimizer(self, key: str) -> Group:
+        """The outline of the state dict under a key, in which dots join nested keys."""
+        depths = {
+            name: depth
+            for name, keys in self.keys.items()
+            for depth in range(len(keys))
+            if ".".join(map(str, keys[:depth])) == key
+        }
+        saved = self.nested(self.outline(depths), max(depths.values(), default=0))
+        if form_of(saved) is None:
+            found = sorted({str(keys[0]) for keys in self.keys.values()})[:10]
+            raise ValueError(
+                f"{self.path} has no optimizer under key={key!r}; its keys are {found}"
+            )
+        return grouped(saved)
 
     def outline(self, names: Iterable[str]) -> dict[str, Any]:
         """These items, but for tensors of more than one element, which come as `Unread`."""
@@ -91,7 +117,10 @@ class Reader(FileSystemReader):
 
 class _Planner(DefaultLoadPlanner):
     def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
-        self.state_dict[read_item.dest_index.fqn] = torch.load(value, CPU, weights_only=True)
+        value = io.BytesIO(content := value.read())
+        limits.check_saved(value)
+        self.state_dict[read_item.dest_index.fqn] = item = torch.load(value, CPU, weights_only=True)
+        limits.check_tensors(item, len(content))
 
 
 class Unread:
@@ -151,17 +180,7 @@ def read_for(settings: Settings, model: nn.Module, directory: str, key: str) -> 
     """A state dict for an optimizer with these settings. Only this rank's tensors are read."""
     infos = settings.infos_of_every_group()
     names, reader = parameter_names(model, infos), Reader(directory)
-    depths = {
-        name: depth
-        for name, keys in reader.keys.items()
-        for depth in range(len(keys))
-        if ".".join(map(str, keys[:depth])) == key
-    }
-    saved = reader.nested(reader.outline(depths), max(depths.values(), default=0))
-    if form_of(saved) is None:
-        found = sorted({str(keys[0]) for keys in reader.keys.values()})[:10]
-        raise ValueError(f"{directory} has no optimizer under key={key!r}; its keys are {found}")
-    saved = grouped(saved)
+    saved = reader.optimizer(key)
     if all(isinstance(saved_id, str) for saved_id in saved_ids(saved)):
         _refuse_left_out(saved, model, names, settings)
         unowned = {k: saved["state"][k] for k in saved["state"].keys() - saved_ids(saved)}

@@ -3,17 +3,20 @@
 import copy
 import reprlib
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from leanstep._backends.tensors import may_be_channels_last, memory_order
 from leanstep._checkpoint.identity import CLASS_KEY, DECLARED_KEY, RULE_KEY
 from leanstep._checkpoint.templates import COUNTS_KEY
 from leanstep._formats.versions import VERSION_KEY, check_version
 from leanstep._runtime.plain import is_same, plain_options
 from leanstep._runtime.settings import Group
+from leanstep._state.params import ParamInfo
 
 FROM_CONSTRUCTOR = ("params", "moments", "master_bits", "offload", "backend", "differentiable")
-HEADER_KEYS = (VERSION_KEY, CLASS_KEY, RULE_KEY, DECLARED_KEY, COUNTS_KEY)
+ORDERS_KEY = "memory_orders"
+HEADER_KEYS = (ORDERS_KEY, VERSION_KEY, CLASS_KEY, RULE_KEY, DECLARED_KEY, COUNTS_KEY)
 """They describe a saved group, and are no options."""
 TORCH_OPTIONS = frozenset(
     {"lr", "betas", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay", "maximize"}
@@ -26,6 +29,13 @@ def saved_group(group: Group) -> Group:
     """torch gathers and offloads only tensors, numbers and strings, so a dtype goes by its name."""
     saved = plain_options({key: value for key, value in group.items() if key != "offload"})
     return saved | {"accum_dtype": group["accum_dtype"] and str(group["accum_dtype"])}
+
+
+def memory_orders(infos: Iterable[ParamInfo]) -> Group:
+    """Compact state does not lie like its weight, but must again once it is converted for torch."""
+    orders = ((x, memory_order(x.local)) for x in infos if x.order is None and not x.sharding)
+    noted = [(x.position, own) for x, own in orders if own or may_be_channels_last(x.param.shape)]
+    return {ORDERS_KEY: tuple(noted)} if noted else {}
 
 
 def check_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> None:

@@ -188,7 +188,8 @@ def _check_entry(info: ParamInfo, entry: Mapping[str, Any], formats: Formats | N
     for moment, found in _names(stored).items():
         expected = claimed.get(moment, found)
         is_lag = moment == AVERAGE and found == "fp16"  # as version 2 had it
-        if found != expected and not ({found, expected} <= _UNSCALED or is_lag):
+        was_int4 = found == formats.moments[1] == "int4"  # as AMSGrad could be before version 3
+        if found != expected and not ({found, expected} <= _UNSCALED or is_lag or was_int4):
             option = "its ema_format" if moment == AVERAGE else f"moments={formats.moments}"
             raise StateError(
                 info,

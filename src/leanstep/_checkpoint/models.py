@@ -1,13 +1,13 @@
 """A model and its state dict, with the weights as the optimizer knows them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from leanstep._backends.tensors import real_view
-from leanstep._compat import fsdp_modules
+from leanstep._backends.tensors import real_view, why_unreadable
+from leanstep._compat import flattened_by, fsdp_modules
 from leanstep._distributed.sharding import has_dtensors, local_part
 from leanstep._runtime.modes import Uninterrupted, outside_autograd
 from leanstep._state.params import ParamInfo
@@ -19,16 +19,47 @@ def state_dict_with(
     """A tied weight is one tensor under all its names."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    infos = {id(info.param): info for info in trained}
-    result, values = model.state_dict(keep_vars=True), dict[int, Tensor]()
-    for name, tensor in result.items():
-        if id(tensor) in infos and id(tensor) not in values:
-            values[id(tensor)] = value_of(infos[id(tensor)])
-        if isinstance(tensor, Tensor):
-            result[name] = values[id(tensor)] if id(tensor) in values else tensor.detach()
-    if infos and not values:
+    if host := flattened_by([info.param for info in trained]):
+        raise ValueError(f"under {host} the optimizer has only pieces of the model's weights")
+    infos, saved = {id(x.param): x for x in trained}, model.state_dict(keep_vars=True)
+    own = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
+    is_derived = any(isinstance(x, Tensor) and id(x) not in own for x in saved.values())
+    wanted = infos.keys() & (own if is_derived else map(id, saved.values()))
+    if infos and not wanted:
         raise ValueError("the model's state dict has none of this optimizer's parameters")
-    return result
+    values = {key: value_of(info) for key, info in infos.items() if key in wanted}
+    if is_derived:  # hooks make copies and parts of weights, so they must see the new values
+        replaced = {f"model.{own[key]}": value for key, value in values.items()}
+        saved = torch.func.functional_call(_Saver(model), replaced, ())
+        _refuse_live_weights(saved, [infos[key] for key in values], own)
+    for name, tensor in saved.items():
+        if isinstance(tensor, Tensor):
+            saved[name] = values[id(tensor)] if id(tensor) in values else tensor.detach()
+    return saved
+
+
+class _Saver(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self) -> dict[str, Any]:
+        return self.model.state_dict(keep_vars=True)
+
+
+def _refuse_live_weights(
+    saved: dict[str, Any], infos: list[ParamInfo], own: Container[int]
+) -> None:
+    """A hook may hold a weight itself, and not look it up in its module."""
+    live = {_address(info.local) for info in infos if info.local.numel()}
+    for name, tensor in saved.items():
+        is_derived = isinstance(tensor, Tensor) and id(tensor) not in own
+        if is_derived and not why_unreadable(tensor) and _address(tensor) in live:
+            raise ValueError(f"a hook saves {name!r} from a weight that it holds on its own")
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def swap_in(
@@ -73,7 +104,7 @@ def without_ties(info: ParamInfo, master: Tensor) -> Tensor:
     visible = real_view(info.local).to(wide.device)
     if wide.dtype == visible.dtype:
         return master
-    wide *= visible.any()  # beside a weight that was zeroed, master bits are stale
+    wide.masked_fill_(visible == 0, 0)  # beside a weight that was zeroed, master bits are stale
     is_tie = wide.to(visible.dtype) != visible
     wide[is_tie] = torch.nextafter(wide[is_tie], visible[is_tie].to(wide.dtype))
     return master

@@ -2,22 +2,28 @@
 
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from leanstep._backends.tensors import Order, may_be_channels_last, memory_order
 from leanstep._checkpoint import forms, identity, templates
 from leanstep._checkpoint.exporting import exported_step
-from leanstep._checkpoint.groups import merged_groups
+from leanstep._checkpoint.groups import ORDERS_KEY, merged_groups
 from leanstep._checkpoint.loading import saved_ids
-from leanstep._cli import files, model_files
-from leanstep._cli.output import Refusal, size
+from leanstep._cli import files, model_files, writing
+from leanstep._cli.output import Refusal, printable, size
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
 from leanstep._formats.versions import FORMAT_VERSION, VERSION_KEY, as_saved, guarded, saved_keys
+from leanstep._formats.weights import RESIDUAL_KEYS
 from leanstep._optimizers.options import read_group, read_moments
+from leanstep._rules.average import AVERAGE
 from leanstep._state.params import STEP, ParamInfo
+from leanstep._state.recognize import recognize
 
 _FP32 = ("fp32", "fp32")
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
@@ -36,30 +42,105 @@ def convert(
     checkpoint, as_folder = files.read(source), source.is_dir() and target.suffix not in _SUFFIXES
     if as_folder and target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise Refusal(f"{target} exists; name a new folder, or a .pt file")
-    if weights and not files.is_one_of(target, [source]):
+    if weights and not writing.is_one_of(target, [source]):
         model_files.refuse_overwriting(weights, target)
+    if not (as_folder or writing.is_one_of(target, [source])):
+        _check_target(target, checkpoint)
+    is_kept = for_torch and target.is_file() and _holds_weights(target)
     size_before = files.size_of(source)
     shapes = model_files.shapes(weights) if weights else files.tensor_shapes(checkpoint)
     optimizers = saved_optimizers(checkpoint, source)
+    if for_torch:
+        laid_out = model_files.with_strides(weights) if weights else [checkpoint] * source.is_file()
+        orders = None if as_folder else _memory_orders(laid_out)
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
         for optimizer in optimizers:
             with blaming(optimizer.place):
                 infos = _recode(optimizer, _FP32 if for_torch else formats, shapes)
+                if for_torch and orders is not None:
+                    _lay_out_like_weights(optimizer, orders)
                 new = _for_torch(optimizer) if for_torch else _as_saved(optimizer, infos, as_folder)
             for key in (
                 [*optimizer.original] if forms.form_of(optimizer.original) != "grouped" else ()
             ):
                 del optimizer.original[key]
             optimizer.original.update(new)
-    files.write(target, lambda partial: _save(checkpoint, partial), as_folder)
+    if is_kept:
+        print(printable(f"master bits and any average stay in {writing.keep_copy(target)}"))
+    writing.write(target, lambda partial: _save(checkpoint, partial), as_folder)
     for note in notes:
-        print(f"leanstep: {note.message}", file=sys.stderr)
+        print(printable(f"leanstep: {note.message}"), file=sys.stderr)
     for optimizer in optimizers:
         change = "now in torch's format" if for_torch else f"now in format {FORMAT_VERSION}"
         change = f"moments now {'/'.join(formats)}" if formats else change
-        print(f"{optimizer.place}: {optimizer.rule}, {change}")
+        print(printable(f"{optimizer.place}: {optimizer.rule}, {change}"))
     print(f"wrote {target}: {size(files.size_of(target))}, from {size(size_before)}")
+
+
+def _holds_weights(target: Path) -> bool:
+    """Whether `target` has master bits or an average, of which it may be the only copy."""
+    if not target.stat().st_size:
+        return False
+    saved = files.read(target)
+    entries = (
+        p.entry for optimizer in saved_optimizers(saved, target) for p in optimizer.parameters
+    )
+    return any(entry.keys() & {*RESIDUAL_KEYS, AVERAGE.key} for entry in entries)
+
+
+def _check_target(target: Path, checkpoint: object) -> None:
+    def is_alike(path: Path) -> bool:
+        return (
+            dict(files.contents(files.read(path))).keys() == dict(files.contents(checkpoint)).keys()
+        )
+
+    if target.suffix == ".safetensors":
+        raise Refusal(f"convert writes no safetensors, as {target} would be; `export` does")
+    writing.check_replaceable(target, "a checkpoint like the one that would be written", is_alike)
+
+
+def _memory_orders(checkpoints: list[Any]) -> dict[files.Shape, set[Order]]:
+    orders = defaultdict(set)
+    for _, weight in files.contents(checkpoints):
+        if isinstance(weight, Tensor) and weight.layout is torch.strided and not weight.is_nested:
+            orders[tuple(weight.shape)].add(memory_order(weight))
+    return orders
+
+
+def _lay_out_like_weights(saved: SavedOptimizer, of_shape: dict[files.Shape, set[Order]]) -> None:
+    """torch's fused steps misread moments that lie in another order than their weight."""
+    for parameter in saved.parameters:
+        info, entry = parameter.info, saved.state_dict["state"][parameter.key]
+        known = dict(saved.state_dict["param_groups"][info.group].get(ORDERS_KEY, ()))
+        for key in (moment.key for moment in info.rule.moments):
+            shape, old = tuple(entry[key].shape), parameter.stored.get(key)
+            if info.position in known:
+                orders: set[Order] = {known[info.position] and tuple(known[info.position])}
+            elif isinstance(old, Tensor) and old.shape == shape and _tells_order(parameter, old):
+                orders = {memory_order(old)}
+            else:
+                orders = of_shape.get(shape) or (set() if may_be_channels_last(shape) else {None})
+            if len(orders) != 1:
+                raise ValueError(
+                    f"the state of {info.name} does not record whether its weight is "
+                    "channels_last, which torch's fused step must know; pass --weights with a file "
+                    "from torch.save, or load the checkpoint and use export_state_dict()"
+                )
+            if order := next(iter(orders)):
+                permuted = torch.empty_permuted(shape, order, dtype=entry[key].dtype)
+                entry[key] = permuted.copy_(entry[key])
+
+
+def _tells_order(parameter: SavedParameter, moment: Tensor) -> bool:
+    """Compact state is contiguous, whatever its weight is."""
+    held, is_foreign = (
+        recognize(parameter.info, parameter.entry),
+        parameter.stored is not parameter.entry,
+    )
+    rounds = parameter.info.layout.stochastic or any(codec.stochastic for _, codec in held.codecs)
+    is_compact = rounds or held.lines or is_foreign
+    return not moment.is_sparse and not (is_compact and moment.is_contiguous())
 
 
 def _save(checkpoint: Any, path: Path) -> None:
@@ -139,15 +220,6 @@ def _recode(
         own = read_moments(groups[parameter.info.group]["moments"])
         infos[parameter.key], entry = parameter.recoded(own)
         if formats == _FP32:
-            _suit_torch(entry, parameter)
+            entry[STEP] = exported_step(entry[STEP])
         saved.state_dict["state"][parameter.key] = entry
     return infos
-
-
-def _suit_torch(entry: dict[str, Any], parameter: SavedParameter) -> None:
-    """Its fused steps need moments in the weight's memory order, which saved ones may tell."""
-    entry[STEP] = exported_step(entry[STEP])
-    for moment in parameter.info.rule.moments:
-        old, new = parameter.entry.get(moment.key, entry[moment.key]), entry[moment.key]
-        if old.shape == new.shape and not old.is_sparse and not old.is_contiguous():
-            entry[moment.key] = torch.empty_like(old, dtype=new.dtype).copy_(new)

@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from leanstep._checkpoint.average import average_weight
 from leanstep._checkpoint.models import without_ties
-from leanstep._cli import files, model_files
+from leanstep._cli import files, model_files, writing
+from leanstep._cli.copies import parts_of
 from leanstep._cli.matching import matched, tied_names
 from leanstep._cli.output import Refusal, size
 from leanstep._cli.saved import SavedParameter, blaming, saved_optimizers
@@ -22,6 +24,8 @@ from leanstep._rules.average import AVERAGE
 from leanstep._state.masters import is_widened, master_weight
 
 _SUFFIX = ".safetensors"
+_METADATA = {"format": "pt", "written_by": "leanstep export"}
+_TRAINING_FOLDERS = ("checkpoint-*", "global_step*", "optimizer*", "pytorch_model_fsdp*", ".*")
 _NOT_COPIED = (_SUFFIX, ".index.json", ".pt", ".pth", ".bin", ".pkl", "trainer_state.json")
 
 
@@ -54,18 +58,23 @@ def export(
                 if name in exact:
                     raise ValueError(f"{name!r} has state twice")
                 exact[name] = _master(parameter, weights[name], name, averaged)
+    trained = {*exact}
+    with blaming(str(path)):
+        exact |= dict(parts_of(exact, {name: weights[name] for name in tied}))
     # safetensors takes no two tensors on the same memory.
     result = {
-        name: exact[first] if name in exact else _copy(exact.get(first, weights[name]))
+        name: exact[first] if name in trained else _copy(exact.get(first, weights[name]))
         for first, names in tied.items()
         for name in names
     }
 
     if target.suffix == _SUFFIX:
-        files.write(target, lambda file: _save(result, file))
+        writing.write(target, lambda file: _save(result, file))
     else:
         name = "adapter_model" if stored_in[0].name.startswith("adapter") else "model"
-        files.write(target, lambda to: _fill(to, source, name, result, bool(exact)), as_folder=True)
+        writing.write(
+            target, lambda to: _fill(to, source, name, result, bool(exact)), as_folder=True
+        )
     total = size(sum(tensor.nbytes for tensor in result.values()))
     what = "the average or master bits" if averaged else "master bits"
     print(f"wrote {target}: {total}, with {what} for {len(exact):,} of {len(tied):,} tensors")
@@ -74,8 +83,9 @@ def export(
 def _check_target(source: Path, target: Path, weights: Path) -> None:
     model_files.refuse_overwriting(weights, target)
     if target.suffix == _SUFFIX:
-        if files.is_one_of(target, [files.optimizer_file(source)]):
+        if writing.is_one_of(target, [files.optimizer_file(source)]):
             raise Refusal(f"{target} is the checkpoint itself")
+        writing.check_replaceable(target, "an earlier export", _is_export)
     elif (
         not source.is_dir()
         or files.is_distributed(source)
@@ -86,6 +96,11 @@ def _check_target(source: Path, target: Path, weights: Path) -> None:
         )
     elif target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise Refusal(f"{target} exists; name a new folder, or a {_SUFFIX} file")
+
+
+def _is_export(path: Path) -> bool:
+    with safe_open(path, "pt") as file:
+        return _METADATA.items() <= (file.metadata() or {}).items()
 
 
 def _master(parameter: SavedParameter, weight: Tensor, name: str, averaged: bool) -> Tensor:
@@ -105,7 +120,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _save(weights: Mapping[str, Tensor], path: Path) -> None:
-    save_file(dict(weights), path, metadata={"format": "pt"})
+    save_file(dict(weights), path, metadata=_METADATA)
 
 
 def _fill(
@@ -115,6 +130,10 @@ def _fill(
     for file in source.iterdir():
         if file.is_file() and not file.name.endswith(_NOT_COPIED):
             shutil.copyfile(file, folder / file.name)
+        elif file.is_dir() and not (
+            any(map(file.match, _TRAINING_FOLDERS)) or folder.is_relative_to(file.resolve())
+        ):
+            shutil.copytree(file, folder / file.name, copy_function=shutil.copyfile)
     if is_wider and (config := folder / "config.json").exists():
         with blaming(str(source / config.name)):
             content = json.loads(config.read_bytes(), object_hook=_as_float32)

@@ -1,26 +1,22 @@
-"""Opens checkpoints without running what they hold, and writes them whole or not at all."""
+"""Opens checkpoints without running what they hold."""
 
 import contextlib
-import os
 import pickle
 import re
-import secrets
-import shutil
-import stat
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from leanstep._backends.tensors import real_shape
+from leanstep._checkpoint import limits
 from leanstep._checkpoint.forms import form_of
 from leanstep._checkpoint.importing import TORCHAO_CLASSES
-from leanstep._cli.output import Refusal, first_sentence, is_out_of_memory
+from leanstep._cli.output import Refusal, is_out_of_memory
 
 Shape = tuple[int, ...]
 
@@ -50,10 +46,15 @@ def read(path: Path) -> Any:
                 from leanstep._checkpoint.distributed import read_all  # which is slow to import
 
                 return read_all(path)
-            mappable = zipfile.is_zipfile(path)
-            if mappable:
+            with path.open("rb") as file:
+                limits.check_saved(file)
+            if mappable := zipfile.is_zipfile(path):
                 _verify_checksums(path)
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            limits.check_tensors(saved, size_of(path))
+            return saved
+    except limits.TooLarge as error:
+        raise Refusal(f"{path} is refused: {error}") from None
     except (FileNotFoundError, PermissionError) as error:
         raise Refusal(f"cannot read {error.filename or path}: {error.strerror}") from None
     except Exception as error:  # a damaged file can raise nearly anything
@@ -92,40 +93,6 @@ def _verify_checksums(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         if any(record.CRC for record in archive.infolist()) and archive.testzip():
             raise zipfile.BadZipFile
-
-
-def is_one_of(path: Path, others: Iterable[Path]) -> bool:
-    return path.exists() and any(other.exists() and path.samefile(other) for other in others)
-
-
-def write(path: Path, fill: Callable[[Path], object], as_folder: bool = False) -> None:
-    """`fill` is given a file or folder under a temporary name, which takes `path` once whole."""
-    target = Path(os.path.realpath(path))
-    partial = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.partial"
-    try:
-        if target.exists() and not as_folder and not target.is_file():
-            raise Refusal(f"cannot write {path}: it is not a regular file")
-        (partial.mkdir if as_folder else partial.touch)(exist_ok=False)
-        try:
-            mode = (target if target.exists() else partial).stat().st_mode
-            partial.chmod(mode | stat.S_IWUSR)
-            fill(partial)
-            for written in partial.iterdir() if as_folder else [partial]:
-                with written.open("r+b") as file:
-                    os.fsync(file.fileno())
-                written.chmod(mode & 0o666)  # safetensors makes its files private
-            partial.chmod(mode)
-            partial.replace(target)
-        finally:
-            if as_folder:
-                shutil.rmtree(partial, ignore_errors=True)
-            else:
-                partial.unlink(missing_ok=True)
-    except (OSError, RuntimeError, SafetensorError) as error:
-        # When a write fails, torch raises an error of its own on top of the system's.
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        reason = getattr(cause, "strerror", None) or first_sentence(cause)
-        raise Refusal(f"cannot write {path}: {reason}") from None
 
 
 def is_optimizer_state(value: object) -> bool:

@@ -8,7 +8,7 @@ from leanstep._backends.tensors import real_view
 from leanstep._checkpoint import importing
 from leanstep._checkpoint.groups import has_average
 from leanstep._cli import files, model_files
-from leanstep._cli.output import size, table
+from leanstep._cli.output import printable, size, table
 from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
 from leanstep._formats.versions import VERSION_KEY
 from leanstep._state.params import STEP
@@ -34,8 +34,8 @@ def inspect(path: Path, each_tensor: bool) -> bool:
             if len(findings) > _FINDINGS_SHOWN and not each_tensor:
                 more = len(findings) - _FINDINGS_SHOWN
                 findings[_FINDINGS_SHOWN:] = [f"and {more:,} more, which --tensors lists"]
-            lines = [*_heading(optimizer), *_table(parameters, each_tensor)]
-        reports.append("\n".join([*lines, *(findings or ["non-finite: none"])]))
+            lines = [*map(printable, _heading(optimizer)), *_table(parameters, each_tensor)]
+        reports.append("\n".join([*lines, *map(printable, findings or ["non-finite: none"])]))
     print("\n\n".join(reports))
     return is_finite
 

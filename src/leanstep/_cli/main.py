@@ -3,15 +3,18 @@
 import argparse
 import math
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from leanstep._cli.bench import bench
 from leanstep._cli.converting import convert
 from leanstep._cli.exporting import export
 from leanstep._cli.inspecting import inspect
-from leanstep._cli.output import Refusal
+from leanstep._cli.output import Refusal, printable
 from leanstep._cli.running import run, setting
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._optimizers.options import read_moments
@@ -27,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "run":
         return _run_script(arguments)
     try:
-        status = _run(arguments)
+        with _cleaning_up_when_stopped():
+            status = _run(arguments)
         sys.stdout.flush()
     except Refusal as refusal:
         return _refuse(refusal)
@@ -43,8 +47,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+@contextmanager
+def _cleaning_up_when_stopped() -> Iterator[None]:
+    """By default these signals end Python at once, and would leave a partial file."""
+    numbers = [x for x in signal.Signals if x.name in ("SIGTERM", "SIGHUP")]
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [x for x in numbers if is_main and signal.getsignal(x) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def _refuse(refusal: Refusal) -> int:
-    print(f"leanstep: {' '.join(str(refusal).splitlines())}", file=sys.stderr)
+    print(f"leanstep: {printable(' '.join(str(refusal).splitlines()))}", file=sys.stderr)
     return REFUSED
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from leanstep._cli import files
 from leanstep._cli.output import Refusal
+from leanstep._cli.writing import is_one_of
 
 _IN_A_FOLDER = (
     *("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin"),
@@ -32,7 +33,7 @@ def paths(path: Path) -> list[Path]:
 
 
 def refuse_overwriting(weights: Path, target: Path) -> None:
-    if files.is_one_of(target, [weights, *paths(weights)]):
+    if is_one_of(target, [weights, *paths(weights)]):
         raise Refusal(f"{target} holds the weights, and writing it would destroy the model")
 
 
@@ -43,7 +44,7 @@ def _opening(path: Path, kind: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror or error}") from None
-    except (SafetensorError, ValueError, TypeError, KeyError, AttributeError):
+    except (SafetensorError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise Refusal(f"{path} is cut short, damaged, or not {kind}") from None
 
 
@@ -53,6 +54,11 @@ def _read(path: Path) -> Any:
         return files.read(path)
     with _opening(path, "a safetensors file"), safe_open(path, "pt") as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def with_strides(path: Path) -> list[Any]:
+    """What the files hold that keep their tensors' order in memory, which only torch's own do."""
+    return [_read(x) for x in paths(path) if x.suffix != ".safetensors" and not x.is_dir()]
 
 
 def shapes(path: Path) -> list[tuple[str, files.Shape]]:

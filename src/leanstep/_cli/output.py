@@ -23,6 +23,11 @@ def first_sentence(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
 
 
+def printable(text: str) -> str:
+    """A name from a file must not start a line of its own, or steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 def size(count: float) -> str:
     for unit, power in (("GB", 9), ("MB", 6), ("kB", 3)):
         if count >= 10**power:
@@ -32,6 +37,7 @@ def size(count: float) -> str:
 
 def table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
     """The first columns are text, and go to the left; the rest are numbers."""
+    rows = [[*map(printable, row)] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     sides = [str.ljust if index < text_columns else str.rjust for index in range(len(widths))]
     return "\n".join(

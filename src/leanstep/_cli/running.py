@@ -1,7 +1,6 @@
 """``leanstep run``."""
 
 import argparse
-import ast
 import contextlib
 import importlib.util
 import inspect
@@ -20,34 +19,22 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from leanstep._cli.output import Refusal, size
 from leanstep._interop.groups import adams_eps
 from leanstep._interop.patches import PATCHES, Choice
+from leanstep._interop.values import read_setting
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.options import DEFAULTS
 from leanstep._optimizers.registry import OPTIMIZERS, find_optimizer
 from leanstep._runtime.plain import is_same
 
 _SCRIPTS_OWN = ("lr", "betas", "weight_decay", "loss_scale")
-_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
 _ROUTES = "Trainer's `optim` or timm's create_optimizer_v2"
 _LAUNCHERS = "A launcher goes first, as in `torchrun ... -m leanstep run SCRIPT`"
 
 
 def setting(text: str) -> tuple[str, Any]:
-    """KEY=VALUE, with the value as in Python or YAML. Words need no quotes, nor pairs brackets."""
-    key, equals, value = (part.strip() for part in text.partition("="))
-    if not (key and equals and value):
-        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
     try:
-        return key, _value(ast.parse(value, mode="eval").body)
-    except (SyntaxError, ValueError):
-        return key, value
-
-
-def _value(node: ast.expr) -> Any:
-    if isinstance(node, ast.Tuple | ast.List):
-        return tuple(map(_value, node.elts))
-    if isinstance(node, ast.Name):
-        return _WORDS.get(node.id.lower(), node.id)
-    return ast.literal_eval(node)
+        return read_setting(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def run(

@@ -87,6 +87,12 @@ class Agreement:
             self._in_flight = HostCopy(self._marks)
         return tensor
 
+    def wait(self) -> None:
+        """Raise now if the ranks differ, before a collective that would then hang."""
+        if not is_capturing(self._marks.device):
+            self._in_flight = None
+            self._refuse(self._marks)
+
     def _repeat(self, collectives: Sequence[Collective]) -> None:
         for old in _first_on_each_group(collectives):
             self._compare(torch.zeros(old.elements, dtype=old.dtype, device=old.device), old)
@@ -147,17 +153,11 @@ def _first_on_each_group(collectives: Sequence[Collective]) -> list[Collective]:
 _OPTIMIZERS_SEEN: Counter[tuple[int, int]] = Counter()
 
 
-def warn_if_seeds_differ(seed: int, shapes: object) -> None:
-    """For replicas under DDP, which never meet in a step. Ranks leave notes, and none waits."""
+def first_seed(seed: int, shapes: object) -> int:
+    """That of the first rank to get here. DDP's replicas never meet in a step, so none waits."""
     if not (dist.is_available() and dist.is_initialized() and (store := default_store())):
-        return
+        return seed
     model = id(dist.group.WORLD), zlib.crc32(repr(shapes).encode())
     _OPTIMIZERS_SEEN[model] += 1
     key = f"leanstep/seed/{model[1]}/{_OPTIMIZERS_SEEN[model]}"
-    if (first := int(store.compare_set(key, "", str(seed)))) != seed:
-        warnings.warn(
-            f"this rank rounds with seed={seed}, and another with seed={first}. If they hold "
-            "replicas, as under DDP, those will drift apart: give all ranks the same seed",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    return int(store.compare_set(key, "", str(seed)))

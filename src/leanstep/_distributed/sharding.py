@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor
 
-from leanstep._compat import local_tensors, make_dtensor
+from leanstep._compat import has_wrappers, local_tensors, make_dtensor
 from leanstep._formats.layout import Slot, as_rows
 from leanstep._ir.values import BLOCK
 
@@ -37,7 +37,7 @@ def has_dtensors(tensors: Sequence[Tensor]) -> bool:
 
 def local_part(tensor: Tensor) -> Tensor:
     """The plain tensor that this rank holds of any tensor, once it has arrived."""
-    return local_tensors([tensor])[0] if is_dtensor(tensor) else tensor
+    return local_tensors([tensor])[0] if has_wrappers([tensor]) else tensor
 
 
 def narrowed(whole: Tensor, ranges: Sequence[range]) -> Tensor:

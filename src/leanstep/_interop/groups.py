@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from leanstep._optimizers.base import Optimizer
-from leanstep._optimizers.groups import divided
+from leanstep._optimizers.groups import built
 from leanstep._optimizers.registry import OptimizerName, find_optimizer
 
 
@@ -33,15 +33,8 @@ def optimizer_over(
     if has_model and with_names:
         for group in groups:
             group["param_names"] = [names[id(param)] for param in group["params"]]
-    optimizer_class, options = find_optimizer(name), dict(options)
-    if route := getattr(optimizer_class, "_route", None):
-        if not has_model:
-            raise ValueError(
-                f"{name} finds the hidden matrices in the model, but was given only parameters; "
-                f"build it with leanstep.create_optimizer(model, {name!r})"
-            )
-        groups = divided(groups, route(model, options))
-    return optimizer_class(groups, **options)
+    own_model = model if has_model and isinstance(model, nn.Module) else None
+    return built(find_optimizer(name), groups, dict(options), own_model)
 
 
 def adams_eps(name: OptimizerName) -> str:

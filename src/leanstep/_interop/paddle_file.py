@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanstep._checkpoint.limits import check_pickle
+
 _NAMES = "StructuredToParameterName@@"
 _PIECES = "UnpackBigParamInfor@@"
 _DEEPEST = 8  # a chain of schedulers takes three
@@ -28,6 +30,8 @@ class PaddleFile:
             try:
                 if file.peek(2)[:2] not in _PICKLE_HEADS:
                     raise ValueError("it does not begin like one")
+                check_pickle(file, only_keys=True)  # `_plain` reads shared values once
+                file.seek(0)
                 self._unpack(_Unpickler(file).load())
             except Exception as error:  # a damaged pickle can raise nearly anything
                 reason = str(error) or type(error).__name__

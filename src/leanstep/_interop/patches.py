@@ -9,6 +9,7 @@ from typing import Any
 
 from leanstep._interop.groups import adams_eps, optimizer_over
 from leanstep._interop.trainer import trainers_class
+from leanstep._interop.values import read_setting
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.registry import find_optimizer
 
@@ -48,8 +49,13 @@ class Choice:
 def _trainer(module: ModuleType, choice: Choice) -> Patch:
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
         name, options = choice.in_place_of(asked := getattr(args.optim, "value", args.optim))
-        if args.optim_args:
-            asked += f" and its optim_args {args.optim_args!r}"
+        given = dict(map(read_setting, filter(str.strip, (args.optim_args or "").split(","))))
+        taken = inspect.signature(find_optimizer(name)).parameters
+        for key in given.keys() & choice.options.keys():
+            raise ValueError(f"{key} comes from the script's optim_args; set it there")
+        options |= {key: given.pop(key) for key in list(given) if key in taken}
+        if given:
+            asked += f" and its optim_args {', '.join(given)}"
         made = trainers_class(args, name, lambda optimizer: choice.on_built(optimizer, asked))
         return made, options | {"lr": args.learning_rate}  # which subclasses read
 

@@ -123,7 +123,7 @@ def _refuse_conflicts(
 
 
 def _refuse_doubles(args: TrainingArguments, options: Mapping[str, Any]) -> None:
-    if options.get("max_grad_norm") is not None and args.max_grad_norm > 0:
+    if options.get("max_grad_norm") is not None and (args.max_grad_norm or 0) > 0:
         raise ValueError(
             f"Trainer clips to a norm of {args.max_grad_norm} already. To clip in the optimizer "
             "instead, set max_grad_norm=0 in TrainingArguments"

@@ -41,12 +41,18 @@ class Orthogonalize:
                 x = newton_schulz(_normalized(part, self.eps).to(dtype), self.steps)
                 torch.mul(x, LR_ADJUSTMENTS[self.adjust_lr](*part.shape[1:]), out=part)
 
+    def scratch_bytes(self, count: int, rows: int, columns: int, device: torch.device) -> int:
+        """A copy in fp32, two iterates, and the small matrices of one polynomial."""
+        size = iteration_dtype(device).itemsize
+        return count * ((4 + 2 * size) * rows * columns + 6 * size * min(rows, columns) ** 2)
+
 
 @cache
 def iteration_dtype(device: torch.device) -> torch.dtype:
     """The fastest that is exact enough. A CPU without bf16 instructions emulates them slowly."""
     if device.type != "cpu":
-        return torch.float16
+        # AMD's MI200 flushes fp16's subnormals, which are most of a large normalized matrix.
+        return torch.bfloat16 if torch.version.hip else torch.float16
     has = torch.cpu.get_capabilities()
     return torch.bfloat16 if has.get("avx512_bf16") or has.get("amx_bf16") else torch.float32
 

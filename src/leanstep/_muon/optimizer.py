@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -11,13 +13,15 @@ from typing_extensions import Unpack
 
 from leanstep._checkpoint.groups import check_groups
 from leanstep._checkpoint.loading import saved_ids
+from leanstep._checkpoint.naming import names_in
 from leanstep._formats.layout import keys_of
 from leanstep._ir.rule import Rule
 from leanstep._muon import rule
 from leanstep._muon.iteration import LR_ADJUSTMENTS, Coefficients, Orthogonalize
-from leanstep._muon.routing import muon_options
+from leanstep._muon.routing import Route, find_routes, rerouted
 from leanstep._optimizers import options as shared
 from leanstep._optimizers.base import Optimizer
+from leanstep._optimizers.groups import divided
 from leanstep._optimizers.options import Betas, Options, flag, is_on, is_sequence, number, one_of
 from leanstep._optimizers.registry import register
 from leanstep._rules.adam import EXP_AVG, EXP_AVG_SQ, Adam
@@ -71,6 +75,8 @@ class Muon(Optimizer):
         True
     """
 
+    _routes: Mapping[Any, Route] = {}
+
     def __init__(
         self,
         params: ParamsT,
@@ -97,16 +103,83 @@ class Muon(Optimizer):
         own |= {"algorithm": algorithm, "betas": betas, "adam_eps": adam_eps, "maximize": maximize}
         super().__init__(params, own, options)
 
-    @staticmethod
-    def _route(model: nn.Module, options: dict[str, Any]) -> dict[int, dict[str, Any]]:
-        """For `create_optimizer`, whose `options` get the rate that suits both algorithms."""
+    @classmethod
+    def _routed(cls, model: nn.Module | None, groups: list[Group], options: Group) -> Muon:
+        """For `create_optimizer` and the trainers, with the rate that suits both algorithms."""
+        if model is None:
+            raise ValueError(
+                "Muon finds the hidden matrices in the model, but was given only parameters; "
+                "build it with leanstep.create_optimizer(model, 'muon')"
+            )
         for name in options.keys() & {"algorithm", "stacked", "split"}:
             raise ValueError(f"{name} differs from weight to weight; set it in the groups")
+        routes = find_routes(model)
+        own = [routes[param] for group in groups for param in group["params"]]
+        if all(route.algorithm != "muon" for route in own):
+            raise ValueError(
+                "no trainable parameter is sure to be a hidden matrix, so Muon would get none. Use "
+                f"AdamW, or give leanstep.Muon groups of your own.\n{_table(own[:20])}"
+            )
+        groups = divided(groups, {param: route.options for param, route in routes.items()})
         options.setdefault("adjust_lr_fn", "match_rms_adamw")
-        return muon_options(model)
+        optimizer = cls(groups, **options)
+        optimizer._routes = routes
+        return optimizer
+
+    def routing(self) -> str:
+        """A table of every parameter, its algorithm, and the reason for that."""
+        rows = []
+        for info in self._settings().infos:
+            algorithm = self.param_groups[info.group]["algorithm"]
+            route = self._routes.get(info.param, Route(info.label or info.name, "", ""))
+            is_own = route.algorithm == algorithm
+            rows.append(route if is_own else Route(route.name, algorithm, "set in its group"))
+        return _table(rows)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n{self.routing()}" if self._routes else super().__repr__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_routes": dict(self._routes)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As `Optimizer.load_state_dict`. A run keeps the routes that it began with."""
+        params = {route.name: param for param, route in self._routes.items()}
+        saved = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
+        with self._routed_as(saved if isinstance(saved, list) else [], "param_names", params):
+            super().load_state_dict(state_dict)
+
+    def load_distributed(
+        self, model: nn.Module, directory: str | os.PathLike[str], key: str = "optimizer"
+    ) -> None:
+        """As `Optimizer.load_distributed`. A run keeps the routes that it began with."""
+        from leanstep._checkpoint.distributed import Reader  # torch's package is slow to import
+
+        names, saved = names_in(model), Reader(os.fspath(directory)).optimizer(key)["param_groups"]
+        with self._routed_as(saved, "params", {names[id(p)]: p for p in model.parameters()}):
+            super().load_distributed(model, directory, key)
+
+    @contextmanager
+    def _routed_as(
+        self, saved: list[Any], key: str, params: Mapping[str, Tensor]
+    ) -> Iterator[None]:
+        """Another release may have chosen otherwise. If the load fails, the groups are restored."""
+        before = list(self.param_groups)
+        if self._routes and all(isinstance(group, Mapping) for group in saved):
+            lists = [[params.get(name) for name in group.get(key, ())] for group in saved]
+            self.param_groups[:] = rerouted(before, saved, lists)
+        try:
+            yield
+        except BaseException:
+            self.param_groups[:] = before
+            raise
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         of_adamw = shared.read_adam_numbers({**group, "eps": group["adam_eps"]})
+        if (
+            "base_momentum" in group
+        ):  # torch's cyclic schedules write to `betas` where there are any
+            group["momentum"] = group["betas"][0]
         momentum = shared.scheduled(group["momentum"], "momentum", "momentum value")
         decays = is_on(of_adamw["weight_decay"])
         stacked = None if group["stacked"] is None else flag(group, "stacked")
@@ -159,6 +232,11 @@ class Muon(Optimizer):
             for name in unknown:
                 group.pop(name, None)
         return exported
+
+
+def _table(routes: Sequence[Route]) -> str:
+    width = max((len(route.name) for route in routes), default=0)
+    return "\n".join(f"{x.name:{width}}  {x.algorithm:5}  {x.reason}" for x in routes)
 
 
 def _as_muon_group(saved: Group) -> Group:

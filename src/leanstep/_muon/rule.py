@@ -1,9 +1,10 @@
 """Muon (Jordan et al., 2024): step along the momentum with its singular values set near 1."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from leanstep.rules import Moment, Rule, Step, Value
+from leanstep.rules import Moment, Rule, Step, Value, select
 
 # "factored" is meant for an optimizer's AdamW groups, and leaves a first moment as it is.
 MOMENTUM_BUFFER = Moment("momentum_buffer", formats=(*Moment.formats, "factored"))
@@ -40,4 +41,6 @@ class Muon(Rule):
         buffer = step.moments[MOMENTUM_BUFFER] = momentum * step.moments[MOMENTUM_BUFFER] + push
         x = push + momentum * buffer if self.nesterov else buffer
         weight = step.weight * (1 - step.lr * step["weight_decay"]) if self.decays else step.weight
-        return weight - step.lr * step.on_matrices("orthogonalize", x, *self.state)
+        # One inf or NaN would spread over the matrix. As under any rule, it costs its own weight.
+        direction = step.on_matrices("orthogonalize", select(abs(x) < 1e38, x, 0), *self.state)
+        return weight - step.lr * select(abs(step.grad) < math.inf, direction, math.nan)

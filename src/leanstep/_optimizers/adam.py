@@ -1,6 +1,5 @@
 """Adam and AdamW."""
 
-import warnings
 from typing import Literal
 
 from torch import Tensor
@@ -15,7 +14,6 @@ from leanstep._optimizers.options import (
     flag,
     is_on,
     read_adam_numbers,
-    read_formats,
 )
 from leanstep._optimizers.registry import register
 from leanstep._rules import adam
@@ -69,13 +67,6 @@ class Adam(Optimizer):
             amsgrad=flag(group, "amsgrad"),
             bias_correction=flag(group, "bias_correction"),
         )
-        if rule.amsgrad and read_formats(group).moments[1] == "int4":
-            warnings.warn(
-                "amsgrad keeps the largest rounding error of an 'int4' second moment, which can "
-                "halve the steps. Use moments=('int4', 'int8')",
-                UserWarning,
-                stacklevel=1,
-            )
         return rule, numbers
 
 

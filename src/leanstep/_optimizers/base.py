@@ -41,7 +41,7 @@ from leanstep._state.manager import replace_entry
 from leanstep._state.masters import master_weight
 from leanstep._state.memory import Memory, measure
 from leanstep._state.params import STEP, ParamInfo, declared_keys
-from leanstep._state.parking import on_host
+from leanstep._state.parking import OffloadedState, host_copy, on_host
 
 _DCP_STATE_DICTS = "torch.distributed.checkpoint.state_dict"
 
@@ -141,7 +141,7 @@ class Optimizer(OptimizerCore):
     def ema_weights(self) -> Iterator[None]:
         """The model holds the average inside the block, and its own exact weights after it.
 
-        Meanwhile those lie beside the state, and stepping and loading raise.
+        Meanwhile those lie beside the state, and stepping, saving and loading raise.
         """
         infos = [info for info in self._trained("ema") if info.config.observer]
         if self._set_aside:
@@ -236,9 +236,11 @@ class Optimizer(OptimizerCore):
 
         The state of a DTensor comes as DTensors, and every rank of its mesh must make the call.
         """
-        self._warn_if_averaged()
+        self._refuse_saving_the_average()
         settings = self._conformed()
         for_dcp = bool(callers_in(_DCP_STATE_DICTS))
+        # For a full state dict, torch takes ours as a template, and wants it all on one device.
+        is_template = bool(callers_in(_DCP_STATE_DICTS, "_load_optim_state_dict"))
 
         def convert(_: object, live: dict[str, Any]) -> dict[str, Any]:
             state = {key: x for key, x in live["state"].items() if not isinstance(x, dict) or x}
@@ -257,7 +259,12 @@ class Optimizer(OptimizerCore):
                     saved[index][templates.COUNTS_KEY] = templates.count_keys(held[index])
                     saved[index] = templates.packed(saved[index], self.param_groups[index])
                 else:
+                    saved[index] |= groups.memory_orders(x for x, _ in held[index])
                     saved[index] = guarded(saved[index], (x.layout for x, _ in held[index]))
+            if is_template and any(config.offload for config in settings.configs):
+                state |= {
+                    x.index: host_copy(state[x.index]) for own in held.values() for x, _ in own
+                }
             return {"state": state, "param_groups": saved}
 
         # First in line, so that the user's hooks see what is saved.
@@ -384,7 +391,9 @@ class Optimizer(OptimizerCore):
         self._plan.forget()
         if not all(isinstance(entry, dict) and is_blank(entry) for entry in self.state.values()):
             self._damage = "load_state_dict() failed after it had freed the old state"
-        state, self.state = defaultdict[Any, Any](dict, unowned), defaultdict(dict)
+        kind = OffloadedState if any(config.offload for config in settings.configs) else defaultdict
+        state: defaultdict[Any, Any] = kind(dict, unowned)
+        self.state = defaultdict(dict)
         try:
             finish()
         except BaseException as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, overload
@@ -23,6 +24,7 @@ from leanstep._ir.rule import Rule
 from leanstep._optimizers import options as shared
 from leanstep._optimizers.reader import SettingsReader
 from leanstep._runtime.backward import BackwardHooks, StepInBackward
+from leanstep._runtime.hosts import refuse_ddp_for_accum_dtype
 from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
 from leanstep._runtime.plain import named_dtype, plain_options
 from leanstep._runtime.plan import Extension, Plan
@@ -97,16 +99,15 @@ class OptimizerCore(torch.optim.Optimizer):
                 "model and the optimizer before stepping or saving"
             )
 
-    def _warn_if_averaged(self) -> None:
+    def _refuse_saving_the_average(self) -> None:
         if self._set_aside:
-            warnings.warn(
+            raise RuntimeError(
                 "inside `with optimizer.ema_weights():` the model holds the average, so a "
-                "checkpoint of both would resume from the wrong weights; save after the block",
-                stacklevel=3,
+                "checkpoint of both would resume from the wrong weights; save after the block"
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        self._warn_if_averaged()
+        self._refuse_saving_the_average()
         self._await_state()
         self._step_state.synchronize(self.param_groups)
         self._settings()  # which turns each group's `lr_ratio` into numbers
@@ -115,7 +116,12 @@ class OptimizerCore(torch.optim.Optimizer):
             defaults = defaults | {"lr_ratio": _RatioFunction(ratio)}
         own = {"_half_dtypes": self._manager.half_dtypes, "_keys": self._manager.keys_by_class}
         partition = {"_partition": self._partition} if self._partition.is_partial else {}
-        return super().__getstate__() | {"defaults": defaults} | own | partition
+        return (
+            super().__getstate__()
+            | {"defaults": defaults, "state": defaultdict(dict, self.state)}
+            | own
+            | partition
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -225,6 +231,8 @@ class OptimizerCore(torch.optim.Optimizer):
                 info.real_dtype(info.param)
                 if not is_lazy(info.param):
                     info.rule  # noqa: B018  # which may refuse the shape
+        if wider := [x.param for x in infos if x.config.accum_dtype not in (None, x.param.dtype)]:
+            refuse_ddp_for_accum_dtype(self, wider)
         return infos
 
     @overload
@@ -286,7 +294,7 @@ class OptimizerCore(torch.optim.Optimizer):
                     step.batch.write(operands)
                 self._damage, self._result = None, step.batch.result._replace(indices=step.indices)
             finally:
-                if only is None:
+                if only is None and step.batch.offloads:
                     finish_transfers()
             if settings.step.may_skip or settings.step_state:
                 step_state.after_step(groups)

@@ -4,13 +4,13 @@ import enum
 import fnmatch
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from torch import nn
-from torch.nn.parameter import is_lazy
 
+from leanstep._compat import whole_shapes
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.lamb import Lamb
 from leanstep._optimizers.registry import OptimizerName, find_optimizer
@@ -18,6 +18,8 @@ from leanstep._optimizers.registry import OptimizerName, find_optimizer
 # Modules are recognised by what they declare, since every model library has classes of its own.
 _LINEAR_MAP_ATTRIBUTES = ("in_features", "in1_features", "in_channels", "num_embeddings")
 _NORM_ATTRIBUTES = ("normalized_shape", "eps", "epsilon", "variance_epsilon")
+LISTS_OF_A_GROUP = ("params", "param_names", "lr_ratio")
+"""Those that may have an item for each parameter."""
 
 
 class _Kind(enum.Enum):
@@ -33,6 +35,7 @@ class _Entry:
     """One tensor of the model. A tied tensor has several names, and its first owner counts."""
 
     parameter: nn.Parameter
+    shape: Sequence[int]
     owner: nn.Module
     names: list[str]
 
@@ -102,20 +105,32 @@ def create_optimizer(
         layer_decay,
         separate_biases=issubclass(cast(type, optimizer_class), Lamb),
     )
-    if route := getattr(optimizer_class, "_route", None):
-        groups = divided(groups, route(model, options))
     if "lr_ratio" in options:
         _fold_lr_ratio(groups, options.pop("lr_ratio"))
+    return built(optimizer_class, groups, options, model)
+
+
+def built(
+    optimizer_class: Callable[..., Optimizer],
+    groups: list[dict[str, Any]],
+    options: dict[str, Any],
+    model: nn.Module | None,
+) -> Optimizer:
+    """A class that treats a model's parts differently, as Muon does, divides the groups first."""
+    if routed := getattr(optimizer_class, "_routed", None):
+        return cast(Optimizer, routed(model, groups, options))
     return optimizer_class(groups, **options)
 
 
-def divided(groups: list[dict[str, Any]], own: dict[int, dict[str, Any]]) -> list[dict[str, Any]]:
+def divided(
+    groups: list[dict[str, Any]], own: Mapping[Any, dict[str, Any]]
+) -> list[dict[str, Any]]:
     """Groups in which all parameters have the same `own` options."""
     parts: dict[tuple[object, ...], dict[str, Any]] = {}
     for index, group in enumerate(groups):
-        lists = [key for key in ("params", "param_names") if key in group]
+        lists = [k for k in LISTS_OF_A_GROUP if isinstance(group.get(k), list)]
         for position, param in enumerate(group["params"]):
-            options = own[id(param)]
+            options = own[param]
             empty: dict[str, Any] = group | options | {key: [] for key in lists}
             part = parts.setdefault((index, *options.items()), empty)
             for key in lists:
@@ -183,15 +198,13 @@ def _make_groups(
 
 def _list_entries(model: nn.Module) -> list[_Entry]:
     entries: dict[int, _Entry] = {}
+    shapes = whole_shapes(model)
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(
             prefix, recurse=False, remove_duplicate=False
         ):
-            if is_lazy(parameter):
-                raise ValueError(
-                    f"{name!r} has no shape to be grouped by yet; run one forward pass first"
-                )
-            entries.setdefault(id(parameter), _Entry(parameter, module, [])).names.append(name)
+            entry = _Entry(parameter, shapes[parameter], module, [])
+            entries.setdefault(id(parameter), entry).names.append(name)
     return list(entries.values())
 
 
@@ -213,7 +226,7 @@ def _matching_names(patterns: Iterable[str], names: list[str]) -> set[str]:
 def _classify(entry: _Entry, exempt: set[str]) -> _Kind:
     if _is_bias(entry.names[0]):
         return _Kind.BIAS
-    decays = is_matrix(entry.names[0], entry.parameter, entry.owner)
+    decays = is_matrix(entry.names[0], entry.shape, entry.owner)
     return _Kind.DECAY if decays and not exempt.intersection(entry.names) else _Kind.NO_DECAY
 
 
@@ -221,14 +234,14 @@ def _is_bias(name: str) -> bool:
     return "bias" in name.rpartition(".")[2].split("_")
 
 
-def is_matrix(name: str, parameter: nn.Parameter, owner: nn.Module) -> bool:
+def is_matrix(name: str, shape: Sequence[int], owner: nn.Module) -> bool:
     """Whether it is a linear map or a table, and no bias, gain or other vector."""
-    if _is_bias(name) or parameter.ndim <= 1:
+    if _is_bias(name) or len(shape) <= 1:
         return False
     if _declares(owner, _LINEAR_MAP_ATTRIBUTES):
         return True
     # Gains are often shaped for broadcasting, as (1, C, 1, 1), or span several axes.
-    is_vector = sum(size > 1 for size in parameter.shape) <= 1
+    is_vector = sum(size > 1 for size in shape) <= 1
     is_norm = _declares(owner, _NORM_ATTRIBUTES) and not any(map(_has_parameters, owner.children()))
     return not (is_vector or is_norm)
 
@@ -241,7 +254,7 @@ def _has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def find_blocks(model: nn.Module) -> list[nn.Module]:
+def _find_blocks(model: nn.Module) -> list[nn.Module]:
     """The model's repeated blocks."""
     return _in_stacks(model, lambda module: any(map(_has_parameters, module.children())))
 
@@ -255,7 +268,7 @@ def _in_stacks(module: nn.Module, is_layer: Callable[[nn.Module], bool]) -> list
 
 def _find_layers(model: nn.Module) -> list[nn.Module]:
     """The model's repeated blocks or, if it is a plain chain such as an MLP, its links."""
-    layers = find_blocks(model) or _in_stacks(model, _has_parameters)
+    layers = _find_blocks(model) or _in_stacks(model, _has_parameters)
     if not layers:
         raise ValueError(
             "layer_decay needs a model whose layers are in a torch.nn.ModuleList or Sequential; "

@@ -18,6 +18,7 @@ from leanstep._backends import BACKEND_NAMES
 from leanstep._checkpoint.groups import has_average
 from leanstep._checkpoint.identity import SIGNATURES
 from leanstep._checkpoint.loading import Formats
+from leanstep._compat import flattened_by
 from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.versions import VERSION_KEY
@@ -251,6 +252,8 @@ def read_lr_ratios(group: Group) -> tuple[float, ...]:
         group["lr_ratio"] = ratio = number(given, "lr_ratio")
         return (ratio,)
     if len(given) not in (1, count):
+        if host := flattened_by(group["params"]):
+            raise ValueError(f"{host} joins a group's parameters, so lr_ratio must be one number")
         raise ValueError(
             f"lr_ratio has {len(given)} values, but needs 1 or one for each of the group's {count} "
             "parameters"

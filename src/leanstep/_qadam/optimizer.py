@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 
 from leanstep._checkpoint import loading
 from leanstep._checkpoint.groups import check_groups
-from leanstep._compat import ddp_parameters, is_flat_shard, uncompiled
+from leanstep._compat import ddp_parameters, flattened_by, uncompiled
 from leanstep._distributed.sharding import is_dtensor
 from leanstep._ir.rule import Rule
 from leanstep._optimizers.base import Optimizer
@@ -331,7 +331,7 @@ def _turn_on_skipping(groups: Sequence[Group]) -> None:
 
 def _refuse_shards(infos: Sequence[ParamInfo]) -> None:
     for info in infos:
-        if is_dtensor(info.param) or is_flat_shard(info.param):
+        if is_dtensor(info.param) or flattened_by([info.param]):
             raise ValueError(
                 f"{info.name} is sharded, but QAdam needs a whole replica on every rank: use "
                 "DistributedDataParallel, or leanstep.AdamW"

@@ -1,13 +1,17 @@
 """Adam (Kingma and Ba, 2015), AdamW (Loshchilov and Hutter, 2019) and AMSGrad."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from leanstep.rules import Moment, Rule, Step, Value, clamp, maximum, select, sqrt
+from leanstep.rules import Moment, Rule, Step, Value, clamp, maximum, minimum, select, sqrt
 
 EXP_AVG_SQ = Moment("exp_avg_sq", second=True, formats=(*Moment.formats, "factored"))
 EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
-MAX_EXP_AVG_SQ = Moment("max_exp_avg_sq", second=True)
+# A maximum keeps the largest rounding error of `v` too, which in 4 bits would halve the steps.
+MAX_EXP_AVG_SQ = Moment("max_exp_avg_sq", second=True, formats=("fp32", "bf16", "fp16", "int8"))
+_FINE_SQ = replace(EXP_AVG_SQ, formats=(*MAX_EXP_AVG_SQ.formats, "factored"))
+_OF_AMSGRAD = replace(EXP_AVG, scaled_by=_FINE_SQ), _FINE_SQ, MAX_EXP_AVG_SQ
 
 
 def adam_direction(
@@ -15,10 +19,13 @@ def adam_direction(
 ) -> Value:
     """Advance the moments and return `gain * m / (sqrt(v) + eps)`."""
     beta1, beta2 = step["beta1"], step["beta2"]
-    m = step.moments[EXP_AVG] = beta1 * step.moments[EXP_AVG] + (1 - beta1) * grad
-    v = step.moments[EXP_AVG_SQ] = beta2 * step.moments[EXP_AVG_SQ] + (1 - beta2) * grad * grad
+    first, second = _OF_AMSGRAD[:2] if amsgrad else (EXP_AVG, EXP_AVG_SQ)
+    m = step.moments[first] = beta1 * step.moments[first] + (1 - beta1) * grad
+    v = step.moments[second] = beta2 * step.moments[second] + (1 - beta2) * grad * grad
     if amsgrad:
         v = step.moments[MAX_EXP_AVG_SQ] = maximum(v, step.moments[MAX_EXP_AVG_SQ])
+    if step.is_estimated(second):
+        v = v * _shortfall(step, grad, v)
     eps, limit = step["eps"], abs(gain * largest_step(beta1, beta2, step.count))
     if bias_correction:
         # Correcting the gain and eps, and not each m and v, saves work for every element.
@@ -26,7 +33,20 @@ def adam_direction(
         gain = gain * root_correction / (1 - beta1**step.count)
         eps = eps * root_correction
     direction = gain * m / (sqrt(v) + eps)
-    return clamp(direction, -limit, limit) if step.is_estimated(EXP_AVG_SQ) else direction
+    return clamp(direction, -limit, limit) if step.is_estimated(second) else direction
+
+
+def _shortfall(step: Step, grad: Value, v: Value) -> Value:
+    """By how much to raise an estimate that a spike elsewhere in its matrix has pushed down.
+
+    This is Adafactor's clip of the update. The mean is near 1 with an exact `v`. Ordinary runs stay
+    below 2, and are left alone; beyond that it is soon brought back to 1.2.
+    """
+    ratio = grad * grad / v
+    mean = step.mean(select(ratio < math.inf, ratio, 0), "matrix") * (
+        1 - step["beta2"] ** step.count
+    )
+    return maximum(minimum(mean / 1.2, mean * mean / 4), 1)
 
 
 def largest_step(beta1: Value, beta2: Value, count: Value) -> Value:
@@ -44,8 +64,9 @@ class AdamFamily(Rule):
         """Keep as much of `m` as a bounded step used, since steps go on without the bound."""
         beta1, beta2, count = step["beta1"], step["beta2"], step.count
         correction = maximum((1 - beta1**count) / sqrt(1 - beta2**count), 1)
-        limit = sqrt(step.moments[EXP_AVG_SQ]) * (largest_step(beta1, beta2, count) * correction)
-        step.moments[EXP_AVG] = clamp(step.moments[EXP_AVG], -limit, limit)
+        first, second, *_ = self.moments
+        limit = sqrt(step.moments[second]) * (largest_step(beta1, beta2, count) * correction)
+        step.moments[first] = clamp(step.moments[first], -limit, limit)
 
 
 @dataclass(frozen=True)
@@ -56,7 +77,7 @@ class Adam(AdamFamily):
 
     @property
     def moments(self) -> tuple[Moment, ...]:
-        return (EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ) if self.amsgrad else (EXP_AVG, EXP_AVG_SQ)
+        return _OF_AMSGRAD if self.amsgrad else (EXP_AVG, EXP_AVG_SQ)
 
     def update(self, step: Step) -> Value:
         weight, grad = step.weight, step.grad

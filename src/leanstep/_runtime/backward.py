@@ -17,14 +17,14 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from leanstep._backends import pinned
-from leanstep._compat import autograd_engine, backward_roots, is_flat_shard, mark_stepped
+from leanstep._compat import autograd_engine, backward_roots, flattened_by, mark_stepped
 from leanstep._distributed.sharding import local_part
 from leanstep._runtime import autograd
 from leanstep._runtime.modes import outside_autograd, untraced
 from leanstep._runtime.plan import Plan, is_observed
 from leanstep._runtime.results import StepResult
 from leanstep._runtime.settings import Settings
-from leanstep._runtime.transfers import SideStream, finish_transfers
+from leanstep._runtime.transfers import SideStream, await_download, finish_transfers
 from leanstep._schedule.rounds import rounds_of
 from leanstep._schedule.stages import Scope
 
@@ -238,6 +238,8 @@ class BackwardHooks:
         update, grad = partial(self._optimizer._step, settings, (index,)), param.grad
         is_offloaded = settings.configs[settings.group_of(index)].offload
         with outside_autograd():
+            if grad is not None and not grad.is_sparse:
+                await_download(local_part(grad))
             if is_offloaded and pinned.has_own_memory(param.device) and grad is not None:
                 if param.device not in self._side_streams:
                     self._side_streams[param.device] = SideStream(param.device)
@@ -300,7 +302,7 @@ def _refuse_whole_step_needs(settings: Settings) -> None:
         )
     if settings.step_state:
         raise ValueError(_NEEDS_ALL)
-    if settings.partition.whole_groups() or any(map(is_flat_shard, settings.params[:1])):
+    if settings.partition.whole_groups() or flattened_by(settings.params[:1]):
         raise RuntimeError(_AVERAGES_LATER.format("ZeRO or the first FSDP"))
 
 

@@ -64,6 +64,7 @@ class Batch:
         )
         self.device = binder.control.device
         """Where the scalars are, and where decisions about the whole step are taken."""
+        self.offloads = any(kind.bucket.offloaded for kind in kinds)
         specs = tuple(
             dict.fromkeys([*(kind.spec for kind in kinds), *_absent_specs(key, settings)])
         )

@@ -28,10 +28,8 @@ from leanstep._formats.layout import Layout
 from leanstep._formats.weights import WEIGHT
 from leanstep._ir.rule import Rule
 from leanstep._ir.values import Variable
-from leanstep._runtime.settings import Settings
 from leanstep._schedule.control import StepConfig
 from leanstep._schedule.rounds import rounds_of
-from leanstep._schedule.stages import Scope
 from leanstep._schedule.trace import KernelSpec, kernel_spec
 from leanstep._state.params import STEP, GroupConfig, ParamInfo
 
@@ -192,25 +190,3 @@ def check_tensors(info: ParamInfo, grad: Tensor) -> None:
         reason = "is sparse, which a DTensor's cannot be"
     if reason:
         raise ValueError(f"the gradient of {info.name} {reason}")
-
-
-def refuse_flat_shard(settings: Settings, index: int, kind: ParamKind) -> None:
-    """The first FSDP hands out pieces of tensors as plain ones, so their norms would be partial."""
-    config, info, rounds = settings.step, settings.info(index), rounds_of(kind.spec, settings.step)
-    observer = info.config.observer
-    if not {*info.config.moments, observer.format if observer else "fp32"} <= {"fp32", "bf16"}:
-        raise ValueError(
-            f"{info.name} is a piece that FullyShardedDataParallel cut, which cannot save scaled "
-            "moments or other scaled state. Use fully_shard, or formats of 'bf16' or 'fp32'"
-        )
-    needs_whole_tensors = (
-        config.clip_scope is Scope.TENSOR
-        or ((config.measures or rounds.needs_all) and settings.partition.group is None)
-        or rounds.tensor_sums
-    )
-    if needs_whole_tensors and torch.distributed.get_world_size() > 1:
-        raise ValueError(
-            f"{info.name} is a piece that FullyShardedDataParallel cut, so its "
-            "norm is not the tensor's. Use fully_shard; or, for a global norm and skipping, "
-            "process_group="
-        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from leanstep._backends.base import Operands
 from leanstep._backends.slices import Slice
 from leanstep._compat import copy_all
 from leanstep._distributed.matrices import levels_of, on_whole_matrices
-from leanstep._runtime.binder import Binder, Run, bind_program
+from leanstep._runtime.binder import Binder, Run, bind_program, ignoring_operands
 from leanstep._runtime.kinds import ParamKind
 from leanstep._schedule.control import SKIP
 from leanstep._schedule.stages import MATRIX_SCRATCH, MatrixWork, Stage
@@ -44,9 +45,24 @@ def bind_matrices(binder: Binder, stage: Stage) -> None:
             alike[function, matrices, kind.bucket.device].append(job)
     # Ranks that disagree would hang in an all-to-all, so they must have met before it.
     binder.meet(binder.shard_sums.groups if binder.shard_sums else ())
-    for jobs in alike.values():
-        for parts in _batches(binder.key.kinds[jobs[0]], jobs):
-            binder.add(_MatrixBatch(binder, stage, parts), writes=True)
+    batches = [
+        _MatrixBatch(binder, stage, parts)
+        for jobs in alike.values()
+        for parts in _batches(binder.key.kinds[jobs[0]], jobs)
+    ]
+    if any(batch.levels for batch in batches):
+        binder.add(ignoring_operands(binder.agreement.wait))
+    kinds = {(batch.device, batch.whole_shape, batch.function_key): batch for batch in batches}
+    binder.reading.append(ignoring_operands(partial(_try_scratch, list(kinds.values()))))
+    for batch in batches:
+        binder.add(batch, writes=True)
+
+
+def _try_scratch(batches: list[_MatrixBatch]) -> None:
+    """A lack of memory must show before the step writes. Unwritten pages cost nothing."""
+    for device in {batch.device for batch in batches}:
+        needed = max(batch.scratch_bytes() for batch in batches if batch.device == device)
+        torch.empty(needed, dtype=torch.uint8, device=device)
 
 
 def _batches(kind: ParamKind, jobs: list[int]) -> Iterator[list[_Part]]:
@@ -78,12 +94,24 @@ class _MatrixBatch:
     def __init__(self, binder: Binder, stage: Stage, parts: list[_Part]) -> None:
         kind, self._parts, self._binder = binder.key.kinds[parts[0].job], parts, binder
         self._work: MatrixWork = stage.work[kind.spec]
-        self._group, self._device = binder.key.groups[parts[0].job], kind.bucket.device
+        self._group, self.device = binder.key.groups[parts[0].job], kind.bucket.device
         stack_dims, local = kind.spec.layout.state.geometry.stack_dims, kind.local_shape
-        self._levels, self._stack_dims = levels_of(kind.sharding, stack_dims), stack_dims
+        self.levels, self._stack_dims = levels_of(kind.sharding, stack_dims), stack_dims
         count = sum(len(part.rows) for part in parts) if stack_dims else len(parts)
         self._shape = (count * math.prod(local[1:stack_dims]), *local[stack_dims:])
+        ranks = math.prod(level.group.size() for level in self.levels)
+        _, *sides = kind.spec.layout.state.geometry.matrices(kind.shape)
+        self.whole_shape = (-(-self._shape[0] // ranks), *sides)
+        """Of what the function gets on this rank, at most."""
+        self.function_key = self._group, self._work.function
         self._before, self._after = (list(self._bind(stage, x)) for x in ("before", "after"))
+
+    def scratch_bytes(self) -> int:
+        """A function that does not state its needs is taken to make two copies in fp32."""
+        function = self._binder.hyperparameters[self._group][self._work.function]
+        elements, stated = math.prod(self.whole_shape), getattr(function, "scratch_bytes", None)
+        own = stated(*self.whole_shape, self.device) if stated else 8 * elements
+        return own + 2 * math.prod(self._shape) + 6 * elements * len(self.levels)
 
     def _bind(self, stage: Stage, side: str) -> Iterator[Run]:
         binder, by_kind = self._binder, defaultdict[ParamKind, list[_Part]](list)
@@ -100,7 +128,7 @@ class _MatrixBatch:
 
     def __call__(self, operands: Operands) -> None:
         binder, name, count = self._binder, MATRIX_SCRATCH.name, len(self._binder.owners)
-        scratch = torch.empty(self._shape, dtype=torch.bfloat16, device=self._device)
+        scratch = torch.empty(self._shape, dtype=torch.bfloat16, device=self.device)
         operands = operands.beside(
             Operands({name: [scratch] * count}, {name: np.full(count, scratch.data_ptr())})
         )
@@ -112,7 +140,7 @@ class _MatrixBatch:
         ]
         lines = [x.per for x in self._work.state]
         function = binder.hyperparameters[self._group][self._work.function]
-        on_whole_matrices(function, [scratch, *state], ["", *lines], self._levels)
+        on_whole_matrices(function, [scratch, *state], ["", *lines], self.levels)
         skip = binder.scalars.of_step(SKIP)
         for own, new in zip(kept, state, strict=True):
             parts = new.view(-1).split([x.numel() for x in own])

@@ -17,14 +17,14 @@ from torch.distributed import ProcessGroup
 
 from leanstep._backends.base import Operands
 from leanstep._backends.devices import is_capturing, refuse_capture
-from leanstep._compat import dtensor_specs, is_flat_shard, local_tensors
+from leanstep._compat import dtensor_specs, has_wrappers, local_tensors
 from leanstep._distributed.agreement import Agreement
-from leanstep._distributed.sharding import has_dtensors
 from leanstep._formats.weights import GRAD, MASTER_DTYPE, WEIGHT
 from leanstep._runtime.batch import Batch
 from leanstep._runtime.binder import BatchKey
 from leanstep._runtime.gradients import LocalGradients
-from leanstep._runtime.kinds import ParamKind, check_tensors, refuse_flat_shard
+from leanstep._runtime.hosts import refuse_flat_pieces
+from leanstep._runtime.kinds import ParamKind, check_tensors
 from leanstep._runtime.operands import OperandReader, Snapshot, refuse_shared_memory
 from leanstep._runtime.settings import Settings
 from leanstep._runtime.step_state import StepState
@@ -186,7 +186,7 @@ class Plan:
                 grads = [p if g is None else g for p, g in zip(params, grads, strict=True)]
             params, grads = list(compress(params, taking)), list(compress(grads, taking))
         weights, specs = params, None
-        if has_dtensors(params):
+        if has_wrappers(params):
             weights, specs = local_tensors(params), dtensor_specs(params)
             infos = map(settings.info, compress(chosen, taking))
             grads = self._local_gradients.read(specs, grads, infos)
@@ -224,7 +224,7 @@ class Plan:
         step_state = self._step_state.operands(settings, batch.device)
         operands = reader.read(snapshot, has_moved, step_state, last.indices, settings, state)
         if is_capturing(batch.device):
-            if any(kind.bucket.offloaded for kind in batch.binder.distinct):
+            if batch.offloads:
                 raise RuntimeError("a step with offload=True cannot be part of a CUDA graph")
             self._captured[reader] = operands
         written = [*stepped, *reader.written_state(snapshot)]
@@ -239,9 +239,7 @@ class Plan:
         kinds: list[ParamKind],
         extension: Extension | None,
     ) -> OperandReader:
-        is_flat = map(is_flat_shard, map(settings.params.__getitem__, indices))
-        for index, kind in compress(zip(indices, kinds, strict=True), is_flat):
-            refuse_flat_shard(settings, index, kind)
+        refuse_flat_pieces(settings, indices, kinds)
         own = list(map(settings.group_of, indices))
         key = BatchKey(
             config=settings.step,
@@ -312,8 +310,8 @@ def _keys(
     """Parameters with equal keys are alike in all that is checked, and in all that a kind holds."""
     params = list(map(settings.params.__getitem__, indices))
     configs = map(settings.configs.__getitem__, map(settings.group_of, indices))
-    is_sharded = has_dtensors(params)
-    given = {WEIGHT: local_tensors(params) if is_sharded else params}
+    is_wrapped = has_wrappers(params)
+    given = {WEIGHT: local_tensors(params) if is_wrapped else params}
     digests = Snapshot.of(given | ({GRAD: grads} if grads else {}), params, state).digests()
-    specs = dtensor_specs(params) if is_sharded else repeat(None)
+    specs = dtensor_specs(params) if is_wrapped else repeat(None)
     return list(zip(configs, digests, specs, strict=False))

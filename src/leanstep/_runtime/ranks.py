@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from leanstep._backends.tensors import real_shape
-from leanstep._distributed.agreement import Agreement, Collective, Facts, warn_if_seeds_differ
+from leanstep._distributed.agreement import Agreement, Collective, Facts, first_seed
 from leanstep._distributed.sharding import Sharding, has_dtensors, is_dtensor
 from leanstep._distributed.sums import ShardSums
+from leanstep._runtime.autograd import is_under_ddp
 from leanstep._runtime.batch import Batch
 from leanstep._runtime.settings import Settings
 
@@ -24,6 +25,7 @@ class RankCheck:
         self.restarts = 0
         """How often state was loaded or reset. Comparing the state itself would wait for it."""
         self._groups: list[Collective] | None = None
+        self._replicas_seed: int | None = None
 
     def before(self, batch: Batch, settings: Settings, present: list[bool], scale: float) -> None:
         """`present` says which parameters have a gradient. `scale` is the last one loaded."""
@@ -32,7 +34,15 @@ class RankCheck:
             rounds = any(kind.spec.layout.stochastic for kind in batch.binder.distinct)
             if rounds and not has_dtensors(settings.params):
                 shapes = [None if is_lazy(p) else p.shape for p in settings.params]
-                warn_if_seeds_differ(settings.seed, shapes)
+                first = first_seed(settings.seed, shapes)
+                if first != settings.seed and is_under_ddp(settings.params):
+                    self._replicas_seed = first
+        if self._replicas_seed not in (None, settings.seed):
+            raise ValueError(
+                f"this rank rounds with seed={settings.seed}, and another with "
+                f"seed={self._replicas_seed}, so DDP's replicas would drift apart: give all ranks "
+                "the same seed"
+            )
         if self._groups or batch.binder.collectives:
             facts = self._facts(settings, present, scale)
             self.agreement.begin(batch.binder.collectives, facts, self._groups)

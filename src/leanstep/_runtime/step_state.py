@@ -66,14 +66,14 @@ class StepState:
         return self._counters[0]
 
     def warn_if_unread(self, groups: Sequence[Group]) -> None:
-        """A fixed scale can be applied by hand, but a dynamic one must have been asked for."""
+        """Only a warning, since a loop may multiply by a scale that it knows."""
         # In a pipeline, only the last stage has a loss.
-        if groups[0]["loss_scale"] == "dynamic" and not (
+        if (scale := groups[0]["loss_scale"]) not in (None, 1) and not (
             self.was_read or self._partition.is_partial
         ):
             self.was_read = True
             warnings.warn(
-                "loss_scale='dynamic', from the constructor or a checkpoint, divides the gradients "
+                f"loss_scale={scale!r}, from the constructor or a checkpoint, divides gradients "
                 "by a scale that the loss never got: use optimizer.scale(loss).backward()",
                 RuntimeWarning,
                 stacklevel=2,

@@ -100,7 +100,7 @@ class SideStream:
     def __init__(self, device: torch.device) -> None:
         self._device, self._api = device, _device_api(device)
         self._stream = new_stream(device)
-        self._waiting: deque[tuple[Any, Tensor]] = deque()
+        self._waiting: deque[tuple[Any, Tensor, Any]] = deque()
         self._bytes = 0
 
     def run(self, update: Callable[[], object], grad: Tensor) -> None:
@@ -111,12 +111,12 @@ class SideStream:
             with api.stream(self._stream):
                 update()
         finally:
-            self._waiting.append((api.Event(), grad))
+            self._waiting.append((api.Event(), grad, backward))
             self._waiting[-1][0].record(self._stream)
             self._bytes += _size(grad)
         while self._bytes > WAITING_GRADIENT_BYTES:
-            done, oldest = self._waiting.popleft()
-            done.wait(backward)
+            done, oldest, its_stream = self._waiting.popleft()  # FSDP has hooks on two streams
+            done.wait(its_stream)
             self._bytes -= _size(oldest)
 
     def finish(self) -> None:
@@ -125,6 +125,12 @@ class SideStream:
         done.synchronize()
         self._waiting.clear()
         self._bytes = 0
+
+
+def await_download(grad: Tensor) -> None:
+    """FSDP's CPU offload may call a hook while the gradient is still on its way to the host."""
+    if grad.is_cpu and grad.is_pinned():
+        _device_api(None).current_stream(None).synchronize()
 
 
 def new_stream(device: torch.device) -> Any:

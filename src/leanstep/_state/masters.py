@@ -48,7 +48,7 @@ def master_weight(info: ParamInfo, entry: Mapping[str, Any]) -> Tensor:
         tensors[buffer.name] = info.own_elements(entry[buffer.name]).to(info.state_device)
     run(info, info.shard, _decoding(weight), tensors, {})
     if narrow is not visible:  # values that were written since it was widened stand
-        is_unchanged = (narrow == visible) & visible.any()  # zeroing is a change too
+        is_unchanged = (narrow == visible) & (visible != 0)  # zeroing is a change too
         master = torch.where(is_unchanged, real_view(master), visible)
         master = torch.view_as_complex(master.contiguous()) if info.param.is_complex() else master
     return info.like_weight(master)

@@ -13,6 +13,7 @@ from leanstep._backends import pinned
 from leanstep._backends.devices import CPU
 from leanstep._backends.slices import Slice
 from leanstep._backends.tensors import Order, memory_order, real_shape, real_view
+from leanstep._compat import flattened_by
 from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, why_unusable
 from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.layout import Layout, Slot, as_rows, choose_layout, keys_of
@@ -99,7 +100,10 @@ class ParamInfo:
         try:
             return _for_shape(self.config.rule, real_shape(self.param))
         except ValueError as error:
-            raise ValueError(f"{self.name} {error}") from None
+            reason = str(error)
+            if host := flattened_by([self.param]):
+                reason = f"is a flat piece that {host} cut, and its rule needs whole tensors"
+            raise ValueError(f"{self.name} {reason}") from None
 
     @cached_property
     def layout(self) -> Layout:

@@ -1,5 +1,6 @@
-"""Moves state to the host and back."""
+"""Moves state to the host and back, or keeps it there."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,12 +8,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._compat import plain_tensors
+from leanstep._backends.pinned import is_pinned
+from leanstep._compat import is_moved_by_lightning, make_dtensor, plain_tensors
+from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._state.manager import AllState
 
 
 def is_on_accelerator(value: object) -> bool:
     return isinstance(value, Tensor) and not (value.is_cpu or value.is_meta)
+
+
+class OffloadedState(defaultdict[Any, Any]):
+    """An `optimizer.state` that does not show Lightning the entries that must stay on the host."""
+
+    def items(self) -> Any:
+        if not is_moved_by_lightning():
+            return super().items()
+        return [(key, entry) for key, entry in super().items() if not _is_offloaded(entry)]
+
+
+def _is_offloaded(entry: object) -> bool:
+    values = entry.values() if isinstance(entry, dict) else ()
+    return any(isinstance(value, Tensor) and is_pinned(value) for value in values)
+
+
+def host_copy(saved: dict[str, Any]) -> dict[str, Any]:
+    """Of a saved entry, in which a DTensor stays one."""
+
+    def copied(x: Any) -> Any:
+        local = local_part(x).cpu()
+        return make_dtensor(local, x.device_mesh, x.placements, x.shape) if is_dtensor(x) else local
+
+    return {key: copied(x) if is_on_accelerator(x) else x for key, x in saved.items()}
 
 
 @contextmanager

@@ -29,7 +29,7 @@ _ANY_TYPE = {
     "bitcast": "{}.to({type}, bitcast=True)",
 }
 # In fp32 the plain forms are approximations.
-_F32 = _ANY_TYPE | {"div": "tl.div_rn({}, {})", "sqrt": "root({})"}
+_F32 = _ANY_TYPE | {"div": "tl.div_rn({}, {})", "sqrt": "root({})", "mul": "product({}, {})"}
 
 COMBINER = {"block_max": "larger", "block_sum": "plus"}
 

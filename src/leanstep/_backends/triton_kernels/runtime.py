@@ -30,6 +30,12 @@ _HELPERS = {
     "add": "(a, b): return tl.add(a, b, sanitize_overflow=False)",
     "larger": "(a, b): return tl.maximum(a, b)",
     "root": "(x): return tl.sqrt_rn(x)",
+    "product": "(a, b): return a * b",
+}
+# From sm_100 on, Triton 3.6 multiplies and adds in pairs, which its assembler fuses despite `.rn`.
+_UNPAIRED_HELPERS = _HELPERS | {
+    "product": "(a, b): return tl.inline_asm_elementwise("
+    "'mul.rn.f32 $0, $1, $2;', '=f,f,f', [a, b], tl.float32, True, 1)"
 }
 # For AMD, Triton 3.6 builds sqrt_rn from an estimate that takes subnormals for zero.
 _HIP_HELPERS = _HELPERS | {"root": "(x): return tl.sqrt(x.to(tl.float64)).to(tl.float32)"}
@@ -68,7 +74,7 @@ class Compiled:
 
     def kernel(self, name: str, source: str) -> Callable[..., Any]:
         target = triton.runtime.driver.active.get_current_target()
-        function = _compiled_function(name, source, target.backend)
+        function = _compiled_function(name, source, *_helpers_for(target).items())
         options = {"num_warps": THREADS // target.warp_size, "enable_fp_fusion": False}
         if target.backend == "cuda":
             options["enable_reflect_ftz"] = False  # or square roots would lose subnormals
@@ -128,7 +134,7 @@ class Interpreted:
 
 
 def runtime_for(device: torch.device) -> Runtime:
-    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+    if _version() < _OLDEST_TRITON:
         oldest = ".".join(map(str, _OLDEST_TRITON))
         raise UnavailableError(f"it needs Triton {oldest} or newer, not {triton.__version__}")
     if device.type == "cuda":
@@ -147,11 +153,21 @@ def _define(name: str, source: str, helpers: dict[str, Any]) -> Any:
     return namespace[name]
 
 
+def _helpers_for(target: Any) -> dict[str, str]:
+    if target.backend == "hip":
+        return _HIP_HELPERS
+    return _UNPAIRED_HELPERS if target.arch >= 100 and _version() < (3, 8) else _HELPERS
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(map(int, triton.__version__.split(".")[:2]))
+
+
 @cache
-def _compiled_function(name: str, source: str, backend: str) -> Any:
+def _compiled_function(name: str, source: str, *definitions: tuple[str, str]) -> Any:
     helpers = {
         helper: JITFunction(_define(helper, f"def {helper}{rest}\n", {}))
-        for helper, rest in (_HIP_HELPERS if backend == "hip" else _HELPERS).items()
+        for helper, rest in definitions
     }
     function = _define(name, source, {**helpers, "power": libdevice.pow})
     # So that one compilation serves every size and address.
@@ -176,5 +192,6 @@ def _interpreted_function(name: str, source: str) -> Any:
     helpers = {"plus": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
     helpers["add"] = lambda a, b: tl.add(a, b, sanitize_overflow=False)
     helpers["mul"] = lambda a, b: tl.mul(a, b, sanitize_overflow=False)
+    helpers["product"] = lambda a, b: a * b
     helpers |= {"power": power, "root": lambda x: tl.sqrt_rn(x)}  # `tl` is patched for each launch
     return InterpretedFunction(_define(name, source, helpers))

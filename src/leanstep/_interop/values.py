@@ -1,0 +1,25 @@
+"""Options as they are typed on a command line."""
+
+import ast
+from typing import Any
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+
+
+def read_setting(text: str) -> tuple[str, Any]:
+    """KEY=VALUE, with the value as in Python or YAML. Words need no quotes, nor pairs brackets."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals and value):
+        raise ValueError(f"expected KEY=VALUE, not {text!r}")
+    try:
+        return key, _value(ast.parse(value, mode="eval").body)
+    except (SyntaxError, ValueError):
+        return key, value
+
+
+def _value(node: ast.expr) -> Any:
+    if isinstance(node, ast.Tuple | ast.List):
+        return tuple(map(_value, node.elts))
+    if isinstance(node, ast.Name):
+        return _WORDS.get(node.id.lower(), node.id)
+    return ast.literal_eval(node)

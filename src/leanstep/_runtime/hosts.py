@@ -1,0 +1,98 @@
+"""Refuses what cannot be right inside a host that keeps parameters or gradients its own way."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from leanstep._compat import DEEPSPEED, FIRST_FSDP, flattened_by
+from leanstep._ir.state import FACTORED
+from leanstep._runtime.autograd import is_under_ddp
+from leanstep._runtime.kinds import ParamKind
+from leanstep._runtime.settings import Settings
+from leanstep._schedule.rounds import rounds_of
+from leanstep._schedule.stages import Scope
+from leanstep._state.params import ParamInfo
+
+_ACCUM_UNDER_DDP = (
+    "accum_dtype cannot work under DistributedDataParallel, which reduces gradients in the "
+    "weights' dtype. Leave it out, or use fully_shard with a reduce_dtype"
+)
+
+
+def refuse_flat_pieces(settings: Settings, indices: list[int], kinds: list[ParamKind]) -> None:
+    """The first FSDP and DeepSpeed hand out flat pieces of tensors as if they were whole ones."""
+    host = flattened_by([settings.params[index] for index in indices])
+    for kind, index in dict(zip(kinds, indices, strict=True)).items() if host else ():
+        refuse = _refuse_in_deepspeed if host == DEEPSPEED else _refuse_in_fsdp
+        refuse(settings, settings.info(index), kind)
+
+
+def _refuse_in_deepspeed(settings: Settings, info: ParamInfo, kind: ParamKind) -> None:
+    """It joins each group into one tensor, and steps one group at a time, even on a single rank."""
+    step, config, rounds = settings.step, info.config, rounds_of(kind.spec, settings.step)
+    refused = {
+        "loss_scale: set fp16 in its configuration": step.loss_scale,
+        "max_grad_norm: set gradient_clipping in its configuration": step.clip_scope is not None,
+        "skip_nonfinite": step.checks,
+        "a factored moment": FACTORED in config.moments,
+        "ema_decay": config.observer,
+        "accum_dtype: set grad_accum_dtype in its configuration": config.accum_dtype,
+        f"{type(info.rule).__name__}, which needs whole tensors": (
+            rounds.tensor_sums or rounds.needs_all or _tells_shapes_apart(info)
+        ),
+    }
+    for what in (what for what, is_used in refused.items() if is_used):
+        raise ValueError(
+            f"{DEEPSPEED} gives the optimizer flat pieces of whole groups, so it cannot use {what}"
+        )
+
+
+def _refuse_in_fsdp(settings: Settings, info: ParamInfo, kind: ParamKind) -> None:
+    config, rounds, observer = (
+        settings.step,
+        rounds_of(kind.spec, settings.step),
+        info.config.observer,
+    )
+    if not {*info.config.moments, observer.format if observer else "fp32"} <= {"fp32", "bf16"}:
+        raise ValueError(
+            f"{info.name} is a piece that {FIRST_FSDP} cut, which cannot save scaled "
+            "moments or other scaled state. Use fully_shard, or formats of 'bf16' or 'fp32'"
+        )
+    needs_whole_tensors = (
+        config.clip_scope is Scope.TENSOR
+        or ((config.measures or rounds.needs_all) and settings.partition.group is None)
+        or rounds.tensor_sums
+    )
+    if _tells_shapes_apart(info) or (
+        needs_whole_tensors and torch.distributed.get_world_size() > 1
+    ):
+        raise ValueError(
+            f"{info.name} is a piece that {FIRST_FSDP} cut, so its norm is not the tensor's, nor "
+            "its shape. Use fully_shard; or, for a global norm and skipping, process_group="
+        )
+
+
+def _tells_shapes_apart(info: ParamInfo) -> bool:
+    has_lines = any(state.per in ("row", "column") for state in info.rule.state)
+    return has_lines or info.config.rule.for_shape((64, 64)) != info.rule
+
+
+def refuse_ddp_for_accum_dtype(optimizer: object, params: Sequence[Tensor]) -> None:
+    """For parameters whose gradients have another dtype, whether DDP wraps them now or later."""
+    if is_under_ddp(params):
+        raise ValueError(_ACCUM_UNDER_DDP)
+    ids = {*map(id, params)}
+
+    def on_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
+        if isinstance(wrapper, DistributedDataParallel) and model is not None:
+            own = (p for p in model.parameters() if id(p) in ids and p.requires_grad)
+            if any(p.grad_dtype != p.dtype for p in own):
+                raise ValueError(_ACCUM_UNDER_DDP)
+
+    weakref.finalize(optimizer, register_module_module_registration_hook(on_wrapping).remove)
