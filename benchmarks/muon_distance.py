@@ -1,16 +1,20 @@
-"""How far Muon's update lies from torch's, on the gradients of a small GPT that torch's Muon trains.
+"""How far Muon's update lies from torch's, on the gradients of a small GPT as it trains.
 
 All get the same gradients. A cell has the least and the most over the hidden matrices, at the last
 step. The descent is the update's inner product with torch's momentum, over that of torch's update.
 """
 
 import argparse
+import sys
+from pathlib import Path
 
-import tiny_gpt
 import torch
 from report import describe_machine
 
 import leanstep
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
+import tiny_gpt
 
 
 def main(argv: list[str] | None = None) -> None:

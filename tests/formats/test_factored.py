@@ -323,12 +323,12 @@ def on_shards(setup, checkpoints):
 @pytest.mark.parametrize(
     ("how", "ranks", "collectives"),
     [
-        ("rows", 2, 1),
-        ("rows", 3, 1),
-        ("columns", 2, 1),
-        ("last", 3, 1),
-        ("hsdp", 4, 1),
-        ("rows and columns", 4, 2),
+        ("rows", 2, 2),
+        ("rows", 3, 2),
+        ("columns", 2, 4),
+        ("last", 3, 4),
+        ("hsdp", 4, 3),
+        ("rows and columns", 4, 6),
     ],
 )
 @pytest.mark.parametrize("rule", ["AdamW", "Lamb"])
@@ -346,7 +346,7 @@ def test_shards_come_out_as_one_process(rule, how, ranks, collectives):
     ]
     expected = on_shards(setup.unsharded, saved)
     count, *results = on_ranks(ranks, on_shards, setup, saved)[-1]
-    assert rule == "Lamb" or count == 2 * collectives  # factors, then the clip of the update
+    assert rule == "Lamb" or count == collectives
     if how in ("rows", "hsdp") and rule == "AdamW":
         assert_same_bits(results, expected[1:])
     for ours, theirs in zip(results[::2] + results[3:], expected[1::2] + expected[4:], strict=True):

@@ -166,9 +166,13 @@ MODELS = {
         r"(query|key|value|dense)\.weight",
     ),
     "two heads": (lambda: module(layers=layers(), a=nn.Linear(16, 16), b=nn.Linear(16, 3)), LAYERS),
+    "one layer, last": (
+        lambda: module(words=nn.Embedding(9, 16), layer=layers()[0]),
+        r"layer\.(self_attn\.\S+|linear\d\.)weight",
+    ),
     "heads before the body": (lambda: module(a=nn.Linear(16, 5), layers=layers()), LAYERS),
     "a list of heads": (
-        lambda: module(layers=layers(), outs=nn.ModuleList(map(small_head, (5, 7)))),
+        lambda: module(layers=layers(), outs=nn.ModuleList(map(small_head, (5, 16)))),
         LAYERS + r"|outs\.\d\.0\.weight",
     ),
     "actor and critic": (

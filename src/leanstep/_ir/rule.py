@@ -43,6 +43,7 @@ class Step:
     _functions: Collection[str] = ()
     _estimated: Collection[State] = ()
     _is_vector: bool = False
+    _is_stack: bool = False
     _is_visible: Value | None = None
     """For a weight with master bits, whether the model sees anything but zero."""
     _sums_of_all: list[Value] = field(default_factory=list)
@@ -67,6 +68,7 @@ class Step:
 
     def mean(self, x: Value | float, over: Over = "tensor") -> Value:
         """The mean of `x` over the same elements as in `total`."""
+        over = "tensor" if over == "matrix" and not self._is_stack else over  # a faster sweep
         mean = self._wide_total(x, over) / self._wide_total(1, over)
         return mean if mean.level <= Level.TENSOR else mean.to(self.weight.type)
 

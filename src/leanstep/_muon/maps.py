@@ -63,6 +63,9 @@ def widths(module: nn.Module) -> tuple[int, int] | None:
     for pair in _WIDTHS if any(map(is_weight, names)) or "qweight" in names else ():
         if all(isinstance(own.get(name), int) for name in pair):
             return own[pair[0]], own[pair[1]]
+    weight = own["_parameters"].get("weight")
+    if type(module).__name__.endswith("Linear") and weight is not None and weight.dim() == 2:
+        return weight.shape[1], weight.shape[0]
     return None
 
 
@@ -76,9 +79,14 @@ class Structure:
         self._collect(model)
         self.widths_taken = {map_.takes for map_ in self.maps[model]}
         # A wrapper, whatever its kind, must not make the whole network look like one block.
-        while len(parts := self.parts(model)) == 1 and any(self.blocks(parts[0])):
+        while len(parts := self.parts(model)) == 1 and not self._is_only_block(parts[0], model):
             model = parts[0]
         self.network = model
+
+    def _is_only_block(self, part: nn.Module, parent: nn.Module) -> bool:
+        is_layer = isinstance(part, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer)
+        is_listed = isinstance(parent, nn.ModuleList) and not self.has_stack(part)
+        return is_layer or is_listed or self.is_map(part)
 
     def _collect(self, module: nn.Module) -> list[Map]:
         if module not in self.maps:
@@ -110,7 +118,10 @@ class Structure:
             elif (
                 is_stack
                 or (is_repeated and isinstance(module, (*_STACKS, nn.ModuleDict)))
-                or (not self.has_stack(part) and (is_repeated or self._keeps_width(part, parts)))
+                or (
+                    not self.has_stack(part)
+                    and (is_repeated or self._keeps_width(part, part is parts[-1]))
+                )
             ):
                 yield part
             else:
@@ -123,8 +134,9 @@ class Structure:
         )
         return bool(parts) and (is_stack or any(map(self.has_stack, parts)))
 
-    def _keeps_width(self, part: nn.Module, siblings: list[nn.Module]) -> bool:
-        """As a residual layer does. A mere pair of square maps may be a head."""
+    def _keeps_width(self, part: nn.Module, is_last: bool) -> bool:
+        """As a residual layer does. A pair of maps that is square, or comes last, may be a head."""
         maps = self.maps[part]
-        is_layer = len(maps) > 2 or maps[0].gives > maps[0].takes
-        return is_layer and maps[0].takes == maps[-1].gives and part is not siblings[-1]
+        attends = len(maps) > 3 or isinstance(maps[0].module, nn.MultiheadAttention)
+        is_layer = attends or (maps[0].gives > maps[0].takes and not is_last)
+        return is_layer and maps[0].takes == maps[-1].gives

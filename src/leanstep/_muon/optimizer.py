@@ -174,12 +174,14 @@ class Muon(Optimizer):
             self.param_groups[:] = before
             raise
 
+    def _settings(self) -> Settings:
+        for group in self.param_groups:
+            if "base_momentum" in group:  # torch's cyclic schedules write to `betas` if they can
+                group["momentum"] = group["betas"][0]
+        return super()._settings()
+
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         of_adamw = shared.read_adam_numbers({**group, "eps": group["adam_eps"]})
-        if (
-            "base_momentum" in group
-        ):  # torch's cyclic schedules write to `betas` where there are any
-            group["momentum"] = group["betas"][0]
         momentum = shared.scheduled(group["momentum"], "momentum", "momentum value")
         decays = is_on(of_adamw["weight_decay"])
         stacked = None if group["stacked"] is None else flag(group, "stacked")

@@ -16,6 +16,7 @@ from leanstep._muon.maps import Structure, holds_experts, is_convolution, is_wei
 from leanstep._optimizers.groups import LISTS_OF_A_GROUP, is_matrix
 from leanstep._runtime.settings import Group
 
+_UNSURE = "may be an input or output of the model"
 _HEAD_GETTERS = ("get_output_embeddings", "get_classifier")  # of transformers, and of timm
 
 
@@ -81,11 +82,15 @@ def _places(model: nn.Module, structure: Structure) -> Iterator[tuple[nn.Module,
     """The algorithm and the reason for all within a module. Later ones overrule earlier ones."""
     blocks = list(structure.blocks(structure.network))
     for map_ in structure.maps[model]:
-        yield map_.module, ("adamw", "may be an input or output of the model")
+        yield map_.module, ("adamw", _UNSURE)
     for module in _between_maps(model, structure, blocks):
         yield module, ("muon", "feeds a later linear map")
     for block in blocks:
         yield block, ("muon", "in a block")
+        last = structure.maps[block][-1].module
+        is_head = _may_be_head(block, structure) and not _may_be_head(blocks[0], structure)
+        if is_head and last not in structure.chained:
+            yield last, ("adamw", _UNSURE)
         for module in _dead_ends(block, structure):
             yield module, ("adamw", "an output, which no map takes")
     for module in model.modules():
@@ -132,6 +137,11 @@ def _dead_ends(block: nn.Module, structure: Structure) -> Iterator[nn.Module]:
             if is_taken or (map_.module in inner and not _is_flat(block, structure)):
                 return
             yield map_.module
+
+
+def _may_be_head(block: nn.Module, structure: Structure) -> bool:
+    is_short = isinstance(block, nn.Sequential) or len(structure.maps[block]) <= 2
+    return is_short and _is_flat(block, structure)
 
 
 def _is_flat(module: nn.Module, structure: Structure) -> bool:

@@ -32,7 +32,7 @@ class RankCheck:
         if self._groups is None:
             self._groups = _groups(settings, batch.device)
             rounds = any(kind.spec.layout.stochastic for kind in batch.binder.distinct)
-            if rounds and not has_dtensors(settings.params):
+            if rounds and not (has_dtensors(settings.params) or batch.binder.collectives):
                 shapes = [None if is_lazy(p) else p.shape for p in settings.params]
                 first = first_seed(settings.seed, shapes)
                 if first != settings.seed and is_under_ddp(settings.params):

@@ -76,6 +76,7 @@ def trace(spec: KernelSpec, config: StepConfig) -> Trace:
         _functions=spec.functions,
         _estimated=layout.estimates,
         _is_vector=layout.geometry.dims < 2,
+        _is_stack=layout.geometry.stack_dims > 0,
         _is_visible=spec.layout.weight.is_visible(),
     )
     values = {x: v if v.level is Level.TENSOR else v.to(weight.type) for x, v in stored.items()}
