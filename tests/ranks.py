@@ -118,6 +118,6 @@ def on_ranks(size, function, *args, **kwargs):
 
 
 @atexit.register
-def _close_worlds():
+def close_worlds():
     while _worlds:
         _worlds.popitem()[1].close()

@@ -113,7 +113,8 @@ def test_other_targets(compiling):
 @for_targets("sm_90")
 def test_factors_move_as_vectors(compiling):
     train(build_stored("AdamW", LEAN._replace(moments=("int8", "factored")), "triton", [MATRIX]), 1)
-    marginals, update = compiling.named("sweep")
+    marginals, clip, update = compiling.named("sweep")
+    assert set(vector_bytes(clip, "ld")) == {16}
     assert set(vector_bytes(marginals, "ld")) == {16}
     assert vector_bytes(update, "ld") == [*[8] * 4, *[16] * 12]  # with two of each factor a part
     assert_sound(compiling)

@@ -1,13 +1,14 @@
 """DeepSpeed's own engine on two gloo ranks, beside torch's AdamW in the same engine."""
 
 import os
+import sys
 import warnings
 from importlib.util import find_spec
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import close_worlds, on_ranks
 from torch import nn
 
 import leanstep
@@ -18,6 +19,13 @@ STAGES = [1, 2, 3]
 FORMATS = ["fp32", "bf16", "fp16", "int8", "int4"]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def ranks_of_its_own():
+    """DeepSpeed leaves settings behind in a process."""
+    yield
+    close_worlds()
+
+
 def engine_of(stage, make, dtype="fp32", **config):
     rank = str(dist.get_rank())
     os.environ.update(DS_ACCELERATOR="cpu", RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2")
@@ -25,9 +33,8 @@ def engine_of(stage, make, dtype="fp32", **config):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         import deepspeed
-        import deepspeed.comm.torch
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # which would take a minute to compile
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it would need a compiler
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 640), nn.LayerNorm(640), nn.Tanh(), nn.Linear(640, 64))
     config |= {

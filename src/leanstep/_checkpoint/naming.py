@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from leanstep._checkpoint.groups import ORDERS_KEY
 from leanstep._checkpoint.templates import COUNTS_KEY, count_keys
 from leanstep._formats.versions import as_live, unguarded
 from leanstep._runtime.plain import is_same
@@ -63,7 +64,7 @@ def by_name(
             "lr_ratio": settings.lr_ratio(info.index, info.group)
         }
         group[COUNTS_KEY] = count_keys([(info, state.get(name, {}))])
-        left_out = ("params", "param_names", *common)
+        left_out = ("params", "param_names", ORDERS_KEY, *common)
         options[name] = tuple(item for item in group.items() if item[0] not in left_out)
     shared = tuple((key, groups[0][key]) for key in common)
     return dict(zip(ENTRIES, (state, options, shared), strict=True)) | {TEMPLATE: {}}

@@ -2,28 +2,25 @@
 
 import sys
 import warnings
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from leanstep._backends.tensors import Order, may_be_channels_last, memory_order
 from leanstep._checkpoint import forms, identity, templates
 from leanstep._checkpoint.exporting import exported_step
-from leanstep._checkpoint.groups import ORDERS_KEY, merged_groups
+from leanstep._checkpoint.groups import merged_groups
 from leanstep._checkpoint.loading import saved_ids
 from leanstep._cli import files, model_files, writing
+from leanstep._cli.orders import lay_out_like_weights, orders_by_shape
 from leanstep._cli.output import Refusal, printable, size
-from leanstep._cli.saved import SavedOptimizer, SavedParameter, blaming, saved_optimizers
+from leanstep._cli.saved import SavedOptimizer, blaming, saved_optimizers
 from leanstep._formats.versions import FORMAT_VERSION, VERSION_KEY, as_saved, guarded, saved_keys
 from leanstep._formats.weights import RESIDUAL_KEYS
 from leanstep._optimizers.options import read_group, read_moments
 from leanstep._rules.average import AVERAGE
 from leanstep._state.params import STEP, ParamInfo
-from leanstep._state.recognize import recognize
 
 _FP32 = ("fp32", "fp32")
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
@@ -50,16 +47,14 @@ def convert(
     size_before = files.size_of(source)
     shapes = model_files.shapes(weights) if weights else files.tensor_shapes(checkpoint)
     optimizers = saved_optimizers(checkpoint, source)
-    if for_torch:
-        laid_out = model_files.with_strides(weights) if weights else [checkpoint] * source.is_file()
-        orders = None if as_folder else _memory_orders(laid_out)
+    with_strides = model_files.with_strides(weights) if weights else [checkpoint] * source.is_file()
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
         for optimizer in optimizers:
             with blaming(optimizer.place):
                 infos = _recode(optimizer, _FP32 if for_torch else formats, shapes)
-                if for_torch and orders is not None:
-                    _lay_out_like_weights(optimizer, orders)
+                if for_torch and not as_folder:  # a distributed checkpoint has no such order
+                    lay_out_like_weights(optimizer, orders_by_shape(with_strides))
                 new = _for_torch(optimizer) if for_torch else _as_saved(optimizer, infos, as_folder)
             for key in (
                 [*optimizer.original] if forms.form_of(optimizer.original) != "grouped" else ()
@@ -98,49 +93,6 @@ def _check_target(target: Path, checkpoint: object) -> None:
     if target.suffix == ".safetensors":
         raise Refusal(f"convert writes no safetensors, as {target} would be; `export` does")
     writing.check_replaceable(target, "a checkpoint like the one that would be written", is_alike)
-
-
-def _memory_orders(checkpoints: list[Any]) -> dict[files.Shape, set[Order]]:
-    orders = defaultdict(set)
-    for _, weight in files.contents(checkpoints):
-        if isinstance(weight, Tensor) and weight.layout is torch.strided and not weight.is_nested:
-            orders[tuple(weight.shape)].add(memory_order(weight))
-    return orders
-
-
-def _lay_out_like_weights(saved: SavedOptimizer, of_shape: dict[files.Shape, set[Order]]) -> None:
-    """torch's fused steps misread moments that lie in another order than their weight."""
-    for parameter in saved.parameters:
-        info, entry = parameter.info, saved.state_dict["state"][parameter.key]
-        known = dict(saved.state_dict["param_groups"][info.group].get(ORDERS_KEY, ()))
-        for key in (moment.key for moment in info.rule.moments):
-            shape, old = tuple(entry[key].shape), parameter.stored.get(key)
-            if info.position in known:
-                orders: set[Order] = {known[info.position] and tuple(known[info.position])}
-            elif isinstance(old, Tensor) and old.shape == shape and _tells_order(parameter, old):
-                orders = {memory_order(old)}
-            else:
-                orders = of_shape.get(shape) or (set() if may_be_channels_last(shape) else {None})
-            if len(orders) != 1:
-                raise ValueError(
-                    f"the state of {info.name} does not record whether its weight is "
-                    "channels_last, which torch's fused step must know; pass --weights with a file "
-                    "from torch.save, or load the checkpoint and use export_state_dict()"
-                )
-            if order := next(iter(orders)):
-                permuted = torch.empty_permuted(shape, order, dtype=entry[key].dtype)
-                entry[key] = permuted.copy_(entry[key])
-
-
-def _tells_order(parameter: SavedParameter, moment: Tensor) -> bool:
-    """Compact state is contiguous, whatever its weight is."""
-    held, is_foreign = (
-        recognize(parameter.info, parameter.entry),
-        parameter.stored is not parameter.entry,
-    )
-    rounds = parameter.info.layout.stochastic or any(codec.stochastic for _, codec in held.codecs)
-    is_compact = rounds or held.lines or is_foreign
-    return not moment.is_sparse and not (is_compact and moment.is_contiguous())
 
 
 def _save(checkpoint: Any, path: Path) -> None:
