@@ -13,6 +13,7 @@ SEQ2SEQ = {"vocab_size": 50, "d_model": 16, "pad_token_id": 0} | {
     for side in ("encoder", "decoder")
     for key, value in {"layers": 2, "attention_heads": 2, "ffn_dim": 24}.items()
 }
+T5 = {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
 PROJECTIONS = r"_proj(\.weight)?$"
 
 
@@ -67,12 +68,7 @@ MODELS = {
         of(
             "t5",
             "ForSeq2SeqLM",
-            vocab_size=50,
-            d_model=16,
-            d_kv=8,
-            d_ff=24,
-            num_layers=2,
-            num_heads=2,
+            **T5,
         ),
         r"\.([qkvo]|wi|wo)\.weight",
     ),
@@ -88,15 +84,10 @@ MODELS = {
         of(
             "switch_transformers",
             "ForSeq2SeqLM",
-            vocab_size=50,
-            d_model=16,
-            d_kv=8,
-            d_ff=24,
-            num_layers=2,
+            **T5,
             num_decoder_layers=2,
             num_sparse_encoder_layers=1,
             num_sparse_decoder_layers=1,
-            num_heads=2,
             num_experts=3,
         ),
         r"\.([qkvo]|wi|wo)\.weight",

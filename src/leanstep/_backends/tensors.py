@@ -78,7 +78,7 @@ def why_unwritable(tensor: Tensor) -> str | None:
     return None
 
 
-def _bytes_needed(tensor: Tensor) -> int:
+def bytes_needed(tensor: Tensor) -> int:
     """How far into its storage a strided tensor reaches."""
     if tensor.numel() == 0:
         return 0
@@ -90,5 +90,5 @@ def _bytes_needed(tensor: Tensor) -> int:
 
 def has_memory(tensor: Tensor) -> bool:
     """False for a tensor whose storage was freed or shrunk under it, or that never had any."""
-    needed = _bytes_needed(tensor)
+    needed = bytes_needed(tensor)
     return not needed or (tensor.untyped_storage().nbytes() >= needed and tensor.data_ptr() != 0)

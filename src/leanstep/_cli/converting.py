@@ -47,13 +47,14 @@ def convert(
     size_before = files.size_of(source)
     shapes = model_files.shapes(weights) if weights else files.tensor_shapes(checkpoint)
     optimizers = saved_optimizers(checkpoint, source)
-    with_strides = model_files.with_strides(weights) if weights else [checkpoint] * source.is_file()
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
         for optimizer in optimizers:
             with blaming(optimizer.place):
                 infos = _recode(optimizer, _FP32 if for_torch else formats, shapes)
                 if for_torch and not as_folder:  # a distributed checkpoint has no such order
+                    own = [checkpoint] * source.is_file()
+                    with_strides = model_files.with_strides(weights) if weights else own
                     lay_out_like_weights(optimizer, orders_by_shape(with_strides))
                 new = _for_torch(optimizer) if for_torch else _as_saved(optimizer, infos, as_folder)
             for key in (

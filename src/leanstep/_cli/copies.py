@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from leanstep._backends.tensors import bytes_needed
+
 _MARKED_COLUMNS = 8
 
 
@@ -62,5 +64,4 @@ def _as_view(other: Tensor, weight: Tensor, value: Tensor, name: str) -> Tensor 
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
-    reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.element_size()
+    return tensor.data_ptr(), tensor.untyped_storage().data_ptr() + bytes_needed(tensor)
