@@ -99,6 +99,19 @@ def test_saved_copies_and_parts_are_exported_exactly(run):
     torch.testing.assert_close(exported, dict(expected), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "rearranged",
+    [lambda x: x.T.contiguous(), lambda x: torch.cat([x * 2, x]), lambda x: torch.cat([x, x], 1)],
+)
+def test_a_turned_or_joined_copy_is_named(refused, rearranged):
+    model = nn.Linear(64, 96).bfloat16()
+    model.register_state_dict_post_hook(
+        lambda _, saved, *__: saved.update(other=rearranged(saved["weight"]))
+    )
+    save(model)
+    refused("export last.pt out.safetensors", "'other' holds a rearranged copy of 'weight'")
+
+
 STOPPED = """
 import os, signal, sys, torch
 from leanstep._cli.main import main

@@ -33,13 +33,34 @@ def parts_of(
             for key in by_first_row.get(mark, ()):
                 own = _rows(others[key])
                 run = slice(start, start + len(own))
-                # Constants, such as fresh gains, are equal without being copies.
-                if (
-                    own.dtype == rows.dtype
-                    and torch.equal(own, rows[run])
-                    and own.min() < own.max()
-                ):
+                if _is_copy(own, rows[run]):
                     yield key, _rows(value)[run].reshape(others[key].shape)
+
+
+def refuse_rearranged(exact: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+    """Raise if a matrix that would keep its saved values holds a trained one, turned or joined."""
+    trained = defaultdict(list)
+    for name in exact:
+        if (weight := weights[name]).dim() == 2 and weight.numel() and not weight.is_complex():
+            trained[_marks(weight[:1]).item()].append(name)
+    for key, other in weights.items() if trained else ():
+        is_left = key not in exact and other.dim() == 2 and other.is_floating_point()
+        for rows in (other, other.T) if is_left and other.numel() else ():
+            for start, mark in enumerate(_marks(rows).tolist()):
+                for name in trained.get(mark, ()):
+                    weight = weights[name]
+                    part = rows[start : start + len(weight), : weight.shape[1]]
+                    if _is_copy(part, weight):
+                        raise ValueError(
+                            f"{key!r} holds a rearranged copy of {name!r}; load the checkpoint "
+                            "and use master_state_dict()"
+                        )
+
+
+def _is_copy(first: Tensor, second: Tensor) -> bool:
+    """Constants, such as fresh gains, are equal without being copies."""
+    is_equal = first.dtype == second.dtype and torch.equal(first, second)
+    return is_equal and bool(first.min() < first.max())
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from leanstep._checkpoint.average import average_weight
 from leanstep._checkpoint.models import without_ties
 from leanstep._cli import files, model_files, writing
-from leanstep._cli.copies import parts_of
+from leanstep._cli.copies import parts_of, refuse_rearranged
 from leanstep._cli.matching import matched, tied_names
 from leanstep._cli.output import Refusal, size
 from leanstep._cli.saved import SavedParameter, blaming, saved_optimizers
@@ -60,7 +60,9 @@ def export(
                 exact[name] = _master(parameter, weights[name], name, averaged)
     trained = {*exact}
     with blaming(str(path)):
-        exact |= dict(parts_of(exact, {name: weights[name] for name in tied}))
+        distinct = {name: weights[name] for name in tied}
+        exact |= dict(parts_of(exact, distinct))
+        refuse_rearranged(exact, distinct)
     # safetensors takes no two tensors on the same memory.
     result = {
         name: exact[first] if name in trained else _copy(exact.get(first, weights[name]))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -37,6 +39,13 @@ class RankCheck:
                 first = first_seed(settings.seed, shapes)
                 if first != settings.seed and is_under_ddp(settings.params):
                     self._replicas_seed = first
+                elif first != settings.seed:  # the loop may average gradients by itself
+                    warnings.warn(
+                        f"this rank rounds with seed={settings.seed}, and another with "
+                        f"seed={first}. If they hold replicas, those will drift apart",
+                        RuntimeWarning,
+                        stacklevel=2,
+                    )
         if self._replicas_seed not in (None, settings.seed):
             raise ValueError(
                 f"this rank rounds with seed={settings.seed}, and another with "
