@@ -13,11 +13,11 @@ from contextlib import nullcontext
 
 import torch
 from process_memory import Peak, available_bytes
-from report import describe_machine
+from report import describe_machine, verdict
 from torch import nn
 
 import leanstep
-from leanstep._cli.timing import interleave, make_parameters
+from leanstep._cli.timing import interleave
 
 LAYERS, WIDTH, HEADS = 12, 768, 4
 STEPS = 3
@@ -62,25 +62,30 @@ def measure(row: str, in_backward: bool, tokens: int) -> tuple[int, int]:
     return peak.growth, parameters
 
 
-def seconds_per_tensor(count: int = 300) -> float:
-    """What stepping in backward adds on the host, with tensors so small that nothing else shows."""
+def time_ratio(name: str, count: int = 300) -> float:
+    """Of whole training steps, on tensors so small that the host's work is all that shows."""
 
     def contender(in_backward: bool) -> Callable[[], None]:
-        weights = make_parameters([(64, 64)] * count, torch.bfloat16)
-        grads = [weight.grad for weight in weights]
-        optimizer = leanstep.AdamW(weights, moments="int8", master_bits=24)
+        torch.manual_seed(0)
+        has_bias = name != "Muon"
+        layers = count // (1 + has_bias)
+        model = nn.ModuleList(nn.Linear(64, 64, has_bias) for _ in range(layers))
+        optimizer = getattr(leanstep, name)(model.parameters(), moments="int8")
         if in_backward:
             optimizer.step_in_backward()
 
         def run() -> None:
-            optimizer.zero_grad()
-            torch.autograd.backward(weights, grads)
+            x = torch.ones(8, 64)
+            for layer in model:
+                x = x + layer(x) / layers
+            x.square().mean().backward()
             optimizer.step()
+            optimizer.zero_grad()
 
         return run
 
-    timings = interleave({"ordinary": contender(False), "backward": contender(True)})
-    return (timings.median("backward") - timings.median("ordinary")) / count
+    contenders = {"ordinary": contender(False), "backward": contender(True)}
+    return interleave(contenders, rounds=60).ratio("backward", "ordinary")
 
 
 def main() -> None:
@@ -101,7 +106,11 @@ def main() -> None:
             step = "in backward" if in_backward else "ordinary"
             print(f"{row:38}{step:>13}{peak / 1e6:9.0f}{peak / parameters:17.2f}", flush=True)
     print(f"{parameters:,} parameters")
-    print(f"Stepping in backward adds {seconds_per_tensor() * 1e3:.2f} ms for each tensor")
+    for name in ("AdamW", "Muon"):
+        ratio = time_ratio(name)
+        print(
+            f"{name} on 300 small tensors, over an ordinary step: {ratio:.2f} {verdict(ratio, 1.3)}"
+        )
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from leanstep._backends.slices import Slice
 from leanstep._distributed import agreement
 from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Storage, sqrt
-from leanstep._runtime import transfers
+from leanstep._runtime import buckets, transfers
 
 CPU = torch.device("cpu")
 Action = Callable[[], object]
@@ -363,9 +363,32 @@ def offload_in_backward(device: torch.device) -> None:
     _need_gpu(device)
     optimizers = [build(device, "triton", offload=x, lr=0.1, **LEAN) for x in (True, False)]
     for optimizer in optimizers:
-        with optimizer.step_in_backward():
+        with optimizer.step_in_backward(), mock.patch.dict(buckets.BUCKET_ELEMENTS, other=1 << 14):
             for _ in range(4):
                 sum(weight.sin().sum() for weight in weights_of(optimizer)).backward()
+    assert_same(*optimizers)
+
+
+def offloaded_gradients(device: torch.device, rule: str) -> None:
+    """Small buffers and buckets, so that every copy has others beside it to race with."""
+    _need_gpu(device)
+    options = {"rule": rule, "lr": 0.1, "max_grad_norm": 1.0, **LEAN}
+    with (
+        mock.patch.object(transfers, "BUFFER_BYTES", 1 << 14),
+        mock.patch.object(transfers, "_TRANSFERS", type(transfers._TRANSFERS)()),
+        mock.patch.dict(buckets.BUCKET_ELEMENTS, other=1 << 14),
+    ):
+        optimizers = [
+            build(device, "triton", offload=x, offload_gradients=x, **options)
+            for x in (True, False)
+        ]
+        for optimizer in optimizers:
+            for micro in range(12):
+                sum(weight.sin().sum() for weight in weights_of(optimizer)).backward()
+                weights_of(optimizer)[micro % 3].grad.mul_(0.3)[:2].neg_()
+                if micro % 3 == 2:
+                    optimizer.step()
+                    optimizer.zero_grad(set_to_none=micro > 3)
     assert_same(*optimizers)
 
 
@@ -512,6 +535,8 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "Muon": muon,
     "Offload": offload,
     "Offload, stepping in backward": offload_in_backward,
+    "Offloaded gradients": functools.partial(offloaded_gradients, rule="AdamW"),
+    "Offloaded gradients, LAMB": functools.partial(offloaded_gradients, rule="Lamb"),
     "FSDP's offload, stepping in backward": functools.partial(sharded_in_backward, by_fsdp=True),
     "FSDP's streams, stepping in backward": functools.partial(sharded_in_backward, by_fsdp=False),
     "A capture beside other work": capture_beside_other_work,

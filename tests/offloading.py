@@ -40,8 +40,8 @@ class Event:
 
 @contextmanager
 def stand_in(buffer_bytes=1 << 13):
-    """Gives the registered sizes by address, and the number of bytes copied."""
-    current, seen = [Stream()], SimpleNamespace(pinned={}, copied=0)
+    """Gives the registered sizes by address, and the bytes copied: in all, up and down."""
+    current, seen = [Stream()], SimpleNamespace(pinned={}, copied=0, up=0, down=0)
 
     @contextmanager
     def on(stream):
@@ -54,6 +54,11 @@ def stand_in(buffer_bytes=1 << 13):
     def copy(target, source):
         assert target.untyped_storage().data_ptr() != source.untyped_storage().data_ptr()
         seen.copied += source.nbytes
+        goes_up = source.untyped_storage().data_ptr() in pinned._PINNED
+        seen.up, seen.down = (
+            seen.up + goes_up * source.nbytes,
+            seen.down + (not goes_up) * source.nbytes,
+        )
         current[-1].copies = True
         current[-1].queue.append(lambda: target.copy_(source))
 

@@ -12,13 +12,17 @@ from contextlib import AbstractContextManager, suppress
 from functools import cache
 from itertools import dropwhile, repeat
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
+from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+
+_T = TypeVar("_T", bound=Tensor)
 
 # Native code
 
@@ -90,6 +94,35 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """The L2 norm of each, in one launch."""
+    dense = [sparse_parts(x)[1] if x.is_sparse else x for x in tensors]
+    return list(torch._foreach_norm(dense))
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Only autograd knows. A gradient that it made is none."""
+    return tensor._base is not None
+
+
+def storageless(kind: type[_T], like: Tensor, device: torch.device) -> _T:
+    """As torch's guide to subclasses makes them. Asking for its address raises, and gives no 0."""
+    tensor = kind._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=like.dtype, device=device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that an operation changes in place. Only its schema tells."""
+    declared = op._schema.arguments
+    given = dict(zip((x.name for x in declared), args, strict=False)) | kwargs
+    return tree_leaves(
+        [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
+    )
+
+
 def versions(tensors: Sequence[Tensor]) -> list[object]:
     """Autograd's counts of writes. Without them, every tensor's is advanced on its own."""
     return [None if x.is_inference() else getattr(x, "_version", None) for x in tensors]
@@ -137,6 +170,11 @@ def make_dtensor(local: Tensor, mesh: Any, placements: tuple[Any, ...], shape: t
     return DTensor(local, spec, requires_grad=False)
 
 
+def replace_local(dtensor: Any, local: Tensor) -> Any:
+    """A DTensor like this one around another shard."""
+    return type(dtensor)(local, dtensor._spec, requires_grad=False)
+
+
 FIRST_FSDP, DEEPSPEED = "FullyShardedDataParallel", "DeepSpeed"
 _DEEPSPEED_FLATTENS = tuple(
     f"deepspeed.runtime.{name}" for name in ("zero.", "bf16_optimizer", "fp16.fused_optimizer")
@@ -179,6 +217,17 @@ def whole_shapes(model: torch.nn.Module) -> dict[Tensor, Sequence[int]]:
 def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> Iterable[Callable[..., Any]]:
     """The "pre" or "post" hooks, which only torch's own `load_state_dict` would call."""
     return [*getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", {}).values()]
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """Whether code of others runs around a step, where it might read the gradients."""
+    module = sys.modules["torch.optim.optimizer"]
+    found = [
+        *(getattr(optimizer, f"_optimizer_step_{x}_hooks") for x in ("pre", "post")),
+        *(getattr(module, f"_global_optimizer_{x}_hooks") for x in ("pre", "post")),
+    ]
+    owners = (getattr(hook, "__module__", "") for hooks in found for hook in hooks.values())
+    return not all(owner.startswith("leanstep.") for owner in owners)
 
 
 def mark_stepped(optimizer: Any) -> None:
@@ -251,12 +300,31 @@ def _first_argument(frame: FrameType) -> Any:
     return _variables(frame).get(next(iter(frame.f_code.co_varnames), ""))
 
 
-def callers_in(package: str, function: str | None = None) -> list[Any]:
+def callers_in(
+    package: str | tuple[str, ...], function: str | None = None, in_all_threads: bool = False
+) -> list[Any]:
     """The first argument of each running function of `package`, from the innermost outwards."""
-    frames = (f for f in _frames([sys._getframe()]) if function in (None, f.f_code.co_name))
+    tops = sys._current_frames().values() if in_all_threads else [sys._getframe()]
+    frames = (f for f in _frames(tops) if function in (None, f.f_code.co_name))
+    del tops
     return [
         _first_argument(f) for f in frames if f.f_globals.get("__name__", "").startswith(package)
     ]
+
+
+def clipping_limit() -> float | None:
+    """The `max_norm` of torch's clip, if that is running."""
+    frames = (f for f in _frames([sys._getframe()]) if f.f_code.co_name == "_clip_grads_with_norm_")
+    return next((_variables(f).get("max_norm") for f in frames), None)
+
+
+def is_called_by_stock_trainer(trainer: Any) -> bool:
+    """Whether leanstep's caller is Trainer's own loop, which reads a norm only after the step."""
+    names = ("_run_epoch", "_clip_grad_norm", "_get_grad_norm")
+    methods = (getattr(trainer, name) for name in names if hasattr(trainer, name))
+    outer = (f.f_globals.get("__name__", "") for f in _frames([sys._getframe()]))
+    caller = next(name for name in outer if not name.startswith("leanstep."))
+    return {caller, *(x.__module__ for x in methods)} == {"transformers.trainer"}
 
 
 def is_state_broadcast() -> bool:

@@ -1,7 +1,8 @@
-"""Under FSDP2, stepping in backward gives the ordinary step's bits and frees each gradient."""
+"""Under FSDP2, stepping in backward and offloaded gradients give the ordinary step's bits."""
 
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,9 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.checkpoint import checkpoint
 
 import leanstep
+from leanstep._distributed.sharding import local_part
+from leanstep._runtime import buckets
+from leanstep._runtime.stand_ins import StandIn
 
 
 class Net(nn.Module):
@@ -34,7 +38,13 @@ class Net(nn.Module):
         return (x @ self.table.weight.T).float().square().mean()
 
 
-def run(in_backward, rule="AdamW", storage=LEAN, reentrant=None, micro_batches=1, **options):
+def on_device(params):
+    return sum(p.grad is not None and not isinstance(local_part(p.grad), StandIn) for p in params)
+
+
+def run(
+    in_backward, rule="AdamW", storage=LEAN, reentrant=None, micro_batches=1, clip=0, **options
+):
     torch.manual_seed(0)
     model, most = Net(reentrant).to(storage.dtype), [0]
     for module in (*model.layers, model):
@@ -42,9 +52,7 @@ def run(in_backward, rule="AdamW", storage=LEAN, reentrant=None, micro_batches=1
     params = list(model.parameters())
     optimizer = build(rule, params, lr=0.01, **storage.options, **options)
     for param in params:
-        param.register_post_accumulate_grad_hook(
-            lambda _: most.append(sum(p.grad is not None for p in params))
-        )
+        param.register_post_accumulate_grad_hook(lambda _: most.append(on_device(params)))
     handle = optimizer.step_in_backward() if in_backward else None
     for step in range(3):
         most.clear()
@@ -52,12 +60,15 @@ def run(in_backward, rule="AdamW", storage=LEAN, reentrant=None, micro_batches=1
             words = (normal((5,), 100 * step + 10 * batch + dist.get_rank()).abs() * 9).long()
             with handle.accumulate(batch + 1 < micro_batches) if handle else nullcontext():
                 model(words).backward()
-        assert not in_backward or all(param.grad is None for param in params)
+        assert not (in_backward or "offload_gradients" in options) or not on_device(params)
+        if clip:
+            nn.utils.clip_grad_norm_(params, clip)
         optimizer.step()
         optimizer.zero_grad()
     return outcome(optimizer), max(most)
 
 
+@mock.patch.dict(buckets.BUCKET_ELEMENTS, cpu=1)
 def check(options):
     with stand_in() if options.get("offload") else nullcontext():
         (ours, most), (reference, _) = run(True, **options), run(False, **options)
@@ -81,6 +92,51 @@ def check(options):
 )
 def test_equals_the_ordinary_step(ranks, options):
     on_ranks(ranks, check, options)
+
+
+@mock.patch.dict(buckets.BUCKET_ELEMENTS, cpu=9000)
+def check_offload(options):
+    with stand_in() as device:
+        ours, most = run(False, micro_batches=2, offload_gradients=True, **options)
+    assert_same_bits(ours, run(False, micro_batches=2, **options)[0])
+    # The table and three layers in bf16 cross four times in each of three steps.
+    gradients = 2 * (72 * 130 + 3 * 130 * 131) / 2
+    assert most <= 1 and (options.get("offload") or device.copied <= 3 * 4 * gradients)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"clip": 0.01},
+        {"offload": True, "max_grad_norm": 0.01, "reentrant": True},
+        {"rule": "Lamb", "storage": Storage(torch.bfloat16, "fp16"), "max_grad_norm": 0.01},
+        {"storage": Storage(torch.bfloat16, ("int8", "factored"))},
+    ],
+    ids=str,
+)
+def test_offloaded_gradients(options):
+    on_ranks(2, check_offload, options)
+
+
+def check_hsdp():
+    for in_backward, options in ((True, {}), (False, {"offload_gradients": True})):
+        with pytest.warns(UserWarning, match="HSDP keeps"):
+            run(in_backward, **options)
+
+
+def test_hsdp_says_what_it_keeps():
+    on_ranks(4, check_hsdp)
+
+
+def check_rates(rule):
+    told = pytest.raises(RuntimeError, match="differ in lr_ratio")
+    with told if rule == "Lamb" else pytest.warns(RuntimeWarning, match="differ in lr_ratio"):
+        run(True, rule, PLAIN, lr_ratio=1 + dist.get_rank())
+
+
+@pytest.mark.parametrize("rule", ["AdamW", "Lamb"])
+def test_ranks_that_differ_are_told_as_in_an_ordinary_step(rule):
+    on_ranks(2, check_rates, rule)
 
 
 def check_zero():

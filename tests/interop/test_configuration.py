@@ -47,7 +47,7 @@ def trls(kind, folder):
 @pytest.mark.parametrize("kind", ["DPO", "GRPO"])
 def test_trls_trainers_match_their_own_adamw(tmp_path, kind):
     ours = trls(kind, tmp_path)
-    leanstep.configure_trainer(ours, seed=3)
+    leanstep.configure_trainer(ours, seed=3, offload_gradients=kind == "DPO")
     ours.train()
     (theirs := trls(kind, tmp_path)).train()
     assert ours.optimizer.optimizer.defaults["seed"] == 3

@@ -107,10 +107,36 @@ def test_accelerate_trains_saves_and_resumes_exactly(tmp_path, storage, state_di
     on_ranks(2, check_accelerate, str(tmp_path), storage, state_dict_type)
 
 
+def check_hooks_follow_the_swap(option):
+    def run(accelerator, **options):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(200, 300), torch.nn.Linear(300, 200))
+        optimizer = leanstep.AdamW(model.parameters(), moments="int8", **options)
+        model, prepared = accelerator.prepare(model, optimizer)
+        for step in range(2):
+            accelerator.backward(
+                model(normal((4, 200), step + 10 * dist.get_rank())).square().mean()
+            )
+            assert {type(p.grad.to_local()) is torch.Tensor for p in model.parameters()} == {
+                not options
+            }
+            prepared.step()
+            prepared.zero_grad()
+        return contents(model, optimizer)
+
+    with fsdp2(STATE_DICT_TYPES[0]) as make:
+        assert_same_bits(run(make(cpu=True), **{option: True}), run(make(cpu=True)))
+
+
+@pytest.mark.parametrize("option", ["offload_gradients", "step_in_backward"])
+def test_even_the_first_gradients_are_freed_after_accelerate_has_sharded(option):
+    on_ranks(2, check_hooks_follow_the_swap, option)
+
+
 def check_trainer(folder, state_dict_type):
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
-    def run(resume):
+    def run(resume, **options):
         torch.manual_seed(0)
         config = GPT2Config(vocab_size=70, n_positions=8, n_embd=64, n_layer=1, n_head=2)
         model = GPT2LMHeadModel(config).to(LEAN.dtype)
@@ -126,7 +152,7 @@ def check_trainer(folder, state_dict_type):
         )
         tokens = torch.randint(70, (16, 8), generator=torch.Generator().manual_seed(0))
         examples = [{"input_ids": row, "labels": row} for row in tokens]
-        setting = leanstep.for_trainer(args, **LEAN.options)
+        setting = leanstep.for_trainer(args, **LEAN.options, **options)
         trainer = Trainer(model, args, train_dataset=examples, optimizer_cls_and_kwargs=setting)
         assert trainer.is_fsdp_enabled
         trainer.train(resume)
@@ -134,7 +160,7 @@ def check_trainer(folder, state_dict_type):
         return contents(trainer.model, trainer.optimizer.optimizer)
 
     with fsdp2(state_dict_type), only_shards_get_state(64 * 256):
-        assert_same_bits(run(None), run(f"{folder}/checkpoint-2"))
+        assert_same_bits(run(None), run(f"{folder}/checkpoint-2", offload_gradients=True))
 
 
 @pytest.mark.parametrize("state_dict_type", STATE_DICT_TYPES)

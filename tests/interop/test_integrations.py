@@ -119,9 +119,9 @@ def test_step_in_backward_with_transformers_checkpointing(reentrant):
     assert_same_run(train(hooked=True), train(hooked=False))
 
 
-def small_setup(storage):
+def small_setup(storage, **options):
     model = TinyGPT(layers=1, width=32).to(storage.dtype)
-    optimizer = leanstep.create_optimizer(model, lr=0.01, **storage.options)
+    optimizer = leanstep.create_optimizer(model, lr=0.01, **storage.options, **options)
     return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.8)
 
 
@@ -139,10 +139,13 @@ def plain_loop(storage, micro_batches=1, clip=None):
 
 
 @plain_and_lean
-def test_accelerate_equals_a_plain_loop_across_a_resume(tmp_path, storage):
+@pytest.mark.parametrize("offloads", [False, True])
+def test_accelerate_equals_a_plain_loop_across_a_resume(tmp_path, storage, offloads):
     def train(rows, load=None):
         accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
-        model, optimizer, schedule = accelerator.prepare(*small_setup(storage))
+        model, optimizer, schedule = accelerator.prepare(
+            *small_setup(storage, offload_gradients=offloads)
+        )
         if load:
             accelerator.load_state(load)
         for batch in rows.split(1):
@@ -174,11 +177,9 @@ def test_accelerate_reports_a_step_that_its_scaler_skipped():
 
 
 class Module(lightning.LightningModule):
-    def __init__(self, storage, in_backward=False):
+    def __init__(self, storage, **options):
         super().__init__()
-        self.model, self.optimizer, self.schedule = small_setup(storage)
-        if in_backward:
-            self.optimizer.step_in_backward()
+        self.model, self.optimizer, self.schedule = small_setup(storage, **options)
 
     def training_step(self, batch):
         return self.model(batch)
@@ -205,8 +206,17 @@ def test_lightning_equals_a_plain_loop_across_a_resume(tmp_path, storage):
     assert_same_run(resumed.optimizer, plain_loop(storage, micro_batches=2, clip=0.5))
 
 
+def test_lightning_accumulates_and_clips_offloaded_gradients():
+    module = Module(LEAN, offload_gradients=True)
+    fit(module, TOKENS, accumulate_grad_batches=2, gradient_clip_val=0.5)
+    assert_same_run(module.optimizer, plain_loop(LEAN, micro_batches=2, clip=0.5))
+
+
 def test_lightning_with_step_in_backward():
-    module = Module(LEAN, in_backward=True)
+    module = Module(LEAN, step_in_backward=True)
+    for recipe in ({"gradient_clip_val": 0.5}, {"accumulate_grad_batches": 2}):
+        with pytest.raises(ValueError, match="offload_gradients"):
+            fit(module, TOKENS, **recipe)
     fit(module, TOKENS)
     assert_same_run(module.optimizer, plain_loop(LEAN))
 
@@ -274,6 +284,7 @@ def test_trainer_routes_muon_as_create_optimizer_does(tmp_path):
     assert_same_run(trained(gpt2(), args, setting, str(tmp_path / "checkpoint-2")), whole)
 
     numbers = {"lr": 0.01, "betas": (0.5, 0.6), "adam_eps": 1e-3, "weight_decay": 0.5}
+    numbers["max_grad_norm"], args.max_grad_norm = 0.3, 0
     by_hand = leanstep.create_optimizer(theirs := gpt2(), "muon", momentum=0.8, eps=1e-6, **numbers)
     examples = [{"input_ids": row, "labels": row} for row in TOKENS]
     Trainer(theirs, args, train_dataset=examples, optimizers=(by_hand, None)).train()

@@ -117,7 +117,7 @@ def test_extreme_gradients(size):
 @pytest.mark.parametrize("limit", [1, 3000, 2**21])
 @pytest.mark.parametrize("shape", [(5, 24, 40), (2, 3, 24, 40)])
 def test_stacks_are_cut_between_matrices_and_split_within_them(monkeypatch, limit, shape):
-    monkeypatch.setitem(matrices.BATCH_ELEMENTS, "cpu", limit)
+    monkeypatch.setitem(matrices.BUCKET_ELEMENTS, "cpu", limit)
     grad = normal(shape, 0)
     expected = [formula(part) for x in grad.flatten(0, -3) for part in x.split([16, 4, 4])]
     update = first_update(grad, stacked=True, split=[16, 4, 4])
@@ -208,7 +208,7 @@ def test_an_overflow_is_skipped(storage):
 
 @plain_and_lean
 def test_offloaded_and_in_backward(monkeypatch, storage):
-    monkeypatch.setitem(matrices.BATCH_ELEMENTS, "cpu", 1)  # a batch may round differently
+    monkeypatch.setitem(matrices.BUCKET_ELEMENTS, "cpu", 1)  # a batch may round differently
     with stand_in():
         ours, reference = mixed(storage, offload=True), mixed(storage)
         ours.step_in_backward()
@@ -221,7 +221,7 @@ def test_offloaded_and_in_backward(monkeypatch, storage):
 
 @pytest.mark.parametrize("layers", [8, 80])
 def test_batches_are_capped_and_their_scratch_is_freed(monkeypatch, layers):
-    monkeypatch.setitem(matrices.BATCH_ELEMENTS, "cpu", 4 * 16 * 16)
+    monkeypatch.setitem(matrices.BUCKET_ELEMENTS, "cpu", 4 * 16 * 16)
     seen = []
 
     def watch(_, batch):

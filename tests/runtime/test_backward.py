@@ -1,4 +1,4 @@
-"""step_in_backward() gives the ordinary step's bits while holding one gradient at a time."""
+"""step_in_backward() gives the ordinary step's bits while holding one bucket at a time."""
 
 import copy
 import gc
@@ -8,12 +8,11 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from networks import Net, make, run, small_buckets  # noqa: F401
 from support import (
     LEAN,
-    PLAIN,
     assert_same_bits,
     assert_same_run,
-    build,
     each_rule_and_storage,
     filled,
     normal,
@@ -21,53 +20,15 @@ from support import (
     weights_of,
 )
 from torch import nn
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import leanstep
-
-WORDS, WIDTH = 70, 64  # every matrix is large enough for int8
-
-
-class Net(nn.Module):
-    """The embedding is tied to the head. `order` lists the layers to run, perhaps one twice."""
-
-    def __init__(self, dtype=torch.float32, order=(0, 1, 2), reentrant=None, inside=("layers",)):
-        super().__init__()
-        self.table = nn.Parameter(normal((WORDS, WIDTH), 0) / 8)
-        self.matrices = nn.ParameterList(normal((WIDTH, WIDTH), 1 + i) / 8 for i in range(3))
-        self.biases = nn.ParameterList(normal((WIDTH,), 4 + i) for i in range(3))
-        self.order, self.reentrant, self.inside = order, reentrant, inside
-        self.to(dtype)
-
-    def part(self, name, function, *inputs):
-        if self.reentrant is None or name not in self.inside:
-            return function(*inputs)
-        return checkpoint(function, *inputs, use_reentrant=self.reentrant)
-
-    def layer(self, x, i):
-        return torch.tanh(x @ self.matrices[i].float()) + self.biases[i].float()
-
-    def forward(self, batch):
-        words = torch.randint(WORDS, (9,), generator=torch.Generator().manual_seed(batch))
-        start = torch.zeros(WIDTH, requires_grad=True)
-        x = self.part("embedding", lambda x: x + self.table.float()[words[:-1]], start)
-        for i in self.order:
-            x = self.part("layers", self.layer, x, i)
-        return F.cross_entropy(self.part("head", lambda x: x @ self.table.float().T, x), words[1:])
+from leanstep._runtime import buckets
+from leanstep._runtime.stand_ins import StandIn
 
 
-def make(rule="AdamW", storage=PLAIN, net=None, **options):
-    model = Net(storage.dtype, **(net or {}))
-    groups = leanstep.param_groups(model, 0.1)
-    return model, build(rule, groups, lr=0.01, **storage.options, **options)
-
-
-def run(model, optimizer, batches=range(3)):
-    for batch in batches:
-        optimizer.zero_grad()
-        optimizer.scale(model(batch)).backward()
-        optimizer.step()
+def are_freed(params):
+    return all(param.grad is None or isinstance(param.grad, StandIn) for param in params)
 
 
 def compare(*arguments, loop=run, **options):
@@ -77,7 +38,7 @@ def compare(*arguments, loop=run, **options):
     loop(*ordinary)
     loop(*hooked)
     assert_same_run(hooked[1], ordinary[1])
-    assert all(param.grad is None for param in weights_of(hooked[1]))
+    assert are_freed(weights_of(hooked[1]))
     assert hooked[1].last_step.grad_norm == pytest.approx(ordinary[1].last_step.grad_norm)
     return hooked
 
@@ -121,7 +82,8 @@ def test_options_that_need_one_gradient_at_a_time(options):
     compare("SGD", **options)
 
 
-def test_each_gradient_is_freed_before_the_next():
+def test_each_bucket_is_freed_before_the_next(monkeypatch):
+    monkeypatch.setitem(buckets.BUCKET_ELEMENTS, "cpu", 1)
     model, optimizer = make()
     assert most_gradients_alive(model, 0) == 3
     optimizer.zero_grad()
@@ -137,7 +99,10 @@ def test_checkpointing(reentrant, order, inside):
 
 
 @pytest.mark.parametrize(("reentrant", "expected"), [(False, [1, 1, 1]), (True, [3, 1, 1])])
-def test_only_reentrant_checkpointing_holds_gradients_and_only_once(reentrant, expected):
+def test_only_reentrant_checkpointing_holds_gradients_and_only_once(
+    reentrant, expected, monkeypatch
+):
+    monkeypatch.setitem(buckets.BUCKET_ELEMENTS, "cpu", 1)
     model, optimizer = make(net={"reentrant": reentrant})
     optimizer.step_in_backward()
     assert [most_gradients_alive(model, batch) for batch in range(3)] == expected
@@ -170,7 +135,7 @@ def test_scheduler(calls_step):
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=6)
         for batch in range(5):
             model(batch).backward()
-            if calls_step or model.table.grad is not None:
+            if calls_step or not are_freed([model.table]):
                 optimizer.step()
                 optimizer.zero_grad()
             with warnings.catch_warnings():
@@ -208,7 +173,7 @@ def test_micro_batches(reentrant, last_is_accumulated):
         if last_is_accumulated:
             optimizer.step()
         assert_same_run(optimizer, reference)
-        assert all(param.grad is None for param in model.parameters())
+        assert are_freed(model.parameters())
 
 
 def test_accumulating_without_saying_so_raises():
@@ -278,7 +243,7 @@ def test_resuming_and_switching_on_and_off():
         optimizer.load_state_dict(first.state_dict())
         run(model, optimizer, [3, 4])
     run(model, optimizer, [5, 6])
-    assert model.table.grad is not None
+    assert not are_freed([model.table])
     assert_same_run(optimizer, reference)
 
 
@@ -304,20 +269,106 @@ def test_a_dropped_optimizer_is_freed_and_says_so():
     assert alive() is None
     with pytest.warns(RuntimeWarning, match="dropped"):
         model(0).backward()
-    assert model.table.grad is not None
+    assert not are_freed([model.table])
 
 
-def test_the_pass_after_a_failed_one_is_a_step_of_its_own():
-    first, last = filled((2,), 1.0), filled((2,), 1.0)
-    optimizer = leanstep.SGD([first, last], lr=1.0)
-    optimizer.step_in_backward()
-    hidden = first * 2
-    hidden.register_hook(lambda grad: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        (hidden + last).sum().backward()
-    optimizer.param_groups[0]["lr"] = 0.5
-    (first * 2 + last).sum().backward()
-    assert (first.tolist(), last.tolist()) == ([0, 0], [-0.5, -0.5])
+def interrupted_pass(model):
+    def interrupt(grad):
+        raise KeyboardInterrupt
+
+    with model.biases[0].register_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(0).backward()
+
+
+def test_half_a_step_can_be_neither_saved_nor_continued():
+    model, optimizer = make(step_in_backward=True)
+    run(model, optimizer)
+    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    interrupted_pass(model)
+    for action in (optimizer.state_dict, optimizer.step, lambda: run(model, optimizer)):
+        with pytest.raises(RuntimeError, match="some weights and not the others"):
+            action()
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    run(model, optimizer, [3])
+    run(*(reference := make()), range(4))
+    assert_same_run(optimizer, reference[1])
+
+
+def test_a_pass_that_fails_before_its_first_update_does_no_harm(monkeypatch):
+    monkeypatch.setitem(buckets.BUCKET_ELEMENTS, "cpu", 1 << 20)
+
+    def loop(model, optimizer):
+        with unchanged(optimizer):
+            interrupted_pass(model)
+        run(model, optimizer)
+
+    compare(loop=loop)
+
+
+def test_saving_in_the_middle_of_a_pass_raises():
+    model, optimizer = make(step_in_backward=True)
+    model.biases[0].register_hook(lambda grad: optimizer.state_dict() and None)
+    with pytest.raises(RuntimeError, match="not whole"):
+        model(0).backward()
+
+
+def test_small_tensors_step_together(monkeypatch):
+    model, optimizer = make(step_in_backward=True)
+    sizes, step = [], optimizer._step
+    monkeypatch.setattr(
+        optimizer, "_step", lambda x, part: (sizes.append(len(part.indices)), step(x, part))
+    )
+    model(0).backward()
+    assert sizes == [2, 2, 2, 1]
+
+
+def test_the_option_does_what_the_method_does_and_is_not_saved():
+    (model, optimizer), reference = make("AdamW", LEAN, step_in_backward=True), make("AdamW", LEAN)
+    model(0).backward()
+    model, optimizer = copy.deepcopy((model, optimizer))
+    model(1).backward()
+    with optimizer.step_in_backward():
+        model(2).backward()
+    run(*reference)
+    assert_same_bits(optimizer.state_dict(), reference[1].state_dict())
+    with unchanged(optimizer):
+        model(3).backward()
+
+
+EDITS = {
+    "clip": lambda params: nn.utils.clip_grad_norm_(params, 1e9),
+    "clamp": lambda params: nn.utils.clip_grad_value_(params, 1.0),
+    "unscale": lambda params: params[0].grad.data.div_(8),
+    "noise": lambda params: params[0].grad.add_(torch.ones_like(params[0])),
+    "overwrite": lambda params: params[0].grad.copy_(params[0]),
+    "read": lambda params: params[0].grad.cpu().sum(),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_touching_an_applied_gradient_raises(edit):
+    model, _optimizer = make(step_in_backward=True)
+    model(0).backward()
+    with pytest.raises(RuntimeError, match=r"applied this gradient.*offload_gradients"):
+        EDITS[edit](list(model.parameters()))
+
+
+@pytest.mark.parametrize("set_to_none", [True, False, None])
+def test_norms_can_be_logged_and_gradients_zeroed(set_to_none):
+    norms = []
+
+    def loop(model, optimizer):
+        for batch in range(3):
+            model(batch).backward()
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), torch.inf))
+            optimizer.step()
+            if set_to_none is not None or not are_freed([model.table]):
+                optimizer.zero_grad(bool(set_to_none))
+
+    model, _ = compare(loop=loop)
+    torch.testing.assert_close(norms[:3], norms[3:])
+    assert model.double().table.dtype == torch.float64 and repr(model.table.grad)
 
 
 def test_autograd_grad_takes_no_step():
@@ -368,7 +419,7 @@ def test_turning_it_on_twice_raises():
     optimizer.step_in_backward()
     handle.remove()  # the old handle has no say over the new one
     run(model, optimizer)
-    assert model.table.grad is None
+    assert are_freed([model.table])
 
 
 def test_parameters_on_the_same_memory_raise_before_any_update():
@@ -411,6 +462,10 @@ def test_ddp_raises_whichever_comes_first():
             wrapped(0).backward()
         with pytest.raises(RuntimeError, match="DDP"):
             leanstep.AdamW(model.parameters()).step_in_backward()
+        plain, _optimizer = make(step_in_backward=True)
+        plain(0).backward()
+        with pytest.raises(RuntimeError, match="applied this gradient"):
+            dist.all_reduce(plain.table.grad)
         compare()  # a process group alone is no obstacle
     finally:
         dist.destroy_process_group()

@@ -42,7 +42,7 @@ def test_a_gradient_is_dropped_only_after_its_own_stream_has_waited(monkeypatch)
         monkeypatch.setattr(Event, "wait", lambda event, stream: waits.append(stream))
         for stream in streams:
             with transfers._device_api(CPU).stream(stream):
-                side.run(lambda: None, torch.zeros(10))
+                side.run(lambda: None, 40, None)
     assert streams[0] in waits and streams[1] not in waits
 
 

@@ -33,7 +33,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import leanstep
 from leanstep._backends import pinned
-from leanstep._runtime import transfers
+from leanstep._runtime import buckets, transfers
 
 # Several loads of rows, a row longer than a load, narrow rows, and tensors that share a load.
 SHAPES = [(70, 130), (2, 9001), (300, 17), (32771,), (7,), (), (0, 3)]
@@ -193,7 +193,8 @@ def test_in_backward_the_state_is_whole_when_backward_returns(device, monkeypatc
     assert_same_run(ours, reference)
 
 
-def test_a_backward_that_fails_leaves_no_transfer_running(device):
+def test_a_backward_that_fails_leaves_no_transfer_running(device, monkeypatch):
+    monkeypatch.setitem(buckets.BUCKET_ELEMENTS, "cpu", 1)
     (model, ours), (plain, reference) = model_and("AdamW", offload=True), model_and("AdamW")
     for net, optimizer in ((model, ours), (plain, reference)):
         optimizer.step_in_backward()

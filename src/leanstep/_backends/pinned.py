@@ -62,7 +62,7 @@ def _new_slab(size: int, device: torch.device) -> _Slab:
         _register(address, size, device)
     except OSError as error:
         raise torch.OutOfMemoryError(
-            f"offload=True needs {size:,} more bytes of pinned host memory, beside the "
+            f"offloading needs {size:,} more bytes of pinned host memory, beside the "
             f"{sum(_SIZES.values()):,} that it has, and the host refused them ({error}). Free "
             "host memory, choose smaller `moments`, or offload only some groups"
         ) from error
@@ -92,7 +92,7 @@ def _synchronize(device: torch.device) -> None:
 
 def _register(address: int, size: int, device: torch.device) -> None:
     if device.type != "cuda":
-        raise ValueError(f"offload=True works with CUDA and ROCm devices, not with {device}")
+        raise ValueError(f"offloading works with CUDA and ROCm devices, not with {device}")
     with torch.cuda.device(device):
         if code := int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)):
             with suppress(RuntimeError):  # the next launch reports the error once more

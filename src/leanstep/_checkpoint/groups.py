@@ -14,7 +14,9 @@ from leanstep._runtime.plain import is_same, plain_options
 from leanstep._runtime.settings import Group
 from leanstep._state.params import ParamInfo
 
-FROM_CONSTRUCTOR = ("params", "moments", "master_bits", "offload", "backend", "differentiable")
+UNSAVED = ("offload", "offload_gradients", "step_in_backward")
+"""They say where and when the work is done, and change no result."""
+FROM_CONSTRUCTOR = ("params", "moments", "master_bits", *UNSAVED, "backend", "differentiable")
 ORDERS_KEY = "memory_orders"
 HEADER_KEYS = (ORDERS_KEY, VERSION_KEY, CLASS_KEY, RULE_KEY, DECLARED_KEY, COUNTS_KEY)
 """They describe a saved group, and are no options."""
@@ -27,7 +29,7 @@ TORCH_OPTIONS = frozenset(
 
 def saved_group(group: Group) -> Group:
     """torch gathers and offloads only tensors, numbers and strings, so a dtype goes by its name."""
-    saved = plain_options({key: value for key, value in group.items() if key != "offload"})
+    saved = plain_options({key: value for key, value in group.items() if key not in UNSAVED})
     return saved | {"accum_dtype": group["accum_dtype"] and str(group["accum_dtype"])}
 
 

@@ -53,8 +53,11 @@ class ShardSums:
             self._rounds.append(_Round(group, *flags))
             pending = [cuts - {ranks} for cuts in pending]
 
-    def complete(self, sums: Tensor, add_up: Callable[[Tensor, dist.ProcessGroup], Tensor]) -> None:
-        """In place. `sums` has a row for each tensor."""
+    def complete(
+        self, all_sums: Tensor, rows: slice, add_up: Callable[[Tensor, dist.ProcessGroup], Tensor]
+    ) -> None:
+        """In place, for some `rows` of `all_sums`, which has one for each tensor."""
+        sums = all_sums[rows]
         for group, sends, keeps in self._rounds:
-            total = add_up(sums.where(sends | ~sums.isfinite(), 0.0), group)
-            sums.copy_(torch.where(keeps, sums + total, total))
+            total = add_up(sums.where(sends[rows] | ~sums.isfinite(), 0.0), group)
+            sums.copy_(torch.where(keeps[rows], sums + total, total))

@@ -10,8 +10,10 @@ from torch.optim.optimizer import ParamsT
 
 from leanstep._compat import callers_in
 from leanstep._interop.groups import adams_eps, optimizer_over
+from leanstep._interop.trainer_clip import FusedClip
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.registry import OptimizerName, find_optimizer
+from leanstep._runtime.hosts import refuse_trainer_in_backward
 
 _SET_IN_ARGUMENTS = {
     "lr": "learning_rate",
@@ -37,7 +39,8 @@ def for_trainer(
     """The value for ``Trainer(optimizer_cls_and_kwargs=...)``.
 
     The learning rate, betas, eps and weight decay come from `args`. Trainer sorts the parameters
-    into groups and clips their gradients, as it does for its own optimizers.
+    into groups, as it does for its own optimizers. Its clip runs inside the step, unless other code
+    could tell the difference.
 
     Args:
         args: The ``TrainingArguments`` that the Trainer gets.
@@ -84,22 +87,22 @@ def trainers_class(
                 with contextlib.suppress(ImportError):  # Trainer opens its checkpoints only then
                     importlib.import_module("torchao.optim")
             options = _hyperparameters(args, name) | options
-            optimizer = optimizer_over(params, name, options, *_model_of_caller())
+            trainer = _calling_trainer()
+            # DeepSpeed flattens the groups, and FSDP's checkpoints have names of their own.
+            with_names = trainer and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+            optimizer = optimizer_over(params, name, options, trainer and trainer.model, with_names)
+            if trainer:
+                FusedClip(trainer, optimizer)
             on_built(optimizer)
             return optimizer
 
     return FromArguments
 
 
-def _model_of_caller() -> tuple[Any, bool]:
-    """Trainer hands a class only its groups. Also whether their parameters may be given names.
-
-    DeepSpeed flattens the groups, and FSDP's checkpoints have names of their own.
-    """
-    for trainer in callers_in("", "create_optimizer"):
-        if hasattr(trainer, "optimizer_cls_and_kwargs"):
-            return trainer.model, not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
-    return None, False
+def _calling_trainer() -> Any:
+    """Trainer hands a class only its groups."""
+    callers = callers_in("", "create_optimizer")
+    return next((x for x in callers if hasattr(x, "optimizer_cls_and_kwargs")), None)
 
 
 def _hyperparameters(args: TrainingArguments, name: OptimizerName) -> dict[str, Any]:
@@ -128,6 +131,8 @@ def _refuse_doubles(args: TrainingArguments, options: Mapping[str, Any]) -> None
             f"Trainer clips to a norm of {args.max_grad_norm} already. To clip in the optimizer "
             "instead, set max_grad_norm=0 in TrainingArguments"
         )
+    if options.get("step_in_backward"):
+        refuse_trainer_in_backward(args)
     if options.get("loss_scale") is not None:
         raise ValueError(
             "Trainer would not multiply the loss by loss_scale; for its own loss scaling, set "

@@ -236,7 +236,7 @@ class Optimizer(OptimizerCore):
 
         The state of a DTensor comes as DTensors, and every rank of its mesh must make the call.
         """
-        self._refuse_saving_the_average()
+        self._refuse_saving()
         settings = self._conformed()
         for_dcp = bool(callers_in(_DCP_STATE_DICTS))
         # For a full state dict, torch takes ours as a template, and wants it all on one device.
@@ -328,9 +328,9 @@ class Optimizer(OptimizerCore):
         """Load leanstep's state in any format, torch's, or the AdamW of bitsandbytes or torchao.
 
         Nothing changes unless all of it fits. Options come from the checkpoint, with a warning for
-        those that torch does not have. ``moments``, ``master_bits``, ``offload`` and ``backend``
-        stay, and a weight average that is on stays on, in its format. Named parameters are matched
-        by name.
+        those that torch does not have. ``moments``, ``master_bits``, ``backend``, both offloads and
+        ``step_in_backward`` stay, and a weight average that is on stays on, in its format. Named
+        parameters are matched by name.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
@@ -352,6 +352,8 @@ class Optimizer(OptimizerCore):
             with Uninterrupted():
                 self._replace_state(settings, entries, loading.unowned_entries(state_dict))
                 self._ranks.restarts += 1
+        if callers_in("accelerate.accelerator", "_prepare_fsdp2"):
+            self._follow_at_next_forward()
         for post_hook in load_hooks(self, "post"):
             post_hook(self)
 
@@ -387,6 +389,8 @@ class Optimizer(OptimizerCore):
             self._step_state.adopt(self.param_groups)
             self._partition.mirror(self.param_groups, to_wrapper=True)
             self._damage = None
+            if self._in_backward is not None:
+                self._in_backward.forget_pass()
 
         self._plan.forget()
         if not all(isinstance(entry, dict) and is_blank(entry) for entry in self.state.values()):

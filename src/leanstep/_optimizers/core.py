@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import pickle
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, overload
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
@@ -23,11 +25,12 @@ from leanstep._distributed.sharding import has_dtensors
 from leanstep._ir.rule import Rule
 from leanstep._optimizers import options as shared
 from leanstep._optimizers.reader import SettingsReader
-from leanstep._runtime.backward import BackwardHooks, StepInBackward
+from leanstep._runtime.backward import BackwardSteps, StepInBackward
 from leanstep._runtime.hosts import refuse_ddp_for_accum_dtype
 from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
+from leanstep._runtime.offload_gradients import GradientOffload
 from leanstep._runtime.plain import named_dtype, plain_options
-from leanstep._runtime.plan import Extension, Plan
+from leanstep._runtime.plan import Extension, Part, Plan
 from leanstep._runtime.ranks import RankCheck
 from leanstep._runtime.results import LastStep, StepResult
 from leanstep._runtime.settings import (
@@ -42,6 +45,14 @@ from leanstep._runtime.transfers import finish_transfers
 from leanstep._schedule.control import INITIAL_COUNTERS
 from leanstep._state.manager import StateManager
 from leanstep._state.params import ELSEWHERE, ParamInfo, apply_accum_dtype
+
+
+class LentClip(NamedTuple):
+    """A global clip that a framework has handed over for the next step."""
+
+    limit: float
+    norm: Tensor
+    """Where the step leaves the gradients' norm."""
 
 
 class OptimizerCore(torch.optim.Optimizer):
@@ -60,6 +71,7 @@ class OptimizerCore(torch.optim.Optimizer):
         # Checked even if every group overrides them. Ratios can only be checked against a group.
         self._reader.read([{**defaults, "params": [], "lr_ratio": 1.0}], self.read_rule)
         super().__init__(params, defaults)
+        self._follow_options()
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         """For a subclass: a group's rule, and the numbers that the rule reads by name.
@@ -83,8 +95,39 @@ class OptimizerCore(torch.optim.Optimizer):
         self._set_aside: dict[Tensor, Tensor] = {}
         """The model's own weights, while it holds their average."""
         self._result = StepResult()
-        self._in_backward: BackwardHooks | None = None
+        self._in_backward: BackwardSteps | None = None
+        self._gradient_offload: GradientOffload | None = None
+        self._lent_clip: LentClip | None = None
         self._places: dict[int, tuple[int, int]] = {}
+
+    def _follow_options(self) -> None:
+        """Hook the parameters that the groups now have, for the options that act in backward."""
+        groups, steps = self.param_groups, self._in_backward
+        if self._gradient_offload or any(group["offload_gradients"] for group in groups):
+            self._gradient_offload = self._gradient_offload or GradientOffload(self)
+            self._gradient_offload.follow(groups)
+        if groups[0]["step_in_backward"] and steps is None:
+            self._in_backward = BackwardSteps(self, is_from_option=True)
+        elif steps and steps.is_from_option and not groups[0]["step_in_backward"]:
+            StepInBackward(self).remove()
+
+    def _follow_at_next_forward(self) -> None:
+        """For a wrapper that is about to swap the parameters, and tells nobody when it has."""
+        own = weakref.ref(self)
+
+        @untraced
+        def follow(*_: object) -> None:
+            hook.remove()
+            if (optimizer := own()) is not None:
+                optimizer._follow_options()
+                if optimizer._in_backward:
+                    optimizer._in_backward.hooks.watch(optimizer._settings().params)
+
+        if self._gradient_offload or self._in_backward:
+            self._gradient_offload = None  # hooks would keep the old parameters alive
+            if self._in_backward:
+                self._in_backward.hooks.watch_only(())
+            hook = register_module_forward_pre_hook(follow)
 
     def _await_state(self) -> None:
         """Before anything but a step reads the state, as a hook in a backward pass might."""
@@ -99,7 +142,9 @@ class OptimizerCore(torch.optim.Optimizer):
                 "model and the optimizer before stepping or saving"
             )
 
-    def _refuse_saving_the_average(self) -> None:
+    def _refuse_saving(self) -> None:
+        if self._in_backward is not None:
+            self._in_backward.refuse_half_step()
         if self._set_aside:
             raise RuntimeError(
                 "inside `with optimizer.ema_weights():` the model holds the average, so a "
@@ -107,7 +152,7 @@ class OptimizerCore(torch.optim.Optimizer):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        self._refuse_saving_the_average()
+        self._refuse_saving()
         self._await_state()
         self._step_state.synchronize(self.param_groups)
         self._settings()  # which turns each group's `lr_ratio` into numbers
@@ -136,6 +181,7 @@ class OptimizerCore(torch.optim.Optimizer):
         with outside_autograd():
             for info in (info for info in settings.infos if self.state.get(info.param)):
                 self._manager.adopt_copy(info, self.state[info.param])
+        self._follow_options()
 
     def _settings(self) -> Settings:
         # A GradScaler sets `found_inf` and `grad_scale` around its call of step().
@@ -184,7 +230,10 @@ class OptimizerCore(torch.optim.Optimizer):
             self._manager.note_dtype(info.param)
         self._avert_hidden_step(infos)
         if self._in_backward is not None:
-            self._in_backward.watch(param_group["params"])
+            self._in_backward.hooks.watch(param_group["params"])
+        if param_group["offload_gradients"]:
+            self._gradient_offload = self._gradient_offload or GradientOffload(self)
+            self._gradient_offload.watch(param_group["params"])
 
     def _avert_hidden_step(self, infos: list[ParamInfo]) -> None:
         """Distributed checkpoints give an optimizer without entries a step on zero gradients.
@@ -251,7 +300,7 @@ class OptimizerCore(torch.optim.Optimizer):
         return loss
 
     def step_in_backward(self) -> StepInBackward:
-        """From now on, ``backward()`` updates each weight as its gradient arrives, and frees that.
+        """From now on, ``backward()`` updates weights as their gradients arrive, and frees those.
 
         The results are those of `step`, which may still be called. The handle has ``remove()``, and
         ``accumulate()`` for micro-batches. Options that need all gradients at once raise.
@@ -260,12 +309,26 @@ class OptimizerCore(torch.optim.Optimizer):
 
     @untraced
     def _take_step(self) -> None:
+        clip, self._lent_clip = self._lent_clip, None
         # As `outside_autograd`, whose generator a small model's step would notice.
         with torch.inference_mode(False), torch.no_grad(), plain_tensors():
-            (self._in_backward.step if self._in_backward else self._step)(self._settings_for_step())
+            settings = self._settings_with(clip) if clip else self._settings_for_step()
+            self._follow_options()
+            (self._in_backward.step if self._in_backward else self._step)(settings)
+            if clip:
+                clip.norm.fill_(0 if (norm := self._result.grad_norm) is None else norm)
 
-    def _step(self, settings: Settings, only: tuple[int, ...] | None = None) -> None:
-        """Step all parameters, or as part of a step in backward those with the indices `only`."""
+    def _settings_with(self, clip: LentClip) -> Settings:
+        """The groups keep their own options, so no checkpoint records the clip."""
+        skips = bool(self.param_groups[0]["skip_nonfinite"])  # torch's clip skips no step
+        lent = {"max_grad_norm": clip.limit, "skip_nonfinite": skips}
+        groups, has_scaler = [x | lent for x in self.param_groups], "found_inf" in self.__dict__
+        return replace(
+            self._reader.read(groups, self.read_rule, has_scaler), groups=self.param_groups
+        )
+
+    def _step(self, settings: Settings, part: Part | None = None) -> None:
+        """Step all parameters, or one part of a step in backward."""
         self._refuse_damage()
         if self._is_parked:
             raise RuntimeError("the optimizer cannot step inside `with optimizer.parked():`")
@@ -274,10 +337,10 @@ class OptimizerCore(torch.optim.Optimizer):
         with Uninterrupted():
             is_first, step_state, groups = not self.state, self._step_state, settings.groups
             self._manager.lent.recall()
-            step = self._plan.prepare(settings, self.state, only, self._extension)
-            if only is None:
-                if _only_initializes(settings, is_first):
-                    return
+            step = self._plan.prepare(settings, self.state, part and part.indices, self._extension)
+            if part is None and _only_initializes(settings, is_first):
+                return
+            if part is None or part.is_first:
                 self._ranks.before(step.batch, settings, step.present, step_state.last_given)
             step_state.warn_if_unread(groups)
             scale, found_inf = step_state.scale(groups), vars(self).get("found_inf", 0)
@@ -294,7 +357,7 @@ class OptimizerCore(torch.optim.Optimizer):
                     step.batch.write(operands)
                 self._damage, self._result = None, step.batch.result._replace(indices=step.indices)
             finally:
-                if only is None and step.batch.offloads:
+                if part is None and step.batch.offloads:
                     finish_transfers()
             if settings.step.may_skip or settings.step_state:
                 step_state.after_step(groups)

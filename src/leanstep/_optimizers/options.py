@@ -48,6 +48,9 @@ class Options(TypedDict, total=False):
             LAMB the second may be ``"factored"``: one value for each row and each column.
         master_bits: Bits kept of a bf16 or fp16 weight. With 16 it is rounded stochastically.
         offload: Keep the state of GPU parameters in pinned host memory.
+        offload_gradients: Move each gradient to the host as it arrives, and add up micro-batches
+            there. Code that uses ``.grad`` needs no change.
+        step_in_backward: Do what `Optimizer.step_in_backward` does, from the start.
         ema_decay: Keep a moving average of the master weights, of which each step keeps this share.
         ema_format: How the average is stored.
         lr_ratio: Multiplies ``lr``: a number, one for each parameter, or ``callable(param)``.
@@ -72,6 +75,8 @@ class Options(TypedDict, total=False):
     moments: MomentFormat | tuple[MomentFormat, MomentFormat | Literal["factored"]]
     master_bits: Literal[32, 24, 16]
     offload: bool
+    offload_gradients: bool
+    step_in_backward: bool
     ema_decay: float | Tensor | None
     ema_format: Literal["fp32", "fp16"]
     lr_ratio: float | Sequence[float] | Callable[[Tensor], float]
@@ -95,6 +100,8 @@ DEFAULTS: Options = {
     "moments": "fp32",
     "master_bits": 32,
     "offload": False,
+    "offload_gradients": False,
+    "step_in_backward": False,
     "ema_decay": None,
     "ema_format": "fp32",
     "lr_ratio": 1.0,
@@ -117,8 +124,15 @@ TORCH_SWITCHES = ("foreach", "fused", "capturable", "differentiable")
 PROCESS_GROUP = "process_group"
 """The one option that is not kept in the groups, since it cannot be saved."""
 
-WHOLE_OPTIMIZER = ("clip_scope", "loss_scale", "skip_nonfinite", "seed", "backend")
-"""Every group carries these, so that they are saved, and all must agree."""
+WHOLE_OPTIMIZER = (
+    "clip_scope",
+    "loss_scale",
+    "skip_nonfinite",
+    "seed",
+    "backend",
+    "step_in_backward",
+)
+"""Every group carries these, and all must agree."""
 
 RULE_OPTIONS = frozenset({"lazy", "bias_correction"}.union(*SIGNATURES.values()))
 """Options that only some optimizers have."""
@@ -283,6 +297,7 @@ def _read_clamp(limit: Any) -> tuple[float, float]:
 def _check_whole_optimizer(group: Group) -> None:
     one_of(group["clip_scope"], "clip_scope", CLIP_SCOPES)
     one_of(group["backend"], "backend", BACKEND_NAMES)
+    flag(group, "step_in_backward")
     if isinstance(group["seed"], np.integer):
         group["seed"] = int(group["seed"])  # a checkpoint cannot hold numpy's
     if type(group["seed"]) is not int:
@@ -333,6 +348,7 @@ def read_group(group: Group, read_rule: ReadRule) -> tuple[GroupConfig, Hyperpar
     rule, own = found[0], dict(found[1])
     check_rule(rule)
     _check_whole_optimizer(group)
+    flag(group, "offload_gradients")
     low, high = _read_clamp(group["max_grad_value"])
     max_norm = group["max_grad_norm"]
     if max_norm is not None:

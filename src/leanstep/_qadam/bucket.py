@@ -25,7 +25,7 @@ from leanstep._qadam.pipeline import Legs
 from leanstep._qadam.rule import EXP_AVG_SQ
 from leanstep._qadam.wire import WireFormat
 from leanstep._runtime.binder import Run, bind_program
-from leanstep._runtime.kinds import Bucket, Route
+from leanstep._runtime.kinds import Route, Site
 from leanstep._runtime.operands import Snapshot
 from leanstep._runtime.scalars import Scalars
 from leanstep._schedule.control import LOSS_SCALE
@@ -62,7 +62,7 @@ class CompressedBucket:
         group: dist.ProcessGroup,
     ) -> None:
         rank, ranks, device = group.rank(), group.size(), grads[0].device
-        self._wire, self._bucket = wire, Bucket(infos[0].config.backend, device, Route.DIRECT)
+        self._wire, self._site = wire, Site(infos[0].config.backend, device, Route.DIRECT)
         self._scalars = Scalars([(Scope.STEP, _INPUTS)], (0, 0, 1), control_device(device))
         shares, elements = _share_out(infos, ranks)
         self._code_bytes = elements * wire.storage.bits // 8
@@ -121,22 +121,22 @@ class CompressedBucket:
         yield bind_program(
             program,
             JobTable(np.array(slices), sources, places, starts),
-            self._bucket,
+            self._site,
             self._scalars,
         )
 
     def _bind_octaves(self, infos: Sequence[ParamInfo]) -> Iterator[Run]:
         """Second moments lie in rows, in any format and order; the wire wants them as DDP's."""
-        alike: dict[tuple[Program, Bucket], list[int]] = defaultdict(list)
+        alike: dict[tuple[Program, Site], list[int]] = defaultdict(list)
         for place, info in enumerate(infos):
             second = info.layout.state.only([EXP_AVG_SQ])
             route = Route.DIRECT if info.order == memory_order(info.param) else Route.STRIDED
-            bucket = self._bucket._replace(route=route, offloaded=info.offloaded)
-            alike[programs.trace_octaves(second), bucket].append(place)
-        for (program, bucket), places in alike.items():
+            site = self._site._replace(route=route, offloaded=info.offloaded)
+            alike[programs.trace_octaves(second), site].append(place)
+        for (program, site), places in alike.items():
             slices = np.array([infos[place].shard for place in places])
             jobs = JobTable(slices, np.array(places), np.zeros((len(places), 0), dtype=np.int64))
-            yield bind_program(program, jobs, bucket, self._scalars)
+            yield bind_program(program, jobs, site, self._scalars)
 
 
 def _share_out(infos: Sequence[ParamInfo], ranks: int) -> tuple[list[_Share], int]:

@@ -33,6 +33,7 @@ from leanstep._qadam.hook import Exchange, Round, check_model
 from leanstep._qadam.wire import WIRE_FORMATS
 from leanstep._runtime.backward import StepInBackward
 from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
+from leanstep._runtime.plan import Part
 from leanstep._runtime.settings import Group, Hyperparameters, Settings
 from leanstep._state.params import STEP, ParamInfo
 
@@ -101,6 +102,8 @@ class QAdam(Optimizer):
         for name in _OF_THE_EXCHANGE:
             if type(group[name]) is not int:
                 raise TypeError(f"{name} must be an integer, not {group[name]!r}")
+        for name in (name for name in ("offload_gradients", "step_in_backward") if group[name]):
+            raise ValueError(f"{name} cannot work with QAdam, whose ranks exchange whole buckets")
         one_of(group["bits"], "bits", WIRE_FORMATS)
         if group["warmup_steps"] < 1:
             raise ValueError(
@@ -204,9 +207,9 @@ class QAdam(Optimizer):
         _check_coverage(settings := self._settings(), self._exchange.params)
         return settings
 
-    def _step(self, settings: Settings, only: tuple[int, ...] | None = None) -> None:
+    def _step(self, settings: Settings, part: Part | None = None) -> None:
         with Uninterrupted():
-            super()._step(settings, only)
+            super()._step(settings, part)
             if self._exchange is not None:
                 self._exchange.unsettled.clear()
 

@@ -1,4 +1,4 @@
-"""Updates each weight during the backward pass, so that gradients never exist all at once."""
+"""Updates weights during the backward pass, a bucket at a time, and frees their gradients."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import contextlib
 import threading
 import warnings
 import weakref
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, Protocol
 
@@ -17,38 +17,54 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from leanstep._backends import pinned
-from leanstep._compat import autograd_engine, backward_roots, flattened_by, mark_stepped
-from leanstep._distributed.sharding import local_part
-from leanstep._runtime import autograd
-from leanstep._runtime.modes import outside_autograd, untraced
-from leanstep._runtime.plan import Plan, is_observed
+from leanstep._compat import autograd_engine, backward_roots, local_tensors, mark_stepped, norms
+from leanstep._runtime import autograd, hosts, transfers
+from leanstep._runtime.applied_gradients import AppliedGradient, clear_applied
+from leanstep._runtime.buckets import share_of_bucket
+from leanstep._runtime.hooks import GradientHooks
+from leanstep._runtime.modes import Uninterrupted, outside_autograd
+from leanstep._runtime.plan import Part, Plan, is_observed
 from leanstep._runtime.results import StepResult
-from leanstep._runtime.settings import Settings
-from leanstep._runtime.transfers import SideStream, await_download, finish_transfers
+from leanstep._runtime.settings import Group, Settings
+from leanstep._runtime.stand_ins import StandIn, set_local_gradient, source_of
+from leanstep._runtime.transfers import Transfers
 from leanstep._schedule.rounds import rounds_of
 from leanstep._schedule.stages import Scope
 
-_AVERAGES_LATER = (
-    "step_in_backward() cannot work under {}, which averages gradients over the ranks after they "
-    "would have been applied. Use fully_shard, or ordinary steps"
+_NEEDS_ALL = (
+    "step_in_backward cannot work with a rule that needs all gradients for its step. Use "
+    "offload_gradients=True"
 )
-_NEEDS_ALL = "step_in_backward() cannot work with a rule that needs all gradients for its step"
+_HALF_STEP = "backward() has updated some weights and not the others"
 
 
 class Steppable(Protocol):
     """The optimizer."""
 
     state: Any
+    param_groups: list[Group]
     _plan: Plan
     _result: StepResult
-    _in_backward: BackwardHooks | None
+    _damage: str | None
+    _in_backward: BackwardSteps | None
 
     def _settings(self) -> Settings: ...
-    def _step(self, settings: Settings, only: tuple[int, ...] | None = None) -> None: ...
+    def _await_state(self) -> None: ...
+    def _step(self, settings: Settings, part: Part | None = None) -> None: ...
+
+
+class _Bucket:
+    """Gradients of one device that wait for their update."""
+
+    def __init__(self) -> None:
+        self.indices: set[int] = set()
+        self.filled = 0.0
+        self.streams: set[Any] = set()
+        """Those on which they arrived. FSDP has two."""
 
 
 class _Pass:
-    """The step that one ``backward()`` takes. Parameters go by their ids."""
+    """The step that one ``backward()`` takes."""
 
     call: autograd.BackwardCall
 
@@ -56,42 +72,27 @@ class _Pass:
         self.settings = settings
         self.indices = {id(param): index for index, param in enumerate(settings.params)}
         self.arrivals: Counter[int] = Counter()
-        self.results: dict[int, StepResult] = {}
-
-
-class _Hook:
-    """The garbage collector cannot see through a hook, so a strong one would leak the model."""
-
-    def __init__(self, owner: BackwardHooks, param: Tensor) -> None:
-        self.owner = weakref.ref(owner)
-        self.remove = param.register_post_accumulate_grad_hook(self).remove
-
-    @untraced
-    def __call__(self, param: Tensor) -> None:
-        if (owner := self.owner()) is not None:
-            owner.on_gradient(param)
-        else:
-            self.remove()
-            warnings.warn(
-                "backward() no longer updates the weights of an optimizer that was dropped while "
-                "step_in_backward() was on. Keep it or the handle, or call remove() first",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        self.waiting: dict[torch.device, _Bucket] = defaultdict(_Bucket)
+        self.applied: set[int] = set()
+        self.results: dict[tuple[int, ...], StepResult] = {}
 
 
 class StepInBackward:
     """What `Optimizer.step_in_backward` returns. In a ``with`` block, it is removed at the end."""
 
     def __init__(self, optimizer: Steppable) -> None:
-        self._optimizer = optimizer
-        self._hooks = optimizer._in_backward = BackwardHooks(optimizer)
+        steps = optimizer._in_backward
+        if not (steps and steps.is_from_option):
+            steps = optimizer._in_backward = BackwardSteps(optimizer, is_from_option=False)
+        self._optimizer, self._steps = optimizer, steps
 
     def remove(self) -> None:
         """Go back to ordinary steps."""
-        self._hooks.remove()
-        if self._optimizer._in_backward is self._hooks:
+        self._steps.remove()
+        if self._optimizer._in_backward is self._steps:
             self._optimizer._in_backward = None
+            for group in self._optimizer.param_groups:
+                group["step_in_backward"] = False
 
     def __enter__(self) -> StepInBackward:
         return self
@@ -102,110 +103,126 @@ class StepInBackward:
     @contextlib.contextmanager
     def accumulate(self, enabled: bool = True) -> Iterator[None]:
         """Inside, ``backward()`` only adds to ``.grad``. The next one outside applies the sum."""
-        before = self._hooks.is_accumulating
-        self._hooks.is_accumulating = before or enabled
+        before = self._steps.is_accumulating
+        self._steps.is_accumulating, self._steps.knows_micro_batches = before or enabled, True
         try:
             yield
         finally:
-            self._hooks.is_accumulating = before
+            self._steps.is_accumulating = before
 
 
-_ACTIVE: weakref.WeakSet[BackwardHooks] = weakref.WeakSet()
+_ACTIVE: weakref.WeakSet[BackwardSteps] = weakref.WeakSet()
 
 
-class BackwardHooks:
+class BackwardSteps:
     """The optimizer owns it, so it holds the optimizer weakly."""
 
-    def __init__(self, optimizer: Steppable) -> None:
+    def __init__(self, optimizer: Steppable, is_from_option: bool) -> None:
         self._optimizer: Steppable = weakref.proxy(optimizer)
         self._lock = threading.RLock()  # autograd has a thread for each device
-        self._hooks: dict[Tensor, _Hook] = {}
+        self.hooks = GradientHooks(self._on_gradient, _warn_of_dropped_optimizer)
         self._pass: _Pass | None = None
         self._passes_since_step = 0
         self._checked: list[object] = []
-        self._graph_is_checked = False
-        self._reentrant = False
+        self._shares: dict[int, float] = {}
+        self._graph_is_checked = self._reentrant = self._has_stand_ins = False
         self._arrives_whole: dict[int, bool] = {}
-        self._side_streams: dict[torch.device, SideStream] = {}
-        self.is_accumulating = False
+        self._transfers: set[Transfers] = set()
+        self.is_from_option = is_from_option
+        self.is_accumulating = self.knows_micro_batches = False
 
         autograd_engine()
-        settings = optimizer._settings()
-        _refuse_whole_step_needs(settings)
-        _refuse_ddp(settings)
+        refuse_whole_step_needs(settings := optimizer._settings())
+        hosts.refuse_late_averaging(settings)
         for info in settings.infos:
-            if any(info.param in other._hooks for other in _ACTIVE):
+            if any(info.param in other.hooks for other in _ACTIVE):
                 raise RuntimeError(
-                    f"step_in_backward() is already on for {info.name}; call remove() on the "
+                    f"step_in_backward is already on for {info.name}; call remove() on the "
                     "handle that it returned"
                 )
-        self.watch(settings.params)
+        self.hooks.watch(settings.params)
         _ACTIVE.add(self)
         self._wrapping = register_module_module_registration_hook(_notice_ddp)
         weakref.finalize(self, self._wrapping.remove)
 
-    def finish_updates(self) -> None:
-        """Wait for those that run beside the backward pass."""
-        _finish(self._side_streams)
-
     def remove(self) -> None:
+        self._end_failed_pass()
+        self._clear_stand_ins()
         self._wrapping.remove()
-        while self._hooks:
-            self._hooks.popitem()[1].remove()
+        self.hooks.watch_only(())
 
-    def watch(self, params: Iterable[Tensor]) -> None:
-        """Hook the parameters, frozen ones too: they may be thawed at any time."""
-        for param in params:
-            trainable = param.requires_grad
-            can_train = (param.is_floating_point() or param.is_complex()) and param.is_leaf
-            if param not in self._hooks and can_train and not param.is_inference():
-                param.requires_grad_(True)
-                self._hooks[param] = _Hook(self, param)
-                param.requires_grad_(trainable)
+    def finish_updates(self) -> None:
+        """Wait for those that run beside the backward pass, and notice one that has failed."""
+        _finish(self._transfers)
+        self._end_failed_pass()
 
-    def on_gradient(self, param: Tensor) -> None:
-        if self.is_accumulating or param.grad is None:
-            return
+    def refuse_half_step(self) -> None:
+        """A signal's handler may try to save while ``backward()`` is still running."""
+        if self._pass and self._pass.results:
+            raise RuntimeError(f"{_HALF_STEP}, so the optimizer's state is not whole")
+
+    def forget_pass(self) -> None:
+        self._pass, self._has_stand_ins = None, True
+
+    def step(self, settings: Settings) -> None:
+        """Stands in for ``step()``: only gradients that no ``backward()`` applied are left."""
+        passes, self._passes_since_step = self._passes_since_step, 0
+        self._optimizer._await_state()
+        present = (param for param in settings.params if param.grad is not None)
+        if left := [p for p in present if not isinstance(source_of(p.grad), AppliedGradient)]:
+            refuse_whole_step_needs(settings)
+            self._clear_stand_ins()
+            self.hooks.watch(left)  # a wrapper may have swapped them in
+            self._optimizer._step(settings)
+            for param in left:
+                param.grad = None
+        elif passes > 1:
+            raise RuntimeError(
+                f"backward() ran {passes} times before this step(), and under step_in_backward "
+                "each took a step. Run all but the last inside `with handle.accumulate():`, or "
+                "use offload_gradients=True instead"
+            )
+
+    def _on_gradient(self, param: Tensor) -> None:
         with self._lock:
-            if self._pass is None or self._pass.call.abandoned:
-                self._begin()
-            assert self._pass is not None
-            key, current = id(param), self._pass
-            if key not in current.indices:  # taken out of its group
+            if self._has_stand_ins or self._pass is None or self._pass.call.abandoned:
+                self._end_failed_pass()
+                clear_applied(param, copies=self.is_accumulating or self._reentrant)
+                self._clear_stand_ins()
+                if self.is_accumulating or param.grad is None:
+                    return
+                self._pass = self._begin()
+            current, key = self._pass, id(param)
+            if (index := current.indices.get(key)) is None:  # taken out of its group
                 return
-            if key in current.results:
-                self._pass, self._arrives_whole[key] = None, False
+            if index in current.applied:
+                self._arrives_whole[key] = False
                 raise RuntimeError(
-                    f"{current.settings.info(current.indices[key]).name} got more gradient after "
-                    "step_in_backward() had updated it, so this step is wrong. Reentrant "
+                    f"{current.settings.info(index).name} got more gradient after "
+                    "step_in_backward had updated it, so this step is wrong. Reentrant "
                     "checkpointing does that to a shared weight; pass use_reentrant=False"
                 )
             # Under reentrant checkpointing a shared weight's gradient comes in parts, and only
             # counting them over a whole pass tells which weights those are.
             current.arrivals[key] += 1
             self._reentrant |= current.call.in_nested_call
-            if self._arrives_whole.get(key, not self._reentrant):
-                self._update(current, param)
+            if self._arrives_whole.get(key, not self._reentrant) and param.grad is not None:
+                self._enqueue(current, index)
 
-    def step(self, settings: Settings) -> None:
-        """Stands in for ``step()``: only gradients that no ``backward()`` applied are left."""
-        passes, self._passes_since_step = self._passes_since_step, 0
-        if left := [param for param in settings.params if param.grad is not None]:
-            _refuse_whole_step_needs(settings)
-            self.watch(left)  # a wrapper may have swapped them in
-            self._optimizer._step(settings)
-            for param in left:
-                param.grad = None
-        elif passes > 1:
-            raise RuntimeError(
-                f"backward() ran {passes} times before this step(), and under step_in_backward() "
-                "each took a step. Run all but the last inside `with handle.accumulate():`"
-            )
+    def _end_failed_pass(self) -> None:
+        if self._pass and self._pass.call.abandoned:
+            if self._pass.results:
+                self._optimizer._damage = f"a failed {_HALF_STEP}"
+            self.forget_pass()
 
-    def _begin(self) -> None:
-        self._pass = None
-        settings = self._optimizer._settings()
-        _refuse_whole_step_needs(settings)
+    def _clear_stand_ins(self) -> None:
+        for param in self.hooks if self._has_stand_ins else ():
+            if param.grad is not None:
+                clear_applied(param)
+        self._has_stand_ins = False
+
+    def _begin(self) -> _Pass:
+        refuse_whole_step_needs(settings := self._optimizer._settings())
         indices = [index for index, param in enumerate(settings.params) if param.requires_grad]
         trainable = [*(id(settings.params[index]) for index in indices), *settings.configs]
         if trainable != self._checked:
@@ -213,99 +230,123 @@ class BackwardHooks:
                 kinds = self._optimizer._plan.check(settings, self._optimizer.state, indices)
             if any(rounds_of(kind.spec, settings.step).needs_all for kind in {*kinds}):
                 raise ValueError(_NEEDS_ALL)
-            self.watch(settings.params)
-            self._checked = trainable
+            self.hooks.watch_only(settings.params)
+            self._checked, self._shares = trainable, {}
         if not self._graph_is_checked:
-            _refuse_ddp(settings)
-            self._check_graph()
+            roots = backward_roots()
+            hosts.check_step_in_backward(settings, roots, self.knows_micro_batches)
+            self._reentrant |= autograd.has_reentrant_checkpoint(roots)
+            self._graph_is_checked = True
         current = _Pass(settings)
-        current.call = autograd.BackwardCall(self._end, partial(_finish, self._side_streams))
-        self._pass = current
+        current.call = autograd.BackwardCall(self._end, partial(_finish, self._transfers))
+        return current
 
-    def _check_graph(self) -> None:
-        roots = backward_roots()
-        if autograd.is_under_grad_scaler(roots):
-            raise RuntimeError(
-                "step_in_backward() cannot work with a GradScaler, which unscales and checks "
-                "gradients after backward(). Use bf16, or a fixed loss_scale with "
-                "skip_nonfinite=False"
-            )
-        self._reentrant |= autograd.has_reentrant_checkpoint(roots)
-        self._graph_is_checked = True
+    def _enqueue(self, current: _Pass, index: int) -> None:
+        key, device = id(param := current.settings.params[index]), param.device
+        share = self._shares.get(key) or self._shares.setdefault(key, share_of_bucket(param))
+        if (bucket := current.waiting[device]).filled + share > 1 and bucket.indices - {index}:
+            self._update(current, device)
+            bucket = current.waiting[device]
+        bucket.indices.add(index)
+        bucket.filled += share
+        if device.type == "cuda":
+            bucket.streams.add(torch.cuda.current_stream(device))
+        if bucket.filled >= 1:
+            self._update(current, device)
 
-    def _update(self, current: _Pass, param: Tensor) -> None:
-        settings, index = current.settings, current.indices[id(param)]
-        update, grad = partial(self._optimizer._step, settings, (index,)), param.grad
-        is_offloaded = settings.configs[settings.group_of(index)].offload
-        with outside_autograd():
-            if grad is not None and not grad.is_sparse:
-                await_download(local_part(grad))
-            if is_offloaded and pinned.has_own_memory(param.device) and grad is not None:
-                if param.device not in self._side_streams:
-                    self._side_streams[param.device] = SideStream(param.device)
-                self._side_streams[param.device].run(update, local_part(grad))
+    def _update(self, current: _Pass, device: torch.device) -> None:
+        bucket, settings = current.waiting.pop(device), current.settings
+        part = Part(tuple(sorted(bucket.indices)), is_first=not current.results)
+        params = [settings.params[index] for index in part.indices]
+        grads = local_tensors([param.grad for param in params])  # type: ignore[misc]
+        sizes: list[Tensor] = []
+
+        def update() -> None:
+            sizes.extend(norms(grads))
+            self._optimizer._step(settings, part)
+
+        with Uninterrupted(), outside_autograd():
+            transfers.await_download(grads[0])
+            if any(config.offload for config in settings.configs) and pinned.has_own_memory(device):
+                self._transfers.add(own := Transfers.of(device))
+                own.side.run(update, sum(map(transfers.size_of, grads)), grads, bucket.streams)
             else:
-                update()
-        current.results[id(param)], param.grad = self._optimizer._result, None
+                with transfers.in_turn_with(bucket.streams, device):
+                    update()
+            current.results[part.indices] = self._optimizer._result
+            current.applied.update(part.indices)
+            for param, grad, norm in zip(params, grads, sizes, strict=True):
+                if grad.is_sparse:  # autograd could not add the next one to a dense stand-in
+                    param.grad = None
+                else:
+                    set_local_gradient(param, StandIn.of(AppliedGradient(norm), grad, device))
 
     def _end(self) -> None:
         """Apply what was held back, or came only from earlier micro-batches."""
-        current, self._pass = self._pass, None
-        if current is None:
+        if (current := self._pass) is None:
             return
-        for param in current.settings.params:
-            if param.grad is not None:
-                self._update(current, param)
         settings, state = current.settings, self._optimizer.state
-        idle = (index for key, index in current.indices.items() if key not in current.results)
+        queued = current.applied.union(*(bucket.indices for bucket in current.waiting.values()))
+        others = sorted({*range(len(settings.params))} - queued)
+        for index in (index for index in others if settings.params[index].grad is not None):
+            self._enqueue(current, index)
+        for device in list(current.waiting):
+            self._update(current, device)
+        idle = (index for index in others if index not in current.applied)
         if observed := tuple(index for index in idle if is_observed(settings, state, index)):
             with outside_autograd():
-                self._optimizer._step(settings, observed)
+                self._optimizer._step(settings, Part(observed, is_first=False))
+        self.forget_pass()
         if self._reentrant:
             for key, count in current.arrivals.items():
                 self._arrives_whole[key] = self._arrives_whole.get(key, True) and count == 1
         self._passes_since_step += 1
         self.finish_updates()
+        self._optimizer._plan.keep_only([*current.results, observed])
         self._optimizer._result = StepResult.combined(current.results.values())
         mark_stepped(self._optimizer)
 
 
+def _warn_of_dropped_optimizer(param: Tensor) -> None:
+    clear_applied(param)
+    warnings.warn(
+        "backward() no longer updates the weights of an optimizer that was dropped while "
+        "step_in_backward was on. Keep it or the handle, or call remove() first",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
 def _notice_ddp(module: object, name: str, child: object) -> None:
     """The search for DDP is slow, so it is repeated only when a model has been wrapped."""
-    for hooks in _ACTIVE if isinstance(module, DistributedDataParallel) else ():
-        hooks._graph_is_checked = False
+    for steps in _ACTIVE if isinstance(module, DistributedDataParallel) else ():
+        steps._graph_is_checked = False
 
 
-def _finish(side_streams: dict[torch.device, SideStream]) -> None:
-    for stream in side_streams.values():
-        stream.finish()
-    finish_transfers()
+def _finish(used: set[Transfers]) -> None:
+    for own in used:
+        own.side.join()
+        own.finish()
 
 
-def _refuse_whole_step_needs(settings: Settings) -> None:
+def refuse_whole_step_needs(settings: Settings) -> None:
     """Whatever must see every gradient, or every rank's, before the first update."""
     first = settings.groups[0]
     if settings.step.clip_scope not in (None, Scope.TENSOR):
         raise ValueError(
-            f"step_in_backward() cannot clip by a {first['clip_scope']} norm, which is known only "
-            "after backward(). Use max_grad_value, or clip_scope='tensor' with skip_nonfinite=False"
+            f"step_in_backward cannot clip by a {first['clip_scope']} norm, which is known only "
+            "after backward(). Use offload_gradients=True instead; or max_grad_value, or "
+            "clip_scope='tensor' with skip_nonfinite=False"
         )
     if first["loss_scale"] == "dynamic":
         raise ValueError(
-            "step_in_backward() cannot skip a whole step, as loss_scale='dynamic' needs. Use a "
+            "step_in_backward cannot skip a whole step, as loss_scale='dynamic' needs. Use a "
             "fixed loss_scale with skip_nonfinite=False"
         )
     if settings.step.checks:
         raise ValueError(
-            "step_in_backward() cannot skip a whole step for a gradient that is not finite. Pass "
+            "step_in_backward cannot skip a whole step for a gradient that is not finite. Pass "
             "skip_nonfinite=False; max_grad_norm and loss_scale turn it on otherwise"
         )
     if settings.step_state:
         raise ValueError(_NEEDS_ALL)
-    if settings.partition.whole_groups() or flattened_by(settings.params[:1]):
-        raise RuntimeError(_AVERAGES_LATER.format("ZeRO or the first FSDP"))
-
-
-def _refuse_ddp(settings: Settings) -> None:
-    if autograd.is_under_ddp(settings.params):
-        raise RuntimeError(_AVERAGES_LATER.format("DDP"))

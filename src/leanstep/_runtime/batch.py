@@ -1,7 +1,8 @@
 """The stages of a step, bound to the parameters that take it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
+from functools import partial
+from itertools import groupby, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -9,22 +10,31 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import Operands
-from leanstep._backends.devices import CPU, control_device, upload_into
+from leanstep._backends.devices import CPU, control_device, upload, upload_into
 from leanstep._distributed.agreement import Agreement
 from leanstep._formats.layout import choose_layout
-from leanstep._formats.weights import WEIGHT
+from leanstep._formats.weights import GRAD, WEIGHT
 from leanstep._ir.program import Program
 from leanstep._ir.rule import SIZES
-from leanstep._ir.values import Variable
+from leanstep._ir.values import Lines, Variable
 from leanstep._runtime.binder import BatchKey, Binder
-from leanstep._runtime.kinds import Bucket, ParamKind, Route, spec_of
+from leanstep._runtime.buckets import STAGING
+from leanstep._runtime.kinds import ParamKind, Route, Site, spec_of
 from leanstep._runtime.lines import bind_line_sums, bind_lines
 from leanstep._runtime.matrices import bind_matrices
 from leanstep._runtime.reduce import bind_reduce
 from leanstep._runtime.results import StepResult
 from leanstep._runtime.scalars import Names, Scalars
 from leanstep._runtime.settings import SHARED_NUMBERS, Hyperparameters, Settings
-from leanstep._schedule.control import FOUND_INF, GRAD_NORM, LOSS_SCALE, LR_RATIO, SKIP, SQUARES
+from leanstep._schedule.control import (
+    FOUND_INF,
+    GRAD_NORM,
+    LOSS_SCALE,
+    LR_RATIO,
+    MEASURES,
+    SKIP,
+    SQUARES,
+)
 from leanstep._schedule.rounds import rounds_of
 from leanstep._schedule.stages import Action, Reduce, Scope, Stage, summed_name
 from leanstep._schedule.step import schedule
@@ -60,11 +70,11 @@ class Batch:
     def __init__(self, key: BatchKey, settings: Settings, agreement: Agreement) -> None:
         kinds = list(dict.fromkeys(key.kinds))
         self.binder = binder = Binder(
-            key, _control_bucket(kinds, settings), settings.partition, agreement
+            key, _control_site(kinds, settings), settings.partition, agreement
         )
         self.device = binder.control.device
         """Where the scalars are, and where decisions about the whole step are taken."""
-        self.offloads = any(kind.bucket.offloaded for kind in kinds)
+        self.offloads = any(kind.site.offloaded for kind in kinds)
         specs = tuple(
             dict.fromkeys([*(kind.spec for kind in kinds), *_absent_specs(key, settings)])
         )
@@ -104,19 +114,53 @@ class Batch:
         binder.meet([binder.key.replicas] if binder.key.replicas else [])
         if binder.split:
             binder.add(binder.split.gather, collectives=binder.split.collectives)
-        shard_groups = binder.shard_sums.groups if binder.shard_sums else []
-        for place, stage in enumerate(stages):
-            if isinstance(stage, Reduce):
-                bind_reduce(binder, stage)
-                continue
-            later = [x for x in stages[place:] if isinstance(x, Reduce)]
-            if later and any(map(_writes_weights, stage.work.values())):
-                binder.meet(shard_groups)  # no weight may change before the ranks have compared
-                if binder.partition.group and any(x.spans_partitions for x in later):
-                    binder.meet([binder.partition.group], same_parameters=False)
-            _BINDINGS[stage.action](binder, stage)
+        everything, buckets = binder.chosen, binder.key.buckets
+        if buckets and buckets.has_sums:
+            self._bind_known_sums(stages[0], buckets.is_on_host)
+        first = int(bool(buckets and buckets.has_sums))
+        # Stages for single tensors run a bucket at a time. Measuring ends before a rule begins.
+        runs = groupby(
+            range(first, len(stages)), lambda n: _is_for_tensors(stages[n]) * (1 + (n > 0))
+        )
+        for is_for_tensors, own in ((key, list(own)) for key, own in runs):
+            work = [
+                x for n in own if isinstance(stage := stages[n], Stage) for x in _programs(stage)
+            ]
+            fetches = any(buffer.name == GRAD for program in work for buffer in program.buffers)
+            has_lines = any(isinstance(key, Lines) for program in work for key in program.outputs)
+            is_divided = buckets and is_for_tensors and (fetches or has_lines)
+            bounds = buckets.bounds if buckets and is_divided else (0, len(everything))
+            for bucket, ends in enumerate(pairwise(bounds)):
+                binder.chosen = range(*ends)
+                if is_divided and fetches:
+                    binder.add(partial(_fetch, bucket))
+                for place in own:
+                    self._bind_stage(stages[place], stages[place:])
         if binder.split:
             binder.add(binder.split.write_back, writes=True)
+
+    def _bind_stage(self, stage: Stage | Reduce, rest: Sequence[Stage | Reduce]) -> None:
+        binder, later = self.binder, [x for x in rest if isinstance(x, Reduce)]
+        if isinstance(stage, Reduce):
+            bind_reduce(binder, stage)
+            return
+        if later and any(x.name == WEIGHT for program in _programs(stage) for x in program.stores):
+            # No weight may change before the ranks have compared their steps.
+            binder.meet(binder.shard_sums.groups if binder.shard_sums else [])
+            if binder.partition.group and any(x.spans_partitions for x in later):
+                binder.meet([binder.partition.group], same_parameters=False)
+        _BINDINGS[stage.action](binder, stage)
+
+    def _bind_known_sums(self, measuring: Any, is_on_host: Sequence[bool]) -> None:
+        """Gradients on the host were measured on their way there, so only the others are swept."""
+        binder = self.binder
+        binder.chosen = [place for place, is_known in enumerate(is_on_host) if not is_known]
+        binder.sweep(measuring)
+        kinds = enumerate(binder.key.kinds)
+        if known := [n for n, kind in kinds if is_on_host[n] and kind.spec in measuring.work]:
+            rows, sums = upload(known, torch.int64, self.device), binder.scalars.matrix(MEASURES)
+            scale = binder.scalars.of_step(LOSS_SCALE) if binder.key.config.loss_scale else None
+            binder.add(partial(_copy_sums, sums, rows, known, scale))
 
     def read(
         self,
@@ -137,7 +181,7 @@ class Batch:
             spills: dict[str, list[Any]] = {x[0]: [None] * len(binder.owners) for x in self._spills}
             for name, job, kind, dtype in self._spills:
                 spills[name][job] = torch.zeros(
-                    kind.local_shape, dtype=dtype, device=kind.bucket.device
+                    kind.local_shape, dtype=dtype, device=kind.site.device
                 )
             operands = operands.beside(Operands.of(spills))
         for run in binder.reading:
@@ -167,9 +211,25 @@ def _sizes(kind: ParamKind) -> tuple[int, int, int]:
     return width, height, count * height * width
 
 
-def _writes_weights(work: Any) -> bool:
-    program = work if isinstance(work, Program) else work.after
-    return any(buffer.name == WEIGHT for buffer in program.stores)
+def _is_for_tensors(stage: Stage | Reduce) -> bool:
+    scope = stage.scope if isinstance(stage, Reduce) else _CONTROLS.get(stage.action, Scope.TENSOR)
+    return scope is Scope.TENSOR
+
+
+def _programs(stage: Stage) -> Iterator[Program]:
+    for work in stage.work.values():
+        yield from [work] if isinstance(work, Program) else (work.before, work.after)
+
+
+def _fetch(bucket: int, operands: Any) -> None:
+    operands.tensors[STAGING].fetch(bucket)
+
+
+def _copy_sums(
+    target: Tensor, rows: Tensor, places: list[int], scale: Tensor | None, operands: Any
+) -> None:
+    sums = operands.tensors[STAGING].sums(places, target.device)
+    target[rows] = sums if scale is None else sums / scale**2
 
 
 def _results(stages: Sequence[Stage | Reduce]) -> Iterator[tuple[Scope, Names]]:
@@ -181,11 +241,11 @@ def _results(stages: Sequence[Stage | Reduce]) -> Iterator[tuple[Scope, Names]]:
             yield _CONTROLS[stage.action], next(iter(stage.work.values())).results
 
 
-def _control_bucket(kinds: Sequence[ParamKind], settings: Settings) -> Bucket:
+def _control_site(kinds: Sequence[ParamKind], settings: Settings) -> Site:
     """The CPU if it has parameters, since it would have to wait for scalars on a GPU."""
-    buckets = [kind.bucket.control for kind in kinds]
-    if buckets:
-        return min(buckets, key=lambda bucket: bucket.device != CPU)
+    sites = [kind.site.control for kind in kinds]
+    if sites:
+        return min(sites, key=lambda site: site.device != CPU)
     # Without a gradient, a rank must still join the reductions on the device that the others use.
     device = control_device(settings.params[0].device) if settings.params else CPU
-    return Bucket("auto", device, Route.DIRECT)
+    return Site("auto", device, Route.DIRECT)

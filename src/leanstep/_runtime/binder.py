@@ -24,7 +24,8 @@ from leanstep._distributed.partition import Partition
 from leanstep._distributed.sums import ShardSums
 from leanstep._formats.weights import GRAD, WEIGHT
 from leanstep._ir.program import Program
-from leanstep._runtime.kinds import Bucket, ParamKind, Route
+from leanstep._runtime.buckets import Buckets
+from leanstep._runtime.kinds import ParamKind, Route, Site
 from leanstep._runtime.offload import OffloadedSweep
 from leanstep._runtime.scalars import Scalars
 from leanstep._runtime.settings import Hyperparameters
@@ -51,6 +52,8 @@ class BatchKey(NamedTuple):
     closing: Closing | None
     replicas: ProcessGroup | None
     """Ranks that must take the same step, although they share no DTensor."""
+    buckets: Buckets | None
+    """How gradients come back from the host, if they are offloaded."""
 
 
 class Binder:
@@ -59,7 +62,7 @@ class Binder:
     scalars: Scalars
 
     def __init__(
-        self, key: BatchKey, control: Bucket, partition: Partition, agreement: Agreement
+        self, key: BatchKey, control: Site, partition: Partition, agreement: Agreement
     ) -> None:
         self.key, self.control, self.partition, self.agreement = key, control, partition, agreement
         places = {kind: place for place, kind in enumerate(dict.fromkeys(key.kinds))}
@@ -73,6 +76,10 @@ class Binder:
         self.owners: Integers = np.array([tensors, self.groups[tensors], tensors * 0]).T
         """For each job and each `Scope`, which of the scalars' values is the job's."""
 
+        self.chosen: Sequence[int] = range(len(key.kinds))
+        """The parameters, in order, that stages are now being bound to."""
+        self.has_waited = False
+        """Whether a run waits until the ranks have compared their steps."""
         self.hyperparameters: Sequence[Hyperparameters] = ()
         """Those of each group, in the running step."""
         self.scratch: dict[str, list[Any]] = defaultdict(lambda: [None] * len(tensors))
@@ -111,14 +118,18 @@ class Binder:
     def jobs_by(
         self, key: Callable[[ParamKind], Any], of_all_jobs: bool = False
     ) -> dict[Any, Integers]:
-        """The jobs whose kinds have each key. Those with None are left out."""
+        """The chosen jobs whose kinds have each key. Those with None are left out."""
         keys = list(map(key, self.distinct))
-        kinds = self.kind_of[self.owners[:, Scope.TENSOR]] if of_all_jobs else self.kind_of
-        return {
-            own: np.array([x == own for x in keys])[kinds].nonzero()[0]
+        tensors = self.owners[: None if of_all_jobs else len(self.kind_of), Scope.TENSOR]
+        kinds, is_chosen = self.kind_of[tensors], np.ones(len(tensors), dtype=bool)
+        if len(self.chosen) < len(self.kind_of):
+            is_chosen = np.isin(tensors, self.chosen)
+        found = (
+            (own, (np.array([x == own for x in keys])[kinds] & is_chosen).nonzero()[0])
             for own in dict.fromkeys(keys)
             if own is not None
-        }
+        )
+        return {own: jobs for own, jobs in found if len(jobs)}
 
     def table(self, program: Program, jobs: Integers, slices: Integers | None = None) -> JobTable:
         """For a sweep over the whole of these jobs, or over their elements as `slices`."""
@@ -133,31 +144,31 @@ class Binder:
         return replace(table, factor_shapes=self.factor_shapes[jobs]) if program.factors else table
 
     def sweep(self, stage: Stage, slices: Integers | None = None) -> None:
-        """Parameters that have a program and a bucket in common share a launch."""
+        """Parameters that have a program and a site in common share a launch."""
 
-        def launch_of(kind: ParamKind) -> tuple[Program, Bucket] | None:
-            bucket = kind.bucket.whole if slices is None else kind.bucket
+        def launch_of(kind: ParamKind) -> tuple[Program, Site] | None:
+            site = kind.site.whole if slices is None else kind.site
             if stage.action is Action.FLAT_SWEEP:
-                bucket = bucket._replace(route=Route.DIRECT)
-            return (stage.work[kind.spec], bucket) if kind.spec in stage.work else None
+                site = site._replace(route=Route.DIRECT)
+            return (stage.work[kind.spec], site) if kind.spec in stage.work else None
 
-        for (program, bucket), jobs in self.jobs_by(launch_of, of_all_jobs=True).items():
+        for (program, site), jobs in self.jobs_by(launch_of, of_all_jobs=True).items():
             table = self.table(program, jobs, None if slices is None else slices[jobs])
             kinds, orders = self.kind_of[self.owners[jobs, Scope.TENSOR]], []
-            if bucket.route is Route.STRIDED:
+            if site.route is Route.STRIDED:
                 orders = [self.distinct[kind].order for kind in kinds]
-            elif bucket.route is Route.DIRECT and stage.action is not Action.FLAT_SWEEP:
+            elif site.route is Route.DIRECT and stage.action is not Action.FLAT_SWEEP:
                 matrices = np.array([kind.matrices for kind in self.distinct])[kinds]
                 table = table.transposing(program, frozenset({WEIGHT, GRAD}), matrices)
             writes = bool(program.stores) and stage.action is not Action.SPILL
-            self.add(bind_program(program, table, bucket, self.scalars, orders), writes)
+            self.add(bind_program(program, table, site, self.scalars, orders), writes)
 
     def each_tensor(self, stage: Stage) -> None:
-        def launch_of(kind: ParamKind) -> tuple[Program, Bucket] | None:
-            return (stage.work[kind.spec], kind.bucket.control) if kind.spec in stage.work else None
+        def launch_of(kind: ParamKind) -> tuple[Program, Site] | None:
+            return (stage.work[kind.spec], kind.site.control) if kind.spec in stage.work else None
 
-        for (program, bucket), jobs in self.jobs_by(launch_of).items():
-            self._control(program, bucket, jobs, self.owners[jobs])
+        for (program, site), jobs in self.jobs_by(launch_of).items():
+            self._control(program, site, jobs, self.owners[jobs])
 
     def each_group(self, stage: Stage) -> None:
         jobs = np.arange(len(self.key.group_configs))
@@ -180,10 +191,10 @@ class Binder:
                     f"{name} acts on the whole step, so groups cannot differ in it: {values}"
                 )
 
-    def _control(self, program: Program, bucket: Bucket, jobs: Integers, owners: Integers) -> None:
+    def _control(self, program: Program, site: Site, jobs: Integers, owners: Integers) -> None:
         places = self.scalars.places(program.all_scalars, owners)
         table = JobTable(np.ones((len(jobs), 4), dtype=np.int64), jobs, places)
-        self.add(bind_program(program, table, bucket, self.scalars), not program.only_reads)
+        self.add(bind_program(program, table, site, self.scalars), not program.only_reads)
 
 
 def _only(work: Mapping[Any, Program]) -> Program:
@@ -198,19 +209,19 @@ def ignoring_operands(call: Callable[[], object]) -> Run:
 
 
 def bind_program(
-    program: Program, jobs: JobTable, bucket: Bucket, scalars: Scalars, orders: Sequence[Order] = ()
+    program: Program, jobs: JobTable, site: Site, scalars: Scalars, orders: Sequence[Order] = ()
 ) -> Run:
     """Compiles now, so that a failure comes before any weight has changed."""
-    backend, device = select_backend(bucket.backend, bucket.device), bucket.device
+    backend, device = select_backend(site.backend, site.device), site.device
     jobs = jobs if program.outputs else jobs.flattened(program)
-    offloaded = bucket.offloaded & {buffer.name for buffer in program.buffers}
-    if offloaded and bucket.route is not Route.ROWS:
-        on_device = bucket._replace(offloaded=frozenset())
-        bind = partial(bind_program, program, bucket=on_device, scalars=scalars)
+    offloaded = site.offloaded & {buffer.name for buffer in program.buffers}
+    if offloaded and site.route is not Route.ROWS:
+        on_device = site._replace(offloaded=frozenset())
+        bind = partial(bind_program, program, site=on_device, scalars=scalars)
         return OffloadedSweep(program, jobs, offloaded, device, scalars.values, bind)
-    if bucket.route is Route.DIRECT:
+    if site.route is Route.DIRECT:
         launch = backend.prepare(program, jobs, device)
-    elif bucket.route is Route.ROWS:
+    elif site.route is Route.ROWS:
         launch = RowLaunch(backend, program, replace(jobs, compact=frozenset({GRAD})), device)
     else:
         launch = StagedLaunch(backend, program, jobs, device, orders)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from leanstep._compat import DEEPSPEED, FIRST_FSDP, flattened_by
+from leanstep._compat import DEEPSPEED, FIRST_FSDP, callers_in, flattened_by
+from leanstep._distributed.sharding import is_dtensor
 from leanstep._ir.state import FACTORED
-from leanstep._runtime.autograd import is_under_ddp
+from leanstep._runtime.autograd import is_under_ddp, is_under_grad_scaler
 from leanstep._runtime.kinds import ParamKind
 from leanstep._runtime.settings import Settings
 from leanstep._schedule.rounds import rounds_of
@@ -23,6 +28,7 @@ _ACCUM_UNDER_DDP = (
     "accum_dtype cannot work under DistributedDataParallel, which reduces gradients in the "
     "weights' dtype. Leave it out, or use fully_shard with a reduce_dtype"
 )
+_USE_OFFLOAD = "Use offload_gradients=True instead, which saves the same memory"
 
 
 def refuse_flat_pieces(settings: Settings, indices: list[int], kinds: list[ParamKind]) -> None:
@@ -96,3 +102,69 @@ def refuse_ddp_for_accum_dtype(optimizer: object, params: Sequence[Tensor]) -> N
                 raise ValueError(_ACCUM_UNDER_DDP)
 
     weakref.finalize(optimizer, register_module_module_registration_hook(on_wrapping).remove)
+
+
+def refuse_late_averaging(settings: Settings) -> None:
+    host = "ZeRO" if settings.partition.whole_groups() else flattened_by(settings.params[:1])
+    if host := host or ("DDP" if is_under_ddp(settings.params) else None):
+        raise RuntimeError(
+            f"step_in_backward cannot work under {host}, which averages gradients over the ranks "
+            "after they would have been applied. Use fully_shard, or ordinary steps"
+        )
+
+
+def check_step_in_backward(settings: Settings, roots: set[Node], knows_micro_batches: bool) -> None:
+    """In the first hook of a backward pass that began at `roots`, before any weight changes."""
+    refuse_late_averaging(settings)
+    if is_under_grad_scaler(roots):
+        raise RuntimeError(
+            "step_in_backward cannot work with a GradScaler, which unscales and checks gradients "
+            f"after backward(). {_USE_OFFLOAD}"
+        )
+    for trainer in callers_in("transformers.trainer", "train", in_all_threads=True):
+        refuse_trainer_in_backward(trainer.args, knows_micro_batches)
+    for trainer in callers_in(("lightning.", "pytorch_lightning."), "fit", in_all_threads=True):
+        _refuse_recipe(trainer.gradient_clip_val, trainer.accumulate_grad_batches > 1)
+    _warn_of_hsdp("step_in_backward", settings.params)
+
+
+def refuse_trainer_in_backward(args: Any, knows_micro_batches: bool = False) -> None:
+    accumulates = getattr(args, "gradient_accumulation_steps", 1) > 1
+    _refuse_recipe(args.max_grad_norm, accumulates and not knows_micro_batches)
+
+
+def _refuse_recipe(limit: float | None, accumulates: bool) -> None:
+    if accumulates or 0 < (limit or 0) < math.inf:
+        raise ValueError(
+            f"the trainer {'accumulates gradients' if accumulates else f'clips at {limit}'}, but "
+            f"step_in_backward applies each gradient as it arrives. {_USE_OFFLOAD}"
+        )
+
+
+def check_gradient_offload(params: Sequence[Tensor]) -> None:
+    """In the first hook. A wrapper with its own copy of the gradients still gives right ones."""
+    if host := flattened_by(params):
+        raise ValueError(
+            f"{host} keeps gradients in flat buffers of its own, so offload_gradients=True cannot "
+            "move them. Use fully_shard, or leave the option out"
+        )
+    if is_under_ddp(params):
+        size = sum(param.nbytes for param in params if param.requires_grad)
+        warnings.warn(
+            f"DDP keeps its own copy of the gradients on the device, so offload_gradients=True "
+            f"cannot save those {size:,} bytes; fully_shard keeps none",
+            stacklevel=1,
+        )
+    _warn_of_hsdp("offload_gradients=True", params)
+
+
+def _warn_of_hsdp(option: str, params: Sequence[Tensor]) -> None:
+    sharded = (p for p in params if is_dtensor(p) and p.device_mesh.ndim > 1)
+    if callers_in("torch.distributed.fsdp.") and any(
+        p.placements[0].is_replicate() for p in sharded
+    ):
+        warnings.warn(
+            f"HSDP keeps each shard's gradient on the device until backward() ends, so {option} "
+            "cannot lower that peak; fully_shard over a 1-D mesh keeps none",
+            stacklevel=1,
+        )

@@ -42,8 +42,8 @@ class Route(Enum):
     ROWS = "only a sparse gradient's rows take a step"
 
 
-class Bucket(NamedTuple):
-    """Parameters that agree in this, and in a program, share a launch."""
+class Site(NamedTuple):
+    """Where and how kernels run. Parameters with one site and one program share a launch."""
 
     backend: str
     device: torch.device
@@ -52,15 +52,15 @@ class Bucket(NamedTuple):
     """The buffers that lie on the host."""
 
     @property
-    def whole(self) -> Bucket:
+    def whole(self) -> Site:
         """Where whole tensors are swept. Kernels can transpose those, but not parts of them."""
         is_direct = self.route is Route.TRANSPOSED and not self.offloaded
         return self._replace(route=Route.DIRECT) if is_direct else self
 
     @property
-    def control(self) -> Bucket:
+    def control(self) -> Site:
         """Where their control programs run."""
-        return Bucket(self.backend, control_device(self.device), Route.DIRECT)
+        return Site(self.backend, control_device(self.device), Route.DIRECT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class ParamKind:
     """It holds no tensor, and serves every parameter whose tensors have the same fingerprints."""
 
     spec: KernelSpec
-    bucket: Bucket
+    site: Site
     slice: Slice
     """The elements that have state here."""
     shape: tuple[int, ...]
@@ -98,7 +98,7 @@ class ParamKind:
         written = {WEIGHT: info.local, **{key: entry[key] for key in keys}}
         return cls(
             spec=spec,
-            bucket=Bucket(config.backend, info.param.device, route, info.offloaded),
+            site=Site(config.backend, info.param.device, route, info.offloaded),
             # Only rounding noise depends on positions. Without it, the rows may run together.
             slice=info.state_slice if layout.stochastic else Slice.whole(info.state_shape),
             shape=real_shape(info.param),

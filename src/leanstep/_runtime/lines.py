@@ -58,12 +58,12 @@ def bind_line_sums(binder: Binder, stage: Stage) -> None:
 def _scratches(binder: Binder, stage: Stage) -> Iterator["_Scratch"]:
     def key_of(kind: ParamKind) -> object:
         lines = rounds_of(kind.spec, binder.key.config).lines
-        return (lines, kind.bucket.device) if kind.spec in stage.work else None
+        return (lines, kind.site.device) if kind.spec in stage.work else None
 
     for key, jobs in binder.jobs_by(key_of).items():
-        if key not in binder.shared:
-            binder.shared[key] = _Scratch(binder, jobs)
-        yield binder.shared[key]
+        if (own := (key, jobs[0])) not in binder.shared:
+            binder.shared[own] = _Scratch(binder, jobs)
+        yield binder.shared[own]
 
 
 class _Scratch:
@@ -74,7 +74,7 @@ class _Scratch:
 
     def __init__(self, binder: Binder, jobs: Integers) -> None:
         self.jobs, self._kinds = jobs, [binder.key.kinds[job] for job in jobs]
-        self.spec, self._device = self._kinds[0].spec, self._kinds[0].bucket.device
+        self.spec, self._device = self._kinds[0].spec, self._kinds[0].site.device
         self.home = home = control_device(self._device)
         self.slices, self._starts, self._sizes = (
             list[Slice](),

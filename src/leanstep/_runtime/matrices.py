@@ -17,12 +17,10 @@ from leanstep._backends.slices import Slice
 from leanstep._compat import copy_all
 from leanstep._distributed.matrices import levels_of, on_whole_matrices
 from leanstep._runtime.binder import Binder, Run, bind_program, ignoring_operands
+from leanstep._runtime.buckets import BUCKET_ELEMENTS
 from leanstep._runtime.kinds import ParamKind
 from leanstep._schedule.control import SKIP
 from leanstep._schedule.stages import MATRIX_SCRATCH, MatrixWork, Stage
-
-BATCH_ELEMENTS = {"cpu": 1 << 21, "other": 1 << 25}
-"""Of the matrices that a rank takes at once, unless one is larger. A CPU gains little by more."""
 
 
 class _Part(NamedTuple):
@@ -38,11 +36,12 @@ class _Part(NamedTuple):
 def bind_matrices(binder: Binder, stage: Stage) -> None:
     """The batches follow from what all ranks know, so that their collectives match."""
     alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for job, (kind, group) in enumerate(zip(binder.key.kinds, binder.key.groups, strict=True)):
+    for job in binder.chosen:
+        kind, group = binder.key.kinds[job], binder.key.groups[job]
         if (work := stage.work.get(kind.spec)) and math.prod(kind.shape):
             function = binder.key.alike_groups[group], work.function, work.state
             matrices = kind.shape, kind.spec.layout.state.geometry, kind.sharding
-            alike[function, matrices, kind.bucket.device].append(job)
+            alike[function, matrices, kind.site.device].append(job)
     # Ranks that disagree would hang in an all-to-all, so they must have met before it.
     binder.meet(binder.shard_sums.groups if binder.shard_sums else ())
     batches = [
@@ -50,7 +49,8 @@ def bind_matrices(binder: Binder, stage: Stage) -> None:
         for jobs in alike.values()
         for parts in _batches(binder.key.kinds[jobs[0]], jobs)
     ]
-    if any(batch.levels for batch in batches):
+    if any(batch.levels for batch in batches) and not binder.has_waited:
+        binder.has_waited = True
         binder.add(ignoring_operands(binder.agreement.wait))
     kinds = {(batch.device, batch.whole_shape, batch.function_key): batch for batch in batches}
     binder.reading.append(ignoring_operands(partial(_try_scratch, list(kinds.values()))))
@@ -69,7 +69,7 @@ def _batches(kind: ParamKind, jobs: list[int]) -> Iterator[list[_Part]]:
     """A stack is cut between the rows of its first dimension."""
     stack_dims = kind.spec.layout.state.geometry.stack_dims
     ranks = math.prod(level.group.size() for level in levels_of(kind.sharding, stack_dims))
-    limit = BATCH_ELEMENTS["cpu" if kind.bucket.device.type == "cpu" else "other"]
+    limit = BUCKET_ELEMENTS["cpu" if kind.site.device.type == "cpu" else "other"]
     rows_in_unit = 1 if stack_dims else kind.slice.rows
     units_in_tensor = kind.slice.rows if stack_dims else 1
     units = ranks * max(1, limit // math.prod(kind.shape[bool(stack_dims) :]))
@@ -94,7 +94,7 @@ class _MatrixBatch:
     def __init__(self, binder: Binder, stage: Stage, parts: list[_Part]) -> None:
         kind, self._parts, self._binder = binder.key.kinds[parts[0].job], parts, binder
         self._work: MatrixWork = stage.work[kind.spec]
-        self._group, self.device = binder.key.groups[parts[0].job], kind.bucket.device
+        self._group, self.device = binder.key.groups[parts[0].job], kind.site.device
         stack_dims, local = kind.spec.layout.state.geometry.stack_dims, kind.local_shape
         self.levels, self._stack_dims = levels_of(kind.sharding, stack_dims), stack_dims
         count = sum(len(part.rows) for part in parts) if stack_dims else len(parts)
@@ -124,7 +124,7 @@ class _MatrixBatch:
                 whole = binder.table(program, np.array([part.job for part in own]))
                 table = whole.parts(program, list(enumerate(cuts)))
                 table.starts[MATRIX_SCRATCH.name][:] = [part.start for part in own]
-                yield bind_program(program, table, kind.bucket, binder.scalars)
+                yield bind_program(program, table, kind.site, binder.scalars)
 
     def __call__(self, operands: Operands) -> None:
         binder, name, count = self._binder, MATRIX_SCRATCH.name, len(self._binder.owners)

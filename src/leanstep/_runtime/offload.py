@@ -17,9 +17,7 @@ from leanstep._backends.slices import Slice
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK, Buffer
 from leanstep._runtime import transfers
-from leanstep._runtime.transfers import Copy, Transfers
-
-_ALIGNMENT = 256  # bytes
+from leanstep._runtime.transfers import Copy, Transfers, aligned
 
 
 class _Span(NamedTuple):
@@ -103,7 +101,7 @@ class OffloadedSweep:
         used = 0
         for job, fields in enumerate(jobs.slices.tolist()):
             for part in Slice(*fields).split(limit):
-                size = sum(_aligned(self._bytes(buffer, part)) for buffer in self._buffers)
+                size = sum(aligned(self._bytes(buffer, part)) for buffer in self._buffers)
                 if parts and (job in parts or used + size > transfers.BUFFER_BYTES):
                     yield parts
                     parts, used = {}, 0
@@ -125,7 +123,7 @@ class OffloadedSweep:
                 size = self._bytes(buffer, part)
                 items = slice(first, first + size // buffer.item_bytes)
                 spans.append(_Span(buffer, sources[number], items, slice(used, used + size)))
-                used += _aligned(size)
+                used += aligned(size)
         copied = {buffer.name for buffer in self._buffers}
         starts = {name: first for name, first in table.starts.items() if name not in copied}
         run = bind(replace(table, sources=np.arange(len(parts)), starts=starts))
@@ -134,7 +132,3 @@ class OffloadedSweep:
     def _result_places(self, jobs: JobTable) -> Tensor:
         places = jobs.places[:, len(self._program.scalars) :]
         return upload(places, torch.int64, self._scalars.device)
-
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT

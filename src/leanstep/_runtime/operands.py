@@ -88,7 +88,7 @@ class OperandReader:
         ]
         self._written_bytes = np.array(sizes, dtype=np.int64)[:, kind_of]
         self._own_versions: list[tuple[str, int]] = []
-        is_sparse = [kind.bucket.route in (Route.DENSIFIED, Route.ROWS) for kind in kinds]
+        is_sparse = [kind.site.route in (Route.DENSIFIED, Route.ROWS) for kind in kinds]
         self._sparse = np.array(is_sparse, dtype=bool)[kind_of].nonzero()[0].tolist()
         self._addresses = np.full(self._written_bytes.shape, -1)
         self._by_name: dict[str, Integers] = {}

@@ -22,11 +22,13 @@ from leanstep._distributed.agreement import Agreement
 from leanstep._formats.weights import GRAD, MASTER_DTYPE, WEIGHT
 from leanstep._runtime.batch import Batch
 from leanstep._runtime.binder import BatchKey
+from leanstep._runtime.buckets import STAGING, Buckets, Staging, can_reuse_sums
 from leanstep._runtime.gradients import LocalGradients
 from leanstep._runtime.hosts import refuse_flat_pieces
 from leanstep._runtime.kinds import ParamKind, check_tensors
 from leanstep._runtime.operands import OperandReader, Snapshot, refuse_shared_memory
 from leanstep._runtime.settings import Settings
+from leanstep._runtime.stand_ins import StandIn
 from leanstep._runtime.step_state import StepState
 from leanstep._schedule.step import Closing
 from leanstep._state.manager import (
@@ -56,6 +58,13 @@ class Extension(Protocol):
 
     def operands(self, indices: list[int], settings: Settings, state: AllState, check: bool) -> Any:
         """Those of `closing`, by name. With `check`, a fingerprint has changed since the last."""
+
+
+class Part(NamedTuple):
+    """One bucket of a step in backward."""
+
+    indices: tuple[int, ...]
+    is_first: bool
 
 
 class PreparedStep(NamedTuple):
@@ -160,6 +169,11 @@ class Plan:
             raise
         return kinds
 
+    def keep_only(self, used: Sequence[Sequence[int]]) -> None:
+        """With experts, the buckets of a step in backward are others in every pass."""
+        for chosen in self._last.keys() - {*used}:
+            del self._last[chosen]
+
     def forget(self) -> None:
         """After the state was replaced as a whole."""
         self._grouping = None
@@ -190,13 +204,19 @@ class Plan:
             weights, specs = local_tensors(params), dtensor_specs(params)
             infos = map(settings.info, compress(chosen, taking))
             grads = self._local_gradients.read(specs, grads, infos)
+        staging = None
+        if settings.offloads_gradients or StandIn in {*map(type, grads)}:
+            has_sums = can_reuse_sums(settings, self._step_state.last_given)
+            grads = (staging := Staging(params, grads, has_sums)).grads
+        buckets = staging.buckets if staging else None
 
         def take(keys: Sequence[str], indices: list[int], check: bool) -> Snapshot:
             others = extension.operands(indices, settings, state, check) if extension else {}
             return Snapshot.of({WEIGHT: weights, GRAD: grads, **others}, params, state, keys)
 
         closing = extension.closing if extension else None
-        situation = present, taking, specs, settings.of_groups(groups), extension is None, closing
+        options = settings.of_groups(groups)
+        situation = present, taking, specs, options, extension is None, closing, buckets
         last, snapshot = self._last.get(chosen), None
         if last and last.situation == situation:
             snapshot = take(last.reader.keys, last.indices, False)
@@ -208,7 +228,7 @@ class Plan:
                 self._warn_if_captured(self._last.pop(chosen).reader)
             indices = list(compress(chosen, taking))
             kinds = self._find_kinds(settings, state, indices, grads, [*compress(present, taking)])
-            reader = self._find_reader(settings, chosen, groups, indices, kinds, extension)
+            reader = self._find_reader(settings, chosen, groups, indices, kinds, extension, buckets)
             snapshot = take(reader.keys, indices, True)
             last = _LastStep(situation, snapshot.fingerprints.tobytes(), indices, reader)
             self._last[chosen] = last
@@ -223,6 +243,8 @@ class Plan:
                 return self._prepare(settings, state, chosen, candidates, groups, extension)
         step_state = self._step_state.operands(settings, batch.device)
         operands = reader.read(snapshot, has_moved, step_state, last.indices, settings, state)
+        if staging:
+            operands = operands._replace(tensors={**operands.tensors, STAGING: staging})  # type: ignore[dict-item]
         if is_capturing(batch.device):
             if batch.offloads:
                 raise RuntimeError("a step with offload=True cannot be part of a CUDA graph")
@@ -238,6 +260,7 @@ class Plan:
         indices: list[int],
         kinds: list[ParamKind],
         extension: Extension | None,
+        buckets: Buckets | None,
     ) -> OperandReader:
         refuse_flat_pieces(settings, indices, kinds)
         own = list(map(settings.group_of, indices))
@@ -250,6 +273,7 @@ class Plan:
             lr_ratios=tuple(map(settings.lr_ratio, indices, own)),
             closing=extension.closing if extension else None,
             replicas=extension.replicas if extension else None,
+            buckets=buckets,
         )
         reader = self._readers.pop((chosen, key), None) or OperandReader(
             Batch(key, settings, self._agreement), self._manager

@@ -30,13 +30,15 @@ def bind_reduce(binder: Binder, stage: Reduce) -> None:
     target, count = matrix(stage.scope), int(group_sizes.sum())
     calls: list[Callable[[], object]] = []
     if stage.scope is Scope.TENSOR:
-        if split_blocks and split_blocks.counted:
-            owners = indices(split_blocks.owners[split_blocks.counted])
-            calls.append(partial(_add_rows, target, owners, indices(split_blocks.counted)))
+        counted = split_blocks.counted if split_blocks else []
+        if added := [job for job in counted if binder.owners[job, Scope.TENSOR] in binder.chosen]:
+            owners = indices(binder.owners[added, Scope.TENSOR])
+            calls.append(partial(_add_rows, target, owners, indices(added)))
         if shard_sums:
-            calls.append(partial(shard_sums.complete, target[:count], agreement.all_reduce))
+            rows = slice(binder.chosen[0], binder.chosen[-1] + 1)
+            calls.append(partial(shard_sums.complete, target, rows, agreement.all_reduce))
             binder.collectives += [
-                Collective(g, target.device, target[:count].numel()) for g in shard_sums.groups
+                Collective(g, target.device, target[rows].numel()) for g in shard_sums.groups
             ]
     elif stage.scope is Scope.GROUP:
         terms = matrix(Scope.TENSOR)[:count]

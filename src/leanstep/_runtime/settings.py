@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate, chain
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -18,7 +18,7 @@ Group: TypeAlias = dict[str, Any]
 Hyperparameters: TypeAlias = dict[str, Any]
 """By name: a group's numbers, as floats or as tensors on an accelerator, and its functions."""
 
-_FUNCTIONS = attrgetter("functions")
+_FUNCTIONS, _OFFLOADS_GRADIENTS = attrgetter("functions"), itemgetter("offload_gradients")
 
 SHARED_NUMBERS = ("lr", "min_grad_value", "max_grad_value", "max_grad_norm", "rescale_grad", "seed")
 """Those that every group has, beside its rule's."""
@@ -47,6 +47,7 @@ class Settings:
         self.group_of: Callable[[int], int] = partial(bisect_right, self.bounds[1:])
         self.step_state = {key: x for own in self.configs for key, x in own.step_state.items()}
         """The first value of all that the groups' rules keep for the whole step."""
+        self.offloads_gradients = any(map(_OFFLOADS_GRADIENTS, self.options))
 
     def of_groups(self, groups: slice) -> tuple[object, ...]:
         """All that decides a step over these groups, apart from numbers that are inputs."""

@@ -43,7 +43,7 @@ class SplitBlocks:
         vectors = {n: x.sharding for n, x in enumerate(kinds) if x.has_split_blocks and x.sharding}
         alike: dict[tuple[Any, ...], list[tuple[int, int]]] = defaultdict(list)
         for owner, sharding in vectors.items():
-            key = (kinds[owner].bucket.device, *sharding.row_groups)
+            key = (kinds[owner].site.device, *sharding.row_groups)
             alike[key] += [(owner, start) for start in _split_starts(sharding)]
         for (device, *groups), blocks in alike.items():
             specs = [kinds[owner].spec for owner, _ in blocks]

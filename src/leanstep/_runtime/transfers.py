@@ -1,4 +1,4 @@
-"""The streams and device buffers through which offloaded state passes.
+"""The streams and device buffers through which offloaded state and gradients pass.
 
 Three buffers take turns, so that one is filled and one emptied while a kernel works on the third.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from leanstep._compat import sparse_parts
 
 BUFFER_BYTES = 64 << 20
 WAITING_GRADIENT_BYTES = 256 << 20
-_BUFFERS = 3
+_BUFFERS, _ALIGNMENT = 3, 256
 _device_api = torch.get_device_module
 
 
@@ -27,6 +27,7 @@ class Copy(NamedTuple):
     host: Tensor
     device: Tensor
     comes_back: bool
+    goes_up: bool = True
 
 
 class _Buffer:
@@ -44,7 +45,7 @@ class Transfers:
         self._device, self._api = device, _device_api(device)
         self._buffers = deque(_Buffer(device) for _ in range(_BUFFERS))
         self._up, self._down = (new_stream(device) for _ in range(2))
-        self._lock = threading.Lock()
+        self._lock, self.side = threading.Lock(), SideStream(device)
         # The buffers' memory may have served work that is still queued.
         _order(self._api, self._api.current_stream(device), self._up)
 
@@ -67,7 +68,7 @@ class Transfers:
             copies = lay_out((buffer := self._buffers[0]).memory)
             buffer.emptied.wait(self._up)
             with api.stream(self._up):
-                for copy in copies:
+                for copy in (copy for copy in copies if copy.goes_up):
                     _copy(copy.device, copy.host)
             _order(api, self._up, computing)
             try:
@@ -79,6 +80,22 @@ class Transfers:
             finally:
                 buffer.emptied.record(self._down)
                 buffer.writes = {copy.host.untyped_storage().data_ptr() for copy in copies}
+
+    def now(self) -> Any:
+        """An event for all that the current stream has queued."""
+        event = self._api.Event()
+        event.record(self._api.current_stream(self._device))
+        return event
+
+    def upload(self, target: Tensor, host: Tensor, free_since: Any = None) -> None:
+        """It may begin at the event `free_since`, if nothing later has used `target`'s memory."""
+        self.side.join()
+        with self._lock:
+            self.wait_for_writes({host.untyped_storage().data_ptr()})
+            (free_since or self.now()).wait(self._up)
+            with self._api.stream(self._up):
+                _copy(target, host)
+            _order(self._api, self._up, self._api.current_stream(self._device))
 
     def finish(self) -> None:
         for buffer in list(self._buffers):
@@ -95,41 +112,59 @@ def finish_transfers() -> None:
 
 
 class SideStream:
-    """Runs updates beside a backward pass, which waits only when too many gradients pile up."""
+    """Runs work beside a backward pass, which waits only when too many gradients pile up."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._api = device, _device_api(device)
         self._stream = new_stream(device)
-        self._waiting: deque[tuple[Any, Tensor, Any]] = deque()
+        self._waiting: deque[tuple[Any, int, object, set[Any]]] = deque()
         self._bytes = 0
 
-    def run(self, update: Callable[[], object], grad: Tensor) -> None:
-        """`grad` is kept until the stream that made it may use its memory again."""
-        api, backward = self._api, self._api.current_stream(self._device)
-        _order(api, backward, self._stream)
+    def run(
+        self, work: Callable[[], object], size: int, inputs: object, streams: Collection[Any] = ()
+    ) -> None:
+        """`inputs`, of `size` bytes, are kept until the streams that made them may reuse them."""
+        api, makers = self._api, {self._api.current_stream(self._device), *streams}
+        for stream in makers:
+            _order(api, stream, self._stream)
         try:
             with api.stream(self._stream):
-                update()
+                work()
         finally:
-            self._waiting.append((api.Event(), grad, backward))
-            self._waiting[-1][0].record(self._stream)
-            self._bytes += _size(grad)
+            self._waiting.append((done := api.Event(), size, inputs, makers))
+            done.record(self._stream)
+            self._bytes += size
         while self._bytes > WAITING_GRADIENT_BYTES:
-            done, oldest, its_stream = self._waiting.popleft()  # FSDP has hooks on two streams
-            done.wait(its_stream)
-            self._bytes -= _size(oldest)
+            self._release()
 
-    def finish(self) -> None:
-        done = self._api.Event()
-        done.record(self._stream)
-        done.synchronize()
-        self._waiting.clear()
-        self._bytes = 0
+    def join(self) -> None:
+        """The current stream goes on only after all the work so far."""
+        if (current := self._api.current_stream(self._device)) != self._stream:
+            _order(self._api, self._stream, current)
+            while self._waiting:
+                self._release()
+
+    def _release(self) -> None:
+        done, size, _inputs, makers = self._waiting.popleft()
+        for stream in makers:
+            done.wait(stream)
+        self._bytes -= size
+
+
+@contextmanager
+def in_turn_with(streams: Collection[Any], device: torch.device) -> Iterator[None]:
+    """The block's work comes after what these streams have queued, and before what they will."""
+    pairs = [(x, _device_api(device).current_stream(device)) for x in streams]
+    for other, current in (pairs := [pair for pair in pairs if pair[0] != pair[1]]):
+        _order(_device_api(device), other, current)
+    yield
+    for other, current in pairs:
+        _order(_device_api(device), current, other)
 
 
 def await_download(grad: Tensor) -> None:
     """FSDP's CPU offload may call a hook while the gradient is still on its way to the host."""
-    if grad.is_cpu and grad.is_pinned():
+    if type(grad) is Tensor and grad.is_cpu and not grad.is_sparse and grad.is_pinned():
         _device_api(None).current_stream(None).synchronize()
 
 
@@ -138,7 +173,11 @@ def new_stream(device: torch.device) -> Any:
     return api.Stream(device) if device.type == "cuda" else api.Stream()
 
 
-def _size(grad: Tensor) -> int:
+def aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def size_of(grad: Tensor) -> int:
     return (sparse_parts(grad)[1] if grad.is_sparse else grad).nbytes
 
 

@@ -36,6 +36,7 @@ SQUARES = ("squares", "squares up", "squares down")
 CLAMPED_SQUARES = tuple(f"clamped {name}" for name in SQUARES)
 FINITE_SUM = "finite sum"
 """A sum that is finite just if the gradient is."""
+MEASURES = (*SQUARES, *CLAMPED_SQUARES, FINITE_SUM)
 
 INITIAL_COUNTERS = {
     "dynamic_scale": 2.0**16,

@@ -26,7 +26,10 @@ def schedule(
     clipping: tuple[bool, ...],
     closing: Closing | None = None,
 ) -> tuple[Stage | Reduce, ...]:
-    """The stages of a step over parameters of `specs`. `clipping` says which groups clip."""
+    """The stages of a step over parameters of `specs`. `clipping` says which groups clip.
+
+    The first stage is always the sweep that measures gradients.
+    """
     stages = [*_decisions(specs, config, clipping), *_rounds(specs, config)]
     if closing is not None:
         stages.append(Stage(Action.FLAT_SWEEP, {x: closing(x) for x in specs if x.rule}))
@@ -66,6 +69,6 @@ def _decisions(
     shared_at = Scope.GROUP if config.clip_scope is Scope.GROUP else Scope.STEP
     for scope, action in _CONTROLS.items():
         if config.measures:
-            yield Reduce((*norms, control.FINITE_SUM), scope, scope is shared_at, only_groups)
+            yield Reduce(control.MEASURES, scope, scope is shared_at, only_groups)
         if program := control.trace_decisions(config, scope):
             yield Stage(action, dict.fromkeys([*specs, None], program))

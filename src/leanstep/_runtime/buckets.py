@@ -1,0 +1,129 @@
+"""Brings gradients back from the host for a step, a bucket of whole tensors at a time.
+
+Every stage of the rule runs on one bucket before the next, so a gradient crosses the link once
+however often the rule reads it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep._backends.devices import refuse_capture
+from leanstep._distributed.sharding import is_dtensor
+from leanstep._runtime import transfers
+from leanstep._runtime.host_gradients import HostGradient
+from leanstep._runtime.settings import Settings
+from leanstep._runtime.stand_ins import StandIn
+from leanstep._runtime.transfers import Transfers, aligned
+
+BUCKET_ELEMENTS = {"cpu": 1 << 21, "other": 1 << 25}
+"""How many a rank takes at once, unless one tensor is larger. A CPU gains little by more."""
+STAGING = "gradient staging"
+"""The operand through which the stages reach the step's `Staging`."""
+
+
+def share_of_bucket(param: Tensor) -> float:
+    """The same on all ranks, so that their buckets and collectives match."""
+    share = param.numel() / BUCKET_ELEMENTS["cpu" if param.is_cpu else "other"]
+    for dim, placement in enumerate(param.placements) if is_dtensor(param) else ():
+        share /= 1 if placement.is_replicate() else param.device_mesh.size(dim)  # type: ignore[attr-defined]
+    return share
+
+
+class Buckets(NamedTuple):
+    """What a batch must know of its `Staging`."""
+
+    bounds: tuple[int, ...]
+    """The place of each bucket's first parameter, and then the number of all."""
+    is_on_host: tuple[bool, ...]
+    has_sums: bool
+    """Whether what was measured of those gradients on their way to the host serves this step."""
+
+
+class Staging:
+    """Device memory for one step. Buckets take its two ends in turn, so the next can be on its way.
+
+    `grads` has a plain tensor for each stand-in, with the right values once its bucket is fetched.
+    """
+
+    def __init__(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor], has_sums: bool = False
+    ) -> None:
+        self.grads, self._sources = list(grads), dict[int, HostGradient]()
+        for place, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            if not isinstance(grad, StandIn):
+                continue
+            # The ranks exchange parts of sharded vectors before the first bucket.
+            is_plain = grad.view_of or (param.dim() == 1 and is_dtensor(param))
+            if (
+                isinstance(grad.source, HostGradient)
+                and grad.source.resident is None
+                and not is_plain
+            ):
+                self._sources[place] = grad.source
+            else:
+                self.grads[place] = grad.fetched()
+        is_on_host = tuple(map(self._sources.__contains__, range(len(params))))
+        self.buckets = Buckets(_bounds(map(share_of_bucket, params)), is_on_host, has_sums)
+        self._spans: dict[tuple[int, torch.device], range] = {}
+        self._last: dict[torch.device, tuple[range, Any]] = {}
+        for device in {source.device for source in self._sources.values()}:
+            refuse_capture(device, "fetch offloaded gradients")
+            self._lay_out(device)
+
+    def _places(self, bucket: int, device: torch.device) -> list[int]:
+        places = range(*self.buckets.bounds[bucket : bucket + 2])
+        return [n for n in places if n in self._sources and self._sources[n].device == device]
+
+    def _lay_out(self, device: torch.device) -> None:
+        buckets = range(len(self.buckets.bounds) - 1)
+        members = {n: own for n in buckets if (own := self._places(n, device))}
+        sizes = [sum(aligned(self.grads[n].nbytes) for n in own) for own in members.values()]
+        pair = max(map(sum, pairwise([0, *sizes])))
+        total = min(pair, max(sizes) + aligned(transfers.WAITING_GRADIENT_BYTES))
+        memory = torch.empty(total, dtype=torch.uint8, device=device)
+        for turn, ((bucket, own), size) in enumerate(zip(members.items(), sizes, strict=True)):
+            start = (total - size) * (turn % 2)
+            self._spans[bucket, device] = range(start, start + size)
+            for place in own:
+                like = self._sources[place].like
+                flat = memory[start : start + like.nbytes].view(like.dtype)
+                self.grads[place] = flat.as_strided(like.shape, like.stride())
+                start += aligned(like.nbytes)
+
+    def fetch(self, bucket: int) -> None:
+        for device in (device for own, device in self._spans if own == bucket):
+            span, now = self._spans[bucket, device], Transfers.of(device).now()
+            before, free_since = self._last.get(device, (span, now))
+            overlaps = span.start < before.stop and before.start < span.stop
+            for place in self._places(bucket, device):
+                self._sources[place].read_into(self.grads[place], now if overlaps else free_since)
+            self._last[device] = span, now
+
+    def sums(self, places: Iterable[int], device: torch.device) -> Tensor:
+        return torch.stack([self._sources[place].sums().to(device) for place in places])
+
+
+def _bounds(shares: Iterable[float]) -> tuple[int, ...]:
+    bounds, filled = [0, 0], 0.0
+    for share in shares:
+        if filled and filled + share > 1:
+            bounds, filled = [*bounds, bounds[-1]], 0.0
+        bounds[-1] += 1
+        filled += share
+    return tuple(bounds)
+
+
+def can_reuse_sums(settings: Settings, dynamic_scale: float) -> bool:
+    """Unscaling by a power of two is exact. A clamp, or another scale, changes what is summed."""
+    scale = {"fixed": settings.options[0]["loss_scale"], "dynamic": dynamic_scale}.get(
+        settings.step.loss_scale or "", 1
+    )
+    is_exact = scale >= 1 and math.frexp(scale)[0] == 0.5
+    return is_exact and not any(config.transform.clamps for config in settings.configs)

@@ -1,0 +1,105 @@
+"""A trainer's own accumulation and clip, with offloaded gradients and with stepping in backward."""
+
+from unittest import mock
+
+import pytest
+import torch
+from offloading import stand_in
+from support import LEAN, assert_same_run, unchanged
+from trainers import TOKENS, arguments, flat, gpt2, isolated  # noqa: F401
+from transformers import Trainer, TrainerCallback
+
+import leanstep
+
+EXAMPLES = [{"input_ids": row, "labels": row} for row in TOKENS]
+
+
+def trainer_for(folder, kind=Trainer, dtype=torch.float32, **changes):
+    args = arguments(folder, logging_steps=1, adam_epsilon=1e-3, optim="adamw_torch", **changes)
+    return kind(gpt2(dtype), args, train_dataset=EXAMPLES)
+
+
+def logged_norms(trainer):
+    return [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
+
+
+def clips_of_torch(trainer):
+    torch.manual_seed(0)
+    with mock.patch("torch.nn.utils.clip_grad_norm_", wraps=torch.nn.utils.clip_grad_norm_) as clip:
+        trainer.train()
+    return clip.call_count
+
+
+@pytest.mark.parametrize("limit", [0.3, 0])
+def test_trainers_clip_runs_inside_the_step_and_its_norm_is_logged(tmp_path, limit):
+    ours, theirs = (trainer_for(tmp_path, max_grad_norm=limit) for _ in range(2))
+    leanstep.configure_trainer(ours)
+    assert (clips_of_torch(ours), clips_of_torch(theirs)) == (0, 4)
+    assert logged_norms(ours) == pytest.approx(logged_norms(theirs), rel=1e-5)
+    torch.testing.assert_close(flat(ours.model), flat(theirs.model), rtol=0, atol=1e-6)
+    assert ours.optimizer.state_dict()["param_groups"][0]["max_grad_norm"] is None
+
+
+class Reads(TrainerCallback):
+    def on_pre_optimizer_step(self, *_, model, **__):
+        assert torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]) < 0.31
+
+
+class Checks(Trainer):
+    def _clip_grad_norm(self, model):
+        norm = super()._clip_grad_norm(model)
+        assert norm.isfinite()
+        return norm
+
+
+@pytest.mark.parametrize("case", ["callback", "subclass", "hook", "clamp", "other gradients"])
+def test_a_clip_that_others_could_tell_apart_stays_trainers(tmp_path, case):
+    trainer = trainer_for(tmp_path, Checks if case == "subclass" else Trainer, max_grad_norm=0.3)
+    leanstep.configure_trainer(trainer, max_grad_value=0.01 if case == "clamp" else None)
+    trainer.create_optimizer()
+    if case == "callback":
+        trainer.add_callback(Reads)
+    elif case == "hook":
+        trainer.optimizer.register_step_pre_hook(lambda *_: None)
+    elif case == "other gradients":
+        trainer.model.transformer.ln_f.bias = torch.nn.Parameter(torch.zeros(64))
+    assert clips_of_torch(trainer) == 4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_offloaded_gradients_under_trainer(tmp_path, reentrant):
+    """GPT-2 ties its head to its embedding."""
+
+    def train(**options):
+        changes = {"gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+        changes |= {"gradient_checkpointing": True, "gradient_accumulation_steps": 3}
+        trainer = trainer_for(tmp_path, dtype=LEAN.dtype, max_grad_norm=0.3, **changes)
+        leanstep.configure_trainer(trainer, **LEAN.options, **options)
+        trainer.train()
+        return trainer
+
+    with stand_in() as device:
+        ours, reference = train(offload_gradients=True), train()
+    assert device.copied == 4 * 6 * flat(ours.model).nbytes
+    assert logged_norms(ours) == logged_norms(reference)
+    assert_same_run(ours.optimizer.optimizer, reference.optimizer.optimizer)
+
+
+@pytest.mark.parametrize("recipe", [{}, {"max_grad_norm": 0, "gradient_accumulation_steps": 2}])
+def test_stepping_in_backward_refuses_trainers_recipe_before_training(tmp_path, recipe):
+    trainer = trainer_for(tmp_path, **recipe)
+    with pytest.raises(ValueError, match="offload_gradients"):
+        leanstep.configure_trainer(trainer, step_in_backward=True)
+    trainer.optimizer = optimizer = leanstep.create_optimizer(trainer.model, step_in_backward=True)
+    with unchanged(optimizer), pytest.raises(ValueError, match="offload_gradients"):
+        trainer.train()
+
+
+def test_stepping_in_backward_logs_true_norms(tmp_path):
+    trainers = [trainer_for(tmp_path, max_grad_norm=0) for _ in range(2)]
+    for trainer, in_backward in zip(trainers, (True, False), strict=True):
+        leanstep.configure_trainer(trainer, step_in_backward=in_backward)
+        torch.manual_seed(0)
+        trainer.train()
+    assert_same_run(*(trainer.optimizer.optimizer for trainer in trainers))
+    assert logged_norms(trainers[0]) == pytest.approx(logged_norms(trainers[1]), rel=1e-5)
