@@ -22,6 +22,7 @@ from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T", bound=Tensor)
 
 # Native code
@@ -94,10 +95,14 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def norms(tensors: list[Tensor]) -> list[Tensor]:
-    """The L2 norm of each, in one launch."""
-    dense = [sparse_parts(x)[1] if x.is_sparse else x for x in tensors]
-    return list(torch._foreach_norm(dense))
+def never_traced(function: _F) -> _F:
+    """As `torch.compiler.disable`, without the wrapper that makes each call take microseconds."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy  # type: ignore[attr-defined]
+    from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
+
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_view(tensor: Tensor) -> bool:

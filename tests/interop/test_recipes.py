@@ -25,7 +25,7 @@ def logged_norms(trainer):
 
 def clips_of_torch(trainer):
     torch.manual_seed(0)
-    with mock.patch("torch.nn.utils.clip_grad_norm_", wraps=torch.nn.utils.clip_grad_norm_) as clip:
+    with mock.patch("torch.nn.utils.get_total_norm", wraps=torch.nn.utils.get_total_norm) as clip:
         trainer.train()
     return clip.call_count
 
@@ -42,7 +42,7 @@ def test_trainers_clip_runs_inside_the_step_and_its_norm_is_logged(tmp_path, lim
 
 class Reads(TrainerCallback):
     def on_pre_optimizer_step(self, *_, model, **__):
-        assert torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]) < 0.31
+        assert torch.cat([p.grad.flatten() for p in model.parameters()]).norm() < 0.31
 
 
 class Checks(Trainer):

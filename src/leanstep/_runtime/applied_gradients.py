@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from leanstep._compat import autograd_engine, clipping_limit
-from leanstep._distributed.sharding import local_part
-from leanstep._runtime.stand_ins import Scaling, Source, set_local_gradient, source_of
+from leanstep._distributed.sharding import has_dtensors, local_part
+from leanstep._runtime.stand_ins import Scaling, Source, StandIn, set_local_gradient, source_of
 
 
 class AppliedGradient(Source):
     """Its L2 norm can still be logged. Code that would have changed the update raises."""
 
-    def __init__(self, norm: Tensor) -> None:
-        self.resident, self._norm = None, norm
+    def __init__(self, sums: Tensor, row: int) -> None:
+        """`sums` are the bucket's, from `measured`."""
+        self.resident, self._sums, self._row = None, sums, row
 
     def read(self) -> NoReturn:
         raise RuntimeError(
@@ -36,7 +38,7 @@ class AppliedGradient(Source):
         return self.resident is not None
 
     def zero(self) -> bool:
-        self._norm = self._norm.new_zeros(())
+        self._sums, self._row = self._sums.new_zeros(1, 1), 0
         return True
 
     def scale(self, scaling: Scaling) -> bool:
@@ -44,16 +46,50 @@ class AppliedGradient(Source):
         return clipping_limit() == math.inf
 
     def norm(self, order: float) -> Tensor | None:
-        return self._norm if order == 2 else None
+        return self._sums[self._row, 0].sqrt() if order == 2 else None
 
     def converted(self) -> Source:
-        return AppliedGradient(self._norm)
+        return AppliedGradient(self._sums, self._row)
+
+
+class AppliedGradients:
+    """Making a stand-in takes longer than a small tensor's update, so each is used again."""
+
+    def __init__(self) -> None:
+        self._made: dict[int, tuple[object, ...]] = {}
+        self._stand_ins: dict[int, StandIn] = {}
+
+    def replace(self, params: list[Tensor], grads: list[Tensor], sums: Tensor) -> None:
+        """`grads` are the plain tensors that this rank holds of the parameters' gradients."""
+        stand_ins, are_sharded = self._stand_ins, has_dtensors(params)
+        for row, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            if grad.is_sparse:  # autograd could not add the next one to a dense stand-in
+                param.grad = None
+                continue
+            key, source = id(param), AppliedGradient(sums, row)
+            kind = grad.shape, grad.dtype, grad.device
+            # One that the user still holds keeps its norm.
+            if self._made.get(key) == kind and sys.getrefcount(stand_ins[key]) == 2:
+                stand_ins[key].source = source
+            else:
+                self._made[key], stand_ins[key] = kind, StandIn.of(source, grad, grad.device)
+            if are_sharded:
+                set_local_gradient(param, stand_ins[key])
+            else:
+                param.grad = stand_ins[key]
+
+    def others(self, params: list[Tensor]) -> list[Tensor]:
+        """The parameters whose gradients have not been applied."""
+        own = self._stand_ins.get
+        found = (x for x in params if x.grad is not None and x.grad is not own(id(x)))
+        return [x for x in found if not isinstance(source_of(x.grad), AppliedGradient)]
 
 
 def clear_applied(param: Tensor, copies: bool = True) -> None:
     """Leave in ``.grad`` only a new gradient. Autograd may share that one, unless it is copied."""
     if isinstance(source := source_of(param.grad), AppliedGradient):
-        if (new := source.resident) is None:
+        new, source.resident = source.resident, None
+        if new is None:
             param.grad = None
         else:
             is_usable = not copies and new.is_contiguous() and param.is_contiguous()

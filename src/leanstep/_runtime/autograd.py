@@ -29,6 +29,7 @@ class BackwardCall:
 
     def __init__(self, on_end: Callable[[], None], always: Callable[[], None]) -> None:
         self._task: int | None = None
+        self._current_task = autograd_engine().current_task
         hooks: list[RemovableHandle] = []
 
         def end() -> None:
@@ -55,9 +56,9 @@ class BackwardCall:
         """Whether an exception ended the call."""
         return self._end() is None
 
-    @property
-    def in_nested_call(self) -> bool:
-        return autograd_engine().current_task() != self._task
+    def is_outermost(self) -> bool:
+        """Whether the running pass is this call itself, and none inside or after it."""
+        return self._current_task() == self._task
 
 
 def _following(node: Node) -> set[Node]:

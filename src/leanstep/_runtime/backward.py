@@ -6,7 +6,7 @@ import contextlib
 import threading
 import warnings
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, Protocol
@@ -17,16 +17,16 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from leanstep._backends import pinned
-from leanstep._compat import autograd_engine, backward_roots, local_tensors, mark_stepped, norms
+from leanstep._compat import autograd_engine, backward_roots, local_tensors, mark_stepped
 from leanstep._runtime import autograd, hosts, transfers
-from leanstep._runtime.applied_gradients import AppliedGradient, clear_applied
+from leanstep._runtime.applied_gradients import AppliedGradients, clear_applied
 from leanstep._runtime.buckets import share_of_bucket
 from leanstep._runtime.hooks import GradientHooks
+from leanstep._runtime.measuring import measured
 from leanstep._runtime.modes import Uninterrupted, outside_autograd
 from leanstep._runtime.plan import Part, Plan, is_observed
 from leanstep._runtime.results import StepResult
 from leanstep._runtime.settings import Group, Settings
-from leanstep._runtime.stand_ins import StandIn, set_local_gradient, source_of
 from leanstep._runtime.transfers import Transfers
 from leanstep._schedule.rounds import rounds_of
 from leanstep._schedule.stages import Scope
@@ -56,9 +56,9 @@ class Steppable(Protocol):
 class _Bucket:
     """Gradients of one device that wait for their update."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.indices: set[int] = set()
-        self.filled = 0.0
+        self.filled, self.has_streams = 0.0, device.type == "cuda"
         self.streams: set[Any] = set()
         """Those on which they arrived. FSDP has two."""
 
@@ -72,9 +72,11 @@ class _Pass:
         self.settings = settings
         self.indices = {id(param): index for index, param in enumerate(settings.params)}
         self.arrivals: Counter[int] = Counter()
-        self.waiting: dict[torch.device, _Bucket] = defaultdict(_Bucket)
+        self.waiting: dict[torch.device, _Bucket] = {}
         self.applied: set[int] = set()
         self.results: dict[tuple[int, ...], StepResult] = {}
+        self.expected: dict[int, tuple[int, float]] = {}
+        """The index, and the share of a bucket, of each gradient that will come whole."""
 
 
 class StepInBackward:
@@ -120,11 +122,12 @@ class BackwardSteps:
     def __init__(self, optimizer: Steppable, is_from_option: bool) -> None:
         self._optimizer: Steppable = weakref.proxy(optimizer)
         self._lock = threading.RLock()  # autograd has a thread for each device
-        self.hooks = GradientHooks(self._on_gradient, _warn_of_dropped_optimizer)
+        self.hooks = GradientHooks(self, _warn_of_dropped_optimizer)
         self._pass: _Pass | None = None
         self._passes_since_step = 0
         self._checked: list[object] = []
-        self._shares: dict[int, float] = {}
+        self._places: dict[int, tuple[int, float]] = {}
+        self._applied = AppliedGradients()
         self._graph_is_checked = self._reentrant = self._has_stand_ins = False
         self._arrives_whole: dict[int, bool] = {}
         self._transfers: set[Transfers] = set()
@@ -168,8 +171,7 @@ class BackwardSteps:
         """Stands in for ``step()``: only gradients that no ``backward()`` applied are left."""
         passes, self._passes_since_step = self._passes_since_step, 0
         self._optimizer._await_state()
-        present = (param for param in settings.params if param.grad is not None)
-        if left := [p for p in present if not isinstance(source_of(p.grad), AppliedGradient)]:
+        if left := self._applied.others(settings.params):
             refuse_whole_step_needs(settings)
             self._clear_stand_ins()
             self.hooks.watch(left)  # a wrapper may have swapped them in
@@ -183,8 +185,15 @@ class BackwardSteps:
                 "use offload_gradients=True instead"
             )
 
-    def _on_gradient(self, param: Tensor) -> None:
+    def on_gradient(self, param: Tensor) -> None:
         with self._lock:
+            # The short way, since a small tensor's backward pass takes only microseconds.
+            current, key = self._pass, id(param)
+            is_expected = current and key in current.expected and key not in current.arrivals
+            if current and is_expected and current.call.is_outermost() and param.grad is not None:
+                current.arrivals[key] = 1
+                self._enqueue(current, param.device, *current.expected[key])
+                return
             if self._has_stand_ins or self._pass is None or self._pass.call.abandoned:
                 self._end_failed_pass()
                 clear_applied(param, copies=self.is_accumulating or self._reentrant)
@@ -192,7 +201,7 @@ class BackwardSteps:
                 if self.is_accumulating or param.grad is None:
                     return
                 self._pass = self._begin()
-            current, key = self._pass, id(param)
+            current = self._pass
             if (index := current.indices.get(key)) is None:  # taken out of its group
                 return
             if index in current.applied:
@@ -205,9 +214,10 @@ class BackwardSteps:
             # Under reentrant checkpointing a shared weight's gradient comes in parts, and only
             # counting them over a whole pass tells which weights those are.
             current.arrivals[key] += 1
-            self._reentrant |= current.call.in_nested_call
+            if not current.call.is_outermost():
+                self._reentrant, current.expected = True, {}
             if self._arrives_whole.get(key, not self._reentrant) and param.grad is not None:
-                self._enqueue(current, index)
+                self._enqueue(current, param.device, index, share_of_bucket(param))
 
     def _end_failed_pass(self) -> None:
         if self._pass and self._pass.call.abandoned:
@@ -231,25 +241,30 @@ class BackwardSteps:
             if any(rounds_of(kind.spec, settings.step).needs_all for kind in {*kinds}):
                 raise ValueError(_NEEDS_ALL)
             self.hooks.watch_only(settings.params)
-            self._checked, self._shares = trainable, {}
+            self._checked, self._places, self._applied = trainable, {}, AppliedGradients()
         if not self._graph_is_checked:
             roots = backward_roots()
             hosts.check_step_in_backward(settings, roots, self.knows_micro_batches)
             self._reentrant |= autograd.has_reentrant_checkpoint(roots)
             self._graph_is_checked = True
         current = _Pass(settings)
+        if not self._reentrant:
+            self._places = self._places or {
+                id(p): (n, share_of_bucket(p)) for n, p in enumerate(settings.params)
+            }
+            current.expected = self._places
         current.call = autograd.BackwardCall(self._end, partial(_finish, self._transfers))
         return current
 
-    def _enqueue(self, current: _Pass, index: int) -> None:
-        key, device = id(param := current.settings.params[index]), param.device
-        share = self._shares.get(key) or self._shares.setdefault(key, share_of_bucket(param))
-        if (bucket := current.waiting[device]).filled + share > 1 and bucket.indices - {index}:
-            self._update(current, device)
-            bucket = current.waiting[device]
+    def _enqueue(self, current: _Pass, device: torch.device, index: int, share: float) -> None:
+        bucket = current.waiting.get(device)
+        if bucket is None or (bucket.filled + share > 1 and bucket.indices - {index}):
+            if bucket:
+                self._update(current, device)
+            bucket = current.waiting[device] = _Bucket(device)
         bucket.indices.add(index)
         bucket.filled += share
-        if device.type == "cuda":
+        if bucket.has_streams:
             bucket.streams.add(torch.cuda.current_stream(device))
         if bucket.filled >= 1:
             self._update(current, device)
@@ -259,11 +274,11 @@ class BackwardSteps:
         part = Part(tuple(sorted(bucket.indices)), is_first=not current.results)
         params = [settings.params[index] for index in part.indices]
         grads = local_tensors([param.grad for param in params])  # type: ignore[misc]
-        sizes: list[Tensor] = []
+        sums: list[Tensor] = []
 
         def update() -> None:
-            sizes.extend(norms(grads))
             self._optimizer._step(settings, part)
+            sums.append(measured(grads, settings.configs[0].backend))
 
         with Uninterrupted(), outside_autograd():
             transfers.await_download(grads[0])
@@ -275,11 +290,7 @@ class BackwardSteps:
                     update()
             current.results[part.indices] = self._optimizer._result
             current.applied.update(part.indices)
-            for param, grad, norm in zip(params, grads, sizes, strict=True):
-                if grad.is_sparse:  # autograd could not add the next one to a dense stand-in
-                    param.grad = None
-                else:
-                    set_local_gradient(param, StandIn.of(AppliedGradient(norm), grad, device))
+            self._applied.replace(params, grads, sums[0])
 
     def _end(self) -> None:
         """Apply what was held back, or came only from earlier micro-batches."""
@@ -288,8 +299,9 @@ class BackwardSteps:
         settings, state = current.settings, self._optimizer.state
         queued = current.applied.union(*(bucket.indices for bucket in current.waiting.values()))
         others = sorted({*range(len(settings.params))} - queued)
-        for index in (index for index in others if settings.params[index].grad is not None):
-            self._enqueue(current, index)
+        for index in others:
+            if (param := settings.params[index]).grad is not None:
+                self._enqueue(current, param.device, index, share_of_bucket(param))
         for device in list(current.waiting):
             self._update(current, device)
         idle = (index for index in others if index not in current.applied)

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
 from torch import Tensor
 
-from leanstep._compat import plain_tensors
-from leanstep._runtime.modes import untraced
+from leanstep._compat import never_traced, plain_tensors
+
+
+class Receiver(Protocol):
+    def on_gradient(self, param: Tensor) -> None: ...
 
 
 class GradientHooks:
     """The garbage collector cannot see through a hook, so a strong one would leak the model.
 
-    `on_gradient` is a method. Once its owner is gone, each hook calls `on_orphan` and leaves.
+    Once the owner is gone, each hook calls `on_orphan` and leaves.
     """
 
     def __init__(
         self,
-        on_gradient: Callable[[Tensor], None],
+        owner: Receiver,
         on_orphan: Callable[[Tensor], None] = lambda _: None,
     ) -> None:
-        self._callbacks = weakref.WeakMethod(on_gradient), on_orphan
+        self._callbacks = weakref.ref(owner), on_orphan
         self._hooks: dict[Tensor, _Hook] = {}
 
     def __contains__(self, param: Tensor) -> bool:
@@ -53,16 +57,16 @@ class _Hook:
     def __init__(
         self,
         param: Tensor,
-        on_gradient: Callable[[], Callable[[Tensor], None] | None],
+        owner: weakref.ref[Receiver],
         on_orphan: Callable[[Tensor], None],
     ) -> None:
-        self._on_gradient, self._on_orphan = on_gradient, on_orphan
+        self._owner, self._on_orphan = owner, on_orphan
         self.remove = param.register_post_accumulate_grad_hook(self).remove
 
-    @untraced
+    @never_traced
     def __call__(self, param: Tensor) -> None:
-        if (on_gradient := self._on_gradient()) is not None:
-            on_gradient(param)
+        if (owner := self._owner()) is not None:
+            owner.on_gradient(param)
         else:
             self.remove()
             self._on_orphan(param)

@@ -8,22 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep._backends import select_backend
-from leanstep._backends.base import JobTable, Launch, Operands
 from leanstep._backends.devices import refuse_capture
-from leanstep._backends.slices import Slice
 from leanstep._backends.tensors import memory_order, real_view
-from leanstep._formats.weights import GRAD
 from leanstep._runtime import transfers
+from leanstep._runtime.measuring import measured
 from leanstep._runtime.stand_ins import Scaling, Source
 from leanstep._runtime.transfers import Copy, Transfers
-from leanstep._schedule.control import MEASURES, trace_squares
+from leanstep._schedule.control import MEASURES
 
 
 class HostGradient(Source):
@@ -113,7 +109,7 @@ class HostGradient(Source):
             with self._transfers.on_device(partial(_lay_out, host, goes_up)) as (copy,):
                 piece = copy.device.zero_() if reads and not goes_up else copy.device
                 combine(_apply(scalings, piece), new)
-                sums.append(_measured(real := real_view(piece).view(-1), self._backend))
+                sums.append(measured([real := real_view(piece).view(-1)], self._backend)[0])
                 extremes += real.aminmax()
         self._sums, self._extremes = sum(sums[1:], sums[0]), torch.stack(extremes)
 
@@ -126,19 +122,3 @@ def _apply(scalings: list[Scaling], values: Tensor) -> Tensor:
     for scaling in scalings:
         scaling(values)
     return values
-
-
-def _measured(values: Tensor, backend: str) -> Tensor:
-    """By the kernel with which a step measures gradients, so that both find the same sums."""
-    sums = values.new_zeros(len(MEASURES), dtype=torch.float64)
-    launch = _measuring(backend, values.device, values.dtype, len(values))
-    launch.run(Operands.of({GRAD: [values]}), sums)
-    return sums
-
-
-@lru_cache(maxsize=1024)
-def _measuring(backend: str, device: torch.device, dtype: torch.dtype, elements: int) -> Launch:
-    program = trace_squares(dtype, False, False)
-    places = np.array([[*map(MEASURES.index, program.all_scalars)]])
-    jobs = JobTable(np.array([Slice.whole((elements,))]), np.zeros(1, np.int64), places)
-    return select_backend(backend, device).prepare(program, jobs, device)

@@ -54,7 +54,7 @@ class GradientOffload:
     def __init__(self, optimizer: Owner) -> None:
         self._optimizer: Owner = weakref.proxy(optimizer)
         self._lock = threading.RLock()  # autograd has a thread for each device
-        self._hooks = GradientHooks(self._on_gradient)
+        self._hooks = GradientHooks(self)
         self._homes: dict[Tensor, _Home] = {}
         self._transfers: set[Transfers] = set()
         self._refused_in: BackwardCall | None = None
@@ -72,7 +72,7 @@ class GradientOffload:
             self._homes = {p: home for p, home in self._homes.items() if p in self._hooks}
             self._ids = ids
 
-    def _on_gradient(self, param: Tensor) -> None:
+    def on_gradient(self, param: Tensor) -> None:
         optimizer, grad = self._optimizer, param.grad
         in_backward, place = optimizer._in_backward, optimizer._place_of(param)
         if grad is None or place is None or (in_backward and not in_backward.is_accumulating):

@@ -234,7 +234,7 @@ def _norm(
         return None
     # A DTensor adds up its shards' sums of powers.
     return (norm**order if "powsum" in op.name() else norm).to(
-        (dtype or grad.dtype).to_real(), copy=True
+        grad.device, (dtype or grad.dtype).to_real(), copy=True
     )
 
 
