@@ -13,6 +13,7 @@ from leanstep._backends.slices import Slice
 from leanstep._backends.staging import checked_operands
 
 RULES = ["AdamW", "Adam", "SGD", "Lamb", "Lion"]
+PORTED_RULES = ["Adafactor", "Prodigy", "AdamWScheduleFree", "StableAdamW", "AdEMAMix"]
 MOMENTS = ["fp32", "bf16", "fp16", "int8", "int4"]
 
 # The matrix is just large enough for int8 and int4, and its rows end in a partial block.
@@ -74,7 +75,15 @@ def build(rule, params, **options):
     """The optimizer named `rule`. SGD gets momentum, so that every rule has state."""
     if rule == "SGD":
         options.setdefault("momentum", 0.9)
-    return getattr(leanstep, rule)(params, **options)
+    optimizer = getattr(leanstep, rule)(params, **options)
+    return in_training(optimizer)
+
+
+def in_training(optimizer):
+    """A schedule-free optimizer begins in its other mode."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
 
 
 def build_stored(rule, storage, backend, shapes=SHAPES, **options):

@@ -84,7 +84,7 @@ def test_every_kind_of_tile_with_and_without_a_spike(monkeypatch, features, mome
     ids=["avx512", "aarch64"],
 )
 def test_kernels_compile_to_vector_code(target, vector_root, moments):
-    rule = Adam(decay="decoupled", amsgrad=False, bias_correction=True)
+    rule = Adam(decays=True, is_l2=False, amsgrad=False, bias_correction=True)
     layout = choose_layout((64, 256), torch.bfloat16, rule, (moments, moments), 24)
     names, count = ("beta1", "beta2", "eps", "weight_decay"), Variable("step", "int64")
     spec = KernelSpec(rule, None, names, (), layout, GradTransform(), torch.bfloat16, count)

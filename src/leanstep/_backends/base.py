@@ -82,7 +82,9 @@ class JobTable:
 
     def transposing(self, program: Program, names: frozenset[str], matrices: Integers) -> JobTable:
         """With these buffers transposed, unless `program` can take the elements in any order."""
-        is_placed = program.blocked or any(node.op == "index" for node in program.nodes)
+        is_placed = (
+            program.blocked or program.factors or any(x.op == "index" for x in program.nodes)
+        )
         are_all_alike = names.issuperset(buffer.name for buffer in program.buffers)
         matters = (is_placed or not are_all_alike) and (matrices > 1).any()
         return replace(self, transposed=names, matrices=matrices) if matters else self

@@ -40,7 +40,7 @@ def exported_groups(
     """`not_in_torch` has leanstep's own options, each with the value at which it does nothing."""
     lost = [
         name
-        for name in (*_ACT_ON_UPDATES, "bias_correction", "lazy", "ema_decay")
+        for name in (*_ACT_ON_UPDATES, "bias_correction", "lazy", "ema_decay", "cautious_decay")
         if name in not_in_torch
         and any(
             not is_same(group.get(name, not_in_torch[name]), not_in_torch[name]) for group in groups

@@ -23,7 +23,7 @@ HEADER_KEYS = (ORDERS_KEY, VERSION_KEY, CLASS_KEY, RULE_KEY, DECLARED_KEY, COUNT
 TORCH_OPTIONS = frozenset(
     {"lr", "betas", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay", "maximize"}
     | {"momentum", "dampening", "nesterov", "foreach", "fused", "capturable", "differentiable"}
-    | {"ns_coefficients", "ns_steps", "adjust_lr_fn"}
+    | {"ns_coefficients", "ns_steps", "adjust_lr_fn", "train_mode"}
 )
 
 

@@ -20,6 +20,9 @@ SIGNATURES = {
     "sgd": {"momentum", "dampening", "nesterov"},
     "lion": {"betas"},
     "muon": {"momentum", "nesterov", "ns_coefficients", "ns_steps"},
+    "adafactor": {"clip_threshold", "relative_step", "scale_parameter"},
+    "prodigy": {"d_coef", "safeguard_warmup"},
+    "adamwschedulefree": {"betas", "warmup_steps", "weight_lr_power"},
 }
 """The options by which to guess the class of a file that names none, as torch's do not."""
 

@@ -10,6 +10,7 @@ from leanstep._backends.tensors import real_view, why_unreadable
 from leanstep._compat import flattened_by, fsdp_modules
 from leanstep._distributed.sharding import has_dtensors, local_part
 from leanstep._runtime.modes import Uninterrupted, outside_autograd
+from leanstep._state.masters import write_weight
 from leanstep._state.params import ParamInfo
 
 
@@ -66,28 +67,22 @@ def swap_in(
     infos: Sequence[ParamInfo], value_of: Callable[[ParamInfo], Tensor], own: dict[Tensor, Tensor]
 ) -> None:
     """Give each weight another value. `own` gets all that `swap_back` needs, even if this fails."""
-    _drop_copies([info.param for info in infos])
+    drop_copies([info.param for info in infos])
     with outside_autograd():
         for info in infos:
             value = local_part(value_of(info))
             own[info.param] = info.local.to(info.state_device, copy=True)
-            _write(info.param, value)
+            write_weight(info.param, value)
 
 
 def swap_back(own: dict[Tensor, Tensor]) -> None:
     with Uninterrupted(), outside_autograd():
-        _drop_copies(list(own))
+        drop_copies(list(own))
         while own:
-            _write(*own.popitem())
+            write_weight(*own.popitem())
 
 
-def _write(param: Tensor, local: Tensor) -> None:
-    with torch.inference_mode():
-        local_part(param).data.copy_(local)
-        torch.autograd.graph.increment_version(param)
-
-
-def _drop_copies(params: Sequence[Tensor]) -> None:
+def drop_copies(params: Sequence[Tensor]) -> None:
     """Autocast keeps cast weights, and FSDP gathered ones until a backward pass."""
     torch.clear_autocast_cache()
     if has_dtensors(params):

@@ -24,6 +24,7 @@ COUNTS_KEY = "state_counts"
 _CARRIER = "backend"
 """A checkpoint must have every key of the template, and earlier versions lack the new ones. So
 those travel as one string in place of this option's value, which no load reads."""
+_LATER_OPTIONS = ("cautious_decay", "muon_beta2")
 
 _ADVICE = (
     "Load the checkpoint with optimizer.load_distributed(model, directory), which reads all of it; "
@@ -39,7 +40,7 @@ def count_keys(entries: Iterable[tuple[ParamInfo, Mapping[str, Any]]]) -> tuple[
 
 def packed(group: Group, live_keys: Iterable[str]) -> Group:
     """A saved group for a distributed checkpoint."""
-    carried = (CLASS_KEY, DECLARED_KEY, COUNTS_KEY, "ema_decay", "ema_format")
+    carried = (CLASS_KEY, DECLARED_KEY, COUNTS_KEY, "ema_decay", "ema_format", *_LATER_OPTIONS)
     new = json.dumps({key: group[key] for key in carried if key in group}, default=float)
     kept = {key: x for key, x in group.items() if key not in carried}
     # torch's flattened form looks up every key of the live group. An empty dict is not saved.
@@ -49,7 +50,8 @@ def packed(group: Group, live_keys: Iterable[str]) -> Group:
 def unpacked(group: Mapping[str, Any]) -> Group:
     """A saved group of any kind, under the keys of a live one."""
     is_packed = isinstance(new := group.get(_CARRIER), str) and new.startswith("{")
-    return unguarded(group) | (json.loads(group[_CARRIER]) if is_packed else {})
+    kept = {key: x for key, x in group.items() if key not in _LATER_OPTIONS or x != {}}
+    return unguarded(kept) | (json.loads(group[_CARRIER]) if is_packed else {})
 
 
 def refuse_dropped(

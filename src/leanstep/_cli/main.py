@@ -17,8 +17,8 @@ from leanstep._cli.inspecting import inspect
 from leanstep._cli.output import Refusal, printable
 from leanstep._cli.running import run, setting
 from leanstep._formats.moments import MOMENT_FORMATS
+from leanstep._optimizers import registry
 from leanstep._optimizers.options import read_moments
-from leanstep._optimizers.registry import OPTIMIZERS
 from leanstep._version import VERSION
 
 REFUSED, NOT_FINITE, INTERRUPTED, PIPE_CLOSED = 1, 3, 130, 141
@@ -111,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--optimizer",
         metavar="NAME",
-        help=f"{', '.join(sorted(OPTIMIZERS))}, or package.module.Class (default: the kind that "
+        help=f"{', '.join(registry.names())}, or package.module.Class (default: the kind that "
         "the script asks for)",
     )
     add(

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.tensors import real_shape
-from leanstep._checkpoint import identity, importing, loading
+from leanstep._checkpoint import identity, importing, loading, references
 from leanstep._checkpoint.forms import grouped
 from leanstep._checkpoint.resharding import saved_entry
 from leanstep._cli.files import Shape, contents, is_optimizer_state
@@ -25,7 +25,7 @@ from leanstep._formats.layout import keys_of
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.versions import check_version
 from leanstep._formats.weights import RESIDUAL_DTYPES
-from leanstep._ir.rule import Rule, Step
+from leanstep._ir.rule import Rule, Step, declared
 from leanstep._ir.state import Moment
 from leanstep._ir.values import Value
 from leanstep._optimizers.base import Optimizer
@@ -160,7 +160,7 @@ class _OfSavedRule(Optimizer):
 
 
 def _read_optimizer(place: str, original: dict[str, Any]) -> SavedOptimizer:
-    state_dict = importing.with_torchs_groups(grouped(original))
+    state_dict = references.translated(importing.with_torchs_groups(grouped(original)))
     saved_groups = state_dict["param_groups"]
     for group in saved_groups:
         check_version(group)
@@ -209,8 +209,7 @@ def _optimizer_class(groups: Sequence[Mapping[str, Any]]) -> tuple[Any, str]:
         )
     if family not in OPTIMIZERS:
         raise ValueError(
-            "this is the state of neither leanstep nor torch's AdamW, Adam, SGD or Muon, nor the "
-            "AdamW of bitsandbytes or torchao"
+            "this is the state of neither leanstep nor an optimizer whose checkpoints it loads"
         )
     if family == "adam" and not name:
         decoupled = first.get("decoupled_weight_decay")
@@ -221,30 +220,48 @@ def _optimizer_class(groups: Sequence[Mapping[str, Any]]) -> tuple[Any, str]:
 def _stand_in(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[ParamInfo, bool]:
     """`info` with a parameter that `entry` could belong to, and whether its shape is certain."""
     residuals = [buffer.name for buffer in RESIDUAL_DTYPES if buffer.name in entry]
-    keys = [*residuals, *(moment.key for moment in info.config.rule.moments), AVERAGE.key]
-    tensors = [entry[key] for key in keys if isinstance(entry.get(key), Tensor)]
-    # Of the weight's dtype, state shows only whether it is wider or narrower than fp32.
+    rule = info.config.rule
+    own = [x for form in (rule, *_vector_form(rule)) for x in declared(form)]
+    keys = [*residuals, *(x.key for x in own if x.per == "element"), AVERAGE.key]
+    lines = [
+        [x.key for x in rule.state if x.per in ("row", "column")],
+        *(keys_of(x)[2:] for x in own),
+    ]
+    factors = [parts for keys_ in lines if (parts := _tensors(entry, keys_))]
+    tensors = _tensors(entry, keys)
+    # Of the weight's dtype, most state shows only whether it is wider or narrower than fp32.
     dtype = torch.bfloat16 if residuals or info.config.master_bits == 16 else torch.float32
     for tensor in tensors:
         dtype = tensor.dtype if tensor.dtype == torch.float64 or tensor.is_complex() else dtype
+    for copy in _tensors(entry, [x.key for x in own if x.formats == ("weight",)]):
+        dtype = copy.dtype
     info = replace(info, param=torch.empty(0, dtype=dtype))
-    if not tensors:
+    if not (tensors or factors):
         return info, True
 
-    shapes = list(map(real_shape, tensors))
-    for moment in info.config.rule.moments:
-        parts: list[Any] = list(map(entry.get, keys_of(moment)[2:]))
-        if parts and all(isinstance(part, Tensor) for part in parts):
-            shapes.insert(0, tuple(map(max, *(part.shape for part in parts))))
-    own = [_with_shape(info, shape) for shape in shapes]
-    for candidate in own:
+    # Only rows and columns together tell a shape.
+    sides = ([x.shape for x in parts] for parts in factors if len(parts) > 1 or not tensors)
+    spanned = [tuple(map(max, zip(*shapes, strict=False))) for shapes in sides]
+    candidates = [_with_shape(info, shape) for shape in (*spanned, *map(real_shape, tensors))]
+    for candidate in candidates:
         if _fits(candidate, entry):
             return candidate, True
-    if tensors[0].dim() == 2:
+    if tensors and tensors[0].dim() == 2:
         rows, width = tensors[0].shape
         if _fits(unpacked := _with_shape(info, (rows, width * _CODES_IN_A_BYTE)), entry):
             return unpacked, False
-    return own[0], True  # the checks that follow say what is wrong
+    return candidates[0], True  # the checks that follow say what is wrong
+
+
+def _vector_form(rule: Rule) -> list[Rule]:
+    try:
+        return [rule.for_shape((1,))]
+    except ValueError:
+        return []
+
+
+def _tensors(entry: Mapping[str, Any], keys: Sequence[str]) -> list[Tensor]:
+    return [entry[key] for key in keys if isinstance(entry.get(key), Tensor)]
 
 
 def _with_shape(info: ParamInfo, shape: Shape) -> ParamInfo:

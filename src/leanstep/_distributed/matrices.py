@@ -43,7 +43,7 @@ def on_whole_matrices(
 ) -> None:
     """In place. Dimension 0 of each tensor counts matrices, and the others are this rank's shard.
 
-    `lines` says of each whether it has one value for each "row" or "column", or for all elements.
+    `lines` says of each whether it has one value for each "row", "column" or "matrix".
     """
     if not levels:
         if batch[0].numel():
@@ -51,7 +51,7 @@ def on_whole_matrices(
         return
     (group, cut, lengths), *inner = levels
     # A cut across a line leaves every rank that line's whole value, as replicas have it.
-    dims = [None if line == ("column" if cut == 1 else "row") else cut for line in lines]
+    dims = [None if line in ("matrix", "column" if cut == 1 else "row") else cut for line in lines]
     shares = [tensor.tensor_split(group.size()) for tensor in batch]
     whole = []
     for parts, dim in zip(shares, dims, strict=True):

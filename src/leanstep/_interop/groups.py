@@ -34,7 +34,7 @@ def optimizer_over(
         for group in groups:
             group["param_names"] = [names[id(param)] for param in group["params"]]
     own_model = model if has_model and isinstance(model, nn.Module) else None
-    return built(find_optimizer(name), groups, dict(options), own_model)
+    return built(name, groups, dict(options), own_model)
 
 
 def adams_eps(name: OptimizerName) -> str:

@@ -9,7 +9,17 @@ from functools import lru_cache
 from typing import Literal, Protocol, TypeAlias
 
 from leanstep._ir.state import Moment, State
-from leanstep._ir.values import Level, Type, Value, constant, scalar, select, sqrt
+from leanstep._ir.values import (
+    INT_MIN,
+    Level,
+    Type,
+    Value,
+    constant,
+    element_index,
+    scalar,
+    select,
+    sqrt,
+)
 
 Over: TypeAlias = Literal["row", "column", "matrix", "tensor", "all"]
 
@@ -46,6 +56,7 @@ class Step:
     _is_stack: bool = False
     _is_visible: Value | None = None
     """For a weight with master bits, whether the model sees anything but zero."""
+    _sample_every: int = 1
     _sums_of_all: list[Value] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Value:
@@ -98,7 +109,7 @@ class Step:
         self._sums_of_all.extend([total] * (over == "all"))
         return total
 
-    def on_matrices(self, function: str, x: Value, *state: State) -> Value:
+    def on_matrices(self, function: str, x: Value, *state: State, counted: bool = False) -> Value:
         """`x` after work on whole matrices, in the precision of bf16.
 
         Args:
@@ -107,6 +118,7 @@ class Step:
             x: The elements of the matrices.
             state: State for each row or column that only the function changes. It gets each in
                 fp32, of shape (matrices, rows, 1) or (matrices, 1, columns).
+            counted: Also give it each matrix's `count`, last, in fp32 of shape (matrices, 1, 1).
         """
         if function not in self._functions:
             raise ValueError(f"the rule calls {function!r}, but its group gives no such function")
@@ -117,8 +129,20 @@ class Step:
                 raise ValueError(
                     f"{own.key!r} must be declared for each row or column, and start at zero"
                 )
-        result = Value("matrices", Type.F32, (x.to(Type.F32),), (function, state), Level.ELEMENT)
+        result = Value(
+            "matrices", Type.F32, (x.to(Type.F32),), (function, state, counted), Level.ELEMENT
+        )
         return result.to(self.weight.type)
+
+    @property
+    def is_sampled(self) -> Value:
+        """Whether `Rule.sample_every` divides the element's row-major position in its parameter."""
+        index = element_index()
+        unsigned = (index ^ INT_MIN).to(Type.F64) - INT_MIN
+        quotient = (unsigned * (1 / self._sample_every) + 0.5).to(Type.I32)
+        return (quotient * self._sample_every == index) | (
+            constant(self._sample_every, Type.I32) == 1
+        )
 
     def is_estimated(self, moment: Moment) -> bool:
         """Whether the moment is factored here, and so can lie far below an element's own value."""
@@ -126,7 +150,20 @@ class Step:
 
 
 class Rule(ABC):
-    """A frozen dataclass whose fields choose the formula's structure; its numbers come by name."""
+    """A frozen dataclass whose fields choose the formula's structure; its numbers come by name.
+
+    One that has a field ``cautious`` gets True there from the option ``cautious_decay``.
+
+    Attributes:
+        sample_every: See `Step.is_sampled`.
+    """
+
+    sample_every: int = 1
+
+    @property
+    def needs_lr(self) -> bool:
+        """If not, a group's ``lr`` may be None and counts as 1."""
+        return True
 
     @property
     def moments(self) -> tuple[Moment, ...]:

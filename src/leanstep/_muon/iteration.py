@@ -23,6 +23,15 @@ LR_ADJUSTMENTS: dict[str, Callable[[int, int], float]] = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
 }
+_PUBLISHED = (  # Amsel, Persson, Musco and Gower, 2025
+    (8.156555, -22.483293, 15.878770),
+    (4.042930, -2.808917, 0.500018),
+    (3.891668, -2.772484, 0.506065),
+    (3.285754, -2.368129, 0.464490),
+    (2.346541, -1.709783, 0.423236),
+)
+POLAR_EXPRESS = ([k / 1.02 ** (2 * n + 1) for n, k in enumerate(_PUBLISHED[0])], *_PUBLISHED[1:])
+"""With the first step taken on X / 1.02, which leaves room for rounding."""
 _GRAM_FROM = 1.25  # columns over rows, beyond which the small matrix saves work
 _STRIP = 192  # rows of a symmetric product taken at a time
 
@@ -33,13 +42,28 @@ class Orthogonalize:
     eps: float
     adjust_lr: str
     split: tuple[int, ...] | None
+    beta2: float = 0
+    """How much of its rows' average squares a step of NorMuon keeps."""
 
-    def __call__(self, matrices: Tensor) -> None:
-        dtype = iteration_dtype(matrices.device)
+    def __call__(self, matrices: Tensor, row_squares: Tensor | None = None) -> None:
+        dtype, heights = iteration_dtype(matrices.device), list(self.split or [matrices.shape[1]])
         with torch.autocast(matrices.device.type, enabled=False):
-            for part in matrices.split(list(self.split or [matrices.shape[1]]), 1):
+            for number, part in enumerate(matrices.split(heights, 1)):
                 x = newton_schulz(_normalized(part, self.eps).to(dtype), self.steps)
-                torch.mul(x, LR_ADJUSTMENTS[self.adjust_lr](*part.shape[1:]), out=part)
+                scale: Tensor | float = LR_ADJUSTMENTS[self.adjust_lr](*part.shape[1:])
+                if row_squares is not None:
+                    scale = scale * self._evening(x, row_squares.split(heights, 1)[number])
+                torch.mul(x, scale, out=part)
+
+    def _evening(self, x: Tensor, row_squares: Tensor) -> Tensor:
+        """Advances the averages, and gives a factor for each row that keeps the matrix's norm."""
+        norms = torch.linalg.vector_norm(x, dim=2, keepdim=True, dtype=torch.float32)
+        row_squares.lerp_(norms.square() / x.shape[2], 1 - self.beta2)
+        factors = 1 / (row_squares.sqrt() + 1e-8)
+        before, after = (
+            torch.linalg.vector_norm(y, dim=1, keepdim=True) for y in (norms, norms * factors)
+        )
+        return torch.mul(factors, before / after.clamp_(torch.finfo(torch.float32).tiny))
 
     def scratch_bytes(self, count: int, rows: int, columns: int, device: torch.device) -> int:
         """A copy in fp32, two iterates, and the small matrices of one polynomial."""

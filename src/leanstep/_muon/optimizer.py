@@ -17,7 +17,7 @@ from leanstep._checkpoint.naming import names_in
 from leanstep._formats.layout import keys_of
 from leanstep._ir.rule import Rule
 from leanstep._muon import rule
-from leanstep._muon.iteration import LR_ADJUSTMENTS, Coefficients, Orthogonalize
+from leanstep._muon.iteration import LR_ADJUSTMENTS, POLAR_EXPRESS, Coefficients, Orthogonalize
 from leanstep._muon.routing import Route, find_routes, rerouted
 from leanstep._optimizers import options as shared
 from leanstep._optimizers.base import Optimizer
@@ -51,11 +51,14 @@ class Muon(Optimizer):
         weight_decay: The share of a weight that a step at ``lr=1`` removes.
         momentum: How much of its buffer a step keeps.
         nesterov: Look one step ahead.
-        ns_coefficients: The iteration's polynomial: one triple, or one for each step.
+        ns_coefficients: The iteration's polynomial: one triple, one for each step, or
+            ``"polar_express"`` for its five.
         eps: The least norm that is divided by.
         ns_steps: Steps of the iteration.
         adjust_lr_fn: ``None`` stands for ``"original"``.
-        algorithm: ``"adamw"`` for a group of embeddings, heads and vectors.
+        algorithm: ``"adamw"`` for a group of embeddings, heads and vectors. ``"normuon"`` divides
+            each row of the update by the root of its average square, and keeps the update's norm.
+        muon_beta2: How much of that average a step keeps.
         betas: Those of an AdamW group.
         adam_eps: Likewise.
         stacked: Beyond 2 dimensions, whether the last two form each matrix, as for experts, or the
@@ -76,6 +79,7 @@ class Muon(Optimizer):
     """
 
     _routes: Mapping[Any, Route] = {}
+    _added_options = {"muon_beta2": 0.95}  # noqa: RUF012
 
     def __init__(
         self,
@@ -84,12 +88,17 @@ class Muon(Optimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: Coefficients | Sequence[Coefficients] = (3.4445, -4.7750, 2.0315),
+        ns_coefficients: Coefficients | Sequence[Coefficients] | Literal["polar_express"] = (
+            3.4445,
+            -4.7750,
+            2.0315,
+        ),
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
         *,
-        algorithm: Literal["muon", "adamw"] = "muon",
+        algorithm: Literal["muon", "normuon", "adamw"] = "muon",
+        muon_beta2: float = 0.95,
         betas: Betas = (0.9, 0.95),
         adam_eps: float = 1e-8,
         stacked: bool | None = None,
@@ -101,7 +110,7 @@ class Muon(Optimizer):
         own |= {"nesterov": nesterov, "ns_coefficients": ns_coefficients, "ns_steps": ns_steps}
         own |= {"adjust_lr_fn": adjust_lr_fn, "stacked": stacked, "split": split}
         own |= {"algorithm": algorithm, "betas": betas, "adam_eps": adam_eps, "maximize": maximize}
-        super().__init__(params, own, options)
+        super().__init__(params, own | {"muon_beta2": muon_beta2}, options)
 
     @classmethod
     def _routed(cls, model: nn.Module | None, groups: list[Group], options: Group) -> Muon:
@@ -111,11 +120,15 @@ class Muon(Optimizer):
                 "Muon finds the hidden matrices in the model, but was given only parameters; "
                 "build it with leanstep.create_optimizer(model, 'muon')"
             )
-        for name in options.keys() & {"algorithm", "stacked", "split"}:
+        for name in options.keys() & {"stacked", "split"}:
             raise ValueError(f"{name} differs from weight to weight; set it in the groups")
-        routes = find_routes(model)
+        hidden = one_of(options.get("algorithm", "muon"), "algorithm", ("muon", "normuon"))
+        routes = {
+            param: route._replace(algorithm=hidden) if route.algorithm == "muon" else route
+            for param, route in find_routes(model).items()
+        }
         own = [routes[param] for group in groups for param in group["params"]]
-        if all(route.algorithm != "muon" for route in own):
+        if all(route.algorithm != hidden for route in own):
             raise ValueError(
                 "no trainable parameter is sure to be a hidden matrix, so Muon would get none. Use "
                 f"AdamW, or give leanstep.Muon groups of your own.\n{_table(own[:20])}"
@@ -186,13 +199,12 @@ class Muon(Optimizer):
         decays = is_on(of_adamw["weight_decay"])
         stacked = None if group["stacked"] is None else flag(group, "stacked")
         function = _read_iteration(group)
-        muon = rule.Muon(decays, flag(group, "nesterov"), stacked, function.split)
-        if one_of(group["algorithm"], "algorithm", ("muon", "adamw")) == "muon":
-            return muon, shared.read_decay(group) | {
-                "momentum": momentum,
-                "orthogonalize": function,
-            }
-        return Adam("decoupled" if decays else "none", False, True), of_adamw
+        algorithm = one_of(group["algorithm"], "algorithm", ("muon", "normuon", "adamw"))
+        kind = rule.NorMuon if algorithm == "normuon" else rule.Muon
+        muon = kind(flag(group, "nesterov"), stacked, function.split, decays=decays)
+        if algorithm == "adamw":
+            return Adam(is_l2=False, amsgrad=False, bias_correction=True, decays=decays), of_adamw
+        return muon, shared.read_decay(group) | {"momentum": momentum, "orthogonalize": function}
 
     def _checked_group(self, group: Group) -> list[ParamInfo]:
         is_adamw = group.get("algorithm", self.defaults["algorithm"]) == "adamw"
@@ -219,14 +231,17 @@ class Muon(Optimizer):
         exported = super()._for_torch(state, saved, ids)
         for group in exported["param_groups"]:
             own = {name: group.pop(name, None) for name in ("algorithm", "stacked", "split")}
+            group.pop("muon_beta2", None)
             if own["algorithm"] == "adamw":
                 group.update(eps=group["adam_eps"], amsgrad=False, decoupled_weight_decay=True)
                 unknown = [*_OF_MUON, "adam_eps"]
             else:
-                by_step = is_sequence(group["ns_coefficients"][0])
-                if own["stacked"] or own["split"] or by_step or group.get("maximize"):
+                by_step = not isinstance(group["ns_coefficients"][0], int | float)
+                is_plain = own["algorithm"] != "normuon" and not (own["stacked"] or own["split"])
+                if by_step or group.get("maximize") or not is_plain:
                     raise ValueError(
-                        "torch's Muon has no stacked, split, maximize or coefficients for each step"
+                        "torch's Muon has no NorMuon, stacked, split, maximize or coefficients for "
+                        "each step"
                     )
                 unknown = ["betas", "adam_eps", "maximize", *shared.TORCH_SWITCHES]
                 for entry in filter(None, map(state.get, group["params"])):
@@ -238,7 +253,8 @@ class Muon(Optimizer):
 
 def _table(routes: Sequence[Route]) -> str:
     width = max((len(route.name) for route in routes), default=0)
-    return "\n".join(f"{x.name:{width}}  {x.algorithm:5}  {x.reason}" for x in routes)
+    kinds = max((len(route.algorithm) for route in routes), default=0)
+    return "\n".join(f"{x.name:{width}}  {x.algorithm:{kinds}}  {x.reason}" for x in routes)
 
 
 def _as_muon_group(saved: Group) -> Group:
@@ -254,12 +270,13 @@ def _read_iteration(group: Group) -> Orthogonalize:
     count, given, split = group["ns_steps"], group["ns_coefficients"], group["split"]
     if type(count) is not int or not 0 <= count <= _MOST_STEPS:
         raise ValueError(f"ns_steps must be an integer from 0 to {_MOST_STEPS}, not {count!r}")
+    given = POLAR_EXPRESS if isinstance(given, str) and given == "polar_express" else given
     by_step = is_sequence(given) and any(map(is_sequence, given))
     steps = given if by_step else [given] * max(count, 1)
     if len(steps) != max(count, 1) or not all(is_sequence(x) and len(x) == 3 for x in steps):
         raise ValueError(
-            f"ns_coefficients must be three numbers, or three for each of ns_steps={count}, not "
-            f"{given!r}"
+            f"ns_coefficients must be three numbers, three for each of ns_steps={count}, or "
+            f"'polar_express' with 5 steps, not {group['ns_coefficients']!r}"
         )
     if split is not None and not (
         is_sequence(split) and split and all(type(rows) is int and rows > 0 for rows in split)
@@ -272,4 +289,5 @@ def _read_iteration(group: Group) -> Orthogonalize:
         eps=number(group["eps"], "epsilon value"),
         adjust_lr=one_of(adjust_lr, "adjust_lr_fn", LR_ADJUSTMENTS),
         split=split and tuple(split),
+        beta2=number(group["muon_beta2"], "muon_beta2", 0, 1),
     )

@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from leanstep.rules import Moment, Rule, Step, Value, select
+from leanstep._rules.decay import Decaying
+from leanstep.rules import Moment, Rule, State, Step, Value, select
 
 # "factored" is meant for an optimizer's AdamW groups, and leaves a first moment as it is.
 MOMENTUM_BUFFER = Moment("momentum_buffer", formats=(*Moment.formats, "factored"))
+ROW_SQUARES = State("row_squares", per="row")
 
 
 @dataclass(frozen=True)
-class Muon(Rule):
-    decays: bool
+class Muon(Decaying):
     nesterov: bool
     stacked: bool | None
     split: tuple[int, ...] | None
@@ -40,7 +41,14 @@ class Muon(Rule):
         push = (1 - momentum) * step.grad
         buffer = step.moments[MOMENTUM_BUFFER] = momentum * step.moments[MOMENTUM_BUFFER] + push
         x = push + momentum * buffer if self.nesterov else buffer
-        weight = step.weight * (1 - step.lr * step["weight_decay"]) if self.decays else step.weight
         # One inf or NaN would spread over the matrix. As under any rule, it costs its own weight.
         direction = step.on_matrices("orthogonalize", select(abs(x) < 1e38, x, 0), *self.state)
-        return weight - step.lr * select(abs(step.grad) < math.inf, direction, math.nan)
+        direction = select(abs(step.grad) < math.inf, direction, math.nan)
+        return self.decayed(step, step.lr, direction) - step.lr * direction
+
+
+@dataclass(frozen=True)
+class NorMuon(Muon):
+    """Li et al., 2025: the function also evens out the rows, by their average squares."""
+
+    state = (ROW_SQUARES,)

@@ -59,11 +59,10 @@ class Adam(Optimizer):
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_adam_numbers(group)
-        decoupled = flag(group, "decoupled_weight_decay")
+        decoupled, decays = flag(group, "decoupled_weight_decay"), is_on(numbers["weight_decay"])
         rule = adam.Adam(
-            decay=("decoupled" if decoupled else "l2")
-            if is_on(numbers["weight_decay"])
-            else "none",
+            decays=decays and decoupled,
+            is_l2=decays and not decoupled,
             amsgrad=flag(group, "amsgrad"),
             bias_correction=flag(group, "bias_correction"),
         )

@@ -24,6 +24,7 @@ from leanstep._checkpoint import (
     loading,
     models,
     naming,
+    references,
     resharding,
     templates,
 )
@@ -325,7 +326,7 @@ class Optimizer(OptimizerCore):
 
     @untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load leanstep's state in any format, torch's, or the AdamW of bitsandbytes or torchao.
+        """Load leanstep's state in any format, or that of the class that this one stands in for.
 
         Nothing changes unless all of it fits. Options come from the checkpoint, with a warning for
         those that torch does not have. ``moments``, ``master_bits``, ``backend``, both offloads and
@@ -361,6 +362,7 @@ class Optimizer(OptimizerCore):
         """The settings that loading would give, and the state dict in this optimizer's order."""
         state_dict = importing.with_torchs_groups(state_dict)
         groups.check_groups(self.param_groups, state_dict)
+        state_dict = references.translated(state_dict)
         state_dict = groups.in_order_of(self.param_groups, loading.with_live_keys(state_dict))
         state_dict["param_groups"] = list(map(templates.unpacked, state_dict["param_groups"]))
         merged = groups.merged_groups(self.param_groups, state_dict)

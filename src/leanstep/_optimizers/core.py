@@ -56,6 +56,9 @@ class LentClip(NamedTuple):
 
 
 class OptimizerCore(torch.optim.Optimizer):
+    _added_options: Mapping[str, Any] = {}
+    """Own options that pickles of earlier releases lack, with their defaults."""
+
     def __init__(self, params: ParamsT, own: Group, options: Mapping[str, Any]) -> None:
         defaults = {**own, "maximize": own.get("maximize", False), **shared.DEFAULTS}
         owner = type(self).__name__
@@ -64,7 +67,8 @@ class OptimizerCore(torch.optim.Optimizer):
         shared.refuse_unknown_keywords(owner, options, [*defaults, shared.PROCESS_GROUP])
         defaults |= options
         self._partition = Partition.of(owner, defaults.pop(shared.PROCESS_GROUP, None))
-        shared.scheduled(defaults["lr"], "lr", "learning rate")
+        if defaults["lr"] is not None:
+            shared.scheduled(defaults["lr"], "lr", "learning rate")
         self.defaults = defaults = plain_options(defaults)
         defaults["accum_dtype"] = named_dtype(defaults["accum_dtype"])
         self._reset_runtime()
@@ -171,7 +175,8 @@ class OptimizerCore(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for group in (self.defaults, *self.param_groups):  # options that later releases added
-            group.update({name: x for name, x in shared.DEFAULTS.items() if name not in group})
+            added = {**shared.DEFAULTS, **self._added_options}
+            group.update({name: x for name, x in added.items() if name not in group})
         # The first release called it "_peers".
         self.__dict__.setdefault("_partition", self.__dict__.pop("_peers", Partition()))
         self._reset_runtime()
@@ -251,8 +256,6 @@ class OptimizerCore(torch.optim.Optimizer):
         shared.check_stray_keys(type(self).__name__, group, known)
         options = group.keys() & {*self.defaults, "param_names"}  # the loop's own keys stay its own
         group.update(plain_options({name: group[name] for name in options}))
-        if "lr" in group:
-            shared.scheduled(group["lr"], "lr", "learning rate")
         common = groups[0] if groups else self.defaults | INITIAL_COUNTERS
         for name in (*shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS):
             group.setdefault(name, common[name])
@@ -265,6 +268,7 @@ class OptimizerCore(torch.optim.Optimizer):
 
         first = groups[0] if groups else group
         seen = self._reader.read_group(len(groups), group, first, self.read_rule)
+        shared.read_lr(group, seen.config.rule)
         self._reader.read_step(group, seen.config.transform.clips)
         infos = [
             param_info(group, len(groups), position, ELSEWHERE, seen.config, seen.numbers)
@@ -434,7 +438,8 @@ class _RatioFunction:
 
 def _only_initializes(settings: Settings, is_first: bool) -> bool:
     """torch's distributed checkpoints make state appear by a step at lr 0 on zero gradients."""
-    if any(isinstance(g["lr"], Tensor) or g["lr"] != 0 for g in settings.hyperparameters):
+    rates = (group["lr"] for group in settings.groups)
+    if any((isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0 for lr in rates):
         return False
     if settings.partition.is_partial or has_dtensors(settings.params):
         # One rank's zeros say nothing of the others'. A collective here would hang, because a

@@ -13,7 +13,7 @@ from torch import nn
 from leanstep._compat import whole_shapes
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.lamb import Lamb
-from leanstep._optimizers.registry import OptimizerName, find_optimizer
+from leanstep._optimizers.registry import OptimizerName, find_optimizer, implied_options
 
 # Modules are recognised by what they declare, since every model library has classes of its own.
 _LINEAR_MAP_ATTRIBUTES = ("in_features", "in1_features", "in_channels", "num_embeddings")
@@ -107,16 +107,17 @@ def create_optimizer(
     )
     if "lr_ratio" in options:
         _fold_lr_ratio(groups, options.pop("lr_ratio"))
-    return built(optimizer_class, groups, options, model)
+    return built(name, groups, options, model)
 
 
 def built(
-    optimizer_class: Callable[..., Optimizer],
+    name: OptimizerName,
     groups: list[dict[str, Any]],
     options: dict[str, Any],
     model: nn.Module | None,
 ) -> Optimizer:
     """A class that treats a model's parts differently, as Muon does, divides the groups first."""
+    optimizer_class, options = find_optimizer(name), implied_options(name) | options
     if routed := getattr(optimizer_class, "_routed", None):
         return cast(Optimizer, routed(model, groups, options))
     return optimizer_class(groups, **options)

@@ -6,6 +6,7 @@ import difflib
 import math
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeGuard
@@ -44,8 +45,8 @@ class Options(TypedDict, total=False):
     """The keywords that every leanstep optimizer takes.
 
     Attributes:
-        moments: How moments are stored: one format, or a (first, second) pair. For Adam, AdamW and
-            LAMB the second may be ``"factored"``: one value for each row and each column.
+        moments: How moments are stored: one format, or a (first, second) pair. For Adam, AdamW,
+            StableAdamW and LAMB the second may be ``"factored"``: a value for each row and column.
         master_bits: Bits kept of a bf16 or fp16 weight. With 16 it is rounded stochastically.
         offload: Keep the state of GPU parameters in pinned host memory.
         offload_gradients: Move each gradient to the host as it arrives, and add up micro-batches
@@ -53,6 +54,7 @@ class Options(TypedDict, total=False):
         step_in_backward: Do what `Optimizer.step_in_backward` does, from the start.
         ema_decay: Keep a moving average of the master weights, of which each step keeps this share.
         ema_format: How the average is stored.
+        cautious_decay: Decay a weight only where the update moves it towards zero too.
         lr_ratio: Multiplies ``lr``: a number, one for each parameter, or ``callable(param)``.
         max_grad_norm: Clip gradients to this L2 norm.
         clip_scope: What that norm covers.
@@ -79,6 +81,7 @@ class Options(TypedDict, total=False):
     step_in_backward: bool
     ema_decay: float | Tensor | None
     ema_format: Literal["fp32", "fp16"]
+    cautious_decay: bool
     lr_ratio: float | Sequence[float] | Callable[[Tensor], float]
     max_grad_norm: float | None
     clip_scope: Literal["global", "group", "tensor"]
@@ -104,6 +107,7 @@ DEFAULTS: Options = {
     "step_in_backward": False,
     "ema_decay": None,
     "ema_format": "fp32",
+    "cautious_decay": False,
     "lr_ratio": 1.0,
     "max_grad_norm": None,
     "clip_scope": "global",
@@ -136,7 +140,7 @@ WHOLE_OPTIMIZER = (
 
 RULE_OPTIONS = frozenset({"lazy", "bias_correction"}.union(*SIGNATURES.values()))
 """Options that only some optimizers have."""
-_COMMON_WORDS = {"warmup_steps", "bits", "momentum", "eps"}
+_COMMON_WORDS = {"warmup_steps", "bits", "momentum", "eps", "clip_threshold"}
 """Those of them that loops also use for their own ends."""
 
 
@@ -206,10 +210,18 @@ def one_of(value: Any, name: str, choices: Collection[Any]) -> Any:
     return value
 
 
-def read_betas(group: Group) -> Hyperparameters:
+def read_lr(group: Group, rule: Rule, low: float = 0) -> Any:
+    if group["lr"] is None and not rule.needs_lr:
+        return 1.0
+    lr = scheduled(group["lr"], "lr", "learning rate", low)
+    return lr if rule.needs_lr else 1.0
+
+
+def read_betas(group: Group, count: int = 2) -> Hyperparameters:
     betas = group["betas"]
-    if isinstance(betas, str) or not isinstance(betas, Collection) or len(betas) != 2:
-        raise ValueError(f"betas must be a pair of numbers or tensors, not {betas!r}")
+    if isinstance(betas, str) or not isinstance(betas, Collection) or len(betas) != count:
+        what = "a pair of" if count == 2 else count
+        raise ValueError(f"betas must be {what} numbers or tensors, not {betas!r}")
     return {
         f"beta{i + 1}": scheduled(beta, f"betas[{i}]", f"beta parameter at index {i}", 0, 1)
         for i, beta in enumerate(betas)
@@ -220,9 +232,9 @@ def read_decay(group: Group) -> Hyperparameters:
     return {"weight_decay": scheduled(group["weight_decay"], "weight_decay", "weight_decay value")}
 
 
-def read_adam_numbers(group: Group) -> Hyperparameters:
+def read_adam_numbers(group: Group, betas: int = 2) -> Hyperparameters:
     eps = scheduled(group["eps"], "eps", "epsilon value")
-    return read_betas(group) | read_decay(group) | {"eps": eps}
+    return read_betas(group, betas) | read_decay(group) | {"eps": eps}
 
 
 def is_on(value: float | Tensor) -> bool:
@@ -333,8 +345,17 @@ def _check_factoring(rule: Rule) -> None:
     if lacking or not any(FACTORED in moment.formats for moment in rule.moments):
         raise ValueError(
             f"{type(rule).__name__} cannot have a 'factored' {' or '.join(lacking) or 'moment'}; "
-            "Adam, AdamW and Lamb can, without amsgrad"
+            "Adam, AdamW, StableAdamW and Lamb can, without amsgrad"
         )
+
+
+def _cautious(rule: Any) -> Rule:
+    if not hasattr(rule, "cautious") or getattr(rule, "is_l2", False):
+        raise ValueError(
+            f"cautious_decay needs a rule with decoupled weight decay, which this "
+            f"{type(rule).__name__} is not"
+        )
+    return replace(rule, cautious=True)  # type: ignore[no-any-return]
 
 
 _group_config = cache(GroupConfig)
@@ -347,6 +368,8 @@ def read_group(group: Group, read_rule: ReadRule) -> tuple[GroupConfig, Hyperpar
         raise TypeError(f"read_rule must return a rule and a dict of its numbers, not {found!r}")
     rule, own = found[0], dict(found[1])
     check_rule(rule)
+    if flag(group, "cautious_decay"):
+        rule = _cautious(rule)
     _check_whole_optimizer(group)
     flag(group, "offload_gradients")
     low, high = _read_clamp(group["max_grad_value"])

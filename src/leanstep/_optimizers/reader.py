@@ -16,8 +16,8 @@ from leanstep._optimizers.options import (
     is_sequence,
     kernel_seed,
     read_group,
+    read_lr,
     read_lr_ratios,
-    scheduled,
 )
 from leanstep._runtime.plain import ATOMS
 from leanstep._runtime.settings import Group, Hyperparameters, Settings
@@ -58,7 +58,7 @@ class SettingsReader:
         options, configs, numbers, lr_ratios = [], [], [], []
         for index, group in enumerate(groups):
             seen = self.read_group(index, group, groups[0], read_rule)
-            lr = scheduled(group["lr"], "lr", "learning rate", _SCHEDULER_ROUNDING)
+            lr = read_lr(group, seen.config.rule, _SCHEDULER_ROUNDING)
             options.append(seen.options)
             configs.append(seen.config)
             numbers.append({"lr": lr, **seen.numbers})

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from leanstep._ir.values import Type
-from leanstep.rules import Moment, Rule, Step, Value, maximum, minimum, select, sqrt
+from leanstep._rules.decay import Decaying
+from leanstep.rules import Moment, Step, Value, maximum, minimum, select, sqrt
 
 EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
 EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
@@ -17,13 +18,12 @@ _LARGEST_SHARE = 1 / 16  # one gradient is too noisy to replace more of the vari
 
 
 @dataclass(frozen=True)
-class QAdam(Rule):
+class QAdam(Decaying):
     """During warm-up this does AdamW's operations in AdamW's order, so the bits are equal.
 
     Afterwards the variance keeps the bias correction of the last warm-up step.
     """
 
-    decays: bool
     moments = (EXP_AVG, EXP_AVG_SQ)
 
     def update(self, step: Step) -> Value:
@@ -46,9 +46,9 @@ class QAdam(Rule):
         needed = m * select(is_frozen, root_correction / (momentum_correction * LARGEST_STEP), 0)
         v = step.moments[EXP_AVG_SQ] = maximum(v, needed * needed)
 
-        weight = step.weight * (1 - step.lr * step["weight_decay"]) if self.decays else step.weight
         gain = step.lr * root_correction / momentum_correction
-        return weight - gain * m / (sqrt(v) + step["eps"] * root_correction)
+        update = gain * m / (sqrt(v) + step["eps"] * root_correction)
+        return self.decayed(step, step.lr, update) - update
 
 
 def _refreshed_share(step: Step) -> Value:

@@ -1,10 +1,10 @@
 """Adam (Kingma and Ba, 2015), AdamW (Loshchilov and Hutter, 2019) and AMSGrad."""
 
-import math
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from leanstep.rules import Moment, Rule, Step, Value, clamp, maximum, minimum, select, sqrt
+from leanstep._rules.decay import Decaying
+from leanstep._rules.sums import finite
+from leanstep.rules import Moment, Step, Value, clamp, maximum, minimum, select, sqrt
 
 EXP_AVG_SQ = Moment("exp_avg_sq", second=True, formats=(*Moment.formats, "factored"))
 EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
@@ -43,9 +43,7 @@ def _shortfall(step: Step, grad: Value, v: Value) -> Value:
     below 2, and are left alone; beyond that it is soon brought back to 1.2.
     """
     ratio = grad * grad / v
-    mean = step.mean(select(ratio < math.inf, ratio, 0), "matrix") * (
-        1 - step["beta2"] ** step.count
-    )
+    mean = step.mean(finite(ratio), "matrix") * (1 - step["beta2"] ** step.count)
     return maximum(minimum(mean / 1.2, mean * mean / 4), 1)
 
 
@@ -55,7 +53,7 @@ def largest_step(beta1: Value, beta2: Value, count: Value) -> Value:
     return maximum((1 - beta1) * sqrt(terms / (1 - beta2)), 1)
 
 
-class AdamFamily(Rule):
+class AdamFamily(Decaying):
     @property
     def moments(self) -> tuple[Moment, ...]:
         return (EXP_AVG, EXP_AVG_SQ)
@@ -71,7 +69,7 @@ class AdamFamily(Rule):
 
 @dataclass(frozen=True)
 class Adam(AdamFamily):
-    decay: Literal["none", "l2", "decoupled"]
+    is_l2: bool
     amsgrad: bool
     bias_correction: bool
 
@@ -80,11 +78,20 @@ class Adam(AdamFamily):
         return _OF_AMSGRAD if self.amsgrad else (EXP_AVG, EXP_AVG_SQ)
 
     def update(self, step: Step) -> Value:
-        weight, grad = step.weight, step.grad
-        if self.decay == "l2":
-            grad = grad + step["weight_decay"] * weight
-        elif self.decay == "decoupled":
-            weight = weight * (1 - step.lr * step["weight_decay"])
-        return weight - adam_direction(
+        grad = step.grad + step["weight_decay"] * step.weight if self.is_l2 else step.grad
+        update = adam_direction(
             step, grad, step.lr, bias_correction=self.bias_correction, amsgrad=self.amsgrad
         )
+        return self.decayed(step, step.lr, update) - update
+
+
+@dataclass(frozen=True)
+class StableAdamW(AdamFamily):
+    """Wortsman et al., 2023: a tensor's rate falls when its gradient outgrows the second moment."""
+
+    def update(self, step: Step) -> Value:
+        direction = adam_direction(step, step.grad, 1.0, bias_correction=True)
+        v = step.moments[EXP_AVG_SQ] * (1 / (1 - step["beta2"] ** step.count))
+        mean = step.mean(finite(step.grad**2 / maximum(v, step["eps"] ** 2)))
+        rate = step.lr / maximum(sqrt(mean), 1)
+        return self.decayed(step, rate, direction) - rate * direction

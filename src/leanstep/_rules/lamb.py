@@ -8,14 +8,12 @@ from leanstep.rules import Step, Value, minimum, select
 
 @dataclass(frozen=True)
 class Lamb(AdamFamily):
-    decays: bool
     adapts: bool
     bias_correction: bool
 
     def update(self, step: Step) -> Value:
         direction = adam_direction(step, step.grad, 1.0, bias_correction=self.bias_correction)
-        if self.decays:
-            direction = direction + step["weight_decay"] * step.weight
+        direction = self.with_decay(step, direction)
         lr = step.lr
         if self.adapts:
             weight_norm = minimum(step.norm(step.weight), step["max_weight_norm"])

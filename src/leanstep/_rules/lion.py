@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from leanstep.rules import Moment, Rule, Step, Value, select
+from leanstep._rules.decay import Decaying
+from leanstep.rules import Moment, Step, Value, select
 
 EXP_AVG = Moment("exp_avg")
 
 
 @dataclass(frozen=True)
-class Lion(Rule):
-    decays: bool
+class Lion(Decaying):
     moments = (EXP_AVG,)
 
     def update(self, step: Step) -> Value:
@@ -17,5 +17,4 @@ class Lion(Rule):
         blend = beta1 * m + (1 - beta1) * step.grad
         step.moments[EXP_AVG] = beta2 * m + (1 - beta2) * step.grad
         sign = select(blend > 0, 1, select(blend < 0, -1, blend))
-        weight = step.weight * (1 - step.lr * step["weight_decay"]) if self.decays else step.weight
-        return weight - step.lr * sign
+        return self.decayed(step, step.lr, sign) - step.lr * sign

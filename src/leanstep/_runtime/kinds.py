@@ -99,8 +99,8 @@ class ParamKind:
         return cls(
             spec=spec,
             site=Site(config.backend, info.param.device, route, info.offloaded),
-            # Only rounding noise depends on positions. Without it, the rows may run together.
-            slice=info.state_slice if layout.stochastic else Slice.whole(info.state_shape),
+            # Where positions do not matter, the rows may run together.
+            slice=info.state_slice if info.reads_positions else Slice.whole(info.state_shape),
             shape=real_shape(info.param),
             order=order,
             sharding=info.sharding,

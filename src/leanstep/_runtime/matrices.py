@@ -21,6 +21,7 @@ from leanstep._runtime.buckets import BUCKET_ELEMENTS
 from leanstep._runtime.kinds import ParamKind
 from leanstep._schedule.control import SKIP
 from leanstep._schedule.stages import MATRIX_SCRATCH, MatrixWork, Stage
+from leanstep._state.params import STEP
 
 
 class _Part(NamedTuple):
@@ -138,9 +139,11 @@ class _MatrixBatch:
         state = [
             torch.cat([x.flatten(0, max(0, self._stack_dims - 1)) for x in own]) for own in kept
         ]
-        lines = [x.per for x in self._work.state]
+        lines: list[str] = [x.per for x in self._work.state]
         function = binder.hyperparameters[self._group][self._work.function]
-        on_whole_matrices(function, [scratch, *state], ["", *lines], self.levels)
+        counts = [self._counts(operands)] if self._work.counted else []
+        lines += ["matrix"] * len(counts)
+        on_whole_matrices(function, [scratch, *state, *counts], ["", *lines], self.levels)
         skip = binder.scalars.of_step(SKIP)
         for own, new in zip(kept, state, strict=True):
             parts = new.view(-1).split([x.numel() for x in own])
@@ -152,6 +155,14 @@ class _MatrixBatch:
             copy_all(own, values)
         for run in self._after:
             run(operands)
+
+    def _counts(self, operands: Operands) -> Tensor:
+        """The number of the running step for each matrix."""
+        units = [len(rows) if self._stack_dims else 1 for _, rows, _ in self._parts]
+        each = self._shape[0] // sum(units)
+        own = (operands.tensors[STEP][part.job].view(1).float() for part in self._parts)
+        counts = torch.cat([x.expand(n * each) for x, n in zip(own, units, strict=True)])
+        return (counts + 1).to(self.device).view(-1, 1, 1)
 
     def _views(self, operands: Operands, key: str) -> list[Tensor]:
         """Each part's state, with at least one dimension that counts matrices."""

@@ -150,9 +150,8 @@ class Rounds:
             early, late = {}, stores
         nearest = (BF16.to_code(self._of_element(call.args[0])) + 0x8000) >> 16
         before = Program(early | {MATRIX_SCRATCH: nearest}, skip=self._skip)
-        return MatrixWork(
-            before, call.attribute[0], call.attribute[1], Program(late, skip=self._skip)
-        )
+        function, state, counted = call.attribute
+        return MatrixWork(before, function, state, counted, Program(late, skip=self._skip))
 
     def _when(self, x: Value) -> Round:
         """The first round in which a value is known."""

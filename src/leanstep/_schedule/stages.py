@@ -48,6 +48,7 @@ class MatrixWork(NamedTuple):
     before: Program
     function: str
     state: tuple[State, ...]
+    counted: bool
     after: Program
 
 

@@ -78,6 +78,7 @@ def trace(spec: KernelSpec, config: StepConfig) -> Trace:
         _is_vector=layout.geometry.dims < 2,
         _is_stack=layout.geometry.stack_dims > 0,
         _is_visible=spec.layout.weight.is_visible(),
+        _sample_every=rule.sample_every if rule else 1,
     )
     values = {x: v if v.level is Level.TENSOR else v.to(weight.type) for x, v in stored.items()}
     rounding_id = Variable(ROUNDING_ID, "int64").load()

@@ -70,10 +70,25 @@ def split_master(info: ParamInfo, master: Tensor, seed: int) -> tuple[Tensor, En
     if not weight.residuals:
         return master, {}
     residuals = {b.name: zeros(info, slots[b.name], None) for b in weight.residuals}
-    visible = torch.empty_like(info.param, device=info.state_device)
+    visible = torch.empty_like(info.local, device=info.state_device)
     tensors = {_MASTER: master.to(visible.device, torch.float32), WEIGHT: visible, **residuals}
     run(info, info.shard, _encoding(weight), tensors, {SEED: seed, ROUNDING_ID: info.index})
     return visible, residuals
+
+
+def set_master(info: ParamInfo, entry: Entry, master: Tensor, seed: int) -> None:
+    """Give the weight and its residuals the local value `master`."""
+    visible, residuals = split_master(info, master, seed)
+    write_weight(info.param, visible)
+    # The ranks that share a block must all keep the same state for it.
+    for key, residual in () if info.has_split_blocks else residuals.items():
+        entry[key].copy_(residual)
+
+
+def write_weight(param: Tensor, local: Tensor) -> None:
+    with torch.inference_mode():
+        local_part(param).data.copy_(local)
+        torch.autograd.graph.increment_version(param)
 
 
 @cache

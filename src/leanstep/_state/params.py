@@ -134,9 +134,13 @@ class ParamInfo:
     @cached_property
     def order(self) -> Order:
         """The order of the state in memory: the weight's own, unless positions matter."""
-        layout, lazy = self.layout, self.config.lazy
-        positions_matter = layout.stochastic or layout.state.lines or lazy or self.offloaded
-        return None if positions_matter else memory_order(real_view(self.local))
+        is_placed = self.layout.state.lines or self.config.lazy or self.offloaded
+        return None if is_placed or self.reads_positions else memory_order(real_view(self.local))
+
+    @property
+    def reads_positions(self) -> bool:
+        """Whether results depend on where an element is, as rounding noise and samples do."""
+        return self.layout.stochastic or self.rule.sample_every > 1
 
     @cached_property
     def offloaded(self) -> frozenset[str]:

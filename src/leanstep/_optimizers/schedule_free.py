@@ -1,0 +1,175 @@
+"""Schedule-free AdamW, and its two modes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from leanstep._checkpoint.loading import saved_ids
+from leanstep._checkpoint.models import drop_copies
+from leanstep._compat import callers_in
+from leanstep._distributed.sharding import local_part
+from leanstep._ir.rule import Rule
+from leanstep._optimizers.base import Optimizer
+from leanstep._optimizers.options import (
+    Betas,
+    Options,
+    flag,
+    is_on,
+    number,
+    read_adam_numbers,
+)
+from leanstep._optimizers.registry import register
+from leanstep._rules.schedule_free import ScheduleFree, Y, Z
+from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
+from leanstep._runtime.plan import Part
+from leanstep._runtime.settings import Group, Hyperparameters, Settings
+from leanstep._state.convert import decoded
+from leanstep._state.masters import master_weight, set_master, split_master
+from leanstep._state.params import STEP, ParamInfo
+from leanstep._state.recode import Entry
+
+_DISTRIBUTED = "torch.distributed.checkpoint."
+
+
+@register
+class AdamWScheduleFree(Optimizer):
+    """AdamW that averages its iterates ``z`` into ``x``, and so needs no decay of its rate::
+
+        z = z - lr * (g / (sqrt(v_hat) + eps) + weight_decay * y)
+        x = (1 - c) * x + c * z
+        y = beta1 * x + (1 - beta1) * z
+
+    Call `train` before stepping, and `eval` before evaluating: the model then holds ``y`` or ``x``.
+
+    Args:
+        warmup_steps: The steps over which the rate rises from 0.
+        r: Step ``t`` counts in the average as ``t**r``,
+        weight_lr_power: times this power of the largest rate so far.
+
+    The other arguments are those of `AdamW`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.0025,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        *,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        own: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "r": r}
+        own |= {"warmup_steps": warmup_steps, "weight_lr_power": weight_lr_power}
+        super().__init__(params, own | {"train_mode": False, "maximize": maximize}, options)
+
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+        numbers = read_adam_numbers(group) | {
+            "warmup_steps": max(number(group["warmup_steps"], "warmup_steps"), 1.0),
+            "r": number(group["r"], "r", -1),
+            "weight_lr_power": number(group["weight_lr_power"], "weight_lr_power"),
+        }
+        if not is_on(numbers["beta1"]):
+            raise ValueError("betas[0] must be above 0, or the weights say nothing of the average")
+        decays = is_on(numbers["weight_decay"])
+        return ScheduleFree(flag(group, "train_mode"), decays=decays), numbers
+
+    def train(self) -> None:
+        """Give the model ``y`` again, bit for bit. A weight that was edited keeps the edit."""
+        self._switch(True, _resume_training)
+
+    def eval(self) -> None:
+        """Give the model the average ``x``. A checkpoint of either mode resumes exactly."""
+        self._switch(False, _begin_evaluating)
+
+    @untraced
+    def _switch(self, train_mode: bool, move: Callable[[ParamInfo, Entry, int], None]) -> None:
+        groups = self.param_groups
+        if not (changed := {n for n, x in enumerate(groups) if x["train_mode"] != train_mode}):
+            return
+        if self._set_aside or self._is_parked:
+            raise RuntimeError("the mode cannot change inside ema_weights() or parked()")
+        self._await_state()
+        with Uninterrupted(), outside_autograd():
+            # Either way the state must first have room for y, which may fail.
+            evaluating = self._reader.read(
+                [x | {"train_mode": False} for x in groups], self.read_rule
+            )
+            infos = [x for x in evaluating.infos if x.group in changed and self.state.get(x.param)]
+            self._manager.lent.recall()
+            self._plan.conform(evaluating, self.state, [info.index for info in infos])
+            drop_copies([info.param for info in infos])
+            self._damage = "a change of mode failed half-way"
+            for info in infos:
+                if (entry := self.state[info.param])[STEP]:
+                    move(info, entry, evaluating.seed)
+                if train_mode:
+                    del entry[Y.key]
+            for group in (*groups, *self._partition.whole_groups()):
+                group["train_mode"] = train_mode
+            self._damage = None
+
+    def _checked_group(self, group: Group) -> list[ParamInfo]:
+        for first in self.param_groups[:1]:
+            group.setdefault("train_mode", first["train_mode"])
+        return super()._checked_group(group)
+
+    def _step(self, settings: Settings, part: Part | None = None) -> None:
+        # A distributed checkpoint takes a step only to make the state appear.
+        if not (all(x["train_mode"] for x in settings.groups) or callers_in(_DISTRIBUTED)):
+            raise RuntimeError("the model holds the average; call optimizer.train() before a step")
+        super()._step(settings, part)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `Optimizer.state_dict`."""
+        saved = super().state_dict()
+        # A distributed checkpoint needs the same keys in both modes.
+        if callers_in(_DISTRIBUTED) or callers_in("leanstep.", "sharded_state_dict"):
+            for entry in (x for x in saved["state"].values() if Y.key not in x):
+                for z in [x for key, x in entry.items() if key.partition(".")[0] == Z.key]:
+                    entry[Y.key] = torch.zeros_like(
+                        z, dtype=torch.promote_types(z.dtype, torch.float32)
+                    )
+        return saved
+
+    def _read_saved(self, state_dict: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
+        settings, state_dict = super()._read_saved(state_dict)
+        for info, saved_id in zip(settings.infos, saved_ids(state_dict), strict=True):
+            entry = state_dict["state"].get(saved_id)
+            if settings.groups[info.group]["train_mode"] and isinstance(entry, dict):
+                entry.pop(Y.key, None)
+        return settings, state_dict
+
+
+def _begin_evaluating(info: ParamInfo, entry: Entry, seed: int) -> None:
+    y = info.own_elements(entry[Y.key]).copy_(local_part(master_weight(info, entry)))
+    set_master(info, entry, _moved(info, y, _z(info, entry), to_average=True), seed)
+
+
+def _resume_training(info: ParamInfo, entry: Entry, seed: int) -> None:
+    """A weight that is not what `_begin_evaluating` left was edited, or came without its y."""
+    y, z = info.own_elements(entry[Y.key]), _z(info, entry)
+    left = split_master(info, _moved(info, y, z, to_average=True), seed)[0]
+    computed = _moved(info, local_part(master_weight(info, entry)), z, to_average=False)
+    is_unchanged = left.to(info.param.dtype) == info.local.to(left.device)
+    set_master(info, entry, y.where(is_unchanged, computed), seed)
+
+
+def _z(info: ParamInfo, entry: Entry) -> Tensor:
+    return local_part(decoded(info, entry, [Z])[Z.key])
+
+
+def _moved(info: ParamInfo, weight: Tensor, z: Tensor, to_average: bool) -> Tensor:
+    """Without `lerp`, whose bits differ between devices."""
+    beta1 = float(info.hyperparameters["beta1"])
+    return (z - weight).mul_(1 - 1 / beta1 if to_average else 1 - beta1).add_(weight)
