@@ -111,6 +111,8 @@ class Run:
             if task.in_groups:
                 params = leanstep.param_groups(self.model, options["weight_decay"])
             self.optimizer = setting.optimizer_class(task.rule)(params, **options)
+        if hasattr(self.optimizer, "train"):
+            self.optimizer.train()
         if task.max_grad_norm is not None:
             self.optimizer.register_step_pre_hook(self._clip)
 
@@ -139,11 +141,16 @@ class Run:
             validations=1,
             multiplier=self.task.multiplier,
         )
+        loss = history.final_loss
+        if hasattr(self.optimizer, "eval"):
+            self.optimizer.eval()
+            loss = tiny_gpt.validation_loss(model, self.data)
+            self.optimizer.train()
         # A set, because bitsandbytes lists its two lookup tables under every parameter.
         state = {item for entry in self.optimizer.state.values() for item in entry.values()}
         state_bytes = sum(item.nbytes for item in state if torch.is_tensor(item))
         return Result(
-            loss=history.final_loss,
+            loss=loss,
             accuracy=model.accuracy(self.data.validation) if isinstance(model, SmallCNN) else None,
             state_bytes=state_bytes / sum(weight.numel() for weight in model.parameters()),
         )

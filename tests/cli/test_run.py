@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -36,6 +37,11 @@ def write_the_script(in_empty_directory):
     Path("train.py").write_text(SCRIPT)
 
 
+def said(capsys):
+    lines = capsys.readouterr().err.splitlines()
+    return [line.removeprefix("leanstep: ") for line in lines if line.startswith("leanstep: ")]
+
+
 def weights(folder):
     return load_file(f"{folder}/checkpoint-4/model.safetensors")
 
@@ -50,7 +56,15 @@ def unaided(flags):
         exec(SCRIPT, {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize(("optim", "script"), [("adamw_torch", "train.py"), ("sgd", "-m train")])
+@pytest.mark.parametrize(
+    ("optim", "script"),
+    [
+        ("adamw_torch", "train.py"),
+        ("sgd", "-m train"),
+        ("adafactor", "train.py"),
+        ("schedule_free_adamw", "train.py"),
+    ],
+)
 def test_the_scripts_own_settings_hold(capsys, optim, script):
     before = vars(Trainer)["get_optimizer_cls_and_kwargs"], sys.argv, sys.path[:]
     assert main(f"run {script} {FLAGS} --optim {optim} --output_dir ours".split()) == 0
@@ -58,33 +72,74 @@ def test_the_scripts_own_settings_hold(capsys, optim, script):
     assert (vars(Trainer)["get_optimizer_cls_and_kwargs"], sys.argv, sys.path) == before
     unaided(f"{FLAGS} --optim {optim} --output_dir theirs")
     assert ["moments" in saved(x)["param_groups"][0] for x in ("ours", "theirs")] == [True, False]
-    torch.testing.assert_close(weights("ours"), weights("theirs"), rtol=0, atol=1e-6)
+    ours, theirs = weights("ours"), weights("theirs")
+    # The gradient of a key's bias is rounding noise, which Adafactor has no eps to damp.
+    for own in (ours, theirs) if optim == "adafactor" else ():
+        own["transformer.h.0.attn.c_attn.bias"][64:128] = 0
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-3 if optim == "adafactor" else 1e-6)
 
 
 def test_it_says_what_it_chose_and_resumes_exactly(capsys):
     command = f"run --set seed=3 train.py {FLAGS} --optim paged_adamw_8bit --output_dir"
     assert main(f"{command} a".split()) == 0
-    chose, took = (x for x in capsys.readouterr().err.splitlines() if x.startswith("leanstep:"))
+    chose, took, advice = said(capsys)
     assert chose == (
-        "leanstep: AdamW(lr=0.02, betas=(0.5, 0.6), eps=0.001, weight_decay=0.5, moments='int8', "
-        "master_bits=32, seed=3) in place of paged_adamw_8bit"
+        "AdamW(lr=0.02, betas=(0.5, 0.6), eps=0.001, weight_decay=0.5, moments='int8', seed=3) in "
+        "place of paged_adamw_8bit"
     )
-    ours = sum(x.nbytes for entry in saved("a")["state"].values() for x in entry.values()) / 1e3
-    theirs = 8 * gpt2().num_parameters() / 1e3
-    assert f"state takes {ours:.1f} kB" in took
-    assert f"{theirs - ours:.1f} kB less than the {theirs:.1f} kB" in took
+    state = sum(x.nbytes for entry in saved("a")["state"].values() for x in entry.values())
+    assert took.startswith(f"{8 + state / gpt2().num_parameters():.2f} bytes a parameter")
+    assert "bf16 weights" in advice
     assert main(f"{command} b --resume_from_checkpoint a/checkpoint-2".split()) == 0
     assert_same_bits(weights("b"), weights("a"))
 
 
 def test_another_rule_must_be_asked_for():
-    flags = f"train.py {FLAGS} --optim adafactor --output_dir a"
-    with pytest.raises(ValueError, match=r"'adafactor'.* --optimizer"):
+    flags = f"train.py {FLAGS} --optim adagrad --output_dir a"
+    with pytest.raises(ValueError, match=r"'adagrad'.* --optimizer"):
         main(f"run {flags}".split())
     with pytest.raises(ValueError, match="Trainer clips"):
         main(f"run --optimizer lamb --set max_grad_norm=1 {flags}".split())
     assert main(f"run --optimizer Lamb --set always_adapt=false {flags}".split()) == 0
     assert saved("a")["param_groups"][0]["always_adapt"] is False
+
+
+@pytest.mark.parametrize(
+    ("flags", "script_flags", "expected"),
+    [
+        ("--optimizer ademamix --set beta3=0.7", "", {"betas": (0.5, 0.6, 0.7)}),
+        (
+            "",
+            "--optim paged_ademamix_8bit --optim_args beta3=0.8,alpha=2",
+            {"betas": (0.5, 0.6, 0.8), "alpha": 2, "moments": "int8"},
+        ),
+        ("", "--optim stable_adamw", {"optimizer_class": "leanstep.StableAdamW", "eps": 1e-3}),
+        ("--optimizer normuon", "", {"algorithm": "normuon"}),
+        (
+            "--set moments=INT8 --set accum_dtype=fp32 --set fused=no",
+            "",
+            {"moments": "int8", "accum_dtype": "torch.float32", "fused": False},
+        ),
+    ],
+)
+def test_options_reach_the_optimizer(flags, script_flags, expected):
+    assert main(f"run {flags} train.py {FLAGS} {script_flags} --output_dir a".split()) == 0
+    assert any(expected.items() <= group.items() for group in saved("a")["param_groups"])
+
+
+@pytest.mark.parametrize("saves_in_eval_mode", [False, True])
+def test_schedule_free_resumes_under_trainer(saves_in_eval_mode):
+    class Evaluating(Trainer):
+        def _save_checkpoint(self, *args, **kwargs):
+            self.optimizer.eval()
+            super()._save_checkpoint(*args, **kwargs)
+
+    command = f"run --set moments=int8 train.py {FLAGS} --optim schedule_free_adamw --output_dir"
+    with mock.patch("trainers.Trainer", Evaluating if saves_in_eval_mode else Trainer):
+        assert main(f"{command} a".split()) == 0
+        assert main(f"{command} b --resume_from_checkpoint a/checkpoint-2".split()) == 0
+    assert saved("a")["param_groups"][0]["train_mode"] != saves_in_eval_mode
+    assert_same_bits(weights("b"), weights("a"))
 
 
 def test_muon(capsys):
@@ -140,10 +195,17 @@ def test_values_as_users_type_them(text, value):
         ("a.py", "raise SystemExit(0)", "a.py never asked"),
         (
             "a.py",
-            "import torch; torch.optim.SGD([torch.ones(1)]).step(); open('trained', 'w')",
-            "about to train with a torch.optim.sgd.SGD of its own",
+            "import torch; torch.optim.Adafactor([torch.ones(1)]).step(); open('trained', 'w')",
+            "about to train with torch.optim.Adafactor.* --replace",
         ),
-        ("torchrun a.py", "", "no script torchrun.* launcher goes first"),
+        ("absent a.py", "", "no script or program absent"),
+        (f"{sys.executable} -I a.py", "", "python -I skips"),
+        ("sh -c PYTHONPATH=.", "", "replaces PYTHONPATH"),
+        ("--replace AdamW a.py", "1 / 0", "MODULE.CLASS"),
+        ("--replace my.Shampoo a.py", "1 / 0", "no optimizer is named 'Shampoo'"),
+        ("--set cautious=true a.py", "1 / 0", "nearest is 'cautious_decay'"),
+        ("--set optim_bits=8 a.py", "1 / 0", "nearest is 'moments'"),
+        ("--set colour=red a.py", "1 / 0", "no option 'colour'$"),
         ("-m absent", "", "no module absent"),
         ("-m absent.inner", "", "cannot import absent.inner"),
         ("--set moment=int8 a.py", "1 / 0", "nearest is 'moments'"),
@@ -180,11 +242,14 @@ def test_no_framework_is_imported_before_the_script_does():
         ("accelerate.commands.launch --cpu --num_processes 1", 1),
     ],
 )
-def test_under_a_launcher(launcher, ranks):
+@pytest.mark.parametrize(
+    "order", ["-m {0} -m leanstep run --set seed=3", "-m leanstep run --set seed=3 -m {0}"]
+)
+def test_under_a_launcher(launcher, ranks, order):
     flags = f"train.py {FLAGS} --optim adamw_torch --output_dir"
-    said = python(*f"-m {launcher} -m leanstep run --set seed=3 {flags} ours".split()).stderr
+    said = python(*f"{order.format(launcher)} {flags} ours".split()).stderr
     python(*f"-m {launcher} {flags} theirs".split())
-    assert (said.count("leanstep: AdamW("), said.count("leanstep: state takes")) == (1, 1)
+    assert (said.count("leanstep: AdamW("), said.count(" bytes a parameter")) == (1, 1)
     assert len(list(Path("ours/checkpoint-4").glob("rng_state*"))) == ranks
     assert saved("ours")["param_groups"][0]["seed"] == 3
     torch.testing.assert_close(weights("ours"), weights("theirs"), rtol=0, atol=1e-6)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -102,6 +102,30 @@ def with_torchs_groups(state_dict: dict[str, Any]) -> dict[str, Any]:
     kept = ({k: x for k, x in group.items() if k not in _ADEMAMIX_OPTIONS} for group in groups)
     adamw = {"amsgrad": False, "decoupled_weight_decay": True}
     return state_dict | {"param_groups": [group | adamw for group in kept]}
+
+
+def from_bitsandbytes(
+    state_dict: dict[str, Any], keys: Sequence[str], options: Collection[str]
+) -> dict[str, Any]:
+    """For its other rules, whose files do not name them. `keys` are those of the moments."""
+    if not any(map(_is_bitsandbytes, state_dict.get("state", {}).values())):
+        return state_dict
+    state = {}
+    for saved_id, saved in state_dict["state"].items():
+        entry: dict[str, Any] = {**saved, **saved.get(_NESTED, {})}
+        moments = list[Tensor]()
+        for number in (n for n in (1, 2) if f"state{n}" in entry):
+            x, table = entry[f"state{number}"], entry.get(f"qmap{number}")
+            is_stack = number == 1 and len(keys) > 2  # AdEMAMix's two momenta
+            for place, own in enumerate(x if is_stack else [x]):
+                if own.dtype == torch.uint8:
+                    blocks = entry[f"absmax{number}"][place if is_stack else slice(None)]
+                    own = Quantized.checked("bitsandbytes", own.shape, own, table, blocks).decoded()
+                moments.append(own)
+        state[saved_id] = {"step": entry["step"], **dict(zip(keys, moments, strict=True))}
+    foreign = {*_ADEMAMIX_OPTIONS, "betas", "eps"} - {*options}
+    groups = [{k: x for k, x in g.items() if k not in foreign} for g in state_dict["param_groups"]]
+    return {"state": state, "param_groups": groups}
 
 
 def parsed(entry: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,8 +15,9 @@ from leanstep._checkpoint.average import average_weight
 from leanstep._checkpoint.models import without_ties
 from leanstep._cli import files, model_files, writing
 from leanstep._cli.copies import parts_of, refuse_rearranged
-from leanstep._cli.matching import matched, tied_names
+from leanstep._cli.matching import has_names, matched, tied_names
 from leanstep._cli.output import Refusal, size
+from leanstep._cli.renamed import TrainingForm
 from leanstep._cli.saved import SavedParameter, blaming, saved_optimizers
 from leanstep._formats.floats import HALVES
 from leanstep._formats.weights import RESIDUAL_HIGH
@@ -47,6 +48,10 @@ def export(
     keys = {RESIDUAL_HIGH.name, *[AVERAGE.key] * averaged}
     if averaged and not any(AVERAGE.key in p.entry for x in optimizers for p in x.parameters):
         raise Refusal(f"{path} has no weight average: the run had no ema_decay")
+    named = [p for x in optimizers for p in x.parameters if keys & p.entry.keys() and p.info.label]
+    form = None
+    if weights_path and (weights_path / "config.json").exists() and not has_names(named, weights):
+        weights = (form := TrainingForm(weights_path, weights)).weights
     tied, exact = tied_names(weights), dict[str, Tensor]()
     for optimizer in optimizers:
         wanted = [p for p in optimizer.parameters if keys & p.entry.keys()]
@@ -69,6 +74,7 @@ def export(
         for first, names in tied.items()
         for name in names
     }
+    result = form.as_saved(result) if form else result
 
     if target.suffix == _SUFFIX:
         writing.write(target, lambda file: _save(result, file))

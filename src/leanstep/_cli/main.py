@@ -13,6 +13,7 @@ from pathlib import Path
 from leanstep._cli.bench import bench
 from leanstep._cli.converting import convert
 from leanstep._cli.exporting import export
+from leanstep._cli.fit import fit, memory_size
 from leanstep._cli.inspecting import inspect
 from leanstep._cli.output import Refusal, printable
 from leanstep._cli.running import run, setting
@@ -70,7 +71,8 @@ def _refuse(refusal: Refusal) -> int:
 def _run_script(arguments: argparse.Namespace) -> int:
     """The script's own errors and exit status pass through, as they would under Python."""
     try:
-        run(arguments.script, arguments.args, arguments.m, arguments.optimizer, dict(arguments.set))
+        command = [arguments.script, *arguments.args]
+        run(command, arguments.m, arguments.optimizer, dict(arguments.set), arguments.replace)
     except Refusal as refusal:
         return _refuse(refusal)
     return 0
@@ -79,6 +81,8 @@ def _run_script(arguments: argparse.Namespace) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "bench":
         bench(arguments.device, arguments.millions, arguments.rounds, arguments.threads)
+    elif arguments.command == "fit":
+        fit(arguments.model, arguments.memory, arguments.ranks, arguments.optimizer)
     elif arguments.command == "convert":
         convert(
             arguments.source,
@@ -107,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    add = command("run", "run an unedited Trainer or timm script with leanstep").add_argument
+    add = command("run", "run an unedited training script or command with leanstep").add_argument
     add(
         "--optimizer",
         metavar="NAME",
@@ -122,9 +126,22 @@ def _parser() -> argparse.ArgumentParser:
         metavar="KEY=VALUE",
         help="an option of the optimizer, such as moments=int8; may be repeated",
     )
+    add(
+        "--replace",
+        action="append",
+        default=[],
+        metavar="MODULE.CLASS[=NAME]",
+        help="a further class that has the rule of leanstep's NAME; may be repeated",
+    )
     add("-m", action="store_true", help="SCRIPT is a module, as for python -m")
-    add("script", metavar="SCRIPT")
+    add("script", metavar="SCRIPT", help="a Python file, or a program such as trl or torchrun")
     add("args", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own").required = False
+
+    add = command("fit", "tell which options fit a model into a device's memory").add_argument
+    add("model", metavar="MODEL", help="a Hugging Face folder or name; no weights are loaded")
+    add("--memory", type=memory_size, required=True, help="of each device, such as 24GB")
+    add("--ranks", type=_positive(int), default=1, help="that FSDP2 shards over (default: 1)")
+    add("--optimizer", default="adamw", metavar="NAME", help="as for run (default: adamw)")
 
     add = command("bench", "time each setting beside torch, and show its memory").add_argument
     add("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
@@ -186,6 +203,6 @@ def _positive(kind: type[float]) -> Callable[[str], float]:
 
 def _moments(text: str) -> tuple[str, str]:
     try:
-        return read_moments(text.split(",") if "," in text else text)
+        return read_moments(text.lower().split(",") if "," in text else text.lower())
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None

@@ -51,6 +51,13 @@ def matched(
     return names
 
 
+def has_names(parameters: Sequence[SavedParameter], weights: Mapping[str, Tensor]) -> bool:
+    """Whether each of these named parameters has a weight whose name ends in its own."""
+    parts = (_bare(name).split(".") for name in weights)
+    endings = {".".join(["", *own[start:]]) for own in parts for start in range(1, len(own))}
+    return all(_bare(str(parameter.info.label)) in endings for parameter in parameters)
+
+
 def _bare(name: str) -> str:
     name = re.sub(r"(\.lora_magnitude_vector)\..*", r"\1", name)  # PEFT saves DoRA's thus
     parts = (part for part in name.split(".") if part not in _OPTIONAL_PARTS)
@@ -77,8 +84,8 @@ def _by_name(
             if len(spelt.get(min(prefixes, default="") + label, ())) != 1
         )
         raise ValueError(
-            f"no one weight has the name of {lost.info.name}. If the model is saved under other "
-            "names than it trains with, load the checkpoint and use master_state_dict()"
+            f"no one weight has the name of {lost.info.name}. Load the checkpoint, and use "
+            "master_state_dict()"
         )
     found = exact + [[spelt[prefix + label][0] for label in labels] for prefix in fitting]
     shapes = [real_shape(parameter.info.param) for parameter in parameters]

@@ -3,31 +3,34 @@
 import argparse
 import contextlib
 import importlib.util
-import inspect
+import json
 import os
+import re
 import runpy
+import shutil
+import signal
+import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from functools import partial
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-from leanstep._cli.output import Refusal, size
-from leanstep._interop.groups import adams_eps
-from leanstep._interop.patches import PATCHES, Choice
+from leanstep._cli.output import Refusal
+from leanstep._cli.session import Request, Session
+from leanstep._cli.startup.sitecustomize import (
+    VARIABLE,
+    on_start_of_process,
+    pass_on,
+    why_unreached,
+)
+from leanstep._interop.groups import adams_eps, framework_options
 from leanstep._interop.values import read_setting
-from leanstep._optimizers.base import Optimizer
-from leanstep._optimizers.options import DEFAULTS
-from leanstep._optimizers.registry import OPTIMIZERS, find_optimizer
-from leanstep._runtime.plain import is_same
+from leanstep._optimizers import registry
 
-_SCRIPTS_OWN = ("lr", "betas", "weight_decay", "loss_scale")
-_ROUTES = "Trainer's `optim` or timm's create_optimizer_v2"
-_LAUNCHERS = "A launcher goes first, as in `torchrun ... -m leanstep run SCRIPT`"
+_SCRIPTS_OWN = ("lr", "betas", "weight_decay", "loss_scale", "adam_eps")
+_RESETS_THE_PATH = re.compile(rb"^[^#\n]*\bPYTHONPATH=(?![^\n]*\$\{?PYTHONPATH)", re.MULTILINE)
+_LONGEST_SHELL_SCRIPT = 1 << 16
 
 
 def setting(text: str) -> tuple[str, Any]:
@@ -38,75 +41,89 @@ def setting(text: str) -> tuple[str, Any]:
 
 
 def run(
-    script: str, args: Sequence[str], is_module: bool, name: str | None, options: Mapping[str, Any]
+    command: Sequence[str],
+    is_module: bool,
+    name: str | None,
+    options: Mapping[str, Any],
+    replaced: Sequence[str],
 ) -> None:
-    """Frameworks are patched as the script imports them, since it may have set-up to do first."""
-    from wrapt import register_post_import_hook
-
-    was_asked = False
-
-    def on_built(optimizer: Optimizer, asked: str) -> None:
-        nonlocal was_asked
-        was_asked = True
-        _announce(optimizer, asked)
-
-    def refuse_another(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if not was_asked:
-            kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
-            raise Refusal(
-                f"{script} was about to train with a {kind} of its own; `leanstep run` can "
-                f"replace only what comes from {_ROUTES}"
-            )
-
-    def patch(module_name: str, module: ModuleType) -> None:
-        owner, attribute, value = PATCHES[module_name](module, Choice(name, options, on_built))
-        undo.callback(setattr, owner, attribute, vars(owner)[attribute])
-        setattr(owner, attribute, value)
-
+    """A Python script or module runs in this process, and any other program in its own."""
+    script, path = command[0], Path(command[0])
+    is_python = is_module or path.is_dir() or path.suffix in (".py", ".pyz")
+    is_python = is_python or (path.is_file() and not os.access(path, os.X_OK))
     with contextlib.ExitStack() as undo:
-        undo.enter_context(register_optimizer_step_pre_hook(refuse_another))
         undo.callback(vars(sys).update, argv=sys.argv, path=sys.path)
-        first = Path.cwd() if is_module else Path(script).resolve().parent
-        sys.argv, sys.path = [script, *args], [str(first), *sys.path]
+        first = path.resolve().parent if is_python and not is_module else Path.cwd()
+        sys.argv, sys.path = list(command), [str(first), *sys.path]
         _check_options(name, options)  # a class of the user's may lie beside the script
-        for module_name in PATCHES:
-            register_post_import_hook(partial(patch, module_name), module_name)
+        marker = Path(undo.enter_context(tempfile.TemporaryDirectory()), "replaced")
+        named = dict(_named_class(text, name, path.stem) for text in replaced)
+        undo.enter_context(_passed_on(request := Request(name, options, named, str(marker))))
         try:
-            _execute(script, is_module)
+            if is_python:
+                with Session(request):
+                    _execute(script, is_module)
+            else:
+                _launch(command)
         except SystemExit as stop:
             if stop.code:
                 raise
-    if not was_asked:
-        raise Refusal(
-            f"{script} never asked for an optimizer through {_ROUTES}, so leanstep was not used. "
-            f"Processes that it starts are not reached. {_LAUNCHERS}"
-        )
+        if not marker.exists():
+            raise Refusal(f"{script} never asked for an optimizer that leanstep replaces")
+
+
+def _named_class(text: str, name: str | None, script: str) -> tuple[str, str]:
+    path, _, own = (part.strip() for part in text.partition("="))
+    module, _, kind = path.rpartition(".")
+    if not (module and all(map(str.isidentifier, path.split(".")))):
+        raise Refusal(f"--replace takes MODULE.CLASS or MODULE.CLASS=NAME, not {text!r}")
+    try:
+        registry.find_optimizer(own := own or name or kind)
+    except ValueError as error:
+        raise Refusal(f"--replace {path}=NAME: {error}") from None
+    return f"__main__.{kind}" if module == script else path, own
 
 
 def _check_options(name: str | None, options: Mapping[str, Any]) -> None:
     """Before the script loads a model. Until it asks, any of the optimizers may be meant."""
     try:
-        candidates = [find_optimizer(name)] if name else list(OPTIMIZERS.values())
+        registry.find_optimizer(name or "adamw")
     except ValueError as error:
         raise Refusal(f"--optimizer: {error}") from None
-    for key in options.keys() & {*_SCRIPTS_OWN, "adam_eps", adams_eps(name or "adamw")}:
+    for key in options.keys() & {*_SCRIPTS_OWN, adams_eps(name or "adamw")}:
         raise Refusal(f"{key} comes from the script; set it there")
     errors = {}
-    for candidate in candidates:
+    for candidate in [name] if name else registry.names():
         try:
-            candidate([{"params": []}], **options)
+            own = framework_options(candidate, {}, options)
+            registry.find_optimizer(candidate)([{"params": []}], **own)
         except (TypeError, ValueError) as error:
             errors[candidate] = error
         else:
             return
-    raise Refusal(f"--set: {errors[find_optimizer(name or 'adamw')]}")
+    raise Refusal(f"--set: {errors[name or 'adamw']}")
+
+
+@contextlib.contextmanager
+def _passed_on(request: Request) -> Iterator[None]:
+    """To every Python process that starts meanwhile."""
+    before = {key: os.environ[key] for key in (VARIABLE, "PYTHONPATH") if key in os.environ}
+    os.environ[VARIABLE] = json.dumps(request)
+    pass_on(os.environ, os.environ[VARIABLE])
+    sys.addaudithook(on_start_of_process)
+    try:
+        yield
+    finally:
+        for key in (VARIABLE, "PYTHONPATH"):
+            os.environ.pop(key, None)
+        os.environ.update(before)
 
 
 def _execute(script: str, is_module: bool) -> None:
     """As ``python SCRIPT`` or ``python -m SCRIPT`` would."""
     if not is_module:
         if not Path(script).exists():
-            raise Refusal(f"there is no script {script}; a module needs -m. {_LAUNCHERS}")
+            raise Refusal(f"there is no script {script}; a module needs -m")
         runpy.run_path(os.path.abspath(script), run_name="__main__")
         return
     try:
@@ -118,52 +135,34 @@ def _execute(script: str, is_module: bool) -> None:
     runpy.run_module(script, run_name="__main__", alter_sys=True)
 
 
-def _announce(optimizer: Optimizer, asked: str) -> None:
-    """Now what was chosen, and after the first step what it takes: sharding may come between."""
-    always = (
-        "lr",
-        "betas",
-        "eps",
-        "adam_eps",
-        "momentum",
-        "weight_decay",
-        "moments",
-        "master_bits",
-    )
-    own = inspect.signature(type(optimizer)).parameters
-    defaults = {key: parameter.default for key, parameter in own.items()} | dict(DEFAULTS)
-    shown = {
-        key: value
-        for key, value in optimizer.defaults.items()
-        if key in always or not is_same(value, defaults.get(key, value))
-    }
-    shown["weight_decay"] = max(group.get("weight_decay", 0) for group in optimizer.param_groups)
-    listed = ", ".join(f"{key}={value!r}" for key, value in shown.items())
-    _say(f"{type(optimizer).__name__}({listed}) in place of {asked}")
-    has_stepped = False
-
-    def after_step(optimizer: Any, *_: object) -> None:
-        nonlocal has_stepped
-        if not has_stepped:
-            has_stepped = True
-            _say(_savings(optimizer), start="\n")  # a progress bar may hold the line
-
-    optimizer.register_step_post_hook(after_step)
+def _launch(command: Sequence[str]) -> None:
+    """As a shell would."""
+    if (program := shutil.which(command[0]) or shutil.which(f"./{command[0]}")) is None:
+        raise Refusal(f"there is no script or program {command[0]}; a module needs -m")
+    if reason := why_unreached(command) or _why_shell_hides(program, command):
+        raise Refusal(f"cannot reach {command[0]}: {reason}")
+    try:
+        process = subprocess.Popen([program, *command[1:]])
+    except OSError as error:
+        raise Refusal(f"cannot start {command[0]}: {error.strerror}") from None
+    # Ctrl-C reaches the program by itself. A scheduler signals only this process.
+    passed = [x for x in signal.Signals if x.name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")]
+    before = {x: signal.signal(x, lambda number, _: process.send_signal(number)) for x in passed}
+    before[signal.SIGINT] = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        status = process.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    sys.exit(status if status >= 0 else 128 - status)
 
 
-def _savings(optimizer: Optimizer) -> str:
-    memory = optimizer.memory()
-    weights = (t.elements * t.master_bits // 8 - t.by_kind["masters"] for t in memory.tensors)
-    torchs = sum(len(t.moments) * n for t, n in zip(memory.tensors, weights, strict=True))
-    saved, masters = torchs - memory.total, memory.by_kind["masters"]
-    return (
-        f"state takes {size(memory.total)} in this process, {memory.bytes_per_parameter:.2f} bytes "
-        f"a parameter{f', with {size(masters)} of master bits' if masters else ''}; "
-        f"{size(abs(saved))} {'less' if saved >= 0 else 'more'} than the {size(torchs)} of "
-        "torch's moments in the weights' dtype"
-    )
-
-
-def _say(line: str, start: str = "") -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"{start}leanstep: {line}", file=sys.stderr)
+def _why_shell_hides(program: str, command: Sequence[str]) -> str | None:
+    texts = [os.fsencode(" ".join(command))]
+    for path in (Path(word) for word in (program, *command[1:2]) if os.path.isfile(word)):
+        with path.open("rb") as file:
+            text = file.read(_LONGEST_SHELL_SCRIPT)
+        texts += [text] * bool(path.suffix == ".sh" or re.match(rb"#!.*sh\b", text))
+    if any(map(_RESETS_THE_PATH.search, texts)):
+        return "it replaces PYTHONPATH; add :$PYTHONPATH there, or put `leanstep run` after it"
+    return None

@@ -38,5 +38,24 @@ def optimizer_over(
 
 
 def adams_eps(name: OptimizerName) -> str:
-    """The option that a framework's eps is for. Muon's own `eps` is another number."""
-    return "adam_eps" if "adam_eps" in inspect.signature(find_optimizer(name)).parameters else "eps"
+    """The option that a framework's eps is for. Muon's `eps` and Adafactor's are other numbers."""
+    taken = inspect.signature(find_optimizer(name)).parameters
+    is_other = "adam_eps" in taken or ("eps" in taken and isinstance(taken["eps"].default, tuple))
+    return "adam_eps" if is_other else "eps"
+
+
+def framework_options(
+    name: OptimizerName, values: Mapping[str, Any], options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The user's `options`, over those of a framework's `values` that the class takes.
+
+    Frameworks know two betas. A third is the option ``beta3``, or else the class's default.
+    """
+    taken = inspect.signature(find_optimizer(name)).parameters
+    merged = {key: value for key, value in values.items() if key in taken} | dict(options)
+    default = taken["betas"].default if "betas" in taken else ()
+    if isinstance(default, tuple) and len(default) > 2:
+        betas = [*(given := merged.get("betas", ())), *default[len(given) :]]
+        betas[2] = betas[2] if "beta3" in taken else merged.pop("beta3", betas[2])
+        merged["betas"] = tuple(betas)
+    return merged

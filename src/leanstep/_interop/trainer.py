@@ -2,14 +2,13 @@
 
 import contextlib
 import importlib
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from torch.optim.optimizer import ParamsT
 
 from leanstep._compat import callers_in
-from leanstep._interop.groups import adams_eps, optimizer_over
+from leanstep._interop.groups import adams_eps, framework_options, optimizer_over
 from leanstep._interop.trainer_clip import FusedClip
 from leanstep._optimizers.base import Optimizer
 from leanstep._optimizers.registry import OptimizerName, find_optimizer
@@ -45,13 +44,14 @@ def for_trainer(
     Args:
         args: The ``TrainingArguments`` that the Trainer gets.
         name: As in `create_optimizer`.
-        **options: The optimizer's other options, such as ``moments``.
+        **options: The optimizer's other options, such as ``moments``. A rule with three betas
+            takes the last as ``beta3``.
     """
     if not hasattr(args, "adam_epsilon"):
         raise TypeError(f"expected the Trainer's TrainingArguments, not {type(args).__name__}")
     _refuse_conflicts(args, name, options)
     # Bad options are reported now.
-    find_optimizer(name)([{"params": []}], **_hyperparameters(args, name), **options)
+    find_optimizer(name)([{"params": []}], **_arguments(args, name, options))
     return trainers_class(args, name), options
 
 
@@ -86,7 +86,7 @@ def trainers_class(
             if getattr(args, "optim", None) in ("adamw_torch_4bit", "adamw_torch_8bit"):
                 with contextlib.suppress(ImportError):  # Trainer opens its checkpoints only then
                     importlib.import_module("torchao.optim")
-            options = _hyperparameters(args, name) | options
+            options = _arguments(args, name, options)
             trainer = _calling_trainer()
             # DeepSpeed flattens the groups, and FSDP's checkpoints have names of their own.
             with_names = trainer and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
@@ -105,15 +105,21 @@ def _calling_trainer() -> Any:
     return next((x for x in callers if hasattr(x, "optimizer_cls_and_kwargs")), None)
 
 
-def _hyperparameters(args: TrainingArguments, name: OptimizerName) -> dict[str, Any]:
+def _arguments(
+    args: TrainingArguments, name: OptimizerName, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`options` over what Trainer would give its own class of this rule."""
     values = {
         "lr": args.learning_rate,
         "betas": (args.adam_beta1, args.adam_beta2),
         adams_eps(name): args.adam_epsilon,
         "weight_decay": args.weight_decay,
+        "relative_step": False,
+        "scale_parameter": False,
     }
-    taken = inspect.signature(find_optimizer(name)).parameters
-    return {key: value for key, value in values.items() if key in taken}
+    if hasattr(find_optimizer(name), "eval"):  # a schedule-free rule does its own warm-up
+        values["warmup_steps"] = getattr(args, "warmup_steps", 0)
+    return framework_options(name, values, options)
 
 
 def _refuse_conflicts(

@@ -3,7 +3,11 @@
 import ast
 from typing import Any
 
-_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **{"none": None, "null": None, "inf": float("inf")},
+}
 
 
 def read_setting(text: str) -> tuple[str, Any]:

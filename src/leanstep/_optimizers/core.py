@@ -29,7 +29,7 @@ from leanstep._runtime.backward import BackwardSteps, StepInBackward
 from leanstep._runtime.hosts import refuse_ddp_for_accum_dtype
 from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
 from leanstep._runtime.offload_gradients import GradientOffload
-from leanstep._runtime.plain import named_dtype, plain_options
+from leanstep._runtime.plain import named_dtype
 from leanstep._runtime.plan import Extension, Part, Plan
 from leanstep._runtime.ranks import RankCheck
 from leanstep._runtime.results import LastStep, StepResult
@@ -69,7 +69,7 @@ class OptimizerCore(torch.optim.Optimizer):
         self._partition = Partition.of(owner, defaults.pop(shared.PROCESS_GROUP, None))
         if defaults["lr"] is not None:
             shared.scheduled(defaults["lr"], "lr", "learning rate")
-        self.defaults = defaults = plain_options(defaults)
+        self.defaults = defaults = shared.as_typed(defaults)
         defaults["accum_dtype"] = named_dtype(defaults["accum_dtype"])
         self._reset_runtime()
         # Checked even if every group overrides them. Ratios can only be checked against a group.
@@ -255,7 +255,7 @@ class OptimizerCore(torch.optim.Optimizer):
         known = [*self.defaults, *INITIAL_COUNTERS, *HEADER_KEYS, "params", "param_names"]
         shared.check_stray_keys(type(self).__name__, group, known)
         options = group.keys() & {*self.defaults, "param_names"}  # the loop's own keys stay its own
-        group.update(plain_options({name: group[name] for name in options}))
+        group.update(shared.as_typed({name: group[name] for name in options}))
         common = groups[0] if groups else self.defaults | INITIAL_COUNTERS
         for name in (*shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS):
             group.setdefault(name, common[name])

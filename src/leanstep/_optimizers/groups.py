@@ -255,7 +255,7 @@ def _has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def _find_blocks(model: nn.Module) -> list[nn.Module]:
+def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The model's repeated blocks."""
     return _in_stacks(model, lambda module: any(map(_has_parameters, module.children())))
 
@@ -269,7 +269,7 @@ def _in_stacks(module: nn.Module, is_layer: Callable[[nn.Module], bool]) -> list
 
 def _find_layers(model: nn.Module) -> list[nn.Module]:
     """The model's repeated blocks or, if it is a plain chain such as an MLP, its links."""
-    layers = _find_blocks(model) or _in_stacks(model, _has_parameters)
+    layers = find_blocks(model) or _in_stacks(model, _has_parameters)
     if not layers:
         raise ValueError(
             "layer_decay needs a model whose layers are in a torch.nn.ModuleList or Sequential; "

@@ -28,7 +28,7 @@ from leanstep._ir.rule import Rule, check_rule
 from leanstep._ir.state import FACTORED
 from leanstep._rules.average import AVERAGE_FORMATS, Average
 from leanstep._rules.gradients import GradTransform
-from leanstep._runtime.plain import named_dtype
+from leanstep._runtime.plain import named_dtype, plain_options
 from leanstep._runtime.settings import SHARED_NUMBERS, Group, Hyperparameters
 from leanstep._schedule.control import CLIP_SCOPES, INITIAL_COUNTERS
 from leanstep._state.params import GroupConfig
@@ -142,6 +142,16 @@ RULE_OPTIONS = frozenset({"lazy", "bias_correction"}.union(*SIGNATURES.values())
 """Options that only some optimizers have."""
 _COMMON_WORDS = {"warmup_steps", "bits", "momentum", "eps", "clip_threshold"}
 """Those of them that loops also use for their own ends."""
+_CHOICES = {"moments", "ema_format", "clip_scope", "backend", "loss_scale"}
+_OTHER_NAMES = {
+    "optim_bits": "moments",
+    "is_paged": "offload",
+    "kahan_sum": "master_bits",
+    "gradient_release": "step_in_backward",
+    "learning_rate": "lr",
+    "epsilon": "eps",
+}
+"""What other libraries call leanstep's options."""
 
 
 def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
@@ -151,8 +161,28 @@ def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
 def refuse_unknown_keywords(owner: str, given: Collection[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise TypeError(f"{owner} has no option {name!r}; the nearest is {nearest!r}")
+            meant = [
+                *(x for x in known if x == _OTHER_NAMES.get(name) or x.startswith(f"{name}_")),
+                *difflib.get_close_matches(name, known, cutoff=0.8),
+            ]
+            hint = f"; the nearest is {' or '.join(map(repr, dict.fromkeys(meant)))}" * bool(meant)
+            raise TypeError(f"{owner} has no option {name!r}{hint}")
+
+
+def as_typed(group: Mapping[str, Any]) -> Group:
+    """Options as plain values. Names of formats and other choices may come in any case."""
+    plain = plain_options(group)
+    for name in plain.keys() & _CHOICES:
+        plain[name] = _lowered(plain[name])
+    for name in (name for name in TORCH_SWITCHES if isinstance(plain.get(name), str)):
+        flag(plain, name)
+    return plain
+
+
+def _lowered(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_lowered, value))
+    return value.lower() if isinstance(value, str) else value
 
 
 def check_stray_keys(owner: str, group: Mapping[str, Any], known: Collection[str]) -> None:

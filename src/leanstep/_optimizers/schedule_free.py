@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 
 from leanstep._checkpoint.loading import saved_ids
 from leanstep._checkpoint.models import drop_copies
-from leanstep._compat import callers_in
+from leanstep._compat import DEEPSPEED, callers_in, flattened_by
 from leanstep._distributed.sharding import local_part
 from leanstep._ir.rule import Rule
 from leanstep._optimizers.base import Optimizer
@@ -99,6 +99,11 @@ class AdamWScheduleFree(Optimizer):
             return
         if self._set_aside or self._is_parked:
             raise RuntimeError("the mode cannot change inside ema_weights() or parked()")
+        is_piece = (
+            self._partition.whole_groups() or flattened_by(self._settings().params) == DEEPSPEED
+        )
+        if is_piece and not train_mode:
+            raise RuntimeError("under ZeRO, eval() cannot reach the whole model; use fully_shard")
         self._await_state()
         with Uninterrupted(), outside_autograd():
             # Either way the state must first have room for y, which may fail.

@@ -9,7 +9,8 @@ from leanstep.rules import Moment, Step, Value, minimum, sqrt
 
 EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
 EXP_AVG = replace(adam.EXP_AVG, scaled_by=EXP_AVG_SQ)
-SLOW = Moment("exp_avg_slow")
+# A step moves it far less than a code of int8, and the noise of 10,000 roundings adds up.
+SLOW = Moment("exp_avg_slow", formats=("fp16", "fp32"))
 
 
 @dataclass(frozen=True)

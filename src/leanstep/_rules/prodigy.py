@@ -8,7 +8,7 @@ from leanstep.rules import Moment, State, Step, Value, maximum, minimum, select,
 
 EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
 EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
-GRADIENT_SUM = Moment("s")
+GRADIENT_SUM = Moment("s", formats=("fp32", "bf16", "fp16", "int8"))  # int4 would be all noise
 START = State("p0", first="weight", formats=("weight",))
 NUMERATOR, STEPS = State("d_numerator", per="step"), State("k", per="step")
 

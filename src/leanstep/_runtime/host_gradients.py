@@ -30,6 +30,7 @@ class HostGradient(Source):
         self._memory, self._backend, self.device = memory, backend, like.device
         self.like = torch.empty_like(like, device="meta")
         self._transfers, self._is_zero = Transfers.of(self.device), True
+        self._transfers.reserve(min(transfers.BUFFER_BYTES, memory.nbytes))
         self._scalings: list[Scaling] = []
         self._sums = self._extremes = self.like
 

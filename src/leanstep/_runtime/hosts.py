@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from leanstep._compat import DEEPSPEED, FIRST_FSDP, callers_in, flattened_by
 from leanstep._distributed.sharding import is_dtensor
+from leanstep._formats.layout import choose_layout
 from leanstep._ir.state import FACTORED
 from leanstep._runtime.autograd import is_under_ddp, is_under_grad_scaler
 from leanstep._runtime.kinds import ParamKind
@@ -65,10 +66,12 @@ def _refuse_in_fsdp(settings: Settings, info: ParamInfo, kind: ParamKind) -> Non
         rounds_of(kind.spec, settings.step),
         info.config.observer,
     )
-    if not {*info.config.moments, observer.format if observer else "fp32"} <= {"fp32", "bf16"}:
+    # By a piece of a fixed size, so that all ranks decide alike.
+    typical = choose_layout((1 << 16,), torch.float32, info.rule, info.config.moments, 32, observer)
+    if typical.state.blocked or FACTORED in info.config.moments:
         raise ValueError(
             f"{info.name} is a piece that {FIRST_FSDP} cut, which cannot save scaled "
-            "moments or other scaled state. Use fully_shard, or formats of 'bf16' or 'fp32'"
+            "moments or other scaled state. Use fully_shard, or unscaled formats, such as 'fp32'"
         )
     needs_whole_tensors = (
         config.clip_scope is Scope.TENSOR

@@ -19,6 +19,8 @@ from leanstep._ir.values import BLOCK, Buffer
 from leanstep._runtime import transfers
 from leanstep._runtime.transfers import Copy, Transfers, aligned
 
+_SMALLEST_LOAD = 1 << 20
+
 
 class _Span(NamedTuple):
     """Items of a host tensor, and where they go in the device's buffer."""
@@ -55,6 +57,7 @@ class OffloadedSweep:
         self._names = [key.name for key in (*program.buffers, *program.shared)]
         self._results = self._result_places(jobs)
         self._loads = [self._load(jobs, parts, bind) for parts in self._divided(jobs)]
+        self._transfers.reserve(max((x.spans[-1].bytes.stop for x in self._loads), default=0))
 
     def __call__(self, operands: Operands) -> None:
         hosts = operands.tensors
@@ -99,10 +102,13 @@ class OffloadedSweep:
         limit = max(1, transfers.BUFFER_BYTES // block // 2) * BLOCK
         parts: dict[int, Slice] = {}
         used = 0
-        for job, fields in enumerate(jobs.slices.tolist()):
-            for part in Slice(*fields).split(limit):
+        wholes = [Slice(*fields) for fields in jobs.slices.tolist()]
+        total = sum(self._bytes(buffer, whole) for buffer in self._buffers for whole in wholes)
+        room = min(transfers.BUFFER_BYTES, max(total // 4, _SMALLEST_LOAD))
+        for job, whole in enumerate(wholes):
+            for part in whole.split(limit):
                 size = sum(aligned(self._bytes(buffer, part)) for buffer in self._buffers)
-                if parts and (job in parts or used + size > transfers.BUFFER_BYTES):
+                if parts and (job in parts or used + size > room):
                     yield parts
                     parts, used = {}, 0
                 parts[job], used = part, used + size

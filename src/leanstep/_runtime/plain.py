@@ -35,8 +35,9 @@ def plain_options(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def named_dtype(value: Any) -> Any:
-    """The dtype that "float32" or "torch.float32" stands for, and any other value as it is."""
-    dtype = vars(torch).get(value.removeprefix("torch.")) if isinstance(value, str) else None
+    """The dtype that "fp32", "float32" or "torch.float32" stands for; other values stay."""
+    name = value.lower().removeprefix("torch.") if isinstance(value, str) else ""
+    dtype = vars(torch).get(name.replace("fp", "float").replace("bf16", "bfloat16"))
     return dtype if isinstance(dtype, torch.dtype) else value
 
 

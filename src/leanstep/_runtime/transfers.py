@@ -32,7 +32,7 @@ class Copy(NamedTuple):
 
 class _Buffer:
     def __init__(self, device: torch.device) -> None:
-        self.memory = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device=device)
+        self.memory = torch.empty(0, dtype=torch.uint8, device=device)
         self.emptied = _device_api(device).Event()
         self.writes: set[int] = set()
         """The host tensors that it may still be writing to, by their addresses."""
@@ -46,12 +46,19 @@ class Transfers:
         self._buffers = deque(_Buffer(device) for _ in range(_BUFFERS))
         self._up, self._down = (new_stream(device) for _ in range(2))
         self._lock, self.side = threading.Lock(), SideStream(device)
-        # The buffers' memory may have served work that is still queued.
-        _order(self._api, self._api.current_stream(device), self._up)
 
     @staticmethod
     def of(device: torch.device) -> Transfers:
         return _TRANSFERS.get(device) or _TRANSFERS.setdefault(device, Transfers(device))
+
+    def reserve(self, size: int) -> None:
+        """The buffers grow to the largest load, so that a small state takes little room."""
+        with self._lock, torch.inference_mode(False):
+            for buffer in (buffer for buffer in self._buffers if len(buffer.memory) < size):
+                buffer.emptied.synchronize()
+                buffer.memory = buffer.memory.new_empty(size)
+                # The new memory may have served work that is still queued.
+                _order(self._api, self._api.current_stream(self._device), self._up)
 
     def wait_for_writes(self, addresses: set[int]) -> None:
         """Hold further uploads until these host tensors are up to date."""
