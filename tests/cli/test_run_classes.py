@@ -223,6 +223,7 @@ def test_processes_that_the_command_starts_are_reached():
 
 def test_a_programs_status_is_the_commands():
     before = dict(os.environ)
+    Path("sh").mkdir()  # as in a checkout of the program
     with pytest.raises(SystemExit) as stop:
         main(["run", "sh", "-c", "exit 7"])
     assert (stop.value.code, dict(os.environ)) == (7, before)

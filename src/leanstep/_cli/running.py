@@ -49,7 +49,7 @@ def run(
 ) -> None:
     """A Python script or module runs in this process, and any other program in its own."""
     script, path = command[0], Path(command[0])
-    is_python = is_module or path.is_dir() or path.suffix in (".py", ".pyz")
+    is_python = is_module or (path / "__main__.py").exists() or path.suffix in (".py", ".pyz")
     is_python = is_python or (path.is_file() and not os.access(path, os.X_OK))
     with contextlib.ExitStack() as undo:
         undo.callback(vars(sys).update, argv=sys.argv, path=sys.path)

@@ -103,9 +103,11 @@ class Session(contextlib.ExitStack):
         """Before a checkpoint is loaded, which checks the formats along with all else."""
         saved_groups = state_dict.get("param_groups", ())
         for group, saved in zip(optimizer.param_groups, saved_groups, strict=False):
-            group.update(
-                {x: saved[x] for x in _FORMATS if x in saved and x not in self._request.options}
-            )
+            free = (x for x in _FORMATS if x in saved and x not in self._request.options)
+            if kept := {name: saved[name] for name in free if saved[name] != group[name]}:
+                group.update(kept)
+                listed = ", ".join(f"{name}={value!r}" for name, value in kept.items())
+                self._say(f"the checkpoint has {listed}, and the run goes on with that")
 
     def _before_step(self, optimizer: Any, *_: object) -> None:
         if stock := self._unstepped.get(optimizer):
