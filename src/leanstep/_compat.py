@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import inspect
 import sys
@@ -12,7 +13,7 @@ from contextlib import AbstractContextManager, suppress
 from functools import cache
 from itertools import dropwhile, repeat
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -222,6 +223,34 @@ def whole_shapes(model: torch.nn.Module) -> dict[Tensor, Sequence[int]]:
 def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> Iterable[Callable[..., Any]]:
     """The "pre" or "post" hooks, which only torch's own `load_state_dict` would call."""
     return [*getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", {}).values()]
+
+
+def hooked_on_demand(step: _F) -> _F:
+    """`step` with torch's wrapper for hooks and the profiler, but only while one of them is on.
+
+    That wrapper takes a twentieth of a small model's step.
+    """
+    wrapped, module = (
+        torch.optim.Optimizer.profile_hook_step(step),
+        sys.modules["torch.optim.optimizer"],
+    )
+
+    @functools.wraps(step)
+    def choose(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_watched = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or module._global_optimizer_pre_hooks
+            or module._global_optimizer_post_hooks
+            or torch.compiler.is_compiling()
+            or torch._C._autograd._profiler_enabled()
+        )
+        # For a subclass that overrides `step`, torch has run the hooks already.
+        is_outermost = getattr(type(self).step, "__code__", None) is choose.__code__
+        return (wrapped if is_watched and is_outermost else step)(self, *args, **kwargs)
+
+    choose.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it again
+    return cast(_F, choose)
 
 
 def has_step_hooks(optimizer: Any) -> bool:

@@ -19,7 +19,7 @@ from torch.optim.optimizer import ParamsT
 from leanstep._backends.tensors import real_view
 from leanstep._checkpoint.groups import HEADER_KEYS
 from leanstep._checkpoint.identity import class_name
-from leanstep._compat import callers_in, plain_tensors
+from leanstep._compat import callers_in, hooked_on_demand, plain_tensors
 from leanstep._distributed.partition import Partition
 from leanstep._distributed.sharding import has_dtensors
 from leanstep._ir.rule import Rule
@@ -294,6 +294,7 @@ class OptimizerCore(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
+    @hooked_on_demand
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Update every parameter that has a gradient, and return what `closure` returned."""
         loss = None
