@@ -12,8 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 
 import torch
-from process_memory import Peak, available_bytes
-from report import describe_machine, verdict
+from harness.process_memory import Peak, available_bytes
+from harness.report import describe_machine, verdict
 from torch import nn
 
 import leanstep

@@ -15,11 +15,11 @@ from typing import Any
 from unittest import mock
 
 import llvmlite.binding
-import process_memory
 import torch
-from report import describe_machine, parse_rows, peer_optimizer, verdict
-from streaming import streaming_loop
-from workloads import BF16, INT4, INT8, LORA, SMALL, channels_last, demo, transposed
+from harness import process_memory
+from harness.report import describe_machine, parse_rows, peer_optimizer, verdict
+from harness.streaming import streaming_loop
+from harness.workloads import BF16, INT4, INT8, LORA, SMALL, channels_last, demo, transposed
 
 import leanstep
 from leanstep._backends import select_backend

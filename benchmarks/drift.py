@@ -8,20 +8,16 @@ A one-layer transformer trains once with torch's AdamW, and its gradients are ke
 
 import hashlib
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from report import parse_rows, peer_optimizer, verdict
+from harness import ROOT
+from harness.checkout import tiny_gpt
+from harness.report import parse_rows, peer_optimizer, verdict
 from torch import Tensor
 
 import leanstep
-
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "examples"))
-import tiny_gpt  # noqa: E402
 
 CHECKPOINTS = (300, 1000)
 OPTIONS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}

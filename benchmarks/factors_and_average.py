@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 import torch
-from report import describe_machine, verdict
+from harness.report import describe_machine, verdict
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import leanstep

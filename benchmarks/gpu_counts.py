@@ -5,21 +5,16 @@ Triton's and torch's. Host time is that of step() on CPU tensors, when a launch 
 """
 
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from harness.checkout import emulating, without_gpu
+from harness.report import describe_machine, parse_rows, verdict
+from harness.workloads import BF16, INT4, INT8, LORA, SMALL, channels_last, llama, resnet50
 from torch.utils._python_dispatch import TorchDispatchMode
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-
-from report import describe_machine, parse_rows, verdict
-from without_gpu import Compiling, compiling_for, dump, resource_usage
-from workloads import BF16, INT4, INT8, LORA, SMALL, channels_last, llama, resnet50
 
 import leanstep
 from leanstep import _backends
@@ -40,12 +35,12 @@ def stepped(
     dtype: torch.dtype = torch.float32,
     layout: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
     **options: Any,
-) -> Iterator[tuple[torch.optim.Optimizer, Compiling]]:
+) -> Iterator[tuple[torch.optim.Optimizer, without_gpu.Compiling]]:
     """An optimizer whose kernels are compiled and never run, so its tensors need no values."""
     weights = [torch.nn.Parameter(layout(torch.empty(shape, dtype=dtype))) for shape in shapes]
     for weight in weights:
         weight.grad = torch.empty_like(weight)
-    with compiling_for("sm_90") as runtime:
+    with without_gpu.compiling_for("sm_90") as runtime:
         backend = TritonBackend(runtime, checks=False)
         _backends.select_backend.cache_clear()
         with mock.patch.dict(_backends._LOADERS, triton=lambda device: backend):
@@ -56,7 +51,7 @@ def stepped(
 
 def vector_loop(cubin: bytes) -> tuple[list[str], list[str]]:
     """All its instructions, and those that remain when every branch around a call is taken."""
-    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", dump(cubin, "-sass"))
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", without_gpu.dump(cubin, "-sass"))
     code = {int(address, 16): text for address, text in found}
     jumps = {a: int(m[1], 16) for a, x in code.items() if (m := re.search(r"BRA.* 0x(\w+)", x))}
 
@@ -87,7 +82,7 @@ def instructions() -> None:
         targets = (90, 80) if options is INT8 else (None, None)
         show(f"{label}, vector loop", executed, "instructions per element", targets[0])
         show("  with the branches that it jumps over", listed, "instructions per element")
-        show("  registers", resource_usage(cubin)["REG"], "per thread", targets[1])
+        show("  registers", without_gpu.resource_usage(cubin)["REG"], "per thread", targets[1])
 
 
 def idle_lanes() -> None:
@@ -116,6 +111,32 @@ def idle_lanes() -> None:
         masks = [mask.data for _, value, mask, *_ in calls if value.dtype.scalar == tl.int16]
         idle = 1 - weight.numel() / sum(mask.size for mask in masks)
         show(f"int8/24, rows of {length}", 100 * idle, "% of lanes idle", 0)
+
+
+def long_path() -> None:
+    """Counted in an emulator of the compiled kernels' PTX, over three steps."""
+    for label, options in {
+        "fp32": {"dtype": torch.float32},
+        "int8/24": INT8,
+        "int4/16": INT4,
+    }.items():
+        shares = []
+        for length in (16, 24, 32, 64, 96, 131, 320, 576, 960, 1600, 2880, 4096):
+            ordinary = 1e-4 * torch.randn(3, 2**15 // length, length)
+            with_zeros = ordinary * (torch.rand(len(ordinary[0]), 1) < 0.5)
+            with_zeros[0] = 0
+            shares.append(
+                [emulating.share_on_long_path(x, **options) for x in (ordinary, with_zeros)]
+            )
+        for kind, worst in zip(
+            ("ordinary", "zero"), map(max, zip(*shares, strict=True)), strict=True
+        ):
+            show(
+                f"{label}, {kind} gradients, the worst row length",
+                100 * worst,
+                "% of warps on the long path",
+                0,
+            )
 
 
 class TorchLaunches(TorchDispatchMode):
@@ -158,7 +179,13 @@ def host_time() -> None:
             )
 
 
-ROWS = {"instructions": instructions, "lanes": idle_lanes, "launches": launches, "host": host_time}
+ROWS = {
+    "instructions": instructions,
+    "lanes": idle_lanes,
+    "long": long_path,
+    "launches": launches,
+    "host": host_time,
+}
 
 
 def main() -> None:

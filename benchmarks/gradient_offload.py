@@ -10,29 +10,21 @@ With a GPU of 80 GB, the whole model also trains under a cap of 24 GB, and is ti
 import argparse
 import gc
 import math
-import sys
-from pathlib import Path
 from unittest import mock
 
 import torch
-from report import peer_optimizer, verdict
+from harness.checkout import offloading
+from harness.report import peer_optimizer, table_row
 from torch.profiler import profile
 
 import leanstep
 from leanstep._cli.timing import interleave
 from leanstep._runtime import buckets, transfers
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from offloading import stand_in
-
 WORDS, WIDTH, INNER, SHARED, LAYERS = 128256, 4096, 14336, 1024, 32
 MICRO_BATCHES, TOKENS, CAP, SCRATCH = 8, 2048, 24 * 10**9, 10**9
 LEAN = {"moments": "int8", "master_bits": 24}
 BOTH = {"offload": True, "offload_gradients": True}
-
-
-def show(label: str, value: float, target: float | None = None) -> None:
-    print(f"{label:<62}{value:8.2f}  {verdict(value, target)}", flush=True)
 
 
 def shapes(scale: int) -> list[tuple[int, ...]]:
@@ -71,7 +63,7 @@ def count_bytes(scale: int = 8, micro_batches: int = 3) -> None:
 
     waiting, elements = transfers.WAITING_GRADIENT_BYTES, buckets.BUCKET_ELEMENTS["other"]
     with (
-        stand_in(transfers.BUFFER_BYTES // smaller) as device,
+        offloading.stand_in(transfers.BUFFER_BYTES // smaller) as device,
         mock.patch.object(transfers, "WAITING_GRADIENT_BYTES", waiting // smaller),
         mock.patch.dict(buckets.BUCKET_ELEMENTS, cpu=elements // smaller),
     ):
@@ -80,11 +72,13 @@ def count_bytes(scale: int = 8, micro_batches: int = 3) -> None:
         peak = size + 3 * transfers.BUFFER_BYTES + allocator_peak(train)
         state, host = optimizer.memory().total, sum(device.pinned.values())
     allowed = max(w.nbytes for w in weights) + SCRATCH // smaller
-    show("Device GB at full size, without activations", peak * smaller / 1e9)
-    show("Device bytes per parameter, less the allowances", max(peak - allowed, size) / count, 2.1)
-    show("Host bytes over state and gradients", host / (state + size), 1.05)
-    show("Crossings each way for a micro-batch", max(moved[:micro_batches]) / size, 1)
-    show("Crossings for the clip and the step", max(0, moved[-1] - state) / size, 1)
+    table_row("Device GB at full size, without activations", peak * smaller / 1e9)
+    table_row(
+        "Device bytes per parameter, less the allowances", max(peak - allowed, size) / count, 2.1
+    )
+    table_row("Host bytes over state and gradients", host / (state + size), 1.05)
+    table_row("Crossings each way for a micro-batch", max(moved[:micro_batches]) / size, 1)
+    table_row("Crossings for the clip and the step", max(0, moved[-1] - state) / size, 1)
 
 
 def timed(build, device: torch.device, scale: int, cap: float = math.inf) -> float:
@@ -124,14 +118,14 @@ def time_training(device: torch.device, scale: int) -> None:
     """One after another, since the device cannot hold two of these runs."""
     plain = timed(lambda params: leanstep.AdamW(params, **LEAN), device, scale)
     ours = timed(lambda params: leanstep.AdamW(params, **LEAN, **BOTH), device, scale, CAP)
-    show("Seconds for a step, without offload or cap", plain)
-    show("With both offloads under the cap, over that", ours / plain, 1.25)
+    table_row("Seconds for a step, without offload or cap", plain)
+    table_row("With both offloads under the cap, over that", ours / plain, 1.25)
     if device.type == "cuda" and (peer := peer_optimizer("torchao", "CPUOffloadOptimizer")):
         # It cannot accumulate offloaded gradients, so they stay on the device, above the cap.
         theirs = timed(lambda params: peer(params, torch.optim.AdamW, fused=True), device, scale)
-        show("torchao's offload without a cap, over that", theirs / plain)
+        table_row("torchao's offload without a cap, over that", theirs / plain)
     else:
-        print("torchao not run: it needs to be installed, and a GPU")
+        print("| torchao's offload | not run: it needs to be installed, and a GPU | |")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -139,11 +133,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--rehearse", action="store_true", help="tiny, on the CPU; times mean nothing"
     )
-    if parser.parse_args(argv).rehearse:
-        count_bytes(32)
+    parser.add_argument("--no-counts", action="store_true", help="only take the timings")
+    arguments = parser.parse_args(argv)
+    if not arguments.no_counts:
+        count_bytes(32 if arguments.rehearse else 8)
+    if arguments.rehearse:
         time_training(torch.device("cpu"), 64)
         return
-    count_bytes()
     if torch.cuda.is_available():
         print(torch.cuda.get_device_name())
         time_training(torch.device("cuda:0"), 1)

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from unittest import mock
 
 import torch
-from report import describe_machine, verdict
+from harness.report import describe_machine, table_row
 
 import leanstep
 from leanstep._cli.timing import interleave
@@ -83,7 +83,7 @@ def main(argv: list[str] | None = None) -> None:
             ),
         }
         for label, (value, target) in figures.items():
-            print(f"{name:<9}{label:<36}{value:7.3f}  {verdict(value, target)}")
+            table_row(f"{name}: {label}", value, target)
 
 
 if __name__ == "__main__":

@@ -5,16 +5,12 @@ step. The descent is the update's inner product with torch's momentum, over that
 """
 
 import argparse
-import sys
-from pathlib import Path
 
 import torch
-from report import describe_machine
+from harness.checkout import tiny_gpt
+from harness.report import describe_machine
 
 import leanstep
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
-import tiny_gpt
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -9,7 +9,7 @@ import gc
 import math
 
 import torch
-from report import peer_optimizer, verdict
+from harness.report import peer_optimizer, table_row
 
 import leanstep
 from leanstep._cli.timing import interleave, make_parameters
@@ -51,7 +51,7 @@ def measure(name: str, shapes: list[tuple[int, ...]], device: torch.device) -> N
     optimizer = leanstep.AdamW(weights, moments=moments, master_bits=master_bits, offload=True)
 
     def show(label: str, value: float, target: float | None) -> None:
-        print(f"{name:<10}{label:<46}{value:8.2f}  {verdict(value, target)}", flush=True)
+        table_row(f"{name}: {label}", value, target)
 
     def backward() -> None:
         sum(weight.sum() for weight in weights).backward()
@@ -72,7 +72,7 @@ def measure(name: str, shapes: list[tuple[int, ...]], device: torch.device) -> N
 
 def measure_torchao(shapes: list[tuple[int, ...]], device: torch.device) -> None:
     if device.type != "cuda" or not (peer := peer_optimizer("torchao", "CPUOffloadOptimizer")):
-        print("torchao   not run: it needs to be installed, and a GPU")
+        print("| torchao's offload | not run: it needs to be installed, and a GPU | |")
         return
     weights = make_parameters(shapes, torch.bfloat16, device)
     optimizer = peer(weights, torch.optim.AdamW, offload_gradients=True, fused=True)
@@ -83,7 +83,7 @@ def measure_torchao(shapes: list[tuple[int, ...]], device: torch.device) -> None
         optimizer.step()
 
     timings = interleave({"peer": iteration}, rounds=5, synchronize=torch.cuda.synchronize)
-    print(f"{'torchao':<10}{'Backward and step, in ms':<46}{timings.median('peer') * 1e3:8.2f}")
+    table_row("torchao: Backward and step, in ms", timings.median("peer") * 1e3)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from report import describe_machine, parse_rows, verdict
+from harness.report import describe_machine, parse_rows, verdict
 
 import leanstep
 

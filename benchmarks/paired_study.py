@@ -11,9 +11,11 @@ from statistics import fmean, stdev
 
 import numpy as np
 import torch
-from convergence import ROOT, Setting, Task, run_once, tiny_gpt
-from convergence_report import Result
-from report import describe_machine
+from harness import ROOT
+from harness.checkout import tiny_gpt
+from harness.convergence_report import Result
+from harness.report import describe_machine
+from harness.training import Setting, Task, run_once
 
 STEPS = 500
 SEEDS, TUNING_SEEDS = range(8), (100, 101)

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
-from qadam_runs import METHODS, WARMUP_SHARE, Corpus, build, load_text, on_ranks, train
-from report import verdict
+from harness.checkout import tiny_gpt
+from harness.qadam_runs import METHODS, WARMUP_SHARE, build, on_ranks
+from harness.report import verdict
 
 TARGETS = {"8bit": 1.0, "1bit": 2.0}  # percent above AdamW
 
@@ -32,11 +33,13 @@ def read_results(path: Path) -> dict[Run, float]:
 
 
 def train_all(runs: list[Run], path: Path) -> None:
-    corpus = Corpus(load_text())
+    corpus = tiny_gpt.Corpus(tiny_gpt.load_text())
     for run in runs:
         model, optimizer = build(run.method, round(WARMUP_SHARE * run.steps), run.decay, run.seed)
         batches = corpus.batches(run.seed, rank=dist.get_rank(), ranks=run.ranks)
-        loss = train(model, optimizer, corpus, run.steps, batches=batches, validations=1).final_loss
+        loss = tiny_gpt.train(
+            model, optimizer, corpus, run.steps, batches=batches, validations=1
+        ).final_loss
         if dist.get_rank() == 0:
             print(f"{run}: {loss:.4f}", flush=True)
             with path.open("a") as file:

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
-from qadam_runs import METHODS, WARMUP_SHARE, Corpus, build, load_text, on_ranks
-from report import describe_machine
+from harness.checkout import tiny_gpt
+from harness.qadam_runs import METHODS, WARMUP_SHARE, build, on_ranks
+from harness.report import describe_machine
 
 SHAPING = "tc qdisc add dev lo root tbf rate 200mbit burst 256kb latency 100ms"
 INSIDE = "QADAM_BENCHMARK_HAS_NAMESPACE"
@@ -39,7 +40,7 @@ def bytes_sent() -> int:
     return count
 
 
-def measure(method: str, corpus: Corpus, steps: int, warmup_steps: int) -> Cost:
+def measure(method: str, corpus: tiny_gpt.Corpus, steps: int, warmup_steps: int) -> Cost:
     model, optimizer = build(method, warmup_steps)
     batches = corpus.batches(rank=dist.get_rank(), ranks=dist.get_world_size())
     counts, seconds = [bytes_sent()], []
@@ -62,7 +63,7 @@ def judged(ratio: float, target: float | None) -> str:
 
 
 def compare(steps: int, unshaped: bool) -> None:
-    corpus, costs = Corpus(load_text()), {}
+    corpus, costs = tiny_gpt.Corpus(tiny_gpt.load_text()), {}
     for method in METHODS:
         measure(method, corpus, steps=3, warmup_steps=2)  # compiles the kernels
         costs[method] = measure(method, corpus, steps, round(WARMUP_SHARE * steps))

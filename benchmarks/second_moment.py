@@ -9,7 +9,7 @@ import itertools
 import math
 
 import torch
-from report import parse_rows
+from harness.report import parse_rows
 
 import leanstep
 

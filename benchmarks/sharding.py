@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from process_memory import Peak, available_bytes
-from report import describe_machine, verdict
+from harness.process_memory import Peak, available_bytes
+from harness.report import describe_machine, verdict
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor

@@ -7,8 +7,8 @@ piece of state in another format. Errors are shares of the state's size, and of 
 from dataclasses import dataclass, replace
 
 import torch
-from convergence import tiny_gpt
-from report import parse_rows
+from harness.checkout import tiny_gpt
+from harness.report import parse_rows
 
 import leanstep
 from leanstep.rules import Moment, Rule
@@ -63,12 +63,12 @@ def follower(name: str, model: torch.nn.Module, format: str) -> leanstep.Optimiz
     return optimizer
 
 
-def measure(name: str, share: float = 1) -> None:
+def measure(name: str) -> None:
     _, steps, key, formats = RULES[name]
     start, *models = (tiny_gpt.TinyGPT(layers=1, width=64) for _ in range(len(formats) + 2))
     optimizers = [follower(name, *x) for x in zip(models, ("fp32", *formats), strict=True)]
     batches = tiny_gpt.Corpus(tiny_gpt.load_text()).batches(size=2)
-    for _ in range(round(steps * share)):
+    for _ in range(steps):
         models[0].zero_grad()
         models[0](next(batches)).backward()
         for model, optimizer in zip(models, optimizers, strict=True):

@@ -12,12 +12,13 @@ from typing import Any
 from unittest import mock
 
 import torch
+from gpu_ranks import two_ranks
 from torch import Tensor
 from torch.optim import Optimizer
 
 import leanstep
 from leanstep._backends import select_backend
-from leanstep._backends.base import Backend, JobTable, Operands
+from leanstep._backends.base import JobTable, Operands
 from leanstep._backends.devices import HostCopy
 from leanstep._backends.eager import TorchBackend
 from leanstep._backends.slices import Slice
@@ -32,6 +33,7 @@ Action = Callable[[], object]
 # Whole blocks over several chunks, rows that allow no vectors, a long odd vector, and nothing.
 SHAPES = [(40, 512), (33, 130), (32771,), (0,)]
 LEAN = {"dtype": torch.bfloat16, "moments": "int8", "master_bits": 24}
+PORTED_RULES = ["Adafactor", "Prodigy", "AdamWScheduleFree", "StableAdamW", "AdEMAMix"]
 GUARDED = {**LEAN, "max_grad_norm": 1.0, "loss_scale": "dynamic"}
 
 CASES: dict[str, dict[str, Any]] = {
@@ -49,6 +51,8 @@ CASES: dict[str, dict[str, Any]] = {
     "LAMB, fp32, factored": {"rule": "Lamb", "moments": ("fp32", "factored")},
     "AdamW, bf16, int8, fp16 average": {**LEAN, "ema_decay": 0.9, "ema_format": "fp16"},
     "QAdam, fp32": {"rule": "QAdam", "warmup_steps": 1},
+    "AdamW, bf16, int8, cautious decay": {**LEAN, "cautious_decay": True},
+    **{f"{rule}, bf16, int8": {**LEAN, "rule": rule} for rule in PORTED_RULES},
 }
 
 
@@ -77,7 +81,9 @@ def build(
         torch.nn.Parameter(normal(shape, n).to(devices[n % len(devices)], dtype))
         for n, shape in enumerate(SHAPES)
     ]
-    return getattr(leanstep, rule)(weights, backend=backend, **options)
+    optimizer = getattr(leanstep, rule)(weights, backend=backend, **options)
+    getattr(optimizer, "train", tuple)()  # a schedule-free one begins in its other mode
+    return optimizer
 
 
 def weights_of(optimizer: Optimizer) -> list[Tensor]:
@@ -103,6 +109,8 @@ def assert_same(actual: Optimizer, expected: Optimizer) -> None:
         {"weights": weights_of(optimizer), "state": optimizer.state_dict()["state"]}
         for optimizer in (actual, expected)
     ]
+    sums = [[entry.pop("RMS", 0) for entry in x["state"].values()] for x in contents]
+    torch.testing.assert_close(*sums, rtol=1e-12, atol=0, check_device=False)
     tolerance = 1e-12 if weights_of(actual)[0].dtype == torch.float64 else 0
     torch.testing.assert_close(*contents, rtol=tolerance, atol=tolerance, check_device=False)
 
@@ -126,7 +134,7 @@ def subnormal_moments(device: torch.device) -> None:
     assert_same(ours, reference)
 
 
-def quotients_and_roots(device: torch.device, backend: Backend | None = None) -> None:
+def quotients_and_roots(device: torch.device) -> None:
     """Of floats of every kind. Neighbours share an exponent, since they share a branch."""
     generator, count = torch.Generator().manual_seed(0), 2**24 if device.type == "cuda" else 2**17
     exponents = torch.randint(256, (2, count // 8, 1), generator=generator) << 23
@@ -135,10 +143,11 @@ def quotients_and_roots(device: torch.device, backend: Backend | None = None) ->
     fractions[:, ::5] |= 2**23 - 4
     signs = torch.randint(2, (2, count // 8, 1), generator=generator) << 31
     operands = (signs | exponents | fractions).int().view(torch.float32).flatten(1)
+    operands[0, 8::32], operands[0, 9::64], operands[1, 8::96] = 0.0, -0.0, 0.0
     left, right = Buffer("left", Storage.F32), Buffer("right", Storage.F32)
     program = Program({left: left.load() / right.load(), right: sqrt(right.load())})
     results = operands.to(device, copy=True), operands
-    backends = backend or select_backend("triton", device), TorchBackend()
+    backends = select_backend("triton", device), TorchBackend()
     for result, runner in zip(results, backends, strict=True):
         jobs = JobTable.of(program, [Slice.whole((count,))])
         tensors = Operands.of({"left": [result[0]], "right": [result[1]]})
@@ -245,12 +254,12 @@ def _waiting_is_an_error() -> Iterator[None]:
 
 def no_synchronisation(device: torch.device) -> None:
     _need_gpu(device)
-    for options in ({}, GUARDED, CASES["LAMB, bf16, int8, clip"]):
+    for options in ({}, GUARDED, *({**LEAN, "rule": rule} for rule in ("Lamb", *PORTED_RULES))):
         train(build(device, "triton", **options), range(1))  # a new kernel's trial does wait
         optimizer = build(device, "triton", **options)
         for step in range(3):
             set_gradients(optimizer, step, shift=step)
-            optimizer.param_groups[0]["lr"] /= 2
+            optimizer.param_groups[0]["lr"] = 0.1 / (step + 1)
             with _waiting_is_an_error():
                 optimizer.step()
 
@@ -392,13 +401,17 @@ def offloaded_gradients(device: torch.device, rule: str) -> None:
     assert_same(*optimizers)
 
 
-def muon(device: torch.device) -> None:
+def muon(device: torch.device, **options: Any) -> None:
     """Matrix products round otherwise on each device, so only the momentum has equal bits."""
     runs, shapes = [], [(64, 512), (64, 512), (130, 33), (96, 96)]
     for where, backend in ((device, "triton"), (CPU, "torch")):
         weights = [torch.zeros(shape, device=where, requires_grad=True) for shape in shapes]
-        runs.append(train(leanstep.Muon(weights, moments="int8", backend=backend), range(2)))
-    states = (run.state_dict()["state"] for run in runs)
+        runs.append(
+            train(leanstep.Muon(weights, moments="int8", backend=backend, **options), range(2))
+        )
+    states = (
+        [x["momentum_buffer.int8"] for x in run.state_dict()["state"].values()] for run in runs
+    )
     torch.testing.assert_close(*states, rtol=0, atol=0, check_device=False)
     for ours, reference in zip(*map(weights_of, runs), strict=True):
         assert (ours.cpu() - reference).norm() < 0.03 * reference.norm()
@@ -533,6 +546,10 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "Two GPUs": several_gpus,
     "A GPU and the CPU": gpu_and_cpu,
     "Muon": muon,
+    "NorMuon with Polar Express": functools.partial(
+        muon, algorithm="normuon", ns_coefficients="polar_express"
+    ),
+    "Two ranks on one device": two_ranks,
     "Offload": offload,
     "Offload, stepping in backward": offload_in_backward,
     "Offloaded gradients": functools.partial(offloaded_gradients, rule="AdamW"),

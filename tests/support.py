@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from gpu_checks import PORTED_RULES as PORTED_RULES
 
 import leanstep
 from leanstep._backends.base import JobTable
@@ -13,7 +14,6 @@ from leanstep._backends.slices import Slice
 from leanstep._backends.staging import checked_operands
 
 RULES = ["AdamW", "Adam", "SGD", "Lamb", "Lion"]
-PORTED_RULES = ["Adafactor", "Prodigy", "AdamWScheduleFree", "StableAdamW", "AdEMAMix"]
 MOMENTS = ["fp32", "bf16", "fp16", "int8", "int4"]
 
 # The matrix is just large enough for int8 and int4, and its rows end in a partial block.

@@ -246,7 +246,7 @@ def hooked_on_demand(step: _F) -> _F:
             or torch._C._autograd._profiler_enabled()
         )
         # For a subclass that overrides `step`, torch has run the hooks already.
-        is_outermost = getattr(type(self).step, "__code__", None) is choose.__code__
+        is_outermost = getattr(type(self).step, "__code__", None) is choose.__code__  # type: ignore[attr-defined]
         return (wrapped if is_watched and is_outermost else step)(self, *args, **kwargs)
 
     choose.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it again

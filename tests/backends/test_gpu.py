@@ -1,9 +1,12 @@
 """The checks of `gpu_checks.py`, on a GPU where there is one and interpreted everywhere."""
 
-import gpu
+import subprocess
+import sys
+
 import pytest
 import torch
 from gpu_checks import CHECKS, CPU, NotHereError, past_32_bits
+from pages import ROOT
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
 
@@ -30,16 +33,22 @@ def test_the_check_of_huge_tensors_at_a_small_size(interpreter):
     past_32_bits(CPU, limit=2**15)
 
 
-def test_benchmark_rehearsal_prints_every_row(interpreter, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["gpu.py", "--interpret", "--no-checks", "--no-peers"])
-    assert gpu.main() == 0
-    table = capsys.readouterr().out
-    assert all(f"  {label}  " in table for label, *_ in gpu.SUBJECTS)
+def rehearsal(folder, *flags):
+    command = [sys.executable, ROOT / "benchmarks/gpu.py", "--interpret", "--out", folder / "a.md"]
+    return subprocess.run([*command, *flags]).returncode, (folder / "a.md").read_text()
 
 
-def test_benchmark_times_nothing_after_a_failed_check(interpreter, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["gpu.py", "--interpret"])
-    monkeypatch.setattr(gpu, "CHECKS", {"Broken": lambda device: 1 / 0})
-    assert gpu.main() == 1
-    table = capsys.readouterr().out
-    assert "FAILED" in table and " ms" not in table
+def test_the_gpu_command_goes_on_after_a_failure(tmp_path):
+    pytest.importorskip("triton")
+    status, page = rehearsal(
+        tmp_path, "--only", "No such check", "Subnormal moments", "AdamW's step"
+    )
+    assert status == 1 and "| No such check | FAILED" in page
+    assert "| Subnormal moments | passed" in page and "24 bits, over torch fused |" in page
+
+
+@pytest.mark.slow(reason="it interprets every check again")
+def test_the_gpu_commands_whole_rehearsal(tmp_path):
+    status, page = rehearsal(tmp_path)
+    assert status == 0 and all(f"| {name} |" in page for name in CHECKS)
+    assert "Prodigy" in page.partition("## Other rules")[2] and "under the cap" in page

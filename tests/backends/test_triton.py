@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 import torch
-from gpu_checks import quotients_and_roots
 from mirrored import Mirrored
 from support import (
     LEAN,
@@ -38,9 +37,7 @@ from leanstep._qadam.wire import WIRE_FORMATS
 
 triton = pytest.importorskip("triton")
 
-from ptx_in_numpy import InterpretedWithPtx, inline_asm_elementwise  # noqa: E402
-
-from leanstep._backends.triton_kernels import expressions, launch, ptx, source, walk  # noqa: E402
+from leanstep._backends.triton_kernels import expressions, launch, source, walk  # noqa: E402
 from leanstep._backends.triton_kernels.launch import TritonBackend  # noqa: E402
 from leanstep._backends.triton_kernels.runtime import Compiled, Interpreted  # noqa: E402
 
@@ -155,39 +152,6 @@ def test_the_suite_can_run_through_copies_on_another_device(use_backend):
     use_backend(Mirrored(TritonBackend(Interpreted(), checks=False), CPU))
     runs = (build_stored("AdamW", LEAN, b, max_grad_norm=1.0) for b in ("triton", "torch"))
     assert_same_run(*(train(optimizer, 2) for optimizer in runs))
-
-
-# Inline PTX
-
-
-@pytest.fixture
-def with_ptx(monkeypatch):
-    monkeypatch.setattr(triton.language, "inline_asm_elementwise", inline_asm_elementwise)
-    return TritonBackend(InterpretedWithPtx(), checks=False)
-
-
-def test_ptx_rounds_quotients_and_roots_correctly(with_ptx):
-    quotients_and_roots(CPU, with_ptx)
-
-
-@pytest.mark.parametrize("storage", STORAGES, ids=str)
-def test_ptx_gives_the_plain_expressions_bits(use_backend, with_ptx, storage):
-    use_backend(with_ptx)
-    runs = (build_stored("AdamW", storage, b, [(24, 200), (260, 16)]) for b in ("triton", "torch"))
-    assert_same_run(*(train(optimizer, 2) for optimizer in runs))
-
-
-@pytest.mark.parametrize("op", ptx.ROUNDED)
-@pytest.mark.parametrize("path", ["short", "long"])
-def test_the_trial_covers_both_paths_of_ptx(use_backend, with_ptx, monkeypatch, op, path):
-    steps, instruction = ptx.ROUNDED[op]
-    faulty = (*steps, "neg.f32 {y}, {y}") if path == "short" else steps
-    monkeypatch.setitem(
-        ptx.ROUNDED, op, (faulty, instruction if path == "short" else "mov.f32 {y}, {a}")
-    )
-    use_backend(TritonBackend(InterpretedWithPtx(), checks=True))
-    with pytest.raises(UnavailableError, match="differs"):
-        train(build_stored("AdamW", LEAN, "triton", [MATRIX]), 1)
 
 
 # The trial of each new kernel

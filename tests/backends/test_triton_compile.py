@@ -25,7 +25,7 @@ from leanstep._qadam.wire import WIRE_FORMATS
 
 triton = pytest.importorskip("triton")
 
-from without_gpu import TARGETS, compiling_for, resource_usage  # noqa: E402
+from without_gpu import compiling_for, resource_usage  # noqa: E402
 
 from leanstep._backends.triton_kernels.launch import TritonBackend  # noqa: E402
 
@@ -53,7 +53,7 @@ def assert_sound(compiling):
         if "ptx" in binary.asm:
             usage = resource_usage(binary.asm["cubin"])
             assert usage["STACK"] == usage["LOCAL"] == 0
-            # The estimates in our own PTX are corrected, which test_triton.py checks.
+            # The estimates in our own PTX are corrected, which test_ptx.py checks.
             plain = re.sub(r"\{ .*@sound bra DONE", "", ptx(binary))
             inexact = re.findall(r"\b(?:fma|\w+\.approx|div\.full)\.\S+|\S+\.ftz\S*", plain)
         else:
@@ -130,7 +130,7 @@ def test_packed_codes_in_listed_rows(compiling):
 
 
 @SECONDS_EACH
-@for_targets(*TARGETS)
+@for_targets("sm_80", "sm_90", "sm_100", "sm_120", "gfx942")
 @pytest.mark.parametrize(
     ("rule", "storage"),
     [("AdamW", storage) for storage in STORAGES]
@@ -144,7 +144,7 @@ def test_every_rule_and_format(compiling, rule, storage):
 
 
 @SECONDS_EACH
-@for_targets(*TARGETS)
+@for_targets("sm_80", "sm_90", "sm_100", "sm_120", "gfx942")
 @pytest.mark.parametrize("bits", WIRE_FORMATS)
 def test_compressed_exchange(compiling, bits):
     backend = TritonBackend(compiling, checks=False)
@@ -156,24 +156,33 @@ def test_compressed_exchange(compiling, bits):
 
 
 FUSED = """
-import re, torch, leanstep, without_gpu
+import re, sys, torch, leanstep, without_gpu
 from leanstep._backends.triton_kernels.launch import TritonBackend
 from leanstep._runtime import binder
 
-counts = set()
-for target in ("sm_90", "sm_100", "sm_120"):
-    with without_gpu.compiling_for(target) as compiling:
-        binder.select_backend = lambda *_: TritonBackend(compiling, checks=False)
-        weight = torch.zeros(256, 256, requires_grad=True)
-        weight.grad = torch.ones_like(weight)
-        leanstep.SGD([weight], momentum=0.9, moments="int8").step()
-        code = without_gpu.dump(compiling.named("sweep")[0].asm["cubin"], "-sass")
+CASES = [
+    (leanstep.SGD, {"momentum": 0.9}),
+    (leanstep.SGD, {"momentum": 0.9, "moments": "int8"}),
+    (leanstep.AdamW, {}),
+    (leanstep.AdamW, {"moments": "int8"}),
+]
+for number, (kind, options) in enumerate(CASES):
+    counts = set()
+    for target in ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"):
+        with without_gpu.compiling_for(target) as compiling:
+            binder.select_backend = lambda *_: TritonBackend(compiling, checks=False)
+            weight = torch.zeros(256, 256, requires_grad=True)
+            weight.grad = torch.ones_like(weight)
+            kind([weight], **options).step()
+            code = without_gpu.dump(compiling.named("sweep")[0].asm["cubin"], "-sass")
+        assert not re.search("FFMA2|HFMA2(?!.*RZ)", code), (target, kind, options)
         counts.add(len(re.findall("FFMA", code)))
-assert len(counts) == 1, counts
+    # The first case divides nothing. In the others, sm_80 to sm_90 have no pairs to fuse.
+    assert counts == {0} if number == 0 else len(counts) == 1, (kind, options, counts)
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["triton==3.6.0", None])
-def test_newer_gpus_fuse_nothing_beyond_our_own_division(version, tmp_path):
-    python("-c", FUSED, path=installed(tmp_path, version) if version else ())
+@pytest.mark.parametrize("version", ["3.6.*", "3.7.*", "3.8.*", "3.9.*"])
+def test_no_gpu_fuses_arithmetic_beyond_our_own_division(version, tmp_path):
+    python("-c", FUSED, path=installed(tmp_path, f"triton=={version}"))

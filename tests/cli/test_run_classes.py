@@ -12,7 +12,8 @@ from types import MethodType
 import pytest
 import torch
 from processes import python
-from references import Network, fit, largest_drift, reference
+from real_gradients import Network, fit, largest_drift
+from references import reference
 from support import assert_same_run, in_training, make_weights, train
 from tiny_gpt import TinyGPT
 from torch.optim import AdamW

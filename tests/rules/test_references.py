@@ -6,7 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
-from references import Network, fit, largest_drift, reference
+from real_gradients import Network, fit, largest_drift
+from references import reference
 from support import LEAN, PORTED_RULES, build, make_weights, set_gradients, train, weights_of
 from transformers.optimization import AdafactorSchedule
 

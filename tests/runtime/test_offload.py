@@ -3,10 +3,11 @@
 import copy
 from unittest import mock
 
-import offload as offload_benchmark
 import pytest
 import torch
 from offloading import stand_in
+from pages import ROOT
+from processes import python
 from ranks import on_ranks
 from sharded import Setup, outcome
 from sharded import train as train_sharded
@@ -246,11 +247,9 @@ def test_qadam():
     assert_same_bits(*(on_ranks(2, qadam_run, offload) for offload in (True, False)))
 
 
-def test_the_benchmark_rehearses(device, capsys):
-    offload_benchmark.main(["--rehearse"])
-    assert (
-        capsys.readouterr().out.count("Host bytes over the format's                      1.00") == 2
-    )
+def test_the_benchmark_rehearses():
+    printed = python(ROOT / "benchmarks/offload.py", "--rehearse").stdout
+    assert printed.count("Host bytes over the format's | 1 | <= 1.05 met") == 2
 
 
 def test_trainer_trains_and_resumes(device, tmp_path):

@@ -2,7 +2,8 @@
 
 `div.rn` and `sqrt.rn` each compile to an estimate, its correction, and a branch for operands near
 the ends of the range. Those branches keep a thread's elements from overlapping. Here the same
-estimate and correction run on a whole vector. If any is out of range, all take the instruction.
+estimate and correction run on a whole vector. If any is out of range, a few more steps look for
+zeros, which unused rows and idle experts are full of. Only after that do all take the instruction.
 """
 
 from typing import NamedTuple
@@ -18,6 +19,8 @@ class _Rounded(NamedTuple):
 
     steps: tuple[str, ...]
     """They clear `sound` unless the result is correctly rounded."""
+    for_zeros: tuple[str, ...]
+    """They set `sound` anew, after giving a zero in `{a}` its result."""
     instruction: str
 
 
@@ -37,6 +40,17 @@ _DIVIDE = _Rounded(
         "abs.f32 t, {y}",
         "setp.ge.and.f32 sound, t, 0f0D800000, sound",
     ),
+    (
+        "setp.eq.f32 zero, {a}, 0f00000000",
+        "copysign.f32 t, {b}, 0f3F800000",
+        "setp.ne.f32 known, {b}, 0f00000000",  # and no NaN
+        "selp.f32 t, t, 0f7FFFFFFF, known",
+        "@zero mul.rn.f32 {y}, {a}, t",
+        "abs.f32 t, {a}",
+        "@!zero setp.ge.and.f32 sound, t, 0f0D800000, sound",
+        "abs.f32 t, {y}",
+        "@!zero setp.ge.and.f32 sound, t, 0f0D800000, sound",
+    ),
     "div.rn.f32 {y}, {a}, {b}",
 )
 # Likewise from a root of 2^-50 up. Zeros, subnormals and infinities leave a NaN.
@@ -50,6 +64,11 @@ _ROOT = _Rounded(
         "fma.rn.f32 {y}, e, r, {y}",
         "setp.ge.and.f32 sound, {y}, 0f26800000, sound",
     ),
+    (
+        "setp.eq.f32 zero, {a}, 0f00000000",
+        "selp.f32 {y}, {a}, {y}, zero",
+        "@!zero setp.ge.and.f32 sound, {y}, 0f26800000, sound",
+    ),
     "sqrt.rn.f32 {y}, {a}",
 )
 
@@ -58,15 +77,18 @@ ROUNDED = {"div": _DIVIDE, "sqrt": _ROOT}
 
 
 def rounded(op: str, args: list[str], count: int) -> str:
-    """One of `ROUNDED`, with one branch for `count` elements."""
-    steps, instruction = ROUNDED[op]
+    """One of `ROUNDED`, whose branches serve `count` elements."""
+    steps, for_zeros, instruction = ROUNDED[op]
     # Triton numbers the results first, and then each operand's elements.
     names = [{"y": f"y{n}", "a": f"${count + n}", "b": f"${2 * count + n}"} for n in range(count)]
     lines = [
         f".reg .f32 r, t, e, y<{count}>",
-        ".reg .pred sound",
+        ".reg .pred sound, zero, known",
         "mov.pred sound, 1",
         *(step.format(**own) for own in names for step in steps),
+        "@sound bra DONE",
+        "mov.pred sound, 1",
+        *(step.format(**own) for own in names for step in for_zeros),
         "@sound bra DONE",
         *(instruction.format(**own) for own in names),
         # Only now, since a result may share its register with an operand.

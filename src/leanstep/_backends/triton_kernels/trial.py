@@ -26,6 +26,7 @@ _GEOMETRIES = [
     (1, 128, 0, (1, 1)),  # skipped, if the program can skip
 ]
 _ROWS_WITH_ZEROS = 67  # which take a division or a root off its short path
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MARGIN = 16  # items after a buffer, which must stay as they are
 
 # Sums are added in another order, and two libraries' pow may differ in the last bit.
@@ -57,11 +58,14 @@ def _outcome(
     operands, slices, shapes = [], [], []
     for rows, row_length, offset, _ in _GEOMETRIES:
         tensors = {ROW_IDS: torch.arange(rows, device=device).flip(0)}
-        for buffer in program.buffers:
+        for number, buffer in enumerate(program.buffers):
             items = rows * buffer.width(row_length)
             whole = _tame_values(buffer, offset + items + _MARGIN, generator).to(device)
             if rows == _ROWS_WITH_ZEROS and not buffer.per_block:
-                whole[: items // 2 : 3] = 0
+                # Zeros of different buffers meet in every combination.
+                whole[: items // 2] *= (torch.arange(items // 2, device=device) >> number & 1) > 0
+                # The least number above zero, which only the long path takes.
+                whole.view(_INTEGERS[whole.itemsize])[: items // 4 : 5] = 1
             memory[buffer.name].append(whole)
             tensors[buffer.name] = whole[offset : offset + items]
         for variable in program.variables:

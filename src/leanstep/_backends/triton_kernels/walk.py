@@ -14,6 +14,7 @@ from leanstep._backends.table import Column, columns, table_width
 from leanstep._backends.triton_kernels import ptx
 from leanstep._backends.triton_kernels.expressions import item_dtype, pointer
 from leanstep._backends.triton_kernels.source import Text
+from leanstep._formats.weights import GRAD
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK, Buffer, Factors
 
@@ -125,7 +126,9 @@ class Walk:
     def load(self, buffer: Buffer, part: int) -> str:
         mask = "exists" if buffer.per_block else f"inside{buffer.elements_per_item}_{part}"
         at = self._address(buffer, part, f"offset{self._numbers[buffer]}")
-        return f"tl.load({at}, mask={mask}, other=0)"
+        # An ordinary gradient keeps the lanes beyond a row on the short path of division and root.
+        other = (0x3C00 if buffer.storage.bits == 16 else 1) * (buffer.name == GRAD)
+        return f"tl.load({at}, mask={mask}, other={other})"
 
     def store(self, buffer: Buffer, part: int, items: str) -> None:
         offset, count = f"offset{self._numbers[buffer]}", buffer.elements_per_item

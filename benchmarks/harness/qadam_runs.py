@@ -1,10 +1,8 @@
 """The ways of averaging gradients that the QAdam benchmarks compare, and their ranks."""
 
 import os
-import sys
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -12,11 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn.parallel import DistributedDataParallel
 
 import leanstep
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from tiny_gpt import LEARNING_RATE, Corpus, TinyGPT, load_text, train
-
-__all__ = ["METHODS", "WARMUP_SHARE", "Corpus", "build", "load_text", "on_ranks", "train"]
+from harness.checkout import tiny_gpt
 
 METHODS = {
     "fp32": "AdamW, fp32 all-reduce",
@@ -33,8 +27,8 @@ def build(
 ) -> tuple[DistributedDataParallel, torch.optim.Optimizer]:
     # PowerSGD starts collectives from callbacks, so on gloo it can deadlock with several buckets.
     buckets = {"bucket_cap_mb": 100} if method == "powersgd" else {}
-    model = DistributedDataParallel(TinyGPT(seed=seed), **buckets)
-    options = {"lr": LEARNING_RATE, "weight_decay": weight_decay}
+    model = DistributedDataParallel(tiny_gpt.TinyGPT(seed=seed), **buckets)
+    options = {"lr": tiny_gpt.LEARNING_RATE, "weight_decay": weight_decay}
     if method in ("8bit", "1bit"):
         bits = int(method[0])
         qadam = leanstep.QAdam(model.parameters(), warmup_steps=warmup_steps, bits=bits, **options)

@@ -49,6 +49,11 @@ def parse_rows(description: str, names: Collection[str]) -> argparse.Namespace:
     return arguments
 
 
+def table_row(label: str, value: float, target: float | None = None) -> None:
+    """One row of a Markdown table, which `gpu.py` collects."""
+    print(f"| {label} | {value:.3g} | {' '.join(verdict(value, target).split())} |", flush=True)
+
+
 def verdict(value: float, target: float | None) -> str:
     """Judge a value that must not exceed its target. NaN misses."""
     if target is None:
