@@ -69,7 +69,7 @@ def test_addresses_that_count_no_bytes_are_not_taken_for_overlaps():
 def test_a_stage_without_gradients_reduces_where_its_parameters_are():
     with FakeTensorMode():
         settings = mock.Mock(params=[torch.empty(2, device="cuda:1")])
-    assert batch._control_bucket([], settings).device == torch.device("cuda:1")
+    assert batch._control_site([], settings).device == torch.device("cuda:1")
 
 
 def check_stage_without_gradients():

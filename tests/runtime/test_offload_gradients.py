@@ -7,12 +7,13 @@ import pickle
 import weakref
 from unittest import mock
 
-import gradient_offload
 import pytest
 import torch
 import torch.distributed as dist
 from networks import Net, make, small_buckets  # noqa: F401
 from offloading import stand_in
+from pages import ROOT
+from processes import python
 from support import (
     LEAN,
     PLAIN,
@@ -361,10 +362,11 @@ def test_the_device_keeps_no_gradient_and_the_host_exactly_one(device, monkeypat
     assert type(model.table.grad) is torch.Tensor
 
 
-def test_the_benchmark_meets_its_counts_and_rehearses(capsys):
-    gradient_offload.main(["--rehearse"])
-    lines = capsys.readouterr().out.splitlines()
-    assert all(line.endswith("met") for line in lines[1:5]) and "under the cap" in lines[6]
+def test_the_benchmark_meets_its_counts_and_rehearses():
+    printed = python(ROOT / "benchmarks/gradient_offload.py", "--rehearse").stdout
+    assert "under the cap" in printed
+    counts = [line for line in printed.splitlines() if "<=" in line][:4]
+    assert [line.endswith(" met |") for line in counts] == [True] * 4
 
 
 def test_a_gradient_that_the_loop_keeps_is_not_overwritten(device):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from leanstep._checkpoint.groups import ORDERS_KEY
+from leanstep._checkpoint.groups import ORDERS_KEY, UNSAVED
 from leanstep._checkpoint.templates import COUNTS_KEY, count_keys
 from leanstep._formats.versions import as_live, unguarded
 from leanstep._runtime.plain import is_same
@@ -66,7 +66,7 @@ def by_name(
         group[COUNTS_KEY] = count_keys([(info, state.get(name, {}))])
         left_out = ("params", "param_names", ORDERS_KEY, *common)
         options[name] = tuple(item for item in group.items() if item[0] not in left_out)
-    shared = tuple((key, groups[0][key]) for key in common)
+    shared = tuple((key, groups[0][key]) for key in common if key not in UNSAVED)
     return dict(zip(ENTRIES, (state, options, shared), strict=True)) | {TEMPLATE: {}}
 
 
