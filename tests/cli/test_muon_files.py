@@ -69,4 +69,4 @@ def test_what_torchs_muon_lacks_is_refused(run, refused):
     optimizer = leanstep.Muon(make_weights([(2, 6, 4)]), stacked=True, split=(2, 4))
     torch.save(train(optimizer, 1).state_dict(), "a.pt")
     run("convert a.pt b.pt --moments bf16")
-    refused("convert a.pt b.pt --to torch", "torch's Muon has no stacked")
+    refused("convert a.pt b.pt --to torch", "torch's Muon has no .*stacked")

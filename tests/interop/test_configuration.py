@@ -126,6 +126,13 @@ CHANGED = {
 }
 
 
+OWN_CHANGES = {
+    leanstep.Adafactor: {"relative_step": False, "eps": [1e-20, 1e-2], "beta1": 0.5},
+    leanstep.AdEMAMix: {"betas": [0.8, 0.9, 0.99], "t_alpha": 5},
+    leanstep.Prodigy: {"growth_rate": 1.5, "slice_p": 2},
+}
+
+
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -172,14 +179,17 @@ def test_every_option_can_be_configured(tmp_path, monkeypatch, route, kind):
         own = {"ns_coefficients": steps, "ns_steps": 2, "split": [11, 22], "stacked": False}
         changed = CHANGED | own | {"algorithm": "adamw", "adjust_lr_fn": "match_rms_adamw"}
     else:
-        changed = CHANGED
+        changed = CHANGED | OWN_CHANGES.get(kind, {})
     required = {key: changed[key] for key in changed.keys() & inspect.signature(kind).parameters}
     defaults = kind([{"params": []}], **required).defaults
     options = {key: changed.get(key, value) for key, value in defaults.items()}
+    options.pop("train_mode", None)  # which train() and eval() set
     optimizer = route(f"leanstep.{kind.__name__}", options)
     assert [key for key in options if not is_same(optimizer.defaults[key], options[key])] == [
         *["accum_dtype"] * ("accum_dtype" in changed)
     ]
-    assert_same_run(train(optimizer, 1), train(kind(make_weights(), **options), 1))
+    for own in (optimizer, twin := kind(make_weights(), **options)):
+        getattr(own, "train", tuple)()
+    assert_same_run(train(optimizer, 1), train(twin, 1))
     torch.save(optimizer.state_dict(), "a.pt")
     optimizer.load_state_dict(torch.load("a.pt", weights_only=True))

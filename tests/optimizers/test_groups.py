@@ -217,7 +217,7 @@ def test_groups_train_gpt2_as_they_do_under_torch():
         (mlp(), {"layer_decay": 0}, "layer_decay"),
         (mlp(), {"layer_decay": 75}, "layer_decay"),
         (mlp(), {"lr_ratio": [1.0, 2.0]}, "a number or a function"),
-        (mlp(), {"name": "adamax"}, "'adamax'; choose from adam, adamw, lamb"),
+        (mlp(), {"name": "adamax"}, "'adamax'; choose from .*adam, .*adamw, .*lamb"),
         (mlp(), {"moment": "int8"}, "moments"),
         (mlp().parameters(), {}, "the model itself"),
         (mlp().requires_grad_(False), {}, "requires_grad"),

@@ -165,6 +165,18 @@ def test_a_distributed_checkpoint_resumes_on_other_ranks(name, evaluates, tmp_pa
     torch.testing.assert_close(resumed, ended, rtol=2**-7, atol=1e-4)
 
 
+@each_rule
+def test_a_checkpoint_by_names_resumes_exactly(name, tmp_path):
+    (model, optimizer), (twin, resumed) = (
+        setup_of(name, LEAN, "rows").unsharded.build() for _ in "ab"
+    )
+    train_shards(optimizer, 3)
+    dcp.save({"optimizer": optimizer.sharded_state_dict(model)}, checkpoint_id=tmp_path)
+    twin.load_state_dict(model.state_dict())
+    resumed.load_distributed(twin, tmp_path)
+    assert_same_bits(*(outcome(train_shards(own, 2, 3)) for own in (optimizer, resumed)))
+
+
 schedule_free = partial(make, "AdamWScheduleFree", lr=0.05)
 storages = [PLAIN, LEAN, Storage(torch.bfloat16, "bf16", 16), Storage(torch.float16)]
 

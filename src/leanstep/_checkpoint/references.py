@@ -49,6 +49,8 @@ _READERS: dict[str | None, tuple[Callable[[Entry, Group], None], tuple[str, ...]
 
 def translated(state_dict: dict[str, Any]) -> dict[str, Any]:
     """For a state dict whose groups have been checked. leanstep's own counts are tensors."""
+    if not isinstance(state_dict["state"], Mapping):  # loading says what is wrong with it
+        return state_dict
     state, groups = dict(state_dict["state"]), []
     for group in state_dict["param_groups"]:
         read, stale = _READERS.get(family_of(group), (None, ()))

@@ -89,14 +89,10 @@ class Binder:
         self.reading: list[Run] = []
         self.writing: list[Run] = []
         self.collectives: list[Collective] = []
-
-    @cached_property
-    def shard_sums(self) -> ShardSums | None:
-        if not any(kind.sharding for kind in self.distinct):
-            return None
-        sums = ShardSums([kind.sharding for kind in self.key.kinds], self.control.device)
-        self.partition.refuse_overlap(sums.ranks)
-        return sums
+        self.shard_sums: ShardSums | None = None
+        if any(kind.sharding for kind in self.distinct):
+            self.shard_sums = ShardSums([kind.sharding for kind in key.kinds], control.device)
+            partition.refuse_overlap(self.shard_sums.ranks)
 
     @cached_property
     def factor_shapes(self) -> Integers:
