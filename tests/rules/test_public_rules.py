@@ -185,8 +185,11 @@ def test_a_malformed_rule_is_refused_at_construction(rule, message):
         type("Mine", (Bare,), {"rule": rule})(make_weights())
 
 
-@pytest.mark.parametrize("rule", ["adam", "lamb", "lion", "sgd"])
-def test_built_in_rules_use_only_the_public_names(rule):
-    tree = ast.parse((Path(leanstep.__file__).parent / "_rules" / f"{rule}.py").read_text())
-    modules = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
-    assert {m for m in modules if "leanstep" in m} <= {"leanstep.rules", "leanstep._rules.adam"}
+def test_built_in_rules_use_only_the_public_names():
+    package = Path(leanstep.__file__).parent
+    # What happens to gradients before a rule sees them is the runtime's.
+    paths = [x for x in package.glob("_rules/*.py") if x.stem != "gradients"]
+    allowed = {"leanstep.rules", "leanstep._rules", *(f"leanstep._rules.{x.stem}" for x in paths)}
+    nodes = (ast.walk(ast.parse(x.read_text())) for x in (*paths, package / "_muon/rule.py"))
+    modules = {node.module for own in nodes for node in own if isinstance(node, ast.ImportFrom)}
+    assert {"leanstep.rules"} <= {x for x in modules if "leanstep" in x} <= allowed

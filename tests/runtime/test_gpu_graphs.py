@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from leanstep._backends import devices
-from leanstep._optimizers import reader
+from leanstep._optimizers import options as shared
 
 pytest.importorskip("triton")
 
@@ -77,13 +77,13 @@ class Recordable(Interpreted):
 @pytest.fixture(autouse=True)
 def cpu_as_a_gpu(monkeypatch, use_backend):
     use_backend(TritonBackend(Recordable(), checks=False))
-    original, checked = devices.is_capturing, reader.scheduled
+    original, checked = devices.is_capturing, shared.scheduled
     for name, module in list(sys.modules.items()):
         if name.startswith("leanstep.") and vars(module).get("is_capturing") is original:
             monkeypatch.setattr(module, "is_capturing", lambda device: Graph.recording is not None)
     # On a GPU a tensor lr is passed on unread.
     monkeypatch.setattr(
-        reader, "scheduled", lambda lr, *rest: lr if torch.is_tensor(lr) else checked(lr, *rest)
+        shared, "scheduled", lambda lr, *rest: lr if torch.is_tensor(lr) else checked(lr, *rest)
     )
 
 
