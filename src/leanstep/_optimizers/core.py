@@ -439,8 +439,8 @@ class _RatioFunction:
 
 def _only_initializes(settings: Settings, is_first: bool) -> bool:
     """torch's distributed checkpoints make state appear by a step at lr 0 on zero gradients."""
-    rates = (group["lr"] for group in settings.groups)
-    if any((isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0 for lr in rates):
+    pairs = zip(settings.groups, settings.hyperparameters, strict=True)
+    if any(isinstance(numbers["lr"], Tensor) or group["lr"] != 0 for group, numbers in pairs):
         return False
     if settings.partition.is_partial or has_dtensors(settings.params):
         # One rank's zeros say nothing of the others'. A collective here would hang, because a
