@@ -17,7 +17,7 @@ help:
 	echo "make overhead   measure what many or changing tensors cost the runtime"
 	echo "make drift      measure each format's drift from fp32 AdamW"
 	echo "make study      train to the end in every format and compare the losses (40 minutes)"
-	echo "make peers      install bitsandbytes and torchao for the benchmarks to compare with"
+	echo "make peers      install other libraries for the benchmarks to compare with"
 
 demo: .venv/.has-demo
 	$(BIN)/python examples/demo.py $(if $(value TEXT),--text '$(subst ','\'',$(value TEXT))') $(ARGS)

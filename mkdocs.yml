@@ -7,28 +7,33 @@ validation:
 nav:
   - Start:
       - choosing-a-setting.md
+      - run.md
       - integrations.md
-      - command-line.md
-      - migration.md
-  - Train:
       - optimizers.md
+  - Train:
+      - checkpoints.md
+      - options.md
       - parameter-groups.md
       - mixed-precision.md
+      - offload.md
+      - step-in-backward.md
       - muon.md
       - weight-average.md
-      - step-in-backward.md
-      - checkpoints.md
       - state.md
+      - migration.md
+      - paddle.md
   - Scale:
       - gpu.md
       - sharding.md
       - qadam.md
-  - Look up:
-      - api.md
-      - formats.md
+  - Measurements:
       - benchmarks.md
       - convergence.md
-      - paddle.md
+      - gpu-results.md
+  - Look up:
+      - api.md
+      - command-line.md
+      - formats.md
       - adding-a-rule.md
       - design.md
 plugins:

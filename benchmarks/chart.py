@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 PANELS = {
     "Bytes per parameter": "Bytes per parameter,\nwith weight and gradient",
-    "Step time": "Step time over torch's,\nZen 4 with AVX-512",
+    "Step time": "Step time over torch's,\n2 cores with AVX2",
 }
 
 

@@ -5,6 +5,7 @@ on torch's threads. Contenders take turns, and a ratio is the median of each rou
 """
 
 import functools
+import importlib.util
 import math
 import multiprocessing
 import os
@@ -278,7 +279,16 @@ def peer(package: str) -> None:
     against_fused(label, optimizer.step, rounds=3, warmup=1)
 
 
-PEERS = ("bitsandbytes", "torchao")
+def deepspeed() -> None:
+    label = "DeepSpeed CPUAdam, fp32"
+    if importlib.util.find_spec("deepspeed") is None:
+        print(f"{label:<52}not installed; `make peers` adds it")
+        return
+    kind = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam  # it builds with g++
+    against_fused(label, kind(make_parameters(distilgpt2_shapes())).step)
+
+
+PEERS = ("bitsandbytes", "torchao", "deepspeed")
 ROWS: dict[str, Step] = {
     "fp32": fp32,
     "int8": int8,
@@ -298,7 +308,8 @@ ROWS: dict[str, Step] = {
     "scratch": functools.partial(scratch_memory, 1),
     "scratch-10x": functools.partial(scratch_memory, 10),
     "torch-default": torch_default,
-    **{package: functools.partial(peer, package) for package in PEERS},
+    **{package: functools.partial(peer, package) for package in ("bitsandbytes", "torchao")},
+    "deepspeed": deepspeed,
 }
 
 

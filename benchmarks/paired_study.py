@@ -50,6 +50,8 @@ ROWS = {
     "fp32": ("AdamW", Setting("torch"), 1),
     "control": ("AdamW", Setting("torch"), 1.02),
     "int8-24": ("AdamW", lean("int8", 24), 1),
+    "bf16-16": ("AdamW", lean("bf16", 16), 1),
+    "int8-16": ("AdamW", lean("int8", 16), 1),
     "int4-16": ("AdamW", lean("int4", 16), 1),
     "int8-factored-16": ("AdamW", lean(("int8", "factored"), 16), 1),
     "int4-factored-16": ("AdamW", lean(("int4", "factored"), 16), 1),

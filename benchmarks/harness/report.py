@@ -40,7 +40,7 @@ def parse_rows(description: str, names: Collection[str]) -> argparse.Namespace:
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(names)}")
-    parser.add_argument("--no-peers", action="store_true", help="skip bitsandbytes and torchao")
+    parser.add_argument("--no-peers", action="store_true", help="skip other libraries")
     arguments = parser.parse_args()
     for row in arguments.rows:
         if row not in names:
