@@ -202,7 +202,10 @@ def test_a_class_that_the_user_names(capsys):
 LAUNCHER = """
 import os, subprocess, sys
 
-subprocess.run([sys.executable, "b.py"], env=os.environ | {"PYTHONPATH": "own"}, check=True)
+command, own = [sys.executable, "b.py"], os.environ | {"PYTHONPATH": "own"}
+subprocess.run(command, env=dict(own), check=True)
+subprocess.run(iter(["true"]), check=True)
+os.execvpe(sys.executable, command, own)
 """
 TRAINER = """
 import os, sys
@@ -217,9 +220,8 @@ def test_processes_that_the_command_starts_are_reached():
     Path("b.py").write_text(TRAINER)
     Path("own").mkdir()
     Path("own/sitecustomize.py").write_text("import os; os.environ['WAS_CUSTOMIZED'] = '1'")
-    assert (
-        python("-m", "leanstep", "run", "--set", "seed=3", sys.executable, "a.py").stdout == "3\n"
-    )
+    ran = python("-m", "leanstep", "run", "--set", "seed=3", sys.executable, "a.py")
+    assert ran.stdout == "3\n3\n"
 
 
 def test_a_programs_status_is_the_commands():

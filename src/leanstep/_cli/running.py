@@ -20,8 +20,8 @@ from leanstep._cli.output import Refusal
 from leanstep._cli.session import Request, Session
 from leanstep._cli.startup.sitecustomize import (
     VARIABLE,
-    on_start_of_process,
     pass_on,
+    reach_new_processes,
     why_unreached,
 )
 from leanstep._interop.groups import adams_eps, framework_options
@@ -110,7 +110,7 @@ def _passed_on(request: Request) -> Iterator[None]:
     before = {key: os.environ[key] for key in (VARIABLE, "PYTHONPATH") if key in os.environ}
     os.environ[VARIABLE] = json.dumps(request)
     pass_on(os.environ, os.environ[VARIABLE])
-    sys.addaudithook(on_start_of_process)
+    reach_new_processes()
     try:
         yield
     finally:

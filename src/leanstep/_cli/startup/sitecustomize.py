@@ -6,10 +6,11 @@ It imports neither torch nor leanstep before the program imports one of them.
 import importlib
 import importlib.machinery
 import importlib.util
+import inspect
 import os
 import re
 import sys
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
@@ -24,7 +25,8 @@ def pass_on(environment: MutableMapping[str, str], request: str) -> None:
 
 
 def why_unreached(command: Any) -> str | None:
-    words = command.split() if isinstance(command, str) else [*map(os.fsdecode, command or ())]
+    words = os.fsdecode(command).split() if isinstance(command, str | bytes) else command
+    words = [*map(os.fsdecode, words)] if isinstance(words, Sequence) else []
     if words and os.path.basename(words[0]).startswith("python"):
         for word in words[1:]:
             if not word.startswith("-") or word[1:2] in ("c", "m"):
@@ -34,14 +36,27 @@ def why_unreached(command: Any) -> str | None:
     return None
 
 
-def on_start_of_process(event: str, arguments: tuple[Any, ...]) -> None:
-    """An audit hook. Launchers often give their processes an environment of their own making."""
-    if event in ("subprocess.Popen", "os.exec") and (request := os.environ.get(VARIABLE)):
-        command, environment = arguments[1], arguments[-1]
-        if isinstance(environment, MutableMapping | None):
+def reach_new_processes() -> None:
+    """Launchers often give their processes an environment of their own making.
+
+    An audit hook would see them too, but would make every `id()` of the run call Python.
+    """
+    from wrapt import wrap_function_wrapper
+
+    if not hasattr(os.execve, "__wrapped__"):
+        wrap_function_wrapper("subprocess", "Popen.__init__", _start_process)
+        for name in ("execv", "execve"):  # which all of `os.exec*` end in
+            wrap_function_wrapper("os", name, _start_process)
+
+
+def _start_process(start: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    if request := os.environ.get(VARIABLE):
+        given = dict(zip(inspect.signature(start).parameters, args, strict=False)) | kwargs
+        if isinstance(environment := given.get("env"), MutableMapping | None):
             pass_on(os.environ if environment is None else environment, request)
-        if reason := why_unreached(command):
+        if reason := why_unreached(given.get("args", given.get("argv"))):
             print(f"leanstep: a process is not reached: {reason}", file=sys.stderr)
+    return start(*args, **kwargs)
 
 
 class _WithoutLeanstep:
@@ -62,7 +77,7 @@ def _start() -> None:
     def join(_: object) -> None:
         importlib.import_module("leanstep._cli.session").join()
 
-    sys.addaudithook(on_start_of_process)
+    reach_new_processes()
     register_post_import_hook(join, "leanstep")
     register_post_import_hook(lambda _: importlib.import_module("leanstep"), "torch")
 
