@@ -119,13 +119,14 @@ class FixedPoint(Codec):
         return (size.bits() | (codes & INT_MIN)).as_float()
 
     def encode(self, x: Value, noise: Noise) -> Encoded:
-        magnitude = x.bits() & MAGNITUDE
-        magnitude = select(magnitude < F32_INFINITY - OCTAVE, magnitude, 0)
+        # A NaN's sign differs by device, so it goes along with the value.
+        bits = select((x.bits() & MAGNITUDE) < F32_INFINITY - OCTAVE, x.bits(), 0)
+        magnitude = bits & MAGNITUDE
         # The top lands below 2^15 less 1%, so rounding up stays below 0x7F80.
         top = (block_max(magnitude) + OCTAVE // 50) & F32_INFINITY
         scale = maximum(top - 14 * OCTAVE, 20 * OCTAVE)
         fine = magnitude.as_float() * (2 * _ONE + 16 * OCTAVE - scale).as_float()
-        codes = (fine.to(Type.I32) + noise(16)) | (x.bits() & INT_MIN)
+        codes = (fine.to(Type.I32) + noise(16)) | (bits & INT_MIN)
         return Encoded(codes >> 16, scale.as_float())
 
 
