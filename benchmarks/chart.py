@@ -1,4 +1,4 @@
-"""Draw the README's chart from the table of settings in docs/benchmarks.md."""
+"""Draw the chart of the table of settings in docs/benchmarks.md."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 PANELS = {
     "Bytes per parameter": "Bytes per parameter,\nwith weight and gradient",
-    "Step time": "Step time over torch's,\n2 cores with AVX2",
+    "Step time": "Step time over torch's,\n2 cores with AVX-512",
 }
 
 
