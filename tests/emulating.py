@@ -55,7 +55,7 @@ def emulating(target="sm_90", edit=str, checks=True):
     def run_knowing_operands(self, operands, scalars):
         given = filter(torch.is_tensor, chain(*operands.tensors.values()))
         emulator.operands = [x for x in given if x.layout == torch.strided]
-        run(self, operands, scalars)
+        return run(self, operands, scalars)
 
     backend = launch.TritonBackend(emulator, checks=checks)
     _backends.select_backend.cache_clear()

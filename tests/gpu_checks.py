@@ -355,11 +355,21 @@ def past_32_bits(device: torch.device, limit: int = 2**31) -> None:
         del weight, flat, optimizer
 
 
+@contextmanager
+def small_transfers(load_bytes: int = 1 << 14) -> Iterator[None]:
+    """Small loads and buckets, so that every copy has others beside it to race with."""
+    with (
+        mock.patch.object(transfers, "BUFFER_BYTES", transfers.LOADS_IN_BUFFER * load_bytes),
+        mock.patch.object(transfers, "_TRANSFERS", type(transfers._TRANSFERS)()),
+        mock.patch.dict(buckets.BUCKET_ELEMENTS, other=load_bytes),
+    ):
+        yield
+
+
 def offload(device: torch.device) -> None:
-    """Small buffers, so that the streams' waits matter. Nothing here waits for the device."""
     _need_gpu(device)
     for options in (LEAN, GUARDED, {**LEAN, "rule": "Lamb"}):
-        with mock.patch.multiple(transfers, BUFFER_BYTES=1 << 14, _TRANSFERS={}):
+        with small_transfers():
             ours = train(build(device, "triton", offload=True, **options), range(2))
             ours.load_state_dict(copy.deepcopy(ours.state_dict()))
             train(ours, range(2, 4))
@@ -379,14 +389,9 @@ def offload_in_backward(device: torch.device) -> None:
 
 
 def offloaded_gradients(device: torch.device, rule: str) -> None:
-    """Small buffers and buckets, so that every copy has others beside it to race with."""
     _need_gpu(device)
     options = {"rule": rule, "lr": 0.1, "max_grad_norm": 1.0, **LEAN}
-    with (
-        mock.patch.object(transfers, "BUFFER_BYTES", 1 << 14),
-        mock.patch.object(transfers, "_TRANSFERS", type(transfers._TRANSFERS)()),
-        mock.patch.dict(buckets.BUCKET_ELEMENTS, other=1 << 14),
-    ):
+    with small_transfers():
         optimizers = [
             build(device, "triton", offload=x, offload_gradients=x, **options)
             for x in (True, False)
@@ -399,6 +404,96 @@ def offloaded_gradients(device: torch.device, rule: str) -> None:
                     optimizer.step()
                     optimizer.zero_grad(set_to_none=micro > 3)
     assert_same(*optimizers)
+
+
+def sums_of_micro_batches(device: torch.device, dtype: torch.dtype) -> None:
+    """Offloaded sums have the bits of autograd's, and their norms are right, at any magnitude."""
+    limits = torch.finfo(dtype)
+    for size in (1.0, limits.smallest_normal / 8, limits.max / 256):
+        runs = [[torch.zeros(x, dtype=dtype, device=device) for x in SHAPES[:3]] for _ in range(2)]
+        for weight in (*runs[0], *runs[1]):
+            weight.requires_grad_()
+        with small_transfers():
+            optimizer = leanstep.SGD(runs[0], offload_gradients=True, backend="triton")
+            for micro in range(4):
+                for weights in runs:
+                    gradients = [(normal(w.shape, micro).double() * size).to(w) for w in weights]
+                    torch.autograd.backward(weights, gradients)
+                    if micro == 1:
+                        weights[0].grad.zero_()
+        for ours, expected in zip(*([w.grad for w in weights] for weights in runs), strict=True):
+            assert type(ours) is not Tensor and torch.equal(ours.clone(), expected), size
+            assert torch.linalg.vector_norm(ours, torch.inf) == expected.abs().max(), size
+            if dtype is not torch.float64 or size == 1:
+                norms = (torch.linalg.vector_norm(x, dtype=torch.float64) for x in (ours, expected))
+                torch.testing.assert_close(*norms, rtol=1e-12, atol=0)
+        del optimizer
+
+
+def norms_of_any_finite_gradient(device: torch.device) -> None:
+    """A tensor for each exponent of fp32, from subnormal numbers to the largest."""
+    generator = torch.Generator().manual_seed(0)
+    fractions = torch.randint(2**23, (255, 64), generator=generator, dtype=torch.int32)
+    gradients = (fractions | torch.arange(255, dtype=torch.int32)[:, None] << 23).view(torch.float32)
+    gradients[:, ::2] *= -1
+    gradients[:, ::5] = 0
+    weights = [torch.zeros(64, device=device, requires_grad=True) for _ in gradients]
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = gradient.to(device, copy=True)
+    optimizer = leanstep.SGD(weights, max_grad_norm=1.0, backend="triton")
+    optimizer.step()
+    norms = torch.tensor(list(optimizer.last_step.grad_norms.values()), dtype=torch.float64)
+    torch.testing.assert_close(norms, gradients.double().norm(dim=1), rtol=1e-14, atol=0)
+    for spoilt in (torch.inf, -torch.inf, torch.nan):
+        weights[7].grad[3] = spoilt
+        optimizer.step()
+        assert optimizer.last_step.skipped
+
+
+class _ReturnsStaticMemory(torch.autograd.Function):
+    """Like a captured backward pass, it writes each gradient over the last."""
+
+    @staticmethod
+    def forward(context: Any, weight: Tensor, memory: Tensor, value: float) -> Tensor:
+        context.memory, context.value = memory, value
+        return weight.sum()
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return context.memory.fill_(context.value), None, None
+
+
+class _ScalesInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        return x * 8
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient.mul_(8)
+
+
+def overwritten_gradients(device: torch.device, **options: Any) -> None:
+    """Other code writes a gradient's memory as soon as autograd is done with it."""
+    _need_gpu(device)
+    static, shared, inner = weights = [
+        torch.zeros(300, 512, device=device, requires_grad=True) for _ in range(3)
+    ]
+    memory, ones = torch.empty_like(static), torch.ones_like(static)
+    with small_transfers():
+        optimizer = leanstep.SGD(weights, lr=1.0, momentum=0.5, **options)
+        references = [weight.detach().clone().requires_grad_() for weight in weights]
+        reference = torch.optim.SGD(references, lr=1.0, momentum=0.5)
+        micro_batches = 1 if options.get("step_in_backward") else 3
+        for step in range(3):
+            for each, (static, shared, inner) in ((optimizer, weights), (reference, references)):
+                for micro in range(micro_batches):
+                    loss = _ReturnsStaticMemory.apply(static, memory, step + micro)
+                    (loss + ((_ScalesInPlace.apply(inner) + shared) * ones).sum()).backward()
+                each.step()
+                if not (each is optimizer and options.get("step_in_backward")):
+                    each.zero_grad()
+    torch.testing.assert_close(weights, references, rtol=0, atol=0)
 
 
 def muon(device: torch.device, **options: Any) -> None:
@@ -554,6 +649,17 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "Offload, stepping in backward": offload_in_backward,
     "Offloaded gradients": functools.partial(offloaded_gradients, rule="AdamW"),
     "Offloaded gradients, LAMB": functools.partial(offloaded_gradients, rule="Lamb"),
+    **{
+        f"Sums of micro-batches in {dtype}": functools.partial(sums_of_micro_batches, dtype=dtype)
+        for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+    },
+    "Norms of any finite gradient": norms_of_any_finite_gradient,
+    "Overwritten gradients, offloaded": functools.partial(
+        overwritten_gradients, offload_gradients=True
+    ),
+    "Overwritten gradients, stepping in backward": functools.partial(
+        overwritten_gradients, step_in_backward=True, offload=True
+    ),
     "FSDP's offload, stepping in backward": functools.partial(sharded_in_backward, by_fsdp=True),
     "FSDP's streams, stepping in backward": functools.partial(sharded_in_backward, by_fsdp=False),
     "A capture beside other work": capture_beside_other_work,

@@ -53,6 +53,8 @@ def resumed_shards_follow_one_process(device, folder, name, options):
         if not steps.start:
             state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
             checkpoint.save(state, checkpoint_id=folder)
+    for name_in_model, master in optimizer.master_state_dict(model).items():
+        assert torch.equal(master.full_tensor(), model.get_parameter(name_in_model).full_tensor())
     whole = network(device)
     fit(whole, leanstep.create_optimizer(whole, name, moments="int8", **options), device, range(4))
     for shard, weight, start in zip(
@@ -78,6 +80,9 @@ def _on_rank(rank, device, folder):
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
     os.environ.update(NCCL_SOCKET_IFNAME=LOOPBACK, GLOO_SOCKET_IFNAME=LOOPBACK)
     backend = "nccl" if device.type == "cuda" else "gloo"
+    if device.type == "cuda":  # with two GPUs, FSDP would otherwise give rank 1 the other one
+        torch.cuda.set_device(device)
+        torch.cuda.init()
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=2)
     for number, case in enumerate(SHARDED):
         resumed_shards_follow_one_process(device, f"{folder}/{number}", *case)

@@ -1,5 +1,7 @@
 """A back end that runs the suite's CPU tensors through another device's kernels."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -20,7 +22,7 @@ class Mirrored:
 class _Launch:
     def __init__(self, backend, device, program, jobs):
         self._device, self._program = device, program
-        self._launch = backend.prepare(program, jobs, device)
+        self._launch = backend.prepare(program, replace(jobs, defers_sums=False), device)
 
     def run(self, operands, scalars):
         program = self._program

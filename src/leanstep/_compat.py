@@ -294,6 +294,40 @@ def fsdp_modules() -> list[Any]:
     return [module for module in list(_module_state_mapping) if isinstance(module, FSDPModule)]
 
 
+def _fsdp_groups(module: Any) -> list[Any]:
+    """The groups of parameters that FSDP gathers for a module. Older releases have at most one."""
+    state = module._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]
+
+
+def fsdp_modules_of(params: Sequence[Tensor]) -> list[Any]:
+    """The modules for which FSDP gathers any of these parameters."""
+    ids = set(map(id, params))
+
+    def gathers_any(module: Any) -> bool:
+        members = (x for group in _fsdp_groups(module) for x in group.fsdp_params)
+        return any(id(member.sharded_param) in ids for member in members)
+
+    return list(filter(gathers_any, fsdp_modules()))
+
+
+def fsdp_defers_reduction(module: Any) -> bool:
+    """Whether the module's gradient sync is off. FSDP has a setter for that, but no getter."""
+    return not all(group.reduce_grads and group.all_reduce_grads for group in _fsdp_groups(module))
+
+
+def fsdp_holds_whole_gradients(module: Any) -> bool:
+    """Whether an earlier backward pass has left gradients of the module that are not reduced."""
+    return any(
+        member.unsharded_accumulated_grad is not None
+        or getattr(getattr(member, "_unsharded_param", None), "grad", None) is not None
+        for group in _fsdp_groups(module)
+        for member in group.fsdp_params
+    )
+
+
 def ddp_averages(model: Any, ids: set[int]) -> bool:
     """Whether it averages the gradient of a parameter with one of these ids."""
     params = getattr(model, "_module_parameters", None) or model.parameters()

@@ -85,8 +85,12 @@ def test_sums_over_more_chunks_than_one_tile_holds(interpreter):
     chunk_sums = torch.arange(2 * 3000, dtype=torch.float64).view(-1, 2)
     sums = torch.empty(3, 2, dtype=torch.float64)
     add_chunks = Interpreted().kernel("add_chunks", source.ADD_CHUNKS)
-    add_chunks((3, 2), chunk_sums, torch.tensor([0, 2500, 2500, 3000]), torch.arange(6), sums)
-    assert sums.tolist() == [part.sum(0).tolist() for part in chunk_sums.split([2500, 0, 500])]
+    tables = torch.tensor([0, 2500, 2500, 3000]), torch.arange(6)
+    add_chunks((3, 2), chunk_sums, *tables, sums, 0)
+    added = [part.sum(0).tolist() for part in chunk_sums.split([2500, 0, 500])]
+    assert sums.tolist() == added
+    add_chunks((3, 2), chunk_sums, *tables, sums, 0b10)
+    assert sums.tolist() == [[added[0][0], 4999], [0, 0], [added[2][0], 5999]]
 
 
 @pytest.mark.parametrize("storage", [Storage.U1, Storage.U4], ids=["1 bit", "4 bits"])

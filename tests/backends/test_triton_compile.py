@@ -55,6 +55,7 @@ def assert_sound(compiling):
             assert usage["STACK"] == usage["LOCAL"] == 0
             # The estimates in our own PTX are corrected, which test_ptx.py checks.
             plain = re.sub(r"\{ .*@sound bra DONE", "", ptx(binary))
+            plain = re.sub(r"fma\.rn\.f64 \S+ small, large", "", plain)  # an exact square
             inexact = re.findall(r"\b(?:fma|\w+\.approx|div\.full)\.\S+|\S+\.ftz\S*", plain)
         else:
             assert re.search(r"\.vgpr_spill_count:\s+0\n", binary.asm["amdgcn"])

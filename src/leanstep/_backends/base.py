@@ -6,7 +6,7 @@ from a table that holds no tensor, and gets the tensors anew at each run, so it 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -55,6 +55,8 @@ class JobTable:
     """The height and the width of those matrices. With a height of 1, nothing is transposed."""
     factor_shapes: Integers = field(default_factory=lambda: np.array([FactorShape()]))
     """For a program with factors. For marginals, a job's rows are its matrices' or part of one."""
+    defers_sums: bool = False
+    """Whether a run may leave its sums unfinished, to save a kernel if nobody reads them."""
 
     @classmethod
     def of(cls, program: Program, slices: Sequence[Slice] | Integers, **fields: Any) -> JobTable:
@@ -126,8 +128,11 @@ class Operands(NamedTuple):
 
 
 class Launch(Protocol):
-    def run(self, operands: Operands, scalars: Tensor) -> None:
-        """`scalars` is a float64 vector on the jobs' `control_device`. Results go there too."""
+    def run(self, operands: Operands, scalars: Tensor) -> Callable[[], None] | None:
+        """`scalars` is a float64 vector on the jobs' `control_device`. Results go there too.
+
+        With `JobTable.defers_sums`, it may return a call that has yet to put them there.
+        """
 
 
 class Backend(Protocol):

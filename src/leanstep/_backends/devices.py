@@ -1,5 +1,6 @@
 """Where a device's bookkeeping lives, and how host numbers get there, in a CUDA graph or not."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -27,12 +28,37 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     tensor = torch.tensor(values, dtype=dtype, device="cpu")
     if device.type != "cuda":
         return tensor.to(device)
-    with torch.cuda.device(device):  # torch looks for a capture on the current device alone
-        return tensor.pin_memory().to(device, non_blocking=True)
+    return _send(torch.empty_like(tensor, device=device), tensor)
 
 
 def upload_into(target: Tensor, values: Any) -> None:
-    target.copy_(upload(values, target.dtype, target.device).view(target.shape))
+    """Like `upload`, into a tensor that exists."""
+    tensor = torch.tensor(values, dtype=target.dtype, device="cpu").view(target.shape)
+    if target.is_cuda:
+        _send(target, tensor)
+    else:
+        target.copy_(tensor)
+
+
+def _send(target: Tensor, tensor: Tensor) -> Tensor:
+    with torch.cuda.device(target.device):  # torch looks for a capture on the current device alone
+        return target.copy_(tensor.pin_memory(), non_blocking=True)
+
+
+def current_stream(device: torch.device) -> Any:
+    """The stream that takes work for `device`, or None for a device that has no streams."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+def on_stream(stream: Any) -> AbstractContextManager[object]:
+    """Makes a result of `current_stream` current again."""
+    return nullcontext() if stream is None else torch.cuda.stream(stream)
+
+
+def keep_for_current_stream(tensor: Tensor) -> None:
+    """Keep the stream that made a tensor from reusing its memory while the current one reads it."""
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -246,8 +246,12 @@ class _SliceRun:
         for position, node in enumerate(program.sums.values()):
             # torch gives a sum of two rows to at most one thread each, so the order is fixed.
             terms = self._unblocked(values[node]).reshape(-1)
-            total = terms.expand(2, -1).sum(dim=1)[0].to(sums.device)
-            sums[position] += total if skip is None else total.where(~skip.to(sums.device), 0.0)
+            is_maximum = program.is_maximum(node)
+            total = terms.max() if is_maximum else terms.expand(2, -1).sum(dim=1)[0]
+            total = total.to(sums.device)
+            if skip is not None:
+                total = total.where(~skip.to(sums.device), 0.0)
+            sums[position] = (torch.maximum if is_maximum else torch.add)(sums[position], total)
         for buffer, node in program.stores.items():
             self._store(buffer, values[node], skip)
         if program.marginals is not None:

@@ -6,6 +6,7 @@ device, layout, shape, strides, and whether it has its memory. It leaves out val
 
 from __future__ import annotations
 
+import importlib
 import warnings
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,8 @@ def fingerprint(objects: list[Any]) -> Integers:
     loop = compiled_loop()
     if loop is None:
         left = [place for place, item in enumerate(objects) if item is not None]
+        if any(isinstance(item, Tensor) and item.is_cuda for item in objects):
+            _tell_of_missing_llvmlite()
     else:
         left = np.flatnonzero(result[0] == loop.DECLINED).tolist() if loop(objects, result) else []
     for place in left:
@@ -61,11 +64,24 @@ def compiled_loop() -> CompiledLoop | None:
 
         return CompiledLoop()
     except (ImportError, OSError):
-        return None  # without llvmlite, which the choice of a back end reports
+        return None  # without llvmlite, which the choice of the CPU's back end reports
     except UnavailableError as error:
-        warnings.warn(
-            f"leanstep checks tensors from Python, which slows steps on many small ones: {error}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        _warn_of_slow_checks(error)
         return None
+
+
+@cache  # so that a process is told once
+def _tell_of_missing_llvmlite() -> None:
+    """A GPU's kernels do not need llvmlite, so the choice of their back end says nothing of it."""
+    try:
+        importlib.import_module("llvmlite.binding")
+    except (ImportError, OSError) as error:
+        _warn_of_slow_checks(f"llvmlite cannot be loaded ({error})")
+
+
+def _warn_of_slow_checks(reason: object) -> None:
+    warnings.warn(
+        f"leanstep checks tensors from Python, which slows steps on many small ones: {reason}",
+        RuntimeWarning,
+        stacklevel=2,
+    )

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from leanstep._backends.tensors import real_view, why_unreadable
-from leanstep._compat import flattened_by, fsdp_modules
-from leanstep._distributed.sharding import has_dtensors, local_part
+from leanstep._compat import device_types, flattened_by, fsdp_modules, replace_local
+from leanstep._distributed.sharding import has_dtensors, is_dtensor, local_part
 from leanstep._runtime.modes import Uninterrupted, outside_autograd
+from leanstep._runtime.stand_ins import HostValues, StandIn
 from leanstep._state.masters import write_weight
 from leanstep._state.params import ParamInfo
 
@@ -28,7 +29,7 @@ def state_dict_with(
     wanted = infos.keys() & (own if is_derived else map(id, saved.values()))
     if infos and not wanted:
         raise ValueError("the model's state dict has none of this optimizer's parameters")
-    values = {key: value_of(info) for key, info in infos.items() if key in wanted}
+    values = {key: gatherable(value_of(info)) for key, info in infos.items() if key in wanted}
     if is_derived:  # hooks make copies and parts of weights, so they must see the new values
         replaced = {f"model.{own[key]}": value for key, value in values.items()}
         saved = torch.func.functional_call(_Saver(model), replaced, ())
@@ -37,6 +38,22 @@ def state_dict_with(
         if isinstance(tensor, Tensor):
             saved[name] = values[id(tensor)] if id(tensor) in values else tensor.detach()
     return saved
+
+
+def gatherable(value: Tensor) -> Tensor:
+    """The same value, in a form whose ``full_tensor()`` works even if its shard lies on the host.
+
+    NCCL carries only GPU tensors. Moving all shards there would take the memory that offloading has
+    saved, so each is fetched when it is used.
+    """
+    if not is_dtensor(value) or not (local := local_part(value)).is_cpu:
+        return value
+    mesh = value.device_mesh
+    if all("cpu" in device_types(group) for group in mesh.get_all_groups()):
+        return value
+    index = torch.get_device_module(mesh.device_type).current_device()
+    device = torch.device(mesh.device_type, index)
+    return replace_local(value, StandIn.of(HostValues(local, device), local, device))  # type: ignore[no-any-return]
 
 
 class _Saver(nn.Module):

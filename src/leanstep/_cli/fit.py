@@ -83,13 +83,13 @@ def _bytes(model: nn.Module, name: str, options: dict[str, Any], ranks: int) -> 
     """On each rank's device, and on the host for each rank."""
     state, sizes = create_optimizer(model, name, **options).memory(), [*_sizes(model)]
     device, host = (sum(sizes) + state.device) / ranks, state.host / ranks
-    if state.host:
-        device += min(3 * transfers.BUFFER_BYTES, host)
+    gradients = sum(sizes) / ranks
     if options.get("offload_gradients"):
-        device += max(sizes) / ranks + min(transfers.WAITING_GRADIENT_BYTES, sum(sizes) / ranks)
-        host += sum(sizes) / ranks
+        host += gradients
+        staged = max(max(sizes) / ranks, min(transfers.WAITING_GRADIENT_BYTES, gradients))
+        device += staged + min(transfers.ring_bytes_for_gradients(), host)
     else:
-        device += sum(sizes) / ranks
+        device += gradients + min(transfers.BUFFER_BYTES, host)
     if ranks > 1:  # FSDP2 gathers two blocks and what lies outside all blocks, with their gradients
         blocks = [sum(_sizes(block)) for block in find_blocks(model)]
         device += 2 * (2 * max(blocks, default=0) + max(0, sum(sizes) - sum(blocks)))

@@ -75,6 +75,18 @@ def load_float(name: str, dtype: torch.dtype) -> Value:
     return HALVES[dtype].to_float(stored) if dtype in HALVES else stored
 
 
+def rounded_to_nearest(x: Value, dtype: torch.dtype) -> tuple[Value, Value]:
+    """What a buffer of `dtype` stores for `x`, and the value of that. Ties go to even.
+
+    In fp16, `x` must be a multiple of 2^-40, as any sum of fp16 numbers is.
+    """
+    if dtype not in HALVES:
+        return x, x
+    code = HALVES[dtype].to_code(x)
+    bits = (code + 0x7FFF + ((code >> 16) & 1)) >> 16
+    return bits, HALVES[dtype].to_float(bits)
+
+
 def fp16_by_integers(bits: Value) -> Value:
     """`from_fp16`, for a processor that has no such instruction."""
     code = bits << 16

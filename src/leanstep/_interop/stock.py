@@ -85,6 +85,6 @@ def fit_into(optimizer: Optimizer, stock: Stock, given: Collection[str]) -> None
                 break
         chosen |= {"moments": moments, "master_bits": bits}
         # Below that, the buffers of an offload would take as much as it saves.
-        chosen["offload"] |= size - room > 3 * transfers.BUFFER_BYTES
+        chosen["offload"] |= size - room > transfers.BUFFER_BYTES
     for group in (own, *optimizer.param_groups):
         group.update({name: value for name, value in chosen.items() if name not in given})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from leanstep._ir.values import (
@@ -32,6 +32,8 @@ class Program:
         skip: A per-tensor condition under which a sweep writes nothing and its sums are zero.
         known: Values to take from elsewhere instead of computing them.
         marginals: An F64 value to add up over each row and each column of the job's matrices.
+        maxima: The names of those `sums` that keep their largest term, and add nothing up. Their
+            terms must be neither negative nor NaN.
     """
 
     def __init__(
@@ -42,12 +44,14 @@ class Program:
         skip: Value | None = None,
         known: Mapping[Value, Value] | None = None,
         marginals: Value | None = None,
+        maxima: Collection[str] = (),
     ) -> None:
         self._known = known or {}
         self._visited: dict[Value, Value] = {}
         self._distinct: dict[tuple[object, ...], Value] = {}
         self.stores = {buffer: self.intern(x) for buffer, x in (stores or {}).items()}
         self.sums = {name: self.intern(x) for name, x in (sums or {}).items()}
+        self.maxima = frozenset(maxima)
         self.outputs = {
             key: self.intern(x if isinstance(key, Lines) else x.to(Type.F64))
             for key, x in (outputs or {}).items()
@@ -99,14 +103,20 @@ class Program:
     def replacing(self, known: Mapping[Value, Value]) -> Program:
         if not known:
             return self
-        return Program(self.stores, self.sums, self.outputs, self.skip, known, self.marginals)
+        return Program(
+            self.stores, self.sums, self.outputs, self.skip, known, self.marginals, self.maxima
+        )
+
+    def is_maximum(self, terms: Value) -> bool:
+        """Whether these terms of `sums` belong to one of the `maxima`."""
+        return any(self.sums[name] is terms for name in self.maxima)
 
     def unique(self) -> Program:
         """The first program that had this code, so that equal kernels are compiled only once."""
         place = {node: number for number, node in enumerate(self.nodes)}
         code = [(x.op, x.type, repr(x.attribute), *map(place.get, x.args)) for x in self.nodes]
         ends: list[Any] = [*self.stores.items(), *self.sums.items(), *self.outputs.items()]
-        ends += [("skip", self.skip), ("marginals", self.marginals)]
+        ends += [("skip", self.skip), ("marginals", self.marginals), (self.maxima, None)]
         return _PROGRAMS.setdefault((*code, *((key, place.get(x)) for key, x in ends)), self)
 
     def _read_by(self, op: str) -> tuple[Any, ...]:

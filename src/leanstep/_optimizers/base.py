@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from leanstep._backends import pinned
 from leanstep._backends.tensors import real_view, why_unreadable
 from leanstep._checkpoint import (
     average,
@@ -37,6 +38,7 @@ from leanstep._optimizers.core import OptimizerCore
 from leanstep._runtime.modes import Uninterrupted, outside_autograd, untraced
 from leanstep._runtime.settings import Group, Settings
 from leanstep._schedule.control import INITIAL_COUNTERS
+from leanstep._state.allocate import still_to_pin
 from leanstep._state.blank import is_blank
 from leanstep._state.manager import replace_entry
 from leanstep._state.masters import master_weight
@@ -381,7 +383,8 @@ class Optimizer(OptimizerCore):
         """The old state is freed first, so that the two never take memory at once."""
 
         def finish() -> None:
-            loading.fill_state(state, entries, settings.seed, self._manager)
+            with pinned.Reservation(still_to_pin(loaded, state)).active():
+                loading.fill_state(state, entries, settings.seed, self._manager)
             if any(entry.stored is not None for entry in entries):
                 self._plan.conform(settings, state, range(len(entries)), loaded=True)
             self.state = state
@@ -394,6 +397,8 @@ class Optimizer(OptimizerCore):
             if self._in_backward is not None:
                 self._in_backward.forget_pass()
 
+        loaded = [entry.info for entry in entries if entry.tensors]
+        pinned.require_room(sum(size for _, size in still_to_pin(loaded, self.state)))
         self._plan.forget()
         if not all(isinstance(entry, dict) and is_blank(entry) for entry in self.state.values()):
             self._damage = "load_state_dict() failed after it had freed the old state"

@@ -16,7 +16,6 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
-from leanstep._backends.tensors import real_view
 from leanstep._checkpoint.groups import HEADER_KEYS
 from leanstep._checkpoint.identity import class_name
 from leanstep._compat import callers_in, hooked_on_demand, plain_tensors
@@ -40,6 +39,7 @@ from leanstep._runtime.settings import (
     param_info,
     refuse_duplicates,
 )
+from leanstep._runtime.stand_ins import has_nonzero
 from leanstep._runtime.step_state import StepState
 from leanstep._runtime.transfers import finish_transfers
 from leanstep._schedule.control import INITIAL_COUNTERS
@@ -449,4 +449,4 @@ def _only_initializes(settings: Settings, is_first: bool) -> bool:
     if not is_first:
         return False
     grads = [param.grad for param in settings.params if param.grad is not None]
-    return not any(grad.is_sparse or real_view(grad).any() for grad in grads)
+    return not any(grad.is_sparse or has_nonzero(grad) for grad in grads)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from leanstep._compat import autograd_engine, clipping_limit
 from leanstep._distributed.sharding import has_dtensors, local_part
+from leanstep._runtime import transfers
 from leanstep._runtime.stand_ins import Scaling, Source, StandIn, set_local_gradient, source_of
 
 
@@ -85,14 +86,19 @@ class AppliedGradients:
         return [x for x in found if not isinstance(source_of(x.grad), AppliedGradient)]
 
 
-def clear_applied(param: Tensor, copies: bool = True) -> None:
-    """Leave in ``.grad`` only a new gradient. Autograd may share that one, unless it is copied."""
+def clear_applied(param: Tensor, is_kept: bool = True) -> None:
+    """Leave in ``.grad`` only a new gradient, which the stand-in got from autograd as it was.
+
+    Other operations may overwrite that tensor once the hook returns, so it is copied. The exception
+    is a gradient that is not kept, and too large to wait: the pass goes on only after its update.
+    """
     if isinstance(source := source_of(param.grad), AppliedGradient):
         new, source.resident = source.resident, None
         if new is None:
             param.grad = None
         else:
-            is_usable = not copies and new.is_contiguous() and param.is_contiguous()
+            can_wait = is_kept or new.nbytes <= transfers.WAITING_GRADIENT_BYTES
+            is_usable = not can_wait and new.is_contiguous() and param.is_contiguous()
             set_local_gradient(param, new if is_usable else _like_weight(param, new))
 
 

@@ -196,7 +196,7 @@ class BackwardSteps:
                 return
             if self._has_stand_ins or self._pass is None or self._pass.call.abandoned:
                 self._end_failed_pass()
-                clear_applied(param, copies=self.is_accumulating or self._reentrant)
+                clear_applied(param, is_kept=self.is_accumulating or self._reentrant)
                 self._clear_stand_ins()
                 if self.is_accumulating or param.grad is None:
                     return

@@ -7,6 +7,7 @@ however often the rule reads it.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -15,12 +16,14 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.devices import refuse_capture
+from leanstep._backends.pinned import aligned
 from leanstep._distributed.sharding import is_dtensor
 from leanstep._runtime import transfers
 from leanstep._runtime.host_gradients import HostGradient
+from leanstep._runtime.loads import Load, overlap
 from leanstep._runtime.settings import Settings
 from leanstep._runtime.stand_ins import StandIn
-from leanstep._runtime.transfers import Transfers, aligned
+from leanstep._runtime.transfers import Transfers
 
 BUCKET_ELEMENTS = {"cpu": 1 << 21, "other": 1 << 25}
 """How many a rank takes at once, unless one tensor is larger. A CPU gains little by more."""
@@ -44,6 +47,16 @@ class Buckets(NamedTuple):
     is_on_host: tuple[bool, ...]
     has_sums: bool
     """Whether what was measured of those gradients on their way to the host serves this step."""
+
+
+class _Fetch(NamedTuple):
+    """The gradients that one bucket has on one device."""
+
+    places: list[int]
+    load: Load
+    region: range
+    """The bytes of the step's device memory that they go to."""
+    memory: Tensor
 
 
 class Staging:
@@ -71,7 +84,7 @@ class Staging:
                 self.grads[place] = grad.fetched()
         is_on_host = tuple(map(self._sources.__contains__, range(len(params))))
         self.buckets = Buckets(_bounds(map(share_of_bucket, params)), is_on_host, has_sums)
-        self._spans: dict[tuple[int, torch.device], range] = {}
+        self._fetches: dict[int, list[_Fetch]] = defaultdict(list)
         self._last: dict[torch.device, tuple[range, Any]] = {}
         for device in {source.device for source in self._sources.values()}:
             refuse_capture(device, "fetch offloaded gradients")
@@ -83,28 +96,34 @@ class Staging:
 
     def _lay_out(self, device: torch.device) -> None:
         buckets = range(len(self.buckets.bounds) - 1)
-        members = {n: own for n in buckets if (own := self._places(n, device))}
-        sizes = [sum(aligned(self.grads[n].nbytes) for n in own) for own in members.values()]
+        members = {n: places for n in buckets if (places := self._places(n, device))}
+        loads = [Load([self._sources[n].span() for n in places]) for places in members.values()]
+        sizes = [aligned(load.size) for load in loads]
         pair = max(map(sum, pairwise([0, *sizes])))
-        total = min(pair, max(sizes) + aligned(transfers.WAITING_GRADIENT_BYTES))
+        total = max(*sizes, min(pair, aligned(transfers.WAITING_GRADIENT_BYTES)))
         memory = torch.empty(total, dtype=torch.uint8, device=device)
-        for turn, ((bucket, own), size) in enumerate(zip(members.items(), sizes, strict=True)):
-            start = (total - size) * (turn % 2)
-            self._spans[bucket, device] = range(start, start + size)
-            for place in own:
-                like = self._sources[place].like
-                flat = memory[start : start + like.nbytes].view(like.dtype)
-                self.grads[place] = flat.as_strided(like.shape, like.stride())
-                start += aligned(like.nbytes)
+        for turn, (bucket, places) in enumerate(members.items()):
+            start, load = (total - sizes[turn]) * (turn % 2), loads[turn]
+            region = range(start, start + load.size)
+            self._fetches[bucket].append(_Fetch(places, load, region, memory[start : region.stop]))
+            for place, offset in zip(places, load.offsets, strict=True):
+                self.grads[place] = self._sources[place].view_in(memory, start + offset)
 
     def fetch(self, bucket: int) -> None:
-        for device in (device for own, device in self._spans if own == bucket):
-            span, now = self._spans[bucket, device], Transfers.of(device).now()
-            before, free_since = self._last.get(device, (span, now))
-            overlaps = span.start < before.stop and before.start < span.stop
-            for place in self._places(bucket, device):
-                self._sources[place].read_into(self.grads[place], now if overlaps else free_since)
-            self._last[device] = span, now
+        for fetch in self._fetches[bucket]:
+            self._upload(fetch)
+            for place in fetch.places:
+                self._sources[place].complete(self.grads[place])
+
+    def _upload(self, fetch: _Fetch) -> None:
+        """It may begin while the last bucket is still in use, unless it needs that one's memory."""
+        device, hosts = fetch.memory.device, [self._sources[n].memory for n in fetch.places]
+        now = Transfers.of(device).now()
+        in_use, free_since = self._last.get(device, (fetch.region, now))
+        if overlap(fetch.region, in_use):
+            free_since = now
+        Transfers.of(device).upload(fetch.load, hosts.__getitem__, fetch.memory, free_since)
+        self._last[device] = fetch.region, now
 
     def sums(self, places: Iterable[int], device: torch.device) -> Tensor:
         return torch.stack([self._sources[place].sums().to(device) for place in places])

@@ -1,62 +1,71 @@
 """A gradient that lies in host memory, and what is known of it on the device.
 
-It passes through the device's transfer buffers in pieces. Each piece is measured on its way, so
-that norms and checks for inf need no transfer, and multiplications wait until it is next fetched.
+It is measured on its way to the host, so that norms and checks for inf need no transfer.
+Multiplications wait until it is next fetched.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from leanstep._backends.devices import refuse_capture
-from leanstep._backends.tensors import memory_order, real_view
-from leanstep._runtime import transfers
-from leanstep._runtime.measuring import measured
-from leanstep._runtime.stand_ins import Scaling, Source
-from leanstep._runtime.transfers import Copy, Transfers
+from leanstep._backends.tensors import memory_order, why_unreadable
+from leanstep._runtime.loads import Load, Span
+from leanstep._runtime.modes import outside_autograd
+from leanstep._runtime.outbox import Outbox, Part, Shipment
+from leanstep._runtime.stand_ins import Scaling, Source, scaled
+from leanstep._schedule.accumulation import LARGEST, RESULTS, Onto
 from leanstep._schedule.control import MEASURES
 
 
 class HostGradient(Source):
     """`memory` is flat, and holds the elements in the order in which `like` has them in memory."""
 
-    def __init__(self, memory: Tensor, like: Tensor, backend: str) -> None:
+    def __init__(self, memory: Tensor, like: Tensor, backend: str, outbox: Outbox) -> None:
         super().__init__()
-        self._memory, self._backend, self.device = memory, backend, like.device
+        self.memory, self.device = memory, like.device
         self.like = torch.empty_like(like, device="meta")
-        self._transfers, self._is_zero = Transfers.of(self.device), True
-        self._transfers.reserve(min(transfers.BUFFER_BYTES, memory.nbytes))
+        self._backend, self._outbox = backend, outbox
         self._scalings: list[Scaling] = []
-        self._sums = self._extremes = self.like
+        self._sent: tuple[Shipment, slice] | None = None
+        """The shipment that last wrote `memory`, and this gradient's rows in it. None if zero."""
+
+    def span(self) -> Span:
+        """What to upload to read the gradient. Pass the device's copy to `complete` after that."""
+        self._flush()
+        return Span(self.memory, 0, self.memory.nbytes, self._sent is not None, False)
+
+    def view_in(self, memory: Tensor, offset: int) -> Tensor:
+        """The device's copy, which begins at a byte of `memory`."""
+        flat = memory.narrow(0, offset, self.like.nbytes).view(self.like.dtype)
+        return flat.as_strided(self.like.shape, self.like.stride())
+
+    def complete(self, values: Tensor) -> Tensor:
+        """Apply to the device's copy all that the host's has yet to undergo."""
+        return scaled(self._scalings, values.zero_() if self._sent is None else values)
 
     def read(self) -> Tensor:
-        self.read_into(values := torch.empty_like(self.like, device=self.device))
-        return values
-
-    def read_into(self, target: Tensor, free_since: object = None) -> None:
-        """`target` lies like the gradient. `free_since` is as in `Transfers.upload`."""
-        if self._is_zero:
-            target.zero_()
-        else:
-            self._transfers.upload(self._flat(target), self._memory, free_since)
-        _apply(self._scalings, target)
+        load = Load([self.span()])
+        memory = torch.empty(load.size, dtype=torch.uint8, device=self.device)
+        self._outbox.transfers.upload(load, lambda _: self.memory, memory)
+        return self.complete(self.view_in(memory, load.offsets[0]))
 
     def write(self, values: Tensor) -> None:
-        self._store(Tensor.copy_, values, reads=False)
+        self._put(values, Onto.NOTHING)
 
     def add(self, other: Tensor) -> bool:
-        self._store(Tensor.add_, other, reads=True)
+        if why_unreadable(other):
+            return False
+        if self._sent is None and self._scalings:  # a product of zero may be NaN
+            self.write(self.read())
+        self._put(other, Onto.ZERO if self._sent is None else Onto.SUM)
         return True
 
     def zero(self) -> bool:
-        self._is_zero, self._scalings = True, []
-        self._sums = torch.zeros(len(MEASURES), dtype=torch.float64, device=self.device)
-        self._extremes = self._sums.new_zeros(1, dtype=self.like.dtype.to_real())
+        self._sent, self._scalings = None, []
         return True
 
     def scale(self, scaling: Scaling) -> bool:
@@ -64,15 +73,17 @@ class HostGradient(Source):
         return True
 
     def extremes(self) -> Tensor:
-        self._transfers.side.join()
-        return _apply(self._scalings, self._extremes.clone())
+        results = self._results()
+        largest = results[:, RESULTS.index(LARGEST)].where(~results[:, 0].isnan(), math.nan)
+        return scaled(self._scalings, largest.to(self.like.dtype.to_real()))
 
     def sums(self) -> Tensor:
         """The `MEASURES` of the gradient, as if multiplications had not rounded it."""
-        self._transfers.side.join()
+        of_parts = self._results()[:, : len(MEASURES)]
+        sums = of_parts[0] if len(of_parts) == 1 else of_parts.sum(0)
         if not self._scalings:
-            return self._sums
-        sums = self._sums * _apply(self._scalings, self._sums.new_ones(1)) ** 2
+            return sums
+        sums = sums * scaled(self._scalings, sums.new_ones(1)) ** 2
         return sums.where(~self.extremes().isinf().any() | sums.isnan(), math.inf)
 
     def norm(self, order: float) -> Tensor | None:
@@ -80,46 +91,22 @@ class HostGradient(Source):
             return self.extremes().abs().max()
         return self.sums()[0].sqrt() if order == 2 else None
 
-    def _flat(self, values: Tensor) -> Tensor:
-        order = memory_order(self.like)
-        return (values if order is None else values.permute(order)).reshape(-1)
+    def _flush(self) -> None:
+        with outside_autograd():
+            self._outbox.flush(self.memory)
 
-    def _store(
-        self, combine: Callable[[Tensor, Tensor], object], values: Tensor, reads: bool
-    ) -> None:
-        """Beside the backward pass, which waits only when too many gradients pile up."""
+    def _results(self) -> Tensor:
+        """A row of `RESULTS` for each part in which the gradient travelled."""
+        if self._sent is None:
+            return torch.zeros(1, len(RESULTS), dtype=torch.float64, device=self.device)
+        self._flush()
+        shipment, rows = self._sent
+        return shipment.results()[rows]
+
+    def _put(self, values: Tensor, onto: Onto) -> None:
         refuse_capture(self.device, "offload a gradient")
-        flat, scalings = self._flat(values.detach()), self._scalings if reads else []
-        work = partial(self._pass_pieces, combine, flat, scalings, reads)
-        with torch.no_grad():
-            self._transfers.side.run(work, flat.nbytes, (flat, scalings))
-        self._is_zero, self._scalings = False, []
-
-    def _pass_pieces(
-        self,
-        combine: Callable[[Tensor, Tensor], object],
-        values: Tensor,
-        scalings: list[Scaling],
-        reads: bool,
-    ) -> None:
-        size, goes_up = transfers.BUFFER_BYTES // values.itemsize, reads and not self._is_zero
-        sums, extremes = list[Tensor](), list[Tensor]()
-        if goes_up:
-            self._transfers.wait_for_writes({self._memory.untyped_storage().data_ptr()})
-        for host, new in zip(self._memory.split(size), values.split(size), strict=True):
-            with self._transfers.on_device(partial(_lay_out, host, goes_up)) as (copy,):
-                piece = copy.device.zero_() if reads and not goes_up else copy.device
-                combine(_apply(scalings, piece), new)
-                sums.append(measured([real := real_view(piece).view(-1)], self._backend)[0])
-                extremes += real.aminmax()
-        self._sums, self._extremes = sum(sums[1:], sums[0]), torch.stack(extremes)
-
-
-def _lay_out(host: Tensor, goes_up: bool, buffer: Tensor) -> list[Copy]:
-    return [Copy(host, buffer[: host.nbytes].view(host.dtype), True, goes_up)]
-
-
-def _apply(scalings: list[Scaling], values: Tensor) -> Tensor:
-    for scaling in scalings:
-        scaling(values)
-    return values
+        with outside_autograd():
+            values, order = values.detach().resolve_conj().resolve_neg(), memory_order(self.like)
+            flat = (values if order is None else values.permute(order)).contiguous().view(-1)
+            part = Part(self.memory, 0, flat, self._scalings if onto is Onto.SUM else [])
+            self._sent, self._scalings = self._outbox.put(part, onto, self._backend), []

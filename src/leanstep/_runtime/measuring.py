@@ -9,7 +9,7 @@ from torch import Tensor
 
 from leanstep._backends import select_backend
 from leanstep._backends.base import JobTable, Launch, Operands
-from leanstep._backends.devices import control_device
+from leanstep._backends.devices import control_device, current_stream
 from leanstep._backends.slices import Slice
 from leanstep._compat import sparse_parts
 from leanstep._formats.weights import GRAD
@@ -29,7 +29,7 @@ def measured(grads: Sequence[Tensor], backend: str) -> Tensor:
     sums = torch.zeros(
         len(dense), len(MEASURES), dtype=torch.float64, device=control_device(device)
     )
-    for launch in _launches(backend, device, kinds):
+    for launch in _launches(backend, device, current_stream(device), kinds):
         launch.run(Operands.of({GRAD: dense}), sums.view(-1))
     for row, x in others.items():
         norm = torch.linalg.vector_norm(sparse_parts(x)[1] if x.is_sparse else x)
@@ -43,8 +43,9 @@ def _is_plain(x: Tensor) -> bool:
 
 @lru_cache(maxsize=1024)
 def _launches(
-    backend: str, device: torch.device, kinds: tuple[tuple[torch.dtype, int], ...]
+    backend: str, device: torch.device, stream: object, kinds: tuple[tuple[torch.dtype, int], ...]
 ) -> list[Launch]:
+    """Each stream gets launches of its own, since a launch has tables and scratch on the device."""
     launches = []
     for dtype in {dtype for dtype, _ in kinds}:
         program = trace_squares(dtype, False, False)

@@ -1,11 +1,10 @@
-"""Runs a sweep whose state lies on the host, a buffer's worth at a time."""
+"""Runs a sweep whose state lies on the host, a load at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,25 +16,31 @@ from leanstep._backends.slices import Slice
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK, Buffer
 from leanstep._runtime import transfers
-from leanstep._runtime.transfers import Copy, Transfers, aligned
+from leanstep._runtime.loads import Load, Span, room_for
+from leanstep._runtime.transfers import LOADS_IN_BUFFER, Transfers
 
-_SMALLEST_LOAD = 1 << 20
+# A small state goes in a few loads, so that its two directions overlap. More would need more copies.
+_LOADS_OF_SMALL_STATE = 4
+_LARGEST_OVER_SMALLEST_LOAD = 4
 
 
-class _Span(NamedTuple):
-    """Items of a host tensor, and where they go in the device's buffer."""
+class _Piece(NamedTuple):
+    """The bytes of one offloaded operand that a job needs."""
 
     buffer: Buffer
     source: int
-    items: slice
-    bytes: slice
+    start: int
+    size: int
+
+    def host(self, operands: Operands) -> Tensor:
+        return operands.tensors[self.buffer.name][self.source]
 
 
-class _Load(NamedTuple):
-    """Jobs whose state fits one buffer."""
+class _Share(NamedTuple):
+    """Jobs whose state makes one load. `pieces` has each job's buffers in turn."""
 
     sources: list[int]
-    spans: list[_Span]
+    pieces: list[_Piece]
     run: Callable[[Operands], object]
     results: Tensor
 
@@ -52,89 +57,113 @@ class OffloadedSweep:
         scalars: Tensor,
         bind: Callable[[JobTable], Callable[[Operands], object]],
     ) -> None:
+        assert not program.maxima, "the results of the loads are added up"
         self._program, self._scalars, self._transfers = program, scalars, Transfers.of(device)
         self._buffers = [buffer for buffer in program.buffers if buffer.name in offloaded]
         self._names = [key.name for key in (*program.buffers, *program.shared)]
-        self._results = self._result_places(jobs)
-        self._loads = [self._load(jobs, parts, bind) for parts in self._divided(jobs)]
-        self._transfers.reserve(max((x.spans[-1].bytes.stop for x in self._loads), default=0))
+        self._sources, self._results = jobs.sources, self._result_places(jobs)
+        self._shares = [self._share(jobs, parts, bind) for parts in self._divided(jobs)]
+        self._loads: list[Load] = []
+        self._laid_out_for: list[bytes] | None = None
+        sizes = [sum(room_for(piece.size) for piece in share.pieces) for share in self._shares]
+        self._transfers.reserve(min(sum(sizes), LOADS_IN_BUFFER * max(sizes, default=0)))
 
     def __call__(self, operands: Operands) -> None:
-        hosts = operands.tensors
-        spans = (span for load in self._loads for span in load.spans)
-        self._transfers.wait_for_writes(
-            {hosts[span.buffer.name][span.source].untyped_storage().data_ptr() for span in spans}
-        )
+        self._lay_out(operands)
         sums = torch.zeros_like(self._scalars) if self._program.sums else None
-        for load in self._loads:
-            with self._transfers.on_device(partial(self._copies, load, operands)) as copies:
-                load.run(self._operands(load, operands, [copy.device for copy in copies]))
+        for share, load in zip(self._shares, self._loads, strict=True):
+            self._run(share, load, operands)
             if sums is not None:
-                sums[load.results] += self._scalars[load.results]
+                sums[share.results] += self._scalars[share.results]
         if sums is not None:
             self._scalars[self._results] = sums[self._results]
 
-    def _copies(self, load: _Load, operands: Operands, memory: Tensor) -> list[Copy]:
-        copies = []
-        for buffer, source, items, place in load.spans:
-            host = operands.tensors[buffer.name][source].data.view(-1)
-            host = (torch.view_as_real(host).view(-1) if host.is_complex() else host)[items]
-            copies.append(
-                Copy(host, memory[place].view(host.dtype), buffer in self._program.stores)
-            )
-        return copies
+    def _lay_out(self, operands: Operands) -> None:
+        """Find which pieces are neighbours on the host, unless none has moved."""
+        addresses = [operands.addresses[x.name][self._sources].tobytes() for x in self._buffers]
+        if addresses == self._laid_out_for:
+            return
 
-    def _operands(self, load: _Load, operands: Operands, copies: list[Tensor]) -> Operands:
-        tensors = {name: [operands.tensors[name][n] for n in load.sources] for name in self._names}
-        addresses = {name: operands.addresses[name][load.sources] for name in self._names}
-        for number, buffer in enumerate(self._buffers):
-            tensors[buffer.name] = own = copies[number :: len(self._buffers)]
-            addresses[buffer.name] = np.array([tensor.data_ptr() for tensor in own])
-        return Operands(tensors, addresses)
+        def span(piece: _Piece) -> Span:
+            is_written = piece.buffer in self._program.stores
+            return Span(piece.host(operands), piece.start, piece.size, True, is_written)
+
+        self._loads = [Load(list(map(span, share.pieces))) for share in self._shares]
+        self._laid_out_for = addresses
+
+    def _run(self, share: _Share, load: Load, operands: Operands) -> None:
+        tensors: dict[str, Sequence[Tensor]] = {
+            name: [operands.tensors[name][source] for source in share.sources]
+            for name in self._names
+        }
+        addresses = {name: operands.addresses[name][share.sources] for name in self._names}
+        with self._transfers.on_device(load, lambda n: share.pieces[n].host(operands)) as memory:
+            for number, buffer in enumerate(self._buffers):
+                of_buffer = slice(number, None, len(self._buffers))
+                offsets, hosts = load.offsets[of_buffer], tensors[buffer.name]
+                tensors[buffer.name] = _Views(memory, offsets, share.pieces[of_buffer], hosts)
+                addresses[buffer.name] = memory.data_ptr() + np.array(offsets, dtype=np.int64)
+            share.run(Operands(tensors, addresses))
 
     def _bytes(self, buffer: Buffer, part: Slice) -> int:
         return part.rows * buffer.width(part.row_length) * buffer.item_bytes
 
     def _divided(self, jobs: JobTable) -> Iterator[dict[int, Slice]]:
         """For each load, the part of each job that it has."""
+        largest = transfers.BUFFER_BYTES // LOADS_IN_BUFFER
         block = sum(self._bytes(buffer, Slice.whole((BLOCK,))) for buffer in self._buffers)
         # Half, since rows that end within a block take more.
-        limit = max(1, transfers.BUFFER_BYTES // block // 2) * BLOCK
+        limit = max(1, largest // block // 2) * BLOCK
+        sized = [
+            (job, part, sum(room_for(self._bytes(buffer, part)) for buffer in self._buffers))
+            for job, fields in enumerate(jobs.slices.tolist())
+            for part in Slice(*fields).split(limit)
+        ]
+        total = sum(size for _, _, size in sized)
+        enough = max(total / _LOADS_OF_SMALL_STATE, largest // _LARGEST_OVER_SMALLEST_LOAD)
         parts: dict[int, Slice] = {}
         used = 0
-        wholes = [Slice(*fields) for fields in jobs.slices.tolist()]
-        total = sum(self._bytes(buffer, whole) for buffer in self._buffers for whole in wholes)
-        room = min(transfers.BUFFER_BYTES, max(total // 4, _SMALLEST_LOAD))
-        for job, whole in enumerate(wholes):
-            for part in whole.split(limit):
-                size = sum(aligned(self._bytes(buffer, part)) for buffer in self._buffers)
-                if parts and (job in parts or used + size > room):
-                    yield parts
-                    parts, used = {}, 0
-                parts[job], used = part, used + size
+        for job, part, size in sized:
+            if parts and (job in parts or used >= enough or used + size > largest):
+                yield parts
+                parts, used = {}, 0
+            parts[job], used = part, used + size
         if parts:
             yield parts
 
-    def _load(
+    def _share(
         self,
         jobs: JobTable,
         parts: dict[int, Slice],
         bind: Callable[[JobTable], Callable[[Operands], object]],
-    ) -> _Load:
+    ) -> _Share:
         table = jobs.parts(self._program, list(parts.items()))
-        sources, spans, used = table.sources.tolist(), [], 0
+        sources, pieces = table.sources.tolist(), []
         for number, part in enumerate(parts.values()):
             for buffer in self._buffers:
-                first = buffer.width(int(table.starts[buffer.name][number]))
-                size = self._bytes(buffer, part)
-                items = slice(first, first + size // buffer.item_bytes)
-                spans.append(_Span(buffer, sources[number], items, slice(used, used + size)))
-                used += aligned(size)
+                start = buffer.width(int(table.starts[buffer.name][number])) * buffer.item_bytes
+                pieces.append(_Piece(buffer, sources[number], start, self._bytes(buffer, part)))
         copied = {buffer.name for buffer in self._buffers}
         starts = {name: first for name, first in table.starts.items() if name not in copied}
         run = bind(replace(table, sources=np.arange(len(parts)), starts=starts))
-        return _Load(sources, spans, run, self._result_places(table))
+        return _Share(sources, pieces, run, self._result_places(table))
 
     def _result_places(self, jobs: JobTable) -> Tensor:
         places = jobs.places[:, len(self._program.scalars) :]
         return upload(places, torch.int64, self._scalars.device)
+
+
+class _Views(Sequence[Tensor]):
+    """The device's copies of some pieces. They are made on demand, as kernels need only addresses."""
+
+    def __init__(
+        self, memory: Tensor, offsets: list[int], pieces: list[_Piece], hosts: Sequence[Tensor]
+    ) -> None:
+        self._memory, self._offsets, self._pieces, self._hosts = memory, offsets, pieces, hosts
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __getitem__(self, job: Any) -> Any:
+        raw = self._memory.narrow(0, self._offsets[job], self._pieces[job].size)
+        return raw.view(self._hosts[job].dtype.to_real())

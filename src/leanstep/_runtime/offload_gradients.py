@@ -7,10 +7,11 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from leanstep._backends import pinned
 from leanstep._backends.tensors import why_unreadable
@@ -19,12 +20,16 @@ from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._runtime import hosts
 from leanstep._runtime.autograd import BackwardCall
 from leanstep._runtime.backward import BackwardSteps
+from leanstep._runtime.fsdp_sync import SyncWatch
 from leanstep._runtime.hooks import GradientHooks
 from leanstep._runtime.host_gradients import HostGradient
 from leanstep._runtime.modes import outside_autograd
-from leanstep._runtime.settings import Group
+from leanstep._runtime.outbox import Outbox
+from leanstep._runtime.settings import Group, Settings
 from leanstep._runtime.stand_ins import StandIn, set_local_gradient, source_of
-from leanstep._runtime.transfers import Transfers, await_download
+from leanstep._runtime.transfers import await_download
+from leanstep._state.allocate import still_to_pin
+from leanstep._state.manager import needs_state
 
 _SHARED = (
     "offload_gradients=True leaves a gradient on the device while other code holds it or its "
@@ -35,10 +40,12 @@ _SHARED = (
 class Owner(Protocol):
     """The optimizer."""
 
+    state: Any
     param_groups: list[Group]
     _in_backward: BackwardSteps | None
 
     def _place_of(self, param: Tensor) -> tuple[int, int] | None: ...
+    def _settings(self) -> Settings: ...
 
 
 class _Home(NamedTuple):
@@ -56,13 +63,16 @@ class GradientOffload:
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._hooks = GradientHooks(self)
         self._homes: dict[Tensor, _Home] = {}
-        self._transfers: set[Transfers] = set()
+        self._outboxes: dict[torch.device, Outbox] = {}
+        self._reservation: pinned.Reservation | None = None
+        self._sync = SyncWatch()
         self._refused_in: BackwardCall | None = None
         self._ids: list[int] = []
         self._has_checked_hosts = False
 
     def watch(self, params: Sequence[Tensor]) -> None:
         self._hooks.watch(params)
+        self._reservation = None
 
     def follow(self, groups: Sequence[Group]) -> None:
         """Take up what was done to the groups."""
@@ -70,7 +80,8 @@ class GradientOffload:
         if (ids := list(map(id, params))) != self._ids:
             self._hooks.watch_only(params)
             self._homes = {p: home for p, home in self._homes.items() if p in self._hooks}
-            self._ids = ids
+            self._sync.watch_only(params)
+            self._ids, self._reservation = ids, None
 
     def on_gradient(self, param: Tensor) -> None:
         optimizer, grad = self._optimizer, param.grad
@@ -97,13 +108,13 @@ class GradientOffload:
         if not values.numel() or why_unreadable(values):
             return
         try:
-            source = HostGradient(memory := self._memory(param, values), values, backend)
+            memory = self._memory(param, values)
+            source = HostGradient(memory, values, backend, self._outbox(values.device))
         except torch.OutOfMemoryError as error:
             # The pass goes on, so that no gradient is lost. The device may run out before it ends.
             warnings.warn(str(error), RuntimeWarning, stacklevel=1)
             self._refused_in = BackwardCall(partial(_raise, str(error)), lambda: None)
             return
-        self._transfers.add(Transfers.of(values.device))
         # FSDP's gradients are views too, but of a buffer that it does not read again.
         may_be_shared = not (is_dtensor(param.grad) or isinstance(local, StandIn))
         view, survivor = local if is_view(local) else None, weakref.ref(local)
@@ -124,9 +135,40 @@ class GradientOffload:
             tenant = home.tenant()
             if tenant is None or tenant.resident is not None:
                 return home.memory
-        if pinned.has_own_memory(grad.device):
-            return pinned.pinned_zeros(shape, grad.dtype, grad.device)
-        return grad.new_empty(shape)
+        if not pinned.has_own_memory(grad.device):
+            return grad.new_empty(shape)
+        self._reservation = self._reservation or self._reserve()
+        with self._reservation.active():
+            return pinned.pinned_zeros(shape, grad.dtype, grad.device, (grad.device, grad.dtype))
+
+    def _reserve(self) -> pinned.Reservation:
+        """Raises unless the host has room for the gradients, and for any state that will follow."""
+        gradients = [
+            ((param.device, _gradient_dtype(param)), _gradient_bytes(param))
+            for param in self._hooks
+            if param not in self._homes and pinned.has_own_memory(param.device)
+        ]
+        state, infos = self._optimizer.state, self._optimizer._settings().infos
+        states = still_to_pin((x for x in infos if needs_state(x.param, state)), state)
+        pinned.require_room(sum(size for _, size in (*gradients, *states)))
+        return pinned.Reservation(gradients)
+
+    def _outbox(self, device: torch.device) -> Outbox:
+        if device not in self._outboxes:
+            total = sum(_gradient_bytes(param) for param in self._hooks if param.device == device)
+            self._outboxes[device] = Outbox(device, total)
+        return self._outboxes[device]
+
+
+def _gradient_dtype(param: Tensor) -> torch.dtype:
+    return param.grad_dtype or param.dtype
+
+
+def _gradient_bytes(param: Tensor) -> int:
+    """The size of this rank's part of the gradient, or 0 if the parameter gets none."""
+    if is_lazy(param) or not param.requires_grad:
+        return 0
+    return local_part(param).numel() * _gradient_dtype(param).itemsize
 
 
 def _raise(message: str) -> NoReturn:

@@ -17,6 +17,7 @@ from torch.distributed import ProcessGroup
 
 from leanstep._backends.base import Operands
 from leanstep._backends.devices import is_capturing, refuse_capture
+from leanstep._backends.pinned import Reservation
 from leanstep._compat import dtensor_specs, has_wrappers, local_tensors
 from leanstep._distributed.agreement import Agreement
 from leanstep._formats.weights import GRAD, MASTER_DTYPE, WEIGHT
@@ -31,6 +32,7 @@ from leanstep._runtime.settings import Settings
 from leanstep._runtime.stand_ins import StandIn
 from leanstep._runtime.step_state import StepState
 from leanstep._schedule.step import Closing
+from leanstep._state.allocate import still_to_pin
 from leanstep._state.manager import (
     AllState,
     StateManager,
@@ -138,6 +140,14 @@ class Plan:
         stale = {n: x for n, x in zip(indices, keys, strict=True) if x not in self._conforming}
         if stale or len(state) > len(indices):
             drop_blank_orphans(state, settings.params)
+        offloaded = [n for n in stale if settings.configs[settings.group_of(n)].offload]
+        with Reservation(still_to_pin(map(settings.info, offloaded), state)).active():
+            self._conform_stale(settings, state, stale, loaded)
+        self._conforming.update(_keys(settings, state, list(stale)))
+
+    def _conform_stale(
+        self, settings: Settings, state: AllState, stale: dict[int, Hashable], loaded: bool
+    ) -> None:
         blanks: dict[Hashable, Entry] = {}
         fits: dict[Hashable, bool] = {}
         is_wrapped = bool(settings.partition.whole_groups())
@@ -152,7 +162,6 @@ class Plan:
                 blanks |= {key: state[info.param]} if is_new and not info.offloaded else {}
                 if loaded and key not in fits:
                     fits[key] = _keys(settings, state, [index]) == [key]
-        self._conforming.update(_keys(settings, state, list(stale)))
 
     def check(self, settings: Settings, state: AllState, indices: list[int]) -> list[ParamKind]:
         """Find what a step on these parameters would refuse, before they have gradients."""

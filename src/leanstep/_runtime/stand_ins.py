@@ -7,12 +7,13 @@ knows. Any other operation fetches the values, runs, and puts back what it chang
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from leanstep._backends.tensors import real_view
 from leanstep._compat import replace_local, storageless, tree_map, written_arguments
 from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._runtime.modes import untraced
@@ -21,6 +22,13 @@ aten = torch.ops.aten
 
 Scaling: TypeAlias = Callable[[Tensor], object]
 """Multiplies a tensor in place, with the rounding of the operation that the user called."""
+
+
+def scaled(scalings: Iterable[Scaling], values: Tensor) -> Tensor:
+    """`values`, after multiplying them in place."""
+    for scaling in scalings:
+        scaling(values)
+    return values
 
 
 class Source:
@@ -49,12 +57,26 @@ class Source:
         return None
 
     def extremes(self) -> Tensor | None:
-        """Some of the elements, among them the largest, the smallest and any NaN."""
+        """Some of the elements, or their magnitudes, among them the largest and any NaN."""
         return None
 
     def converted(self) -> Source | None:
         """For a copy in another dtype or on another device."""
         return None
+
+
+class HostValues(Source):
+    """Any tensor that stays on the host, and comes to `device` for each operation on it."""
+
+    def __init__(self, values: Tensor, device: torch.device) -> None:
+        super().__init__()
+        self._values, self._device = values, device
+
+    def read(self) -> Tensor:
+        return self._values.to(self._device)
+
+    def write(self, values: Tensor) -> None:
+        self._values.copy_(values)
 
 
 class StandIn(Tensor):
@@ -128,6 +150,13 @@ def source_of(grad: Tensor | None) -> Source | None:
     """For a gradient, sharded or not, that is the whole of a stand-in's values."""
     local = local_part(grad) if grad is not None and is_dtensor(grad) else grad
     return local.source if isinstance(local, StandIn) and not local.view_of else None
+
+
+def has_nonzero(grad: Tensor) -> bool:
+    """Whether a dense, unsharded gradient has an element other than zero. It fetches no stand-in."""
+    source = source_of(grad)
+    extremes = source.extremes() if source and source.resident is None else None
+    return bool((real_view(grad) if extremes is None else extremes).any())
 
 
 def set_local_gradient(param: Tensor, local: Tensor) -> None:

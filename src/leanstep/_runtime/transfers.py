@@ -1,6 +1,7 @@
-"""The streams and device buffers through which offloaded state and gradients pass.
+"""The streams and the device buffer through which offloaded state and gradients pass.
 
-Three buffers take turns, so that one is filled and one emptied while a kernel works on the third.
+The buffer is a ring, so that loads are filled and emptied while a kernel works on another. The host
+queues work well ahead of the device, so an upload begins as soon as its part of the ring is free.
 """
 
 from __future__ import annotations
@@ -8,42 +9,47 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from leanstep._backends.pinned import aligned
 from leanstep._compat import sparse_parts
+from leanstep._runtime.loads import Extents, HostOf, Load, overlap
 
-BUFFER_BYTES = 64 << 20
+BUFFER_BYTES = 192 << 20
+"""The most that the ring takes for state."""
+LOADS_IN_BUFFER = 3
+"""The fewest loads that it holds: one on its way up, one in use, and one on its way down."""
 WAITING_GRADIENT_BYTES = 256 << 20
-_BUFFERS, _ALIGNMENT = 3, 256
-_device_api = torch.get_device_module
+"""How much of the device the gradients may take that wait for their update."""
+_HIGH_PRIORITY = -1
 
 
-class Copy(NamedTuple):
-    host: Tensor
-    device: Tensor
-    comes_back: bool
-    goes_up: bool = True
+def ring_bytes_for_gradients() -> int:
+    """The most that the ring takes for gradients. They come in bursts, and so need more room."""
+    return 2 * BUFFER_BYTES
 
 
-class _Buffer:
-    def __init__(self, device: torch.device) -> None:
-        self.memory = torch.empty(0, dtype=torch.uint8, device=device)
-        self.emptied = _device_api(device).Event()
-        self.writes: set[int] = set()
-        """The host tensors that it may still be writing to, by their addresses."""
+class _InFlight(NamedTuple):
+    """A load that may still be on its way back to the host."""
+
+    region: range
+    writes: Extents
+    emptied: Any
 
 
 class Transfers:
     """Those of one device, for all its optimizers. It lives as long as a launch uses it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._api = device, _device_api(device)
-        self._buffers = deque(_Buffer(device) for _ in range(_BUFFERS))
+        self._device, self._api = device, torch.get_device_module(device)
+        self._ring, self._position = torch.empty(0, dtype=torch.uint8, device=device), 0
+        self._in_flight: deque[_InFlight] = deque()
+        self._last_emptied = self._api.Event()
         self._up, self._down = (new_stream(device) for _ in range(2))
         self._lock, self.side = threading.Lock(), SideStream(device)
 
@@ -52,41 +58,69 @@ class Transfers:
         return _TRANSFERS.get(device) or _TRANSFERS.setdefault(device, Transfers(device))
 
     def reserve(self, size: int) -> None:
-        """The buffers grow to the largest load, so that a small state takes little room."""
+        """Grow the ring. It starts empty, so that a small model takes little room."""
+        if len(self._ring) >= size:
+            return
         with self._lock, torch.inference_mode(False):
-            for buffer in (buffer for buffer in self._buffers if len(buffer.memory) < size):
-                buffer.emptied.synchronize()
-                buffer.memory = buffer.memory.new_empty(size)
-                # The new memory may have served work that is still queued.
-                _order(self._api, self._api.current_stream(self._device), self._up)
-
-    def wait_for_writes(self, addresses: set[int]) -> None:
-        """Hold further uploads until these host tensors are up to date."""
-        for buffer in list(self._buffers):
-            if buffer.writes & addresses:
-                buffer.emptied.wait(self._up)
+            self._last_emptied.synchronize()
+            self._in_flight.clear()
+            self._ring = self._ring.new_empty(0)  # so that the device never holds both
+            self._ring, self._position = self._ring.new_empty(size), 0
+            # The new memory may have served work that is still queued.
+            _order(self._api, self._api.current_stream(self._device), self._up)
 
     @contextmanager
-    def on_device(self, lay_out: Callable[[Tensor], Sequence[Copy]]) -> Iterator[Sequence[Copy]]:
-        """Work that the block queues sees the host's data in the buffer that `lay_out` is given."""
+    def on_device(self, load: Load, host_of: HostOf) -> Iterator[Tensor]:
+        """Gives the load's device memory, for work that the block queues on the current stream."""
         api, computing = self._api, self._api.current_stream(self._device)
+        self.reserve(load.size)
         with self._lock:
-            self._buffers.rotate()
-            copies = lay_out((buffer := self._buffers[0]).memory)
-            buffer.emptied.wait(self._up)
+            start = self._position if self._position + load.size <= len(self._ring) else 0
+            region, memory = range(start, start + load.size), self._ring[start : start + load.size]
+            self._position = aligned(region.stop)
+            self._hold_uploads(region, load.reads)
             with api.stream(self._up):
-                for copy in (copy for copy in copies if copy.goes_up):
-                    _copy(copy.device, copy.host)
+                load.upload(host_of, memory)
             _order(api, self._up, computing)
             try:
-                yield copies
-                _order(api, computing, self._down)
+                try:
+                    yield memory
+                finally:
+                    _order(api, computing, self._down)
                 with api.stream(self._down):
-                    for copy in (copy for copy in copies if copy.comes_back):
-                        _copy(copy.host, copy.device)
+                    load.download(host_of, memory)
             finally:
-                buffer.emptied.record(self._down)
-                buffer.writes = {copy.host.untyped_storage().data_ptr() for copy in copies}
+                self._last_emptied = api.Event()
+                self._last_emptied.record(self._down)
+                self._in_flight.append(_InFlight(region, load.writes, self._last_emptied))
+
+    def upload(self, load: Load, host_of: HostOf, memory: Tensor, free_since: Any = None) -> None:
+        """Bring a load into device memory of the caller's, for the current stream to use.
+
+        The copies may begin at the event `free_since`, if nothing later has used that memory.
+        """
+        with self._lock:
+            self._hold_uploads(range(0), load.reads)
+            (free_since or self.now()).wait(self._up)
+            with self._api.stream(self._up):
+                load.upload(host_of, memory)
+            _order(self._api, self._up, self._api.current_stream(self._device))
+
+    def _hold_uploads(self, region: range, reads: Extents) -> None:
+        """Make further uploads wait for the loads that lie in `region` or write what is read."""
+
+        def is_in_the_way(load: _InFlight) -> bool:
+            shared = load.writes.keys() & reads.keys()
+            return overlap(load.region, region) or any(
+                overlap(load.writes[allocation], reads[allocation]) for allocation in shared
+            )
+
+        latest = next(filter(is_in_the_way, reversed(self._in_flight)), None)
+        if latest is not None:
+            latest.emptied.wait(self._up)
+            # Loads come back in order, so that wait also covers all earlier ones.
+            while self._in_flight.popleft() is not latest:
+                pass
 
     def now(self) -> Any:
         """An event for all that the current stream has queued."""
@@ -94,19 +128,11 @@ class Transfers:
         event.record(self._api.current_stream(self._device))
         return event
 
-    def upload(self, target: Tensor, host: Tensor, free_since: Any = None) -> None:
-        """It may begin at the event `free_since`, if nothing later has used `target`'s memory."""
-        self.side.join()
-        with self._lock:
-            self.wait_for_writes({host.untyped_storage().data_ptr()})
-            (free_since or self.now()).wait(self._up)
-            with self._api.stream(self._up):
-                _copy(target, host)
-            _order(self._api, self._up, self._api.current_stream(self._device))
-
     def finish(self) -> None:
-        for buffer in list(self._buffers):
-            buffer.emptied.synchronize()
+        """Wait until the host's memory is up to date."""
+        with self._lock:
+            self._last_emptied.synchronize()
+            self._in_flight.clear()
 
 
 _TRANSFERS: weakref.WeakValueDictionary[torch.device, Transfers] = weakref.WeakValueDictionary()
@@ -119,10 +145,10 @@ def finish_transfers() -> None:
 
 
 class SideStream:
-    """Runs work beside a backward pass, which waits only when too many gradients pile up."""
+    """Runs updates beside a backward pass, which waits only when too many gradients pile up."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._api = device, _device_api(device)
+        self._device, self._api = device, torch.get_device_module(device)
         self._stream = new_stream(device)
         self._waiting: deque[tuple[Any, int, object, set[Any]]] = deque()
         self._bytes = 0
@@ -161,27 +187,25 @@ class SideStream:
 @contextmanager
 def in_turn_with(streams: Collection[Any], device: torch.device) -> Iterator[None]:
     """The block's work comes after what these streams have queued, and before what they will."""
-    pairs = [(x, _device_api(device).current_stream(device)) for x in streams]
+    pairs = [(x, torch.get_device_module(device).current_stream(device)) for x in streams]
     for other, current in (pairs := [pair for pair in pairs if pair[0] != pair[1]]):
-        _order(_device_api(device), other, current)
+        _order(torch.get_device_module(device), other, current)
     yield
     for other, current in pairs:
-        _order(_device_api(device), current, other)
+        _order(torch.get_device_module(device), current, other)
 
 
 def await_download(grad: Tensor) -> None:
     """FSDP's CPU offload may call a hook while the gradient is still on its way to the host."""
     if type(grad) is Tensor and grad.is_cpu and not grad.is_sparse and grad.is_pinned():
-        _device_api(None).current_stream(None).synchronize()
+        torch.get_device_module(None).current_stream(None).synchronize()
 
 
 def new_stream(device: torch.device) -> Any:
-    api = _device_api(device)
-    return api.Stream(device) if device.type == "cuda" else api.Stream()
-
-
-def aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
+    """Its kernels go before the model's, since a kernel that waits leaves the link idle."""
+    if device.type == "cuda":
+        return torch.cuda.Stream(device, priority=_HIGH_PRIORITY)
+    return torch.get_device_module(device).Stream()
 
 
 def size_of(grad: Tensor) -> int:
@@ -193,7 +217,3 @@ def _order(api: Any, first: Any, then: Any) -> None:
     event = api.Event()
     event.record(first)
     event.wait(then)
-
-
-def _copy(target: Tensor, source: Tensor) -> None:
-    target.copy_(source, non_blocking=True)

@@ -126,13 +126,18 @@ def unscaled_gradient(dtype: torch.dtype, unscales: bool, at_least: Type = Type.
 @cache
 def trace_squares(dtype: torch.dtype, unscales: bool, clamps: bool) -> Program:
     """The sums of squares of an unscaled gradient, from which norms and the skip flag follow."""
+    grad = unscaled_gradient(dtype, unscales)
+    return Program(sums=sums_of_squares(grad, GradTransform(clamps=clamps).clamped(grad)))
+
+
+def sums_of_squares(grad: Value, clamped_grad: Value) -> dict[str, Value]:
+    """The terms of the `MEASURES`. Those that only fp64 needs are left out for other dtypes."""
 
     def squares(x: Value) -> list[Value]:
         if x.type is not Type.F64:
             return [x.to(Type.F64) ** 2]
         return [x**2, (x * RANGE_SHIFT) ** 2, (x * (1 / RANGE_SHIFT)) ** 2]
 
-    grad = unscaled_gradient(dtype, unscales)
-    plain, clamped = squares(grad), squares(GradTransform(clamps=clamps).clamped(grad))
+    plain, clamped = squares(grad), squares(clamped_grad)
     sums = dict(zip(SQUARES, plain, strict=False)) | {FINITE_SUM: plain[-1]}
-    return Program(sums=sums | dict(zip(CLAMPED_SQUARES, clamped, strict=False)))
+    return sums | dict(zip(CLAMPED_SQUARES, clamped, strict=False))

@@ -1,9 +1,11 @@
 """Fresh state tensors, in the shape and memory order that a parameter's layout asks for."""
 
 import ctypes
+import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,13 +49,33 @@ def is_usable(info: ParamInfo, slot: Slot, tensor: Tensor) -> bool:
 def copy_of(info: ParamInfo, slot: Slot, old: Tensor | None) -> Tensor:
     """A new tensor for a slot, with the values of `old` if that has any."""
     if slot.buffer.name in info.offloaded:
-        shape = torch.Size(slot.shape(info.state_shape))
-        new = _like_weight(info, slot, pinned_zeros(shape, slot.dtype, info.param.device))
+        shape, kind = torch.Size(slot.shape(info.state_shape)), _pinned_kind(info, slot)
+        new = _like_weight(info, slot, pinned_zeros(shape, slot.dtype, info.param.device, kind))
     else:
         new = zeros(info, slot, info.order)
     if old is not None and not old.is_meta:
         real_view(new).copy_(real_view(old))
     return new
+
+
+def still_to_pin(
+    infos: Iterable[ParamInfo], state: Mapping[Tensor, Any]
+) -> list[tuple[Hashable, int]]:
+    """The kind and the size of each offloaded tensor that `state` does not have in pinned memory."""
+    missing = []
+    for info in infos:
+        entry = state.get(info.param) or {}
+        for key in info.offloaded:
+            slot, held = info.layout.slots[key], entry.get(key)
+            size = math.prod(slot.shape(info.state_shape)) * slot.dtype.itemsize
+            if not (isinstance(held, Tensor) and held.nbytes == size and is_pinned(held)):
+                missing.append((_pinned_kind(info, slot), size))
+    return missing
+
+
+def _pinned_kind(info: ParamInfo, slot: Slot) -> Hashable:
+    """Tensors of one kind take the same sweeps, so they gain by being neighbours."""
+    return info.param.device, info.config, info.rule, info.layout, slot.buffer.name
 
 
 @cache

@@ -171,9 +171,12 @@ class _Writer:
             self._walk(job, first, count)
 
         for position, node in enumerate(program.sums.values()):
-            function = f"llvm.vector.reduce.fadd.{suffix('double', self.lanes)}"
-            lanes = (wide, code.load(wide, self.totals[node]))
-            total = code.call("double", function, ("double", "0.0"), lanes)
+            lanes, kind = (wide, code.load(wide, self.totals[node])), suffix("double", self.lanes)
+            if program.is_maximum(node):
+                total = code.call("double", f"llvm.vector.reduce.fmax.{kind}", lanes)
+            else:
+                function = f"llvm.vector.reduce.fadd.{kind}"
+                total = code.call("double", function, ("double", "0.0"), lanes)
             index = code.i64("add", code.i64("mul", chunk, len(program.sums)), position)
             sums = self._argument(Argument.SUMS, "ptr")
             code.store("double", total, code.offset("double", sums, index))
@@ -433,7 +436,13 @@ class _Writer:
             self._accumulate(node, term, at, access.order)
         for node, pointer in totals.items():
             type, term = vector("double", lanes), access.keep_valid("double", values[node], "0.0")
-            code.store(type, code.let(f"fadd {type} {code.load(type, pointer)}, {term}"), pointer)
+            total = code.load(type, pointer)
+            if self.program.is_maximum(node):
+                is_larger = f"{vector('i1', lanes)} {code.let(f'fcmp ogt {type} {term}, {total}')}"
+                total = code.let(f"select {is_larger}, {type} {term}, {type} {total}")
+            else:
+                total = code.let(f"fadd {type} {total}, {term}")
+            code.store(type, total, pointer)
 
     def _prefetch(self, buffer: Buffer, pointer: str, lanes: int) -> None:
         """The same place in the next tile, or in the next chunk of a transposed buffer."""

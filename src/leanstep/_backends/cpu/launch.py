@@ -55,6 +55,7 @@ class _Launch:
             sizes = np.minimum(sizes, max(self._elements // _FEWEST_CHUNKS, _SMALLEST_SHARE))
         self._tables = tables = Tables(program, jobs, sizes)
         self._chunk_sums = np.zeros((len(tables.chunks), len(program.sums)))
+        self._maxima = [program.results.index(name) for name in program.maxima]
         self._batch_bounds = _batch_bounds(tables, self._elements)
         if program.marginals is not None:
             # Whether a matrix is cut changes no sum, so that may depend on the threads.
@@ -85,8 +86,9 @@ class _Launch:
 
         if self._chunk_sums.shape[1]:
             sums, has_chunks = np.zeros(tables.result_places.shape), tables.chunk_counts > 0
+            firsts = tables.first_chunks[has_chunks]
             with np.errstate(all="ignore"):  # an overflow is a result like any other
-                sums[has_chunks] = np.add.reduceat(
-                    self._chunk_sums, tables.first_chunks[has_chunks]
-                )
+                sums[has_chunks] = np.add.reduceat(self._chunk_sums, firsts)
+            for column in self._maxima:
+                sums[has_chunks, column] = np.maximum.reduceat(self._chunk_sums[:, column], firsts)
             scalars.numpy()[tables.result_places] = sums

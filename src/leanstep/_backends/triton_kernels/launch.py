@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import Addressing, JobTable, Launch, Operands, UnavailableError
-from leanstep._backends.devices import is_capturing, upload, upload_into
+from leanstep._backends.base import Addressing, Integers, JobTable, Launch, Operands, UnavailableError
+from leanstep._backends.devices import is_capturing, keep_for_current_stream, upload, upload_into
 from leanstep._backends.strips import strips
-from leanstep._backends.table import Tables
+from leanstep._backends.table import Column, Tables
 from leanstep._backends.triton_kernels import source
 from leanstep._backends.triton_kernels.marginals import STRIP_SIDES, marginals_source
 from leanstep._backends.triton_kernels.runtime import Runtime
@@ -70,47 +71,97 @@ class Kernels:
 class _Launch:
     def __init__(self, kernels: Kernels, jobs: JobTable, device: torch.device) -> None:
         program, runtime = kernels.program, kernels.runtime
-        self._kernels, self._device = kernels, device
-        self._tables = tables = Tables(program, jobs, runtime.chunk)
-        self._jobs = torch.empty(tables.jobs.shape, dtype=torch.int64, device=device)
-        self._is_uploaded = False
-        self._slots = self._jobs.new_empty(
-            len(tables.jobs), kernels.slot_count, dtype=torch.float64
-        )
+        self._kernels, self._device, self._defers_sums = kernels, device, jobs.defers_sums
+        tables = Tables(program, jobs, runtime.chunk)
+        self._jobs = _JobsOnDevice(tables, len(program.buffers), device)
+        self._slots = self._empty(len(tables.jobs), kernels.slot_count)
         if not program.outputs:
             self._tiles = runtime.tiles(int(tables.chunks[:, 2].max(initial=1)), parts(program))
             self._chunks = self._upload(
                 tables.chunks if program.marginals is None else strips(jobs, *STRIP_SIDES)
             )
-            self._chunk_sums = self._slots.new_empty(len(tables.chunks), len(program.sums))
+            self._chunk_sums = self._empty(len(tables.chunks), len(program.sums))
         if program.sums:
             self._bounds = self._upload(np.append(tables.first_chunks, len(tables.chunks)))
             self._places = self._upload(tables.result_places.copy())
 
-    def run(self, operands: Operands, scalars: Tensor) -> None:
-        kernels, program, job_count = self._kernels, self._kernels.program, len(self._jobs)
+    def run(self, operands: Operands, scalars: Tensor) -> Callable[[], None] | None:
+        kernels, program, job_count = self._kernels, self._kernels.program, len(self._slots)
         assert scalars.dtype == torch.float64 and scalars.device == self._device
-        jobs = self._job_table(operands)
+        jobs, moves = self._jobs.bound_to(operands)
         with kernels.runtime.active():
             if kernels.slot_count or program.outputs:
                 grid = (-(-job_count // source.JOBS_PER_PROGRAM),)
                 kernels.uniforms(grid, jobs, scalars, self._slots, job_count)
-            if not program.outputs and len(self._chunks):
-                arguments = (self._chunks, jobs, self._slots, self._chunk_sums)
+            if program.outputs:
+                return None
+            # Deferred sums must outlast the next run.
+            sums = torch.empty_like(self._chunk_sums) if self._defers_sums else self._chunk_sums
+            if len(self._chunks):
+                arguments = (self._chunks, jobs, self._slots, sums, *moves)
                 tile, scalar_tile = self._tiles
                 kernels.sweep((len(self._chunks),), *arguments, TILE=tile, SCALAR_TILE=scalar_tile)
-            if program.sums:
-                arguments = (self._chunk_sums, self._bounds, self._places, scalars)
-                kernels.add_chunks((job_count, len(program.sums)), *arguments)
+        if program.sums and self._defers_sums:
+            return partial(self._finish_deferred_sums, sums, scalars)
+        if program.sums:
+            self._add_chunks(sums, scalars)
+        return None
 
-    def _job_table(self, operands: Operands) -> Tensor:
-        self._is_uploaded &= not self._tables.bind(operands)
-        if is_capturing(self._device):
-            return self._upload(self._tables.jobs)  # its own, since ordinary steps may come between
-        if not self._is_uploaded:
-            upload_into(self._jobs, self._tables.jobs)
-            self._is_uploaded = True
-        return self._jobs
+    def _finish_deferred_sums(self, chunk_sums: Tensor, scalars: Tensor) -> None:
+        """The caller may be on another stream than the run was."""
+        for tensor in (chunk_sums, self._bounds, self._places):
+            keep_for_current_stream(tensor)
+        self._add_chunks(chunk_sums, scalars)
+
+    def _add_chunks(self, chunk_sums: Tensor, scalars: Tensor) -> None:
+        kernels, program = self._kernels, self._kernels.program
+        maxima = sum(1 << program.results.index(name) for name in program.maxima)
+        arguments = (chunk_sums, self._bounds, self._places, scalars, maxima)
+        with kernels.runtime.active():
+            kernels.add_chunks((len(self._slots), len(program.sums)), *arguments)
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float64, device=self._device)
 
     def _upload(self, table: object) -> Tensor:
         return upload(table, torch.int64, self._device)
+
+
+class _JobsOnDevice:
+    """A launch's table of jobs, which is uploaded again only if its tensors have moved apart.
+
+    An upload would queue behind the large copies of an offload. Offloaded tensors move together,
+    so the kernel can take the distance that each buffer has moved as an argument.
+    """
+
+    def __init__(self, tables: Tables, buffer_count: int, device: torch.device) -> None:
+        self._tables, self._device = tables, device
+        self._buffers = slice(len(Column), len(Column) + buffer_count)
+        self._unmoved = [0] * buffer_count
+        self._table = torch.empty(tables.jobs.shape, dtype=torch.int64, device=device)
+        self._uploaded: Integers | None = None
+        self._moves: list[int] | None = None
+
+    def bound_to(self, operands: Operands) -> tuple[Tensor, list[int]]:
+        """The table, and the bytes to add to each buffer's addresses in it."""
+        if self._tables.bind(operands):
+            self._moves = None
+        jobs = self._tables.jobs
+        if is_capturing(self._device):  # a table of its own, since ordinary steps may come between
+            return upload(jobs, torch.int64, self._device), self._unmoved
+        if self._moves is None:
+            self._moves = self._common_moves()
+        if self._moves is None:
+            self._uploaded = None  # until the upload is queued
+            upload_into(self._table, jobs)
+            self._uploaded, self._moves = jobs.copy(), self._unmoved
+        return self._table, self._moves
+
+    def _common_moves(self) -> list[int] | None:
+        """How far each buffer has moved since the upload, if that is all that has changed."""
+        if self._uploaded is None or not len(self._uploaded):
+            return None
+        changes = self._tables.jobs - self._uploaded
+        moves: list[int] = changes[0, self._buffers].tolist()
+        changes[:, self._buffers] -= np.array(moves, dtype=np.int64)
+        return None if changes.any() else moves

@@ -3,7 +3,7 @@
 from leanstep._backends.strips import Strip
 from leanstep._backends.table import Column, columns, table_width
 from leanstep._backends.triton_kernels.expressions import DTYPE, item_dtype, pointer
-from leanstep._backends.triton_kernels.source import Text
+from leanstep._backends.triton_kernels.source import Text, sweep_heading
 from leanstep._ir.program import Program
 from leanstep._ir.values import MARGINALS, Buffer, Factors, Level
 
@@ -17,10 +17,8 @@ def marginals_source(program: Program) -> str:
     text, (height, width) = Text(program), STRIP_SIDES
     operands: list[Buffer | Factors] = [*program.buffers, *program.factors]
     # The same arguments as any sweep's, though it has tiles of its own and no sums.
-    with text.under(
-        "def sweep(strips, jobs, slots, sums, TILE: tl.constexpr, SCALAR_TILE: tl.constexpr):"
-    ):
-        text.add(f"strip = strips + tl.program_id(0).to(tl.int64) * {len(Strip._fields)}")
+    with text.under(sweep_heading(program)):
+        text.add(f"strip = chunks + tl.program_id(0).to(tl.int64) * {len(Strip._fields)}")
         for number, name in enumerate(Strip._fields):
             text.add(f"{name} = tl.load(strip + {number})")
         text.add(f"fields = jobs + job * {table_width(program)}")
@@ -29,6 +27,8 @@ def marginals_source(program: Program) -> str:
         for number, operand in enumerate(operands):
             first = "offset" if isinstance(operand, Buffer) else "column_at"
             text.add(f"address{number} = tl.load(fields + {columns(program)[operand]})")
+            if isinstance(operand, Buffer):
+                text.add(f"address{number} += moved{number}")
             text.add(f"start{number} = address{number} + {first} * {operand.storage.bits // 8}")
         text.add(f"down, across = tl.arange(0, {height})[:, None], tl.arange(0, {width})[None, :]")
         text.add(f"total = tl.full(({height}, {width}), 0, tl.float64)")

@@ -97,6 +97,32 @@ def rounded(op: str, args: list[str], count: int) -> str:
     return _call(lines, "=f," * count + "f," * count * len(args), args, "tl.float32", count)
 
 
+def plus_square(total: str, value: str) -> str:
+    """An F64 total plus the square of an F32, in one F64 instruction where the plain form has three.
+
+    Consumer GPUs run those at a 64th of the F32 rate. Shifting the bits of `x` into an F64 gives
+    `|x| / 2^896`, and adding to that exponent gives `|x| * 2^896`, which keeps inf and NaN. Their
+    product is exact, so fusing it with the sum changes no bit. A subnormal `x` is raised by 2^24
+    first, which the second factor takes back twice.
+    """
+    lines = [
+        ".reg .b32 x, low, high, bias",
+        ".reg .f64 small, large",
+        ".reg .pred is_subnormal",
+        "and.b32 x, $2, 0x7FFFFFFF",
+        "setp.lt.u32 is_subnormal, x, 0x800000",
+        "@is_subnormal mul.rn.f32 x, x, 0f4B800000",
+        f"selp.b32 bias, {(1792 - 48) << 20}, {1792 << 20}, is_subnormal",
+        "shl.b32 low, x, 29",
+        "shr.u32 high, x, 3",
+        "mov.b64 small, {low, high}",
+        "add.u32 high, high, bias",
+        "mov.b64 large, {low, high}",
+        "fma.rn.f64 $0, small, large, $1",
+    ]
+    return _call(lines, "=d,d,r,", [total, f"{value}.to(tl.int32, bitcast=True)"], "tl.float64", 1)
+
+
 def widened(items: str, storage: Storage, shift: int) -> str:
     """Items of 8 or 16 bits as I32, `shift` bits up."""
     size, count = storage.bits // 8, 32 // storage.bits

@@ -174,7 +174,7 @@ def _compiled_function(name: str, source: str, *definitions: tuple[str, str]) ->
     arguments = [
         argument
         for argument in function.__code__.co_varnames[: function.__code__.co_argcount]
-        if argument not in function.__annotations__
+        if function.__annotations__.get(argument) is not tl.constexpr
     ]
     return JITFunction(function, do_not_specialize=arguments)
 

@@ -21,17 +21,21 @@ JOBS_PER_PROGRAM = 128
 _SLOT_DTYPE = DTYPE | {Type.BOOL: "tl.int32"}
 
 ADD_CHUNKS = """
-def add_chunks(chunk_sums, bounds, places, scalars):
+def add_chunks(chunk_sums, bounds, places, scalars, maxima):
     job, position, width = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     first, stop = tl.load(bounds + job), tl.load(bounds + job + 1)
+    is_maximum = (maxima >> position) & 1 != 0
     total = tl.full((1024,), 0, tl.float64)
     while first < stop:
         chunk = first + tl.arange(0, 1024)
-        total += tl.load(chunk_sums + chunk * width + position, mask=chunk < stop, other=0.0)
+        terms = tl.load(chunk_sums + chunk * width + position, mask=chunk < stop, other=0.0)
+        total = tl.where(is_maximum, tl.maximum(total, terms), total + terms)
         first += 1024
     place = tl.load(places + job.to(tl.int64) * width + position)
-    tl.store(scalars + place, tl.reduce(total, 0, plus))
+    result = tl.where(is_maximum, tl.reduce(total, 0, larger), tl.reduce(total, 0, plus))
+    tl.store(scalars + place, result)
 """
+"""`maxima` has a bit for each position among the sums, which is set for `Program.maxima`."""
 
 
 def uniform_values(program: Program) -> list[Value]:
@@ -41,6 +45,13 @@ def uniform_values(program: Program) -> list[Value]:
     if program.skip is not None:
         used.append(program.skip)
     return [value for value in dict.fromkeys(used) if value.level is Level.TENSOR]
+
+
+def sweep_heading(program: Program) -> str:
+    """`movedN` is the number of bytes by which buffer N has moved since the table was written."""
+    moves = [f"moved{number}: tl.int64" for number in range(len(program.buffers))]
+    tiles = ["TILE: tl.constexpr", "SCALAR_TILE: tl.constexpr"]
+    return f"def sweep({', '.join(['chunks', 'jobs', 'slots', 'chunk_sums', *moves, *tiles])}):"
 
 
 def uniforms_source(program: Program) -> str:

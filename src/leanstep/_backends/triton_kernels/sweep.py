@@ -9,7 +9,7 @@ from leanstep._backends.base import Addressing
 from leanstep._backends.shifts import as_load, as_store
 from leanstep._backends.triton_kernels import ptx
 from leanstep._backends.triton_kernels.expressions import COMBINER, DTYPE, expression, item_dtype
-from leanstep._backends.triton_kernels.source import Text
+from leanstep._backends.triton_kernels.source import Text, sweep_heading
 from leanstep._backends.triton_kernels.walk import SPANS, VECTOR_BITS, Form, Walk, log2, read_tables
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK, REDUCTION_IDENTITY, Buffer, Level, Type, Value
@@ -33,22 +33,37 @@ def sweep_source(program: Program, addressing: Addressing, takes_ptx: bool) -> s
     forms = Form(parts(program), pieces, vector, True, takes_ptx), Form(1, *shape)
     walks = [Walk(text, program, addressing, form) for form in forms]
 
-    arguments = "chunks, jobs, slots, chunk_sums, TILE: tl.constexpr, SCALAR_TILE: tl.constexpr"
-    with text.under(f"def sweep({arguments}):"):
+    with text.under(sweep_heading(program)):
         read_tables(text, program)
         text.read_uniforms(program)
         if program.skip is not None:
             text.add(f"count = tl.where({text.names[program.skip]}, 0, count)")
         for node in dict.fromkeys(program.sums.values()):
-            text.add(f"sum_{text.names[node]} = tl.full(({pieces}, {vector}), 0, tl.float64)")
+            dtype = DTYPE[_kept_terms(program, node).type]
+            text.add(f"sum_{text.names[node]} = tl.full(({pieces}, {vector}), 0, {dtype})")
         for heading, walk in zip((f"if {walks[0].is_aligned()}:", "else:"), walks, strict=True):
             with text.under(heading), walk.tiles():
                 _Tile(text, program, walk).print()
+        for node in dict.fromkeys(program.sums.values()):
+            name, combiner = text.names[node], "larger" if program.is_maximum(node) else "plus"
+            of_rows = f"tl.reduce(tl.reshape(sum_{name}, (TILE, {BLOCK})), 1, {combiner})"
+            text.add(f"total_{name} = tl.reduce({of_rows}, 0, {combiner}).to(tl.float64)")
         for position, node in enumerate(program.sums.values()):
-            terms = f"tl.reshape(sum_{text.names[node]}, (TILE, {BLOCK}))"
             place = f"chunk_sums + chunk * {len(program.sums)} + {position}"
-            text.add(f"tl.store({place}, tl.reduce(tl.reduce({terms}, 1, plus), 0, plus))")
+            text.add(f"tl.store({place}, total_{text.names[node]})")
     return str(text)
+
+
+def _before_widening(node: Value) -> Value | None:
+    """The F32 value that `node` casts to F64, if that is all that it does."""
+    is_widened = node.op == "cast" and node.type is Type.F64 and node.args[0].type is Type.F32
+    return node.args[0] if is_widened else None
+
+
+def _kept_terms(program: Program, terms: Value) -> Value:
+    """A maximum is exact in F32 too, and consumer GPUs are slow in F64."""
+    narrow = _before_widening(terms)
+    return narrow if narrow is not None and program.is_maximum(terms) else terms
 
 
 class _Tile:
@@ -89,8 +104,23 @@ class _Tile:
                     if node.op in REDUCTION_IDENTITY and program.phases[node] == phase + 1:
                         self._reduce_piece(node, part)
         for node in dict.fromkeys(program.sums.values()):
-            term = self._value(node, 0)
-            self._add(f"sum_{self._names[node]} += tl.where(inside1_0, {term}, 0.0)")
+            self._accumulate(node)
+
+    def _accumulate(self, node: Value) -> None:
+        """Take the tile's terms into the running sum or maximum."""
+        total = f"sum_{self._names[node]}"
+
+        def in_row(terms: Value) -> str:
+            return f"tl.where(inside1_0, {self._value(terms, 0)}, 0.0)"
+
+        is_square = node.op == "mul" and node.args[0] is node.args[1]
+        root = _before_widening(node.args[0]) if is_square else None
+        if self._program.is_maximum(node):
+            self._add(f"{total} = tl.maximum({total}, {in_row(_kept_terms(self._program, node))})")
+        elif root is not None and self._form.takes_ptx:
+            self._add(f"{total} = {ptx.plus_square(total, in_row(root))}")
+        else:
+            self._add(f"{total} += {in_row(node)}")
 
     def _items(self, buffer: Buffer, part: int) -> str:
         return f"loaded{self._program.buffers.index(buffer)}_{part}"

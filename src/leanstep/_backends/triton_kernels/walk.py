@@ -58,7 +58,7 @@ def read_tables(text: Text, program: Program) -> None:
     for column in Column:
         text.add(f"{column.name.lower()} = tl.load(fields + {column.value})")
     for number, buffer in enumerate(program.buffers):
-        text.add(f"address{number} = tl.load(fields + {columns(program)[buffer]})")
+        text.add(f"address{number} = tl.load(fields + {columns(program)[buffer]}) + moved{number}")
     for number, factors in enumerate(program.factors):
         text.add(f"factors{number} = tl.load(fields + {columns(program)[factors]})")
     text.add(f"per_row = (row_length + {BLOCK - 1}) >> {log2(BLOCK)}")
