@@ -17,28 +17,21 @@ from pathlib import Path
 
 import torch
 from harness import ROOT
-from harness.checkout import gpu_checks
+from harness.checkout import gpu_checks, simulated_device
 
 SECONDS, SECONDS_FOR_CHECKS, MOST_WORKERS = 510, 200, 12
 PEERS = ("flashoptim", "bitsandbytes", "torchao")
-# For each timing: its seconds at most, and its program's words on a GPU and in a rehearsal.
-ON_CPU = ("--device", "cpu")
+# For each timing: its seconds at most, and its program's words. Each also takes --rehearse.
 TIMINGS = {
-    "AdamW's step": (80, ["gpu_step.py"], ON_CPU),
-    "Llama-3-8B under a cap of 24 GB": (
-        130,
-        ["gradient_offload.py", "--no-counts"],
-        ["--rehearse"],
-    ),
-    "Other rules": (70, ["other_rules.py", "--device", "cuda"], [*ON_CPU, "--rehearse"]),
-    "Offloaded state": (40, ["offload.py", "--layers", "15"], ["--rehearse"]),
-    "Muon's step": (
-        30,
-        ["muon.py", "--device", "cuda"],
-        [*ON_CPU, "--layers", "1", "--rounds", "1"],
-    ),
-    **{peer: (60, ["gpu_step.py", "--peer", peer], ON_CPU) for peer in PEERS},
+    "AdamW's step": (80, ["gpu_step.py"]),
+    "Llama-3-8B under a cap of 24 GB": (130, ["gradient_offload.py"]),
+    "Offloaded state": (40, ["offload.py", "--layers", "15"]),
+    **{peer: (60, ["gpu_step.py", "--peer", peer]) for peer in PEERS},
+    "Muon's step": (30, ["muon.py", "--device", "cuda"]),
+    "Other rules": (70, ["other_rules.py", "--device", "cuda"]),
 }
+# Other libraries bring kernels of their own, and the large matrix needs a real GPU's speed.
+NOT_SIMULATED = (*PEERS, "A large matrix under Muon")
 
 
 def rows_of(words: list[str], deadline: float) -> tuple[list[str], str | None]:
@@ -72,20 +65,20 @@ def check_here(names: list[str], device: torch.device) -> None:
             sys.exit(1)
 
 
-def check_in_turn(names: list[str], flags: list[str], deadline: float) -> list[str]:
+def check_in_turn(names: list[str], deadline: float) -> list[str]:
     rows: list[str] = []
     while left := names[len(rows) :]:
-        own, problem = rows_of(["gpu.py", *flags, "--check-here", *left], deadline)
+        own, problem = rows_of(["gpu.py", "--check-here", *left], deadline)
         rows += own + [f"| {name} | {problem} |" for name in left[len(own) :][:1]]
     return rows
 
 
-def check_all(names: list[str], flags: list[str], deadline: float) -> list[str]:
+def check_all(names: list[str], deadline: float) -> list[str]:
     """Side by side, since compiling takes most of their time."""
     workers = min(MOST_WORKERS, os.cpu_count() or 1)
     with ThreadPoolExecutor(workers) as pool:
         shares = (names[start::workers] for start in range(workers))
-        found = pool.map(lambda own: check_in_turn(own, flags, deadline), shares)
+        found = pool.map(lambda own: check_in_turn(own, deadline), shares)
         rows = [row for own in found for row in own]
     return sorted(rows, key=lambda row: names.index(row.split(" | ")[0][2:]))
 
@@ -93,44 +86,46 @@ def check_all(names: list[str], flags: list[str], deadline: float) -> list[str]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--interpret", action="store_true", help="rehearse on the CPU; times then mean nothing")
+    add("--simulate", action="store_true", help="rehearse on a simulated GPU; times mean nothing")
     add("--no-checks", action="store_true", help="only take the timings")
     add("--no-peers", action="store_true", help=f"skip {', '.join(PEERS)}")
     add("--only", nargs="+", metavar="NAME", help="of checks and timings, as the results name them")
     add("--out", type=Path, help="default: docs/gpu-results.md; for a part or a rehearsal, out/")
     add("--check-here", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if not (arguments.interpret or torch.cuda.is_available()):
-        parser.error("torch sees no GPU; --interpret rehearses without one")
+    if arguments.simulate and (reason := simulated_device.why_unavailable()):
+        parser.error(reason)
+    if not (arguments.simulate or torch.cuda.is_available()):
+        parser.error("torch sees no GPU; --simulate rehearses without one")
     return arguments
 
 
 def main() -> int:
     start, arguments = time.monotonic(), parse_arguments()
-    rehearses, device = (
-        arguments.interpret,
-        torch.device("cpu" if arguments.interpret else "cuda:0"),
-    )
+    rehearses, device = arguments.simulate, torch.device("cuda:0")
     if arguments.check_here:
         check_here(arguments.check_here, device)
         return 0
-    os.environ.update({"TRITON_INTERPRET": "1"} if rehearses else {})
     names = arguments.only or [*([] if arguments.no_checks else gpu_checks.CHECKS), *TIMINGS]
     names = [name for name in names if not (arguments.no_peers and name in PEERS)]
+    if rehearses:
+        names = [name for name in names if name not in NOT_SIMULATED]
+        paths = [simulated_device.STARTUP, ROOT / "tests", ROOT / "src", os.getenv("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
     patience = 10 if rehearses else 1
 
     checks, deadline = [x for x in names if x not in TIMINGS], start + SECONDS_FOR_CHECKS * patience
-    rows = check_all(checks, ["--interpret"] * rehearses, deadline)
+    rows = check_all(checks, deadline)
     sections = []
     for name in (name for name in names if name in TIMINGS):
-        seconds, words, rehearsal = TIMINGS[name]
+        seconds, words = TIMINGS[name]
         deadline = min(time.monotonic() + seconds * patience, start + SECONDS * patience)
-        own, problem = rows_of([*words, *(rehearsal if rehearses else ())], deadline)
+        own, problem = rows_of([*words, "--rehearse"] if rehearses else words, deadline)
         own += [f"| The rest | {problem} | |"] * bool(problem)
         sections += ["", f"## {name}", "", "| Figure | Measured | Target |", "|---|---|---|", *own]
     sections += ["", "## Checks", "", "| Check | Result |", "|---|---|", *rows]
 
-    machine = "Triton's interpreter" if rehearses else torch.cuda.get_device_name(device)
+    machine = "a simulated GPU" if rehearses else torch.cuda.get_device_name(device)
     versions = f"torch {torch.__version__} and Triton {importlib.metadata.version('triton')}"
     source = f"`python benchmarks/gpu.py` took {time.monotonic() - start:.0f} s"
     page = "\n".join(

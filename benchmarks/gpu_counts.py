@@ -85,6 +85,24 @@ def instructions() -> None:
         show("  registers", without_gpu.resource_usage(cubin)["REG"], "per thread", targets[1])
 
 
+def norms() -> None:
+    """A consumer card runs fp64 at a 64th of its fp32 rate. An RTX 4090's rates are assumed."""
+    fp64_per_second, bytes_per_second = 645e9, 900e9
+    with stepped([(64, 256)], **CLIP) as (_, runtime):
+        measuring, _ = runtime.named("sweep")
+    cubin, per_thread = measuring.asm["cubin"], runtime.tile_lanes[measuring] / THREADS
+
+    def count_fp64(code: list[str]) -> int:
+        return sum(bool(re.search(r"\bD(FMA|ADD|MUL|SETP)|\.F64", line)) for line in code)
+
+    in_loop = count_fp64(vector_loop(cubin)[1]) / per_thread
+    code = without_gpu.dump(cubin, "-sass")
+    at_end = len(re.findall(r"\bDADD", code)) / (runtime.chunk / THREADS)
+    show("A norm of bf16, vector loop", in_loop, "fp64 instructions per element")
+    ratio = (in_loop + at_end) / fp64_per_second / (2 / bytes_per_second)
+    show("  modelled, with each chunk's last additions", ratio, "of the time to read", 1)
+
+
 def idle_lanes() -> None:
     """Counted in Triton's interpreter, from the masks of the stores to the weight."""
     import triton.language as tl
@@ -181,6 +199,7 @@ def host_time() -> None:
 
 ROWS = {
     "instructions": instructions,
+    "norms": norms,
     "lanes": idle_lanes,
     "long": long_path,
     "launches": launches,

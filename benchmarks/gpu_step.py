@@ -14,24 +14,35 @@ from typing import Any
 
 import torch
 from harness.report import peer_optimizer, table_row
-from harness.workloads import BF16, INT4, INT8, LORA, SMALL, channels_last, llama, resnet50
+from harness.workloads import (
+    BF16,
+    INT4,
+    INT8,
+    LORA,
+    SMALL,
+    channels_last,
+    layers_that_fit,
+    llama,
+    resnet50,
+)
 
 import leanstep
 from leanstep._cli.timing import Shape, Timings, interleave, make_parameters
 
 SLOWEST_STREAMING = 1 / 0.85  # 85% of a copy's bandwidth
-FULL_LAYERS = 14
+FULL_LAYERS, PEER_ROUNDS = 14, 15
 BYTES_NEEDED_PER_PARAMETER = 40  # two fp32 optimizers at once, and some room
 
 PEERS = {"flashoptim": "FlashAdamW", "bitsandbytes": "AdamW8bit", "torchao": "AdamW8bit"}
 FUSED, CLIPPED, COPY = "torch fused", "clip + torch fused", "copy of its bytes"
 
 BILLION, MANY, ADAPTERS, RESNET = "Llama", "1,000 small tensors", "LoRA", "ResNet-50, channels_last"
+TINY = "Two tiny tensors"
 
 # Label, options, baseline, and the targets against it by workload.
 SUBJECTS: list[tuple[str, dict[str, Any], str, dict[str, float]]] = [
     ("fp32", {}, FUSED, {BILLION: 1.0, MANY: 1.0}),
-    ("bf16, int8 moments, 24 bits", INT8, FUSED, {BILLION: 0.43, MANY: 0.5, ADAPTERS: 0.4}),
+    ("bf16, int8 moments, 24 bits", INT8, FUSED, {BILLION: 0.42, MANY: 0.5, ADAPTERS: 0.4}),
     (
         "bf16, int8 moments, 24 bits, clip",
         {**INT8, "max_grad_norm": 1.0},
@@ -61,13 +72,12 @@ class Workload:
         return interleave(contenders, rounds=self.rounds, synchronize=wait)
 
 
-def workloads(device: torch.device) -> list[Workload]:
-    if device.type == "cpu":
-        return [Workload("Two tiny tensors", [(64, 128), (128,)], device, rounds=1)]
-    embedding, *layer = map(math.prod, llama(layers=1))
-    room = torch.cuda.mem_get_info(device)[0] // BYTES_NEEDED_PER_PARAMETER - embedding
+def workloads(device: torch.device, rehearses: bool) -> list[Workload]:
+    if rehearses:
+        return [Workload(TINY, [(64, 128), (128,)], device, rounds=1)]
+    layers = layers_that_fit(device, BYTES_NEEDED_PER_PARAMETER, FULL_LAYERS)
     return [
-        Workload(BILLION, llama(min(FULL_LAYERS, max(0, room // sum(layer)))), device),
+        Workload(BILLION, llama(layers), device),
         Workload(MANY, SMALL, device, rounds=50),
         Workload(ADAPTERS, LORA, device, rounds=50),
         Workload(RESNET, resnet50(), device, rounds=50),
@@ -84,7 +94,7 @@ def bytes_moved(optimizer: Any) -> int:
 
 def copy_bandwidth(workload: Workload) -> float:
     """Bytes read and written in a second, by a copy far larger than any cache."""
-    size = 2**16 if workload.device.type == "cpu" else 2**31
+    size = 2**16 if workload.name == TINY else 2**30
     source, target = torch.zeros(2, size, dtype=torch.uint8, device=workload.device)
     return 2 * size / workload.time({"copy": lambda: target.copy_(source)}).median("copy")
 
@@ -110,8 +120,7 @@ def time_ours(workload: Workload) -> None:
         table_row(f"{name}: {label}, ms", seconds * 1e3)
         table_row(f"{name}: {label}, over {baseline}", ratio, target)
         table_row(f"{name}: {label}, over a {COPY}", seconds / copying, SLOWEST_STREAMING)
-        if workload.device.type == "cuda":
-            table_row(f"{name}: {label}, ms as a graph", time_replay(workload, optimizer) * 1e3)
+        table_row(f"{name}: {label}, ms as a graph", time_replay(workload, optimizer) * 1e3)
         del optimizer
 
 
@@ -131,19 +140,24 @@ def time_peer(package: str, workload: Workload) -> None:
         peer_class = peer_optimizer(package, name)
     peer = peer_class(workload.parameters(torch.bfloat16))
     fused = torch.optim.AdamW(workload.parameters(), fused=True)
-    timings = workload.time({package: peer.step, FUSED: fused.step})
+    ours = leanstep.AdamW(workload.parameters(torch.bfloat16), moments="int8", master_bits=24)
+    workload.rounds = min(workload.rounds, PEER_ROUNDS)
+    timings = workload.time({package: peer.step, FUSED: fused.step, "ours": ours.step})
     table_row(f"{workload.name}: {package}'s {name}, over {FUSED}", timings.ratio(package, FUSED))
+    target = 0.5 if package == "flashoptim" else None
+    table_row(f"{workload.name}: int8/24, over {package}'s", timings.ratio("ours", package), target)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", choices=PEERS, help="time this library instead")
     parser.add_argument("--device", type=torch.device, default="cuda:0")
+    parser.add_argument("--rehearse", action="store_true", help="on two tiny tensors")
     arguments = parser.parse_args()
     if arguments.peer and importlib.util.find_spec(arguments.peer) is None:
         print(f"| {arguments.peer} | not installed | |")
         return
-    for workload in workloads(arguments.device):
+    for workload in workloads(arguments.device, arguments.rehearse):
         time_peer(arguments.peer, workload) if arguments.peer else time_ours(workload)
         torch.cuda.empty_cache()
 

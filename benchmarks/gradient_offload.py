@@ -1,107 +1,68 @@
-"""Memory, traffic and time of offload_gradients=True, on the shapes of Llama-3-8B.
+"""Trains Llama-3-8B's shapes on this machine's GPU with both offloads, and times a whole step.
 
-Bytes are counted on any machine, in a scale model: every side of every matrix is an eighth, and
-leanstep's buffers and the allowance for scratch a 64th. The CPU stands in for the device. Pinned
-memory lies outside torch's allocator, so that allocator's peak is the device's.
-
-With a GPU of 80 GB, the whole model also trains under a cap of 24 GB, and is timed.
+The full model runs under a cap of 24 GB. Where the card or the host is too small for a run, every
+side of the matrices is halved until it fits. `offload_model.py` needs no GPU.
 """
 
 import argparse
 import gc
 import math
-from unittest import mock
+from collections.abc import Callable
 
 import torch
-from harness.checkout import offloading
 from harness.report import peer_optimizer, table_row
-from torch.profiler import profile
+from harness.workloads import Llama3
 
 import leanstep
+from leanstep._backends import host_memory
 from leanstep._cli.timing import interleave
-from leanstep._runtime import buckets, transfers
 
-WORDS, WIDTH, INNER, SHARED, LAYERS = 128256, 4096, 14336, 1024, 32
-MICRO_BATCHES, TOKENS, CAP, SCRATCH = 8, 2048, 24 * 10**9, 10**9
+MICRO_BATCHES, TOKENS, CAP = 8, 2048, 24 * 10**9
+ACTIVATIONS = 5 * 10**9  # with the logits and leanstep's buffers, at full size
 LEAN = {"moments": "int8", "master_bits": 24}
-BOTH = {"offload": True, "offload_gradients": True}
+BOTH_OFFLOADS = {"offload": True, "offload_gradients": True}
+DEVICE = torch.device("cuda", 0)
+
+Build = Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer]
 
 
-def shapes(scale: int) -> list[tuple[int, ...]]:
-    words, width, inner, shared = (side // scale for side in (WORDS, WIDTH, INNER, SHARED))
-    attention = [(width, width), (shared, width), (shared, width), (width, width)]
-    layer = [*attention, (inner, width), (inner, width), (width, inner), (width,), (width,)]
-    return [(words, width), *layer * LAYERS, (width,), (words, width)]
+def parameters(model: Llama3) -> int:
+    return sum(map(math.prod, model.shapes()))
 
 
-def allocator_peak(action) -> int:
-    with profile(profile_memory=True) as recording:
-        action()
-    events = [x for x in recording.profiler.kineto_results.events() if x.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda x: x.start_ns()):
-        peak = max(peak, held := held + event.nbytes())
-    return peak
+def largest_that_fits(on_device: float, on_host: float) -> Llama3:
+    """For so many bytes per parameter."""
+    free, factor = torch.cuda.mem_get_info(DEVICE)[0], 1
+    while True:
+        count = parameters(model := Llama3().shrunk(factor))
+        fits_device = count * on_device + ACTIVATIONS / factor < free
+        if factor == 32 or (fits_device and count * on_host < host_memory.available_bytes()):
+            return model
+        factor *= 2
 
 
-def count_bytes(scale: int = 8, micro_batches: int = 3) -> None:
-    smaller = scale**2
-    weights = [torch.ones(x, dtype=torch.bfloat16, requires_grad=True) for x in shapes(scale)]
-    count, size = sum(w.numel() for w in weights), sum(w.nbytes for w in weights)
-    moved = []
-
-    def train() -> None:
-        for _ in range(micro_batches):
-            before = device.up, device.down
-            sum((weight * 0.5).sum() for weight in weights).backward()
-            moved.append(max(device.up - before[0], device.down - before[1]))
-        before = device.up
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        moved.append(device.up - before)
-
-    waiting, elements = transfers.WAITING_GRADIENT_BYTES, buckets.BUCKET_ELEMENTS["other"]
-    with (
-        offloading.stand_in(transfers.BUFFER_BYTES // smaller) as device,
-        mock.patch.object(transfers, "WAITING_GRADIENT_BYTES", waiting // smaller),
-        mock.patch.dict(buckets.BUCKET_ELEMENTS, cpu=elements // smaller),
-    ):
-        optimizer = leanstep.AdamW(weights, **LEAN, **BOTH)
-        train()  # which makes the state, and leaves the three transfer buffers
-        peak = size + 3 * transfers.BUFFER_BYTES + allocator_peak(train)
-        state, host = optimizer.memory().total, sum(device.pinned.values())
-    allowed = max(w.nbytes for w in weights) + SCRATCH // smaller
-    table_row("Device GB at full size, without activations", peak * smaller / 1e9)
-    table_row(
-        "Device bytes per parameter, less the allowances", max(peak - allowed, size) / count, 2.1
-    )
-    table_row("Host bytes over state and gradients", host / (state + size), 1.05)
-    table_row("Crossings each way for a micro-batch", max(moved[:micro_batches]) / size, 1)
-    table_row("Crossings for the clip and the step", max(0, moved[-1] - state) / size, 1)
-
-
-def timed(build, device: torch.device, scale: int, cap: float = math.inf) -> float:
+def timed(build: Build, sides: Llama3, tokens: int, cap: float = math.inf) -> float:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total), device)
-    sides = (side // scale for side in (WORDS, WIDTH, INNER))
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(DEVICE).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total), DEVICE)
     config = LlamaConfig(
-        **dict(zip(("vocab_size", "hidden_size", "intermediate_size"), sides, strict=True)),
-        num_hidden_layers=max(1, LAYERS // scale),
+        vocab_size=sides.words,
+        hidden_size=sides.width,
+        intermediate_size=sides.inner,
+        num_hidden_layers=sides.layers,
         num_key_value_heads=8,
         use_cache=False,
     )
-    with device:
+    with DEVICE:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
     names = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
     next(getattr(model, name) for name in names if hasattr(model, name))()
     optimizer = build(list(model.parameters()))
-    batches = torch.randint(config.vocab_size, (MICRO_BATCHES, 1, TOKENS // scale), device=device)
+    batches = torch.randint(config.vocab_size, (MICRO_BATCHES, 1, tokens), device=DEVICE)
+    torch.cuda.reset_peak_memory_stats(DEVICE)
 
     def step() -> None:
         for batch in batches:
@@ -110,41 +71,45 @@ def timed(build, device: torch.device, scale: int, cap: float = math.inf) -> flo
         optimizer.step()
         optimizer.zero_grad()
 
-    wait = torch.get_device_module(device).synchronize
-    return interleave({"step": step}, rounds=2, warmup=1, synchronize=wait).median("step")
+    timings = interleave({"step": step}, rounds=2, warmup=1, synchronize=torch.cuda.synchronize)
+    return timings.median("step")
 
 
-def time_training(device: torch.device, scale: int) -> None:
-    """One after another, since the device cannot hold two of these runs."""
-    plain = timed(lambda params: leanstep.AdamW(params, **LEAN), device, scale)
-    ours = timed(lambda params: leanstep.AdamW(params, **LEAN, **BOTH), device, scale, CAP)
-    table_row("Seconds for a step, without offload or cap", plain)
-    table_row("With both offloads under the cap, over that", ours / plain, 1.25)
-    if device.type == "cuda" and (peer := peer_optimizer("torchao", "CPUOffloadOptimizer")):
+def time_training(offloaded: Llama3, resident: Llama3, tokens: int) -> None:
+    """One run after another, since the device cannot hold two."""
+
+    def with_offloads(sides: Llama3) -> float:
+        return timed(lambda x: leanstep.AdamW(x, **LEAN, **BOTH_OFFLOADS), sides, tokens, CAP)
+
+    ours, name = with_offloads(offloaded), f"{parameters(offloaded) / 1e9:.2g}B parameters"
+    table_row(f"{name}, both offloads: seconds for a step", ours)
+    peak = torch.cuda.max_memory_allocated(DEVICE)
+    table_row(f"{name}, both offloads: peak GB with activations", peak / 1e9, CAP / 1e9)
+    if resident != offloaded:
+        ours, name = with_offloads(resident), f"{parameters(resident) / 1e9:.2g}B parameters"
+    plain = timed(lambda params: leanstep.AdamW(params, **LEAN), resident, tokens)
+    table_row(f"{name}, no offload: seconds for a step", plain)
+    table_row(f"{name}: both offloads over none", ours / plain, 1.25)
+    if torch.version.cuda and (peer := peer_optimizer("torchao", "CPUOffloadOptimizer")):
         # It cannot accumulate offloaded gradients, so they stay on the device, above the cap.
-        theirs = timed(lambda params: peer(params, torch.optim.AdamW, fused=True), device, scale)
-        table_row("torchao's offload without a cap, over that", theirs / plain)
+        theirs = timed(lambda x: peer(x, torch.optim.AdamW, fused=True), resident, tokens)
+        table_row(f"{name}: torchao's offload over none", theirs / plain)
     else:
-        print("| torchao's offload | not run: it needs to be installed, and a GPU | |")
+        print("| torchao's offload | not run: it needs to be installed, and a real GPU | |")
 
 
-def main(argv: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rehearse", action="store_true", help="tiny, on the CPU; times mean nothing"
-    )
-    parser.add_argument("--no-counts", action="store_true", help="only take the timings")
-    arguments = parser.parse_args(argv)
-    if not arguments.no_counts:
-        count_bytes(32 if arguments.rehearse else 8)
+    parser.add_argument("--rehearse", action="store_true", help="on a tiny model")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("torch sees no GPU; offload_model.py runs without one")
+    print(torch.cuda.get_device_name(DEVICE))
     if arguments.rehearse:
-        time_training(torch.device("cpu"), 64)
-        return
-    if torch.cuda.is_available():
-        print(torch.cuda.get_device_name())
-        time_training(torch.device("cuda:0"), 1)
+        tiny = Llama3().shrunk(64)._replace(layers=1)
+        time_training(tiny, tiny, tokens=8)
     else:
-        print("Not timed: torch sees no GPU")
+        time_training(largest_that_fits(2.2, 5.2), largest_that_fits(7.2, 5.2), TOKENS)
 
 
 if __name__ == "__main__":

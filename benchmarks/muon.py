@@ -53,8 +53,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rehearse", action="store_true", help="on two tiny matrices")
     arguments = parser.parse_args(argv)
-    device, shapes = arguments.device, LAYER * arguments.layers
+    device = arguments.device
+    shapes = [(64, 128), (128, 64)] if arguments.rehearse else LAYER * arguments.layers
     in_fp32 = fp32_is_faster(device)
     print(describe_machine() if device.type == "cpu" else torch.cuda.get_device_name(device))
     theirs = torch.optim.Muon(weights(shapes, torch.float32, device))

@@ -10,34 +10,32 @@ import math
 
 import torch
 from harness.report import peer_optimizer, table_row
+from harness.workloads import LORA, layers_that_fit, llama
 
 import leanstep
 from leanstep._cli.timing import interleave, make_parameters
 
-LAYER = [(2048,), *[(2048, 2048)] * 4, (2048,), (8192, 2048), (8192, 2048), (2048, 8192)]
+BYTES_NEEDED_PER_PARAMETER = 6
 SETTINGS = {"int8/24": ("int8", 24, 3.0625), "int4/16": ("int4", 16, 1.0625)}
 SCRATCH = 10**9
 
 
 def both_ways(size: int, device: torch.device):
     piece = min(size, 1 << 26)
-    host = torch.empty(2, piece, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    there, api = host.to(device, copy=True), torch.get_device_module(device)
-    copies = ((api.Stream(), there[0], host[0]), (api.Stream(), host[1], there[1]))
+    host = torch.empty(2, piece, dtype=torch.uint8, pin_memory=True)
+    there = host.to(device)
+    copies = ((torch.cuda.Stream(), there[0], host[0]), (torch.cuda.Stream(), host[1], there[1]))
 
     def copy() -> None:
         for start in range(0, size, piece):
             for stream, target, source in copies:
-                with api.stream(stream):
+                with torch.cuda.stream(stream):
                     target[: size - start].copy_(source[: size - start], non_blocking=True)
 
     return copy
 
 
 def peak_bytes(action, device: torch.device) -> float:
-    if device.type != "cuda":
-        action()
-        return math.nan
     gc.collect()
     torch.cuda.reset_peak_memory_stats(device)
     action()
@@ -46,7 +44,7 @@ def peak_bytes(action, device: torch.device) -> float:
 
 def measure(name: str, shapes: list[tuple[int, ...]], device: torch.device) -> None:
     moments, master_bits, state_bytes = SETTINGS[name]
-    count, wait = sum(map(math.prod, shapes)), torch.get_device_module(device).synchronize
+    count, wait = sum(map(math.prod, shapes)), torch.cuda.synchronize
     weights = make_parameters(shapes, torch.bfloat16, device)
     optimizer = leanstep.AdamW(weights, moments=moments, master_bits=master_bits, offload=True)
 
@@ -62,6 +60,7 @@ def measure(name: str, shapes: list[tuple[int, ...]], device: torch.device) -> N
     contenders = {"ours": optimizer.step, "link": both_ways(host, device)}
     timings = interleave(contenders, rounds=5, synchronize=wait)
     show("Step, in ms", timings.median("ours") * 1e3, None)
+    show("The link's GB/s each way", host / timings.median("link") / 1e9, None)
     show("Step over the link's time", timings.ratio("ours", "link"), 1.3)
     optimizer.zero_grad()
     with optimizer.step_in_backward():
@@ -70,9 +69,18 @@ def measure(name: str, shapes: list[tuple[int, ...]], device: torch.device) -> N
     show("Backward and step, in ms", timings.median("ours") * 1e3, None)
 
 
+def measure_lora(shapes: list[tuple[int, ...]], device: torch.device) -> None:
+    weights = make_parameters(shapes, torch.bfloat16, device)
+    optimizer = leanstep.AdamW(weights, moments="int8", master_bits=24, offload=True)
+    contenders = {"ours": optimizer.step, "link": both_ways(optimizer.memory().host, device)}
+    timings = interleave(contenders, rounds=10, synchronize=torch.cuda.synchronize)
+    table_row("LoRA in int8/24: Step, in ms", timings.median("ours") * 1e3)
+    table_row("LoRA in int8/24: Step over the link's time", timings.ratio("ours", "link"))
+
+
 def measure_torchao(shapes: list[tuple[int, ...]], device: torch.device) -> None:
-    if device.type != "cuda" or not (peer := peer_optimizer("torchao", "CPUOffloadOptimizer")):
-        print("| torchao's offload | not run: it needs to be installed, and a GPU | |")
+    if not torch.version.cuda or not (peer := peer_optimizer("torchao", "CPUOffloadOptimizer")):
+        print("| torchao's offload | not run: it needs to be installed, and a real GPU | |")
         return
     weights = make_parameters(shapes, torch.bfloat16, device)
     optimizer = peer(weights, torch.optim.AdamW, offload_gradients=True, fused=True)
@@ -88,16 +96,18 @@ def measure_torchao(shapes: list[tuple[int, ...]], device: torch.device) -> None
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=45, help="of 67M parameters each")
-    parser.add_argument("--rehearse", action="store_true", help="on the CPU; figures mean nothing")
+    parser.add_argument("--layers", type=int, default=45, help="at most, of 67M parameters each")
+    parser.add_argument("--rehearse", action="store_true", help="on two tiny tensors")
     arguments = parser.parse_args(argv)
-    if not (arguments.rehearse or torch.cuda.is_available()):
-        parser.error("torch sees no GPU; --rehearse runs without one")
-    device = torch.device("cpu" if arguments.rehearse else "cuda:0")
-    shapes = [(64, 256)] * 2 if arguments.rehearse else LAYER * arguments.layers
-    print("The CPU" if arguments.rehearse else torch.cuda.get_device_name(device))
+    if not torch.cuda.is_available():
+        parser.error("torch sees no GPU; offload_model.py runs without one")
+    device = torch.device("cuda:0")
+    fitting = layers_that_fit(device, BYTES_NEEDED_PER_PARAMETER, arguments.layers)
+    shapes = [(64, 256)] * 2 if arguments.rehearse else llama(fitting)[1:]
+    print(torch.cuda.get_device_name(device))
     for name in SETTINGS:
         measure(name, shapes, device)
+    measure_lora(shapes if arguments.rehearse else LORA, device)
     measure_torchao(shapes, device)
 
 

@@ -9,11 +9,12 @@ import importlib.util
 import torch
 from harness.checkout import references
 from harness.report import describe_machine, table_row
-from harness.workloads import llama
+from harness.workloads import layers_that_fit, llama
 
 import leanstep
 from leanstep._cli.timing import distilgpt2_shapes, interleave, make_parameters
 
+BYTES_NEEDED_PER_PARAMETER = 48  # Prodigy's package beside ours, and some room
 OPTIONS = {
     "Adafactor": {"lr": 1e-3, "relative_step": False, "scale_parameter": False},
     "Prodigy": {},
@@ -51,7 +52,9 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rehearse", action="store_true", help="on two tiny tensors")
     arguments = parser.parse_args()
-    shapes = distilgpt2_shapes() if arguments.device.type == "cpu" else llama(layers=6)
+    shapes = distilgpt2_shapes()
+    if arguments.device.type == "cuda":
+        shapes = llama(layers_that_fit(arguments.device, BYTES_NEEDED_PER_PARAMETER, most=6))
     print(describe_machine())
     for rule in arguments.rules:
         measure(

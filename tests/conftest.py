@@ -1,5 +1,6 @@
 """Fixtures and settings of the whole suite."""
 
+import inspect
 import zlib
 from collections import defaultdict
 
@@ -7,6 +8,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from mirrored import Mirrored
+from ranks import on_simulated_ranks
+from simulated_device.testing import Gpu
 
 from leanstep import _backends
 
@@ -37,6 +40,9 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long_run: takes hundreds of optimizer steps")
+    config.addinivalue_line(
+        "markers", "load_bytes(size): of offload's loads; None for the real size"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
@@ -58,6 +64,23 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=BEYOND_THE_INTERPRETER[name]))
             elif item is not quick:
                 item.add_marker(pytest.mark.slow(reason="an interpreted step takes about 50 ms"))
+
+
+@pytest.fixture
+def gpu():
+    """A test that takes this runs in a process with simulated GPUs, so its arguments are pickled."""
+    return Gpu()
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    names = inspect.signature(pyfuncitem.obj).parameters
+    if "gpu" not in names:
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in names}
+    if marker := pyfuncitem.get_closest_marker("load_bytes"):
+        (arguments["load_bytes"],) = marker.args
+    on_simulated_ranks(1, pyfuncitem.obj, **arguments)
+    return True
 
 
 @pytest.fixture

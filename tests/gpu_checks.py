@@ -279,24 +279,23 @@ def current_stream(device: torch.device) -> None:
     assert_same(ours, train(build(CPU, "torch", **LEAN), range(2)))
 
 
-def _capture(action: Action) -> Action:
+def captured(action: Action) -> Action:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         action()
     return graph.replay
 
 
-def graph_capture(device: torch.device, capture: Callable[[Action], Action] = _capture) -> None:
+def graph_capture(device: torch.device) -> None:
     """Replays follow a tensor lr and skip an overflow, with ordinary steps between them."""
-    if capture is _capture:
-        _need_gpu(device)
+    _need_gpu(device)
     lr = torch.tensor(2.0**-7, device=device)
     ours = train(build(device, "triton", lr=lr, **GUARDED), range(1))
     reference = train(build(CPU, "torch", lr=2.0**-7, **GUARDED), range(1))
     eager_gradients = [weight.grad for weight in weights_of(ours)]
     set_gradients(ours, 0, shift=1)
     graph_gradients = [weight.grad for weight in weights_of(ours)]
-    replay = capture(ours.step)
+    replay = captured(ours.step)
 
     # A graph keeps the numbers that it was captured with, whatever ordinary steps use.
     by_graph, by_hand = (replay, graph_gradients, 0.01), (ours.step, eager_gradients, 0.5)
@@ -360,6 +359,7 @@ def small_transfers(load_bytes: int = 1 << 14) -> Iterator[None]:
     """Small loads and buckets, so that every copy has others beside it to race with."""
     with (
         mock.patch.object(transfers, "BUFFER_BYTES", transfers.LOADS_IN_BUFFER * load_bytes),
+        mock.patch.object(transfers, "WAITING_GRADIENT_BYTES", 4 * load_bytes),
         mock.patch.object(transfers, "_TRANSFERS", type(transfers._TRANSFERS)()),
         mock.patch.dict(buckets.BUCKET_ELEMENTS, other=load_bytes),
     ):
@@ -382,9 +382,23 @@ def offload_in_backward(device: torch.device) -> None:
     _need_gpu(device)
     optimizers = [build(device, "triton", offload=x, lr=0.1, **LEAN) for x in (True, False)]
     for optimizer in optimizers:
-        with optimizer.step_in_backward(), mock.patch.dict(buckets.BUCKET_ELEMENTS, other=1 << 14):
+        with optimizer.step_in_backward(), small_transfers():
             for _ in range(4):
                 sum(weight.sin().sum() for weight in weights_of(optimizer)).backward()
+    assert_same(*optimizers)
+
+
+def equal_layers_in_backward(device: torch.device) -> None:
+    """Each gradient gets the memory of an earlier one, which the side stream has read."""
+    _need_gpu(device)
+    optimizers = []
+    for offload in (True, False):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(6))).to(device)
+        optimizers.append(leanstep.AdamW(model.parameters(), offload=offload))
+        with optimizers[-1].step_in_backward(), small_transfers(1 << 16):
+            for step in range(2):
+                model(normal((4, 256), step).to(device)).square().mean().backward()
     assert_same(*optimizers)
 
 
@@ -434,7 +448,9 @@ def norms_of_any_finite_gradient(device: torch.device) -> None:
     """A tensor for each exponent of fp32, from subnormal numbers to the largest."""
     generator = torch.Generator().manual_seed(0)
     fractions = torch.randint(2**23, (255, 64), generator=generator, dtype=torch.int32)
-    gradients = (fractions | torch.arange(255, dtype=torch.int32)[:, None] << 23).view(torch.float32)
+    gradients = (fractions | torch.arange(255, dtype=torch.int32)[:, None] << 23).view(
+        torch.float32
+    )
     gradients[:, ::2] *= -1
     gradients[:, ::5] = 0
     weights = [torch.zeros(64, device=device, requires_grad=True) for _ in gradients]
@@ -554,7 +570,7 @@ def capture_beside_other_work(device: torch.device) -> None:
     other = train(build(device, "triton", offload=True), range(1))
     copied, ours = HostCopy(torch.ones(1, device=device)), train(build(device, "triton"), range(1))
     set_gradients(ours, 1)
-    _capture(lambda: (copied.arrived(), ours.step()))()
+    captured(lambda: (copied.arrived(), ours.step()))()
     assert_same(ours, train(other, range(1, 2)))
 
 
@@ -647,6 +663,7 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     "Two ranks on one device": two_ranks,
     "Offload": offload,
     "Offload, stepping in backward": offload_in_backward,
+    "Offload, stepping equal layers in backward": equal_layers_in_backward,
     "Offloaded gradients": functools.partial(offloaded_gradients, rule="AdamW"),
     "Offloaded gradients, LAMB": functools.partial(offloaded_gradients, rule="Lamb"),
     **{

@@ -34,7 +34,8 @@ class Net(nn.Module):
 
     def forward(self, batch):
         words = torch.randint(WORDS, (9,), generator=torch.Generator().manual_seed(batch))
-        start = torch.zeros(WIDTH, requires_grad=True)
+        words = words.to(self.table.device)
+        start = torch.zeros(WIDTH, device=words.device, requires_grad=True)
         x = self.part("embedding", lambda x: x + self.table.float()[words[:-1]], start)
         for i in self.order:
             x = self.part("layers", self.layer, x, i)

@@ -460,6 +460,8 @@ class _Translation:
 
     def _arithmetic(self, name: str, flags: list[str], target: str, *sources: str) -> str:
         *flags, kind = flags
+        if (name, kind) in (("abs", "f16"), ("abs", "f16x2")):
+            return self._write(target, "b32", f"{self._bits(*sources)} & 0x7FFF7FFF")
         if kind.endswith("x2"):
             return self._pairwise(name, [*flags, kind[:-2]], target, sources)
         values = [self._read(source, kind) for source in sources]

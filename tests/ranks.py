@@ -20,6 +20,7 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import simulated_device
 import torch
 import torch.distributed as dist
 
@@ -48,12 +49,15 @@ def _receive(pipe):
     return torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)
 
 
-def _serve(rank, size, store, pipe):
+def _serve(rank, size, is_simulated, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", f"file://{store}", timedelta(seconds=_TIMEOUT), world_size=size, rank=rank
-    )
+    if is_simulated:
+        simulated_device.install()
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    if size > 1 or not is_simulated:
+        backend, timeout = "nccl" if is_simulated else "gloo", timedelta(seconds=_TIMEOUT)
+        dist.init_process_group(backend, f"file://{store}", timeout, world_size=size, rank=rank)
     while True:
         try:
             function, args, kwargs = _receive(pipe)
@@ -66,12 +70,12 @@ def _serve(rank, size, store, pipe):
 
 
 class _World:
-    def __init__(self, size):
+    def __init__(self, size, is_simulated):
         self._directory = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = _CONTEXT.Pipe()
-            arguments = (rank, size, f"{self._directory.name}/store", theirs)
+            arguments = (rank, size, is_simulated, f"{self._directory.name}/store", theirs)
             process = _CONTEXT.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
@@ -108,12 +112,29 @@ _worlds = {}
 
 def on_ranks(size, function, *args, **kwargs):
     """Call `function` on each of `size` ranks, and return their results in rank order."""
-    if size not in _worlds:
-        _worlds[size] = _World(size)
+    return _run_in((size, False), function, args, kwargs)
+
+
+def on_simulated_ranks(size, function, *args, **kwargs):
+    """Like `on_ranks`, with a simulated GPU for each. A single rank has no process group.
+
+    `simulated_device.testing.checked` makes the call.
+    """
+    import pytest
+    from simulated_device.testing import checked
+
+    if reason := simulated_device.why_unavailable():
+        pytest.skip(reason)
+    return _run_in((size, True), checked, (function, *args), kwargs)
+
+
+def _run_in(kind, function, args, kwargs):
+    if kind not in _worlds:
+        _worlds[kind] = _World(*kind)
     try:
-        return _worlds[size].run(function, args, kwargs)
+        return _worlds[kind].run(function, args, kwargs)
     except BaseException:
-        _worlds.pop(size).close()  # the other ranks may be stuck in a collective
+        _worlds.pop(kind).close()  # the other ranks may be stuck in a collective
         raise
 
 

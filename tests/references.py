@@ -19,6 +19,7 @@ MODULES = {
 
 def reference(rule):
     kind = getattr(importlib.import_module(MODULES[rule]), rule)
-    # Without a GPU, optimi would still try Triton.
-    is_plain = rule == "StableAdamW" and not torch.cuda.is_available()
+    # Without a real GPU, optimi would still try Triton.
+    has_gpu = torch.backends.cuda.is_built() and torch.cuda.is_available()
+    is_plain = rule == "StableAdamW" and not has_gpu
     return partial(kind, triton=False) if is_plain else kind

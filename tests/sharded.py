@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
+import support
 import torch
 import torch.distributed as dist
 from support import PLAIN, build, gradient, normal, weights_of
@@ -30,7 +31,7 @@ PLACEMENTS = {
 @cache
 def mesh(dims=1):
     if dims == 1:
-        return init_device_mesh("cpu", (dist.get_world_size(),))
+        return init_device_mesh(support.DEVICE.type, (dist.get_world_size(),))
     return init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
 
 
@@ -53,7 +54,9 @@ def gathered(tree):
 
     def whole(tensor):
         tensor = tensor.detach()
-        return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
+        if isinstance(tensor, DTensor):  # offloaded state comes on the host
+            tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+        return tensor.to("cpu", copy=True)
 
     return tree_map_only(torch.Tensor, whole, tree)
 

@@ -13,6 +13,9 @@ from leanstep._backends.base import JobTable
 from leanstep._backends.slices import Slice
 from leanstep._backends.staging import checked_operands
 
+DEVICE = torch.device("cpu")
+"""Where seeded tensors are made. Tests on the simulated device have a GPU here."""
+
 RULES = ["AdamW", "Adam", "SGD", "Lamb", "Lion"]
 MOMENTS = ["fp32", "bf16", "fp16", "int8", "int4"]
 
@@ -96,7 +99,7 @@ def normal(shape, seed, dtype=torch.float32):
     """Seeded noise whose values do not depend on the real `dtype`, apart from rounding."""
     generator = torch.Generator().manual_seed(seed)
     drawn_as = dtype if dtype.is_complex else torch.float32
-    return torch.randn(shape, generator=generator, dtype=drawn_as).to(dtype)
+    return torch.randn(shape, generator=generator, dtype=drawn_as).to(DEVICE, dtype)
 
 
 def make_weights(shapes=SHAPES, dtype=torch.float32):

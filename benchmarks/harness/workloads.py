@@ -1,5 +1,8 @@
 """The shapes and settings that the CPU and GPU benchmarks share."""
 
+import math
+from typing import NamedTuple
+
 import torch
 
 from leanstep._cli.timing import Shape
@@ -16,6 +19,13 @@ def llama(layers: int) -> list[Shape]:
     """A Llama-like decoder. With 14 layers it has 1.0B parameters."""
     layer = [(2048,), *[(2048, 2048)] * 4, (2048,), (8192, 2048), (8192, 2048), (2048, 8192)]
     return [(32000, 2048), *layer * layers]
+
+
+def layers_that_fit(device: torch.device, bytes_per_parameter: int, most: int) -> int:
+    """How many layers of `llama` the GPU has room for."""
+    embedding, *layer = map(math.prod, llama(layers=1))
+    room = torch.cuda.mem_get_info(device)[0] // bytes_per_parameter - embedding
+    return min(most, max(0, room // sum(layer)))
 
 
 def resnet50() -> list[Shape]:
@@ -42,3 +52,27 @@ def channels_last(tensor: torch.Tensor) -> torch.Tensor:
 
 def transposed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.t().contiguous().t()
+
+
+class Llama3(NamedTuple):
+    """The sides of Llama-3-8B's matrices."""
+
+    words: int = 128256
+    width: int = 4096
+    inner: int = 14336
+    keys: int = 1024
+    layers: int = 32
+
+    def shrunk(self, factor: int) -> "Llama3":
+        """A scale model, with as many layers but shorter sides."""
+        return Llama3(*(side // factor for side in self[:-1]), self.layers)
+
+    def layer(self) -> list[Shape]:
+        """In the order in which the forward pass uses the weights."""
+        norm, square, keys = (self.width,), (self.width, self.width), (self.keys, self.width)
+        up, down = (self.inner, self.width), (self.width, self.inner)
+        return [norm, square, keys, keys, square, norm, up, up, down]
+
+    def shapes(self) -> list[Shape]:
+        table = (self.words, self.width)
+        return [table, *self.layer() * self.layers, (self.width,), table]

@@ -102,21 +102,6 @@ def test_zero_does_not_roll_back_a_loss_scale_that_was_looked_at():
     on_ranks(2, check_lagging_counters_under_zero)
 
 
-def test_an_option_in_a_tensor_on_a_device_is_followed():
-    class OnDevice(torch.Tensor):
-        is_cpu = False
-
-    limit = torch.tensor(1.0).as_subclass(OnDevice)
-    (weight,) = make_weights([(4,)])
-    optimizer = leanstep.SGD([weight], lr=1.0, max_grad_norm=limit)
-    for value in (1.0, 0.5):
-        limit.data.fill_(value)
-        weight.data.zero_()
-        weight.grad = torch.ones(4)
-        optimizer.step()
-        assert weight.norm().item() == pytest.approx(value)
-
-
 def test_a_grad_scaler_is_found_among_frozen_objects():
     scaler, (weight,) = torch.amp.GradScaler("cpu"), make_weights([(4,)])
     optimizer = leanstep.SGD([weight])

@@ -5,11 +5,12 @@ from functools import partial
 from unittest import mock
 
 import pytest
+import support
 import torch
 import torch.distributed as dist
-from offloading import stand_in
-from ranks import on_ranks
+from ranks import on_ranks, on_simulated_ranks
 from sharded import mesh, outcome
+from simulated_device.testing import Gpu
 from support import LEAN, PLAIN, Storage, assert_same_bits, build, normal
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -17,6 +18,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.checkpoint import checkpoint
 
 import leanstep
+from leanstep._backends import pinned
 from leanstep._distributed.sharding import local_part
 from leanstep._runtime import buckets
 from leanstep._runtime.stand_ins import StandIn
@@ -46,7 +48,7 @@ def run(
     in_backward, rule="AdamW", storage=LEAN, reentrant=None, micro_batches=1, clip=0, **options
 ):
     torch.manual_seed(0)
-    model, most = Net(reentrant).to(storage.dtype), [0]
+    model, most = Net(reentrant).to(support.DEVICE, storage.dtype), [0]
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh(dist.get_world_size() // 2))
     params = list(model.parameters())
@@ -68,10 +70,9 @@ def run(
     return outcome(optimizer), max(most)
 
 
-@mock.patch.dict(buckets.BUCKET_ELEMENTS, cpu=1)
+@mock.patch.dict(buckets.BUCKET_ELEMENTS, cpu=1, other=1)
 def check(options):
-    with stand_in() if options.get("offload") else nullcontext():
-        (ours, most), (reference, _) = run(True, **options), run(False, **options)
+    (ours, most), (reference, _) = run(True, **options), run(False, **options)
     assert_same_bits(ours, reference)
     assert most == 1 or "micro_batches" in options
 
@@ -80,7 +81,6 @@ def check(options):
     ("ranks", "options"),
     [
         (2, {"storage": PLAIN}),
-        (2, {"offload": True}),
         (2, {"rule": "Lamb", "storage": Storage(torch.float32, "fp16")}),
         (2, {"max_grad_norm": 0.01, "clip_scope": "tensor", "skip_nonfinite": False}),
         (2, {"reentrant": False}),
@@ -94,14 +94,19 @@ def test_equals_the_ordinary_step(ranks, options):
     on_ranks(ranks, check, options)
 
 
-@mock.patch.dict(buckets.BUCKET_ELEMENTS, cpu=9000)
+@pytest.mark.parametrize("options", [{}, {"offload": True}], ids=str)
+def test_equals_the_ordinary_step_on_gpus(options):
+    on_simulated_ranks(2, check, options)
+
+
+@mock.patch.dict(buckets.BUCKET_ELEMENTS, other=9000)
 def check_offload(options):
-    with stand_in() as device:
-        ours, most = run(False, micro_batches=2, offload_gradients=True, **options)
+    ours, most = run(False, micro_batches=2, offload_gradients=True, **options)
     assert_same_bits(ours, run(False, micro_batches=2, **options)[0])
     # The table and three layers in bf16 cross four times in each of three steps.
-    gradients = 2 * (72 * 130 + 3 * 130 * 131) / 2
-    assert most <= 1 and (options.get("offload") or device.copied <= 3 * 4 * gradients)
+    # A copy of several tensors takes the padding between them along.
+    gradients = sum(map(pinned.aligned, [2 * 36 * 130, *[2 * 65 * 130, 2 * 65] * 3]))
+    assert most <= 1 and (options.get("offload") or Gpu().copied <= 3 * 4 * gradients)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +120,7 @@ def check_offload(options):
     ids=str,
 )
 def test_offloaded_gradients(options):
-    on_ranks(2, check_offload, options)
+    on_simulated_ranks(2, check_offload, options)
 
 
 def check_hsdp():

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from offloading import stand_in
 from ranks import on_ranks
 from sharded import SHAPES as SHARDED_SHAPES
 from sharded import Setup, counted_collectives, gathered, outcome
@@ -140,28 +139,38 @@ def test_threads_change_no_bit():
     assert_same_run(*runs)
 
 
-@pytest.mark.parametrize("route", ["channels last", "gaps", "sparse", "offload", "backward"])
-def test_other_routes_give_the_same_bits(route, monkeypatch):
-    monkeypatch.setattr("leanstep._backends.staging._STAGED_ELEMENTS", 256)
+def check_route(route):
     shapes = [(40, 16, 3, 3), (2, 33, 77), (32, 600)]
     options = {"weight_decay": 0.1, **LEAN.options}  # so that the marginals read the master bits
     expected = run(leanstep.Adam(make_weights(shapes, LEAN.dtype), **options), 2)
     weights = make_weights(shapes, LEAN.dtype)
     if route == "channels last":
         weights[0].data = weights[0].data.to(memory_format=torch.channels_last)
-    for weight in weights if route == "gaps" else ():
-        weight.data = torch.stack([weight.data] * 2, -1)[..., 0]
-    with stand_in():
-        optimizer = leanstep.Adam(weights, offload=route == "offload", **options)
-        if route == "backward":
-            optimizer.step_in_backward()
-        for step in range(2):
-            optimizer.zero_grad()
-            torch.autograd.backward(weights, [uneven(weight, step) for weight in weights])
-            for weight in weights if route == "sparse" else ():
+    if route == "gaps":
+        for weight in weights:
+            weight.data = torch.stack([weight.data] * 2, -1)[..., 0]
+    optimizer = leanstep.Adam(weights, offload=route == "offload", **options)
+    if route == "backward":
+        optimizer.step_in_backward()
+    for step in range(2):
+        optimizer.zero_grad()
+        torch.autograd.backward(weights, [uneven(weight, step) for weight in weights])
+        if route == "sparse":
+            for weight in weights:
                 weight.grad = weight.grad.to_sparse(1)
-            optimizer.step()
-        assert_same_run(optimizer, expected)
+        optimizer.step()
+    assert_same_run(optimizer, expected)
+
+
+@pytest.mark.parametrize("route", ["channels last", "gaps", "sparse", "backward"])
+def test_other_routes_give_the_same_bits(route, monkeypatch):
+    monkeypatch.setattr("leanstep._backends.staging._STAGED_ELEMENTS", 256)
+    check_route(route)
+
+
+def test_offload_gives_the_same_bits(gpu):
+    check_route("offload")
+    assert gpu.copied
 
 
 @pytest.mark.parametrize(("first", "limit"), [("int8", 1.05), ("int4", 0.55)])

@@ -4,7 +4,6 @@ from unittest import mock
 
 import pytest
 import torch
-from offloading import stand_in
 from support import LEAN, assert_same_run, unchanged
 from trainers import TOKENS, arguments, flat, gpt2, isolated  # noqa: F401
 from transformers import Trainer, TrainerCallback
@@ -64,25 +63,6 @@ def test_a_clip_that_others_could_tell_apart_stays_trainers(tmp_path, case):
     elif case == "other gradients":
         trainer.model.transformer.ln_f.bias = torch.nn.Parameter(torch.zeros(64))
     assert clips_of_torch(trainer) == 4
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_offloaded_gradients_under_trainer(tmp_path, reentrant):
-    """GPT-2 ties its head to its embedding."""
-
-    def train(**options):
-        changes = {"gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
-        changes |= {"gradient_checkpointing": True, "gradient_accumulation_steps": 3}
-        trainer = trainer_for(tmp_path, dtype=LEAN.dtype, max_grad_norm=0.3, **changes)
-        leanstep.configure_trainer(trainer, **LEAN.options, **options)
-        trainer.train()
-        return trainer
-
-    with stand_in() as device:
-        ours, reference = train(offload_gradients=True), train()
-    assert device.copied == 4 * 6 * flat(ours.model).nbytes
-    assert logged_norms(ours) == logged_norms(reference)
-    assert_same_run(ours.optimizer.optimizer, reference.optimizer.optimizer)
 
 
 @pytest.mark.parametrize("recipe", [{}, {"max_grad_norm": 0, "gradient_accumulation_steps": 2}])

@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-from offloading import stand_in
 from processes import python
 from support import (
     LEAN,
@@ -207,9 +206,8 @@ def test_an_overflow_is_skipped(storage):
 
 
 @plain_and_lean
-def test_offloaded_and_in_backward(monkeypatch, storage):
-    monkeypatch.setitem(matrices.BUCKET_ELEMENTS, "cpu", 1)  # a batch may round differently
-    with stand_in():
+def test_offloaded_and_in_backward(gpu, storage):
+    with mock.patch.dict(matrices.BUCKET_ELEMENTS, other=1):  # a batch may round differently
         ours, reference = mixed(storage, offload=True), mixed(storage)
         ours.step_in_backward()
         for optimizer in (ours, reference) * 2:

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from offloading import stand_in
 from ranks import on_ranks
 from safetensors.torch import load_file
 from sharded import Setup, gathered, mesh, outcome
@@ -77,11 +76,19 @@ def test_the_other_rules(rule):
 
 
 @each_format
-def test_back_ends_and_offload_give_the_same_bits(ema_format, backend):
+def test_back_ends_give_the_same_bits(ema_format, backend):
     options = {"ema_decay": 0.9, "ema_format": ema_format}
-    with stand_in():
-        offloaded = train(build_stored("AdamW", LEAN, backend, offload=True, **options), 3)
-        assert_same_run(offloaded, train(build_stored("AdamW", LEAN, "cpu", **options), 3))
+    assert_same_run(
+        *(train(build_stored("AdamW", LEAN, x, **options), 3) for x in (backend, "cpu"))
+    )
+
+
+@each_format
+@pytest.mark.parametrize("name", ["triton", "torch"])
+def test_offload_gives_the_same_bits(gpu, ema_format, name):
+    options = {"ema_decay": 0.9, "ema_format": ema_format}
+    offloaded = train(build_stored("AdamW", LEAN, name, offload=True, **options), 3)
+    assert_same_run(offloaded, train(build_stored("AdamW", LEAN, "triton", **options), 3))
 
 
 @each_format

@@ -7,7 +7,6 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from offloading import stand_in
 from ranks import on_ranks
 from sharded import gathered, place
 from sharded import train as train_shards
@@ -169,15 +168,14 @@ LEAN = {"moments": "int8", "master_bits": 24, "ema_decay": 0.9, "max_grad_norm":
 
 
 @each_rule
-def test_resuming_offloading_and_skipping(rule):
+def test_resuming_offloading_and_skipping(gpu, rule):
     weights = make_weights(shapes_for(rule), torch.bfloat16)
     first = train(Mine(weights, rule, **LEAN), 2)
     with unchanged(first):
         train(first, 1, scale=torch.inf)
-    with stand_in():
-        second = Mine(clones(weights), rule, offload=True, **LEAN)
-        second.load_state_dict(copy.deepcopy(first.state_dict()))
-        assert_same_run(train(second, 2, 2), train(first, 2, 2))
+    second = Mine(clones(weights), rule, offload=True, **LEAN)
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    assert_same_run(train(second, 2, 2), train(first, 2, 2))
 
 
 @each_rule

@@ -7,7 +7,6 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from offloading import stand_in
 from ranks import on_ranks
 from sharded import Setup, gathered, outcome, run
 from sharded import train as train_shards
@@ -91,12 +90,10 @@ def test_resuming_is_exact_and_commands_read_the_file(name, storage, tmp_path):
 
 
 @each_rule
-def test_both_offloads_give_the_same_bits(name):
-    with stand_in(1 << 15):
-        offloaded = by_backward(
-            make(name, offload=True, offload_gradients=True, max_grad_norm=9), 3
-        )
-        assert_same_run(offloaded, by_backward(make(name, max_grad_norm=9), 3))
+@pytest.mark.load_bytes(1 << 15)
+def test_both_offloads_give_the_same_bits(gpu, name):
+    offloaded = by_backward(make(name, offload=True, offload_gradients=True, max_grad_norm=9), 3)
+    assert_same_run(offloaded, by_backward(make(name, max_grad_norm=9), 3))
 
 
 @pytest.mark.parametrize("name", [name for name in RULES if "Prodigy" not in name])

@@ -11,10 +11,14 @@ import shutil
 import warnings
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
 from simulated_device import collectives, copies, cuda_module, memory, native, operations, streams
+
+STARTUP = Path(__file__).with_name("startup")
+"""With this folder and `tests` on PYTHONPATH, every new Python has the simulated devices."""
 
 _LIBRARIES = []  # their registrations last only as long as they do
 

@@ -33,7 +33,10 @@ def to_copy(
     with below_autograd():
         if x.is_sparse:
             return with_parts(
-                x, lambda part: part.to(device, dtype if part.is_floating_point() else None, copy=True)
+                x,
+                lambda part: part.to(
+                    device, dtype if part.is_floating_point() else None, copy=True
+                ),
             )
         memory_format = memory_format or torch.preserve_format
         new = torch.empty_like(x, dtype=dtype, device=device, memory_format=memory_format)
@@ -73,6 +76,7 @@ def _over_the_link(target, source, non_blocking):
 
     def work(stream):
         timeline.record(stream, kind, kind, reads, writes, size)
+        timeline.COUNTS["bytes of block", pinned and pinned.block] += size
         if is_async and not goes_up:
             timeline.copy_late(stream, pinned.block, into, values.clone())
             return

@@ -1,5 +1,6 @@
 """Points `torch.cuda`, and the methods of storages that need a driver, at the simulation."""
 
+import os
 from types import SimpleNamespace
 
 import torch
@@ -24,6 +25,11 @@ def install():
 
 def _do_nothing(*args, **kwargs):
     pass
+
+
+def _device_count():
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return len(visible.split(",")) if visible else native.DEVICES
 
 
 def _lazy_init():
@@ -86,7 +92,7 @@ def _restore(storage, location):
 
 _DEVICES = {
     "is_available": lambda: True,
-    "device_count": lambda: native.DEVICES,
+    "device_count": _device_count,
     "_lazy_init": _lazy_init,
     "device": streams.OnDevice,
     "current_device": device_index,

@@ -164,7 +164,9 @@ def _regions(operands, device, may_be_freed):
     regions = []
     for address, size in sorted(operand for operand in operands if operand[1]):
         start, block = find_block(address)
-        assert start and block.device == device, "a kernel was given memory that is not its device's"
+        assert start and block.device == device, (
+            "a kernel was given memory that is not its device's"
+        )
         assert block.is_live or may_be_freed, "a kernel was given memory that has been freed"
         assert address + size <= start + block.size, "a kernel reaches past an allocation"
         if regions and regions[-1].block == start and address < regions[-1].stop + _PADDING:

@@ -12,11 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from simulated_device.memory import below_autograd
+from simulated_device.planned_waits import is_planned
 
 LOCK = threading.RLock()  # autograd has a thread for each device
 
-RACES = Counter()
-"""Each unordered pair of accesses, described by where both were queued."""
+FAULTS = Counter()
+"""Each race, by where both accesses were queued, and each wait that is not planned."""
+FAULT_PREFIX = "the simulated device has found"
+"""Faults are also printed, for those who watch a process from outside."""
 WAITS = Counter()
 """How often each function of leanstep has made the host wait for a device."""
 COUNTS = Counter()
@@ -104,10 +107,16 @@ def _check(block, new, clock, description):
             del known[old]
         elif old.start < new.stop and new.start < old.stop and (old.writes or new.writes):
             if clock[old.stream] < time:
-                RACES[f"{old_description}  ||  {description}"] += 1
+                _report(f"a race of {old_description} with {description}")
             elif new.writes and new.start <= old.start and old.stop <= new.stop:
                 del known[old]  # whatever races with it also races with the new one
     known[new] = clock[new.stream], description
+
+
+def _report(fault):
+    if fault not in FAULTS:
+        print(FAULT_PREFIX, fault, file=sys.stderr)
+    FAULTS[fault] += 1
 
 
 def wait_on_host(moment, is_counted=True):
@@ -115,6 +124,8 @@ def wait_on_host(moment, is_counted=True):
         inner = next((name for name in _callers() if name.startswith("leanstep.")), None)
         if is_counted and inner:
             WAITS[inner] += 1
+            if not is_planned(_callers()):
+                _report(f"an unplanned wait in {' < '.join(_callers()[:3])}")
         _State.host.include(moment)
         for block in list(_State.late_copies):
             land_copies(block, _State.host)

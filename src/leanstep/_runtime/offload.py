@@ -21,7 +21,7 @@ from leanstep._runtime.transfers import LOADS_IN_BUFFER, Transfers
 
 # A small state goes in a few loads, so that its two directions overlap. More would need more copies.
 _LOADS_OF_SMALL_STATE = 4
-_LARGEST_OVER_SMALLEST_LOAD = 4
+_LARGEST_OVER_SMALLEST_LOAD = 2
 
 
 class _Piece(NamedTuple):

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from leanstep._backends import pinned
 from leanstep._backends.tensors import why_unreadable
-from leanstep._compat import is_view
+from leanstep._compat import autograd_engine, is_view
 from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._runtime import hosts
 from leanstep._runtime.autograd import BackwardCall
@@ -66,6 +66,7 @@ class GradientOffload:
         self._outboxes: dict[torch.device, Outbox] = {}
         self._reservation: pinned.Reservation | None = None
         self._sync = SyncWatch()
+        self._running: BackwardCall | None = None
         self._refused_in: BackwardCall | None = None
         self._ids: list[int] = []
         self._has_checked_hosts = False
@@ -88,6 +89,7 @@ class GradientOffload:
         in_backward, place = optimizer._in_backward, optimizer._place_of(param)
         if grad is None or place is None or (in_backward and not in_backward.is_accumulating):
             return
+        self._send_at_end_of_backward()
         source, group = source_of(grad), optimizer.param_groups[place[0]]
         # A gradient with a graph of its own is still in use, and a sparse one is small.
         stays = grad.requires_grad or grad.is_sparse or not group["offload_gradients"]
@@ -100,6 +102,18 @@ class GradientOffload:
                 self._has_checked_hosts = True
             if self._refused_in is None or self._refused_in.abandoned:
                 self._offload(param, group["backend"])
+
+    def _send_at_end_of_backward(self) -> None:
+        """Small gradients wait for others to fill their pack. The last pack has no more to come."""
+        with self._lock:
+            is_arranged = self._running is not None and not self._running.abandoned
+            if not is_arranged and autograd_engine().current_task() != -1:
+                self._running = BackwardCall(self._send_waiting, lambda: None)
+
+    def _send_waiting(self) -> None:
+        with self._lock, outside_autograd():
+            for outbox in self._outboxes.values():
+                outbox.flush_all()
 
     def _offload(self, param: Tensor, backend: str) -> None:
         assert param.grad is not None

@@ -28,7 +28,9 @@ from leanstep._runtime.transfers import LOADS_IN_BUFFER, Transfers, ring_bytes_f
 from leanstep._schedule.accumulation import RESULTS, SUM, Onto, trace_accumulation
 
 _PIECES_IN_RING, _PACKS_IN_RING = 12, 24
-_PACKS_IN_MODEL = 8  # so that a pack of a small model takes only a fraction of its gradients' memory
+_PACKS_IN_MODEL = (
+    8  # so that a pack of a small model takes only a fraction of its gradients' memory
+)
 _GRADIENTS_IN_PACK = 4  # a gradient is small if so many of its size fit
 
 
@@ -150,6 +152,11 @@ class Outbox:
         """Send any values that wait to be added to `host`."""
         with self._lock:
             if (kind := self._waiting.get(host.data_ptr())) is not None:
+                self._send_pack(kind)
+
+    def flush_all(self) -> None:
+        with self._lock:
+            for kind in list(self._packs):
                 self._send_pack(kind)
 
     def _send_in_pieces(self, kind: _Kind, part: Part) -> Shipment:

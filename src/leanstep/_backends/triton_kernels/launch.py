@@ -9,7 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import Addressing, Integers, JobTable, Launch, Operands, UnavailableError
+from leanstep._backends.base import (
+    Addressing,
+    Integers,
+    JobTable,
+    Launch,
+    Operands,
+    UnavailableError,
+)
 from leanstep._backends.devices import is_capturing, keep_for_current_stream, upload, upload_into
 from leanstep._backends.strips import strips
 from leanstep._backends.table import Column, Tables

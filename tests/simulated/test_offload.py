@@ -1,14 +1,11 @@
-"""Offloaded state gives the same bits, through separate buffers and copies that run late."""
+"""Offloaded state gives the same bits, on the simulated device."""
 
 import copy
 from unittest import mock
 
 import pytest
 import torch
-from offloading import stand_in
-from pages import ROOT
-from processes import python
-from ranks import on_ranks
+from ranks import on_simulated_ranks
 from sharded import Setup, outcome
 from sharded import train as train_sharded
 from support import (
@@ -40,12 +37,6 @@ from leanstep._runtime import buckets, transfers
 SHAPES = [(70, 130), (2, 9001), (300, 17), (32771,), (7,), (), (0, 3)]
 
 
-@pytest.fixture
-def device():
-    with stand_in() as seen:
-        yield seen
-
-
 def pair(rule, storage, backend="auto", shapes=SHAPES, **options):
     return [
         build_stored(rule, storage, backend, shapes, offload=x, **options) for x in (True, False)
@@ -57,27 +48,30 @@ def state_tensors(optimizer):
 
 
 @each_rule_and_storage
-def test_same_bits(device, rule, storage):
+def test_same_bits(gpu, rule, storage):
     ours, reference = (train(optimizer, 3) for optimizer in pair(rule, storage))
     assert_same_run(ours, reference)
-    assert device.copied >= 3 * 2 * sum(x.nbytes for x in state_tensors(ours)) > 0
+    assert gpu.copied >= 3 * 2 * sum(x.nbytes for x in state_tensors(ours)) > 0
 
 
-def test_same_bits_on_each_backend(device, backend):
-    optimizers = pair("Lamb", LEAN, backend, [MATRIX, (7,)], max_grad_norm=1.0)
+@pytest.mark.parametrize("name", ["triton", "torch"])
+def test_same_bits_on_each_backend(gpu, name):
+    optimizers = pair("Lamb", LEAN, name, [MATRIX, (7,)], max_grad_norm=1.0)
     assert_same_run(*(train(optimizer, 2) for optimizer in optimizers))
 
 
-def test_state_crosses_once_each_way_and_is_pinned_at_its_exact_size(device):
+def test_state_crosses_once_each_way_and_is_pinned_at_its_exact_size(gpu):
     optimizer = train(build_stored("AdamW", LEAN, "auto", SHAPES[:4], offload=True), 1)
-    assert device.pinned == {x.data_ptr(): x.nbytes for x in state_tensors(optimizer)}
-    assert device.copied == 2 * sum(device.pinned.values())
+    sizes = [x.nbytes for x in state_tensors(optimizer)]
+    assert all(x.is_pinned() for x in state_tensors(optimizer))
+    assert sum(gpu.pinned.values()) == sum(map(pinned.aligned, sizes))
+    assert sum(sizes) <= gpu.up == gpu.down <= sum(gpu.pinned.values())
     optimizer.state.clear()
-    assert not device.pinned
+    assert not gpu.pinned
 
 
 @plain_and_lean
-def test_clipping_skipping_scaling_and_accumulation(device, storage):
+def test_clipping_skipping_scaling_and_accumulation(gpu, storage):
     options = {"max_grad_norm": 1.0, "loss_scale": "dynamic", "accum_dtype": torch.float32}
     optimizers = pair("AdamW", storage, **options)
     for optimizer in optimizers:
@@ -92,7 +86,7 @@ def test_clipping_skipping_scaling_and_accumulation(device, storage):
 
 @plain_and_lean
 @pytest.mark.parametrize("kind", ["channels_last", "transposed", "sparse", "lazy", "complex"])
-def test_other_kinds_of_tensor(device, storage, kind):
+def test_other_kinds_of_tensor(gpu, storage, kind):
     optimizers = []
     for offload in (True, False):
         weight = normal((40, 16, 3, 3), 0, torch.complex64 if kind == "complex" else storage.dtype)
@@ -110,7 +104,7 @@ def test_other_kinds_of_tensor(device, storage, kind):
 
 
 @plain_and_lean
-def test_a_checkpoint_moves_between_the_settings(device, storage):
+def test_a_checkpoint_moves_between_the_settings(gpu, storage):
     offloaded, resident = (train(x, 2) for x in pair("AdamW", storage))
     assert offloaded.state_dict()["param_groups"] == resident.state_dict()["param_groups"]
     saved = [copy.deepcopy(optimizer.state_dict()) for optimizer in (resident, offloaded)]
@@ -123,29 +117,30 @@ def test_a_checkpoint_moves_between_the_settings(device, storage):
         assert_same_run(train(optimizer, 2, start=2), unbroken)
 
 
-def test_by_group_and_switched_in_a_run(device):
+def test_by_group_and_switched_in_a_run(gpu):
     def grouped(offload):
         first, second, frozen = make_weights([MATRIX, (70, 70), MATRIX], LEAN.dtype)
         groups = [{"params": [first, frozen.requires_grad_(False)], "offload": offload}]
         return train(leanstep.AdamW([*groups, {"params": [second]}], **LEAN.options), 2)
 
     ours, reference = grouped(True), grouped(False)
-    assert len(device.pinned) == 5
+    assert sum(x.is_pinned() for x in state_tensors(ours)) == 5
     ours.param_groups[1]["offload"] = True
     assert_same_run(train(ours, 1, start=2), train(reference, 1, start=2))
-    assert len(device.pinned) == 10
+    assert sum(x.is_pinned() for x in state_tensors(ours)) == 10
 
 
 @pytest.mark.parametrize("steps", [0, 2])
-def test_a_host_that_cannot_pin_says_how_much_and_loses_nothing(device, steps):
+def test_a_host_that_cannot_pin_says_how_much_and_loses_nothing(gpu, steps):
     ours, reference = (train(build_stored("AdamW", PLAIN, "auto"), steps) for _ in range(2))
     ours.param_groups[0]["offload"] = True
     set_gradients(ours, steps)
     with (
-        mock.patch.object(pinned, "_register", side_effect=[None, OSError("no memory")]),
-        pytest.raises(torch.OutOfMemoryError, match=r"17,160 more bytes .*no memory"),
+        gpu.host_with_room(30_000),
+        pytest.raises(torch.OutOfMemoryError, match=r"34,376 more bytes .*only 30,000"),
     ):
         ours.step()
+    assert not gpu.pinned
     assert_same_run(train(ours, 1, start=steps), train(reference, 1, start=steps))
 
 
@@ -168,7 +163,7 @@ def test_a_meta_model_shows_what_will_fit():
 
 def model_and(rule, **options):
     torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Linear(130, 130) for _ in range(4))).to(LEAN.dtype)
+    model = nn.Sequential(*(nn.Linear(130, 130) for _ in range(4))).to("cuda", LEAN.dtype)
     return model, build(rule, model.parameters(), **LEAN.options, **options)
 
 
@@ -177,8 +172,8 @@ def backward(model, batch):
 
 
 @pytest.mark.parametrize("rule", ["AdamW", "Lamb"])
-def test_in_backward_the_state_is_whole_when_backward_returns(device, monkeypatch, rule):
-    monkeypatch.setattr(transfers, "WAITING_GRADIENT_BYTES", 50_000)
+@mock.patch.object(transfers, "WAITING_GRADIENT_BYTES", 50_000)
+def test_in_backward_the_state_is_whole_when_backward_returns(gpu, rule):
     (model, ours), (plain, reference) = model_and(rule, offload=True), model_and(rule)
     ours.step_in_backward()
     for batch in range(3):
@@ -194,8 +189,8 @@ def test_in_backward_the_state_is_whole_when_backward_returns(device, monkeypatc
     assert_same_run(ours, reference)
 
 
-def test_a_backward_that_fails_leaves_no_transfer_running(device, monkeypatch):
-    monkeypatch.setitem(buckets.BUCKET_ELEMENTS, "cpu", 1)
+@mock.patch.dict(buckets.BUCKET_ELEMENTS, other=1)
+def test_a_backward_that_fails_leaves_no_transfer_running(gpu):
     (model, ours), (plain, reference) = model_and("AdamW", offload=True), model_and("AdamW")
     for net, optimizer in ((model, ours), (plain, reference)):
         optimizer.step_in_backward()
@@ -203,25 +198,24 @@ def test_a_backward_that_fails_leaves_no_transfer_running(device, monkeypatch):
         with pytest.raises(ZeroDivisionError):
             backward(net, 0)
     last = [x.state[weights_of(x)[-2]]["master_residual"] for x in (ours, reference)]
-    assert last[1].any() and torch.equal(*last)
+    assert last[1].any() and torch.equal(last[0], last[1].cpu())
 
 
-def test_a_graph_is_refused_before_anything_changes(device):
+def test_a_graph_is_refused_before_anything_changes(gpu):
     optimizer = train(build_stored("AdamW", LEAN, "auto", offload=True), 1)
     with (
         unchanged(optimizer),
-        mock.patch("leanstep._runtime.plan.is_capturing", return_value=True),
         pytest.raises(RuntimeError, match="offload=True cannot be part of a CUDA graph"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         optimizer.step()
 
 
 def sharded_run(setup, offload):
-    with stand_in(1 << 16):
-        setup = setup._replace(options={"offload": offload, "max_grad_norm": 1.0})
-        _, optimizer = setup.build()
-        optimizer.load_state_dict(copy.deepcopy(train_sharded(optimizer, 2).state_dict()))
-        return outcome(train_sharded(optimizer, 1, start=2))
+    setup = setup._replace(options={"offload": offload, "max_grad_norm": 1.0})
+    _, optimizer = setup.build()
+    optimizer.load_state_dict(copy.deepcopy(train_sharded(optimizer, 2).state_dict()))
+    return outcome(train_sharded(optimizer, 1, start=2))
 
 
 @pytest.mark.parametrize(
@@ -229,48 +223,19 @@ def sharded_run(setup, offload):
     [Setup("Lamb", LEAN), Setup("AdamW", Storage(torch.float32, "int4"), [(70, 300)], "columns")],
 )
 def test_shards(setup):
-    assert_same_bits(*(on_ranks(2, sharded_run, setup, offload) for offload in (True, False)))
+    runs = (on_simulated_ranks(2, sharded_run, setup, x, load_bytes=1 << 16) for x in (True, False))
+    assert_same_bits(*runs)
 
 
 def qadam_run(offload):
-    with stand_in():
-        model, optimizer = model_and("QAdam", warmup_steps=1, offload=offload)
-        optimizer.attach(wrapped := DistributedDataParallel(model))
-        for step in range(3):
-            optimizer.zero_grad()
-            backward(wrapped, step + 10 * torch.distributed.get_rank())
-            optimizer.step()
-        return outcome(optimizer)
+    model, optimizer = model_and("QAdam", warmup_steps=1, offload=offload)
+    optimizer.attach(wrapped := DistributedDataParallel(model))
+    for step in range(3):
+        optimizer.zero_grad()
+        backward(wrapped, step + 10 * torch.distributed.get_rank())
+        optimizer.step()
+    return outcome(optimizer)
 
 
 def test_qadam():
-    assert_same_bits(*(on_ranks(2, qadam_run, offload) for offload in (True, False)))
-
-
-def test_the_benchmark_rehearses():
-    printed = python(ROOT / "benchmarks/offload.py", "--rehearse").stdout
-    assert printed.count("Host bytes over the format's | 1 | <= 1.05 met") == 2
-
-
-def test_trainer_trains_and_resumes(device, tmp_path):
-    transformers = pytest.importorskip("transformers")
-
-    def fit(offload, resume=None):
-        torch.manual_seed(0)
-        config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=1, n_head=1)
-        args = transformers.TrainingArguments(
-            tmp_path / str(offload), max_steps=4, save_steps=2, use_cpu=True, disable_tqdm=True
-        )
-        words = torch.randint(64, (32, 8))
-        trainer = transformers.Trainer(
-            transformers.GPT2LMHeadModel(config),
-            args,
-            train_dataset=[{"input_ids": x, "labels": x} for x in words],
-            optimizer_cls_and_kwargs=leanstep.for_trainer(args, moments="int8", offload=offload),
-        )
-        trainer.train(resume)
-        return trainer.model.state_dict()
-
-    unbroken = fit(False)
-    assert_same_bits(fit(True, str(tmp_path / "False" / "checkpoint-2")), unbroken)
-    assert device.copied
+    assert_same_bits(*(on_simulated_ranks(2, qadam_run, offload) for offload in (True, False)))

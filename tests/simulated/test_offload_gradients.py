@@ -11,9 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from networks import Net, make, small_buckets  # noqa: F401
-from offloading import stand_in
-from pages import ROOT
-from processes import python
 from support import (
     LEAN,
     PLAIN,
@@ -31,14 +28,7 @@ from torch import nn
 
 import leanstep
 from leanstep._backends import pinned
-from leanstep._runtime import transfers
 from leanstep._runtime.stand_ins import StandIn
-
-
-@pytest.fixture
-def device():
-    with stand_in() as seen:
-        yield seen
 
 
 def accumulate(model, optimizer, step=0, micro_batches=3):
@@ -73,17 +63,21 @@ def size(model):
 
 
 @each_rule_and_storage
-def test_same_bits(device, rule, storage):
+def test_same_bits(gpu, rule, storage):
     compare(rule, storage, offload=storage is LEAN)
-    assert device.copied
+    assert gpu.copied
 
 
-def test_same_bits_on_each_backend(device, backend):
+def test_same_bits_on_each_backend(backend):
     def loop(model, optimizer):
         accumulate(model, optimizer, micro_batches=2)
         optimizer.step()
 
     compare("AdamW", LEAN, backend=backend, max_grad_norm=0.1, loop=loop)
+
+
+def test_same_bits_with_torchs_operations_on_the_gpu(gpu):
+    compare("AdamW", LEAN, backend="torch", max_grad_norm=0.1)
 
 
 def test_a_cpu_takes_the_same_path():
@@ -107,13 +101,13 @@ OPTIONS = {
 
 @plain_and_lean
 @pytest.mark.parametrize("options", OPTIONS)
-def test_leansteps_own_options(device, storage, options):
+def test_leansteps_own_options(gpu, storage, options):
     compare("AdamW", storage, offload=True, **OPTIONS[options])
 
 
 @pytest.mark.parametrize("rule", ["AdamW", "Lamb", "factored", "Muon"])
 @pytest.mark.parametrize("offload", [False, True])
-def test_a_gradient_crosses_once_each_way_and_once_for_the_step(device, rule, offload):
+def test_a_gradient_crosses_once_each_way_and_once_for_the_step(gpu, rule, offload):
     def trained(**options):
         model = Net(torch.bfloat16)
         name, moments = ("AdamW", ("int8", rule)) if rule == "factored" else (rule, "int8")
@@ -121,19 +115,19 @@ def test_a_gradient_crosses_once_each_way_and_once_for_the_step(device, rule, of
         model.requires_grad_(False)
         params = [param.requires_grad_() for param in params]
         optimizer = getattr(leanstep, name)(params, moments=moments, max_grad_norm=0.1, **options)
-        before = device.copied
         run(model, optimizer)
-        return optimizer, (device.copied - before) / 3
+        return optimizer
 
-    (ours, moved), (reference, of_state) = (
-        trained(offload=offload, offload_gradients=x) for x in (True, False)
-    )
+    ours = trained(offload=offload, offload_gradients=True)
+    of_state = gpu.copied_of(x for entry in ours.state.values() for x in entry.values())
+    moved = (gpu.copied - of_state) / 3
+    reference = trained(offload=offload)
     assert_same_run(ours, reference)
     # Three times down. The first micro-batch has nothing to fetch, and the step fetches once.
-    assert moved - of_state == 6 * sum(param.nbytes for param in weights_of(ours))
+    assert moved == 6 * sum(param.nbytes for param in weights_of(ours))
 
 
-def test_an_overflow_skips_the_step(device):
+def test_an_overflow_skips_the_step(gpu):
     def loop(model, optimizer):
         for factor in (1.0, torch.inf, 1.0):
             optimizer.scale(model(0) * factor).backward()
@@ -145,7 +139,7 @@ def test_an_overflow_skips_the_step(device):
     assert compare("AdamW", LEAN, loop=loop, loss_scale="dynamic") == ((1, 2.0**15),) * 2
 
 
-def test_an_overflow_in_a_waiting_multiplication_skips_the_step(device):
+def test_an_overflow_in_a_waiting_multiplication_skips_the_step(gpu):
     def overflow(model):
         model.table.grad.mul_(1e4).mul_(1e4)
 
@@ -171,10 +165,10 @@ FREE = {
 
 @plain_and_lean
 @pytest.mark.parametrize("action", FREE)
-def test_common_uses_move_no_bytes(device, storage, action):
+def test_common_uses_move_no_bytes(gpu, storage, action):
     def counted(model):
-        before, result = device.copied, FREE[action](model)
-        assert device.copied == before
+        before, result = gpu.copied, FREE[action](model)
+        assert gpu.copied == before
         return result
 
     ours, reference = pair("SGD", storage)
@@ -217,7 +211,7 @@ ANY = {
     "concatenate": lambda m: torch.cat([x.flatten() for x in grads(m)]),
     "as numbers": lambda m: (
         m.table.grad.tolist(),
-        m.table.grad.numpy().tolist(),
+        m.table.grad.numpy(force=True).tolist(),
         repr(m.table.grad),
     ),
     "copies": lambda m: (copy.deepcopy(m.table.grad), saved(m.table.grad)),
@@ -225,7 +219,7 @@ ANY = {
 
 
 @pytest.mark.parametrize("action", ANY)
-def test_any_other_use_is_exact(device, action):
+def test_any_other_use_is_exact(gpu, action):
     def loop(model, optimizer):
         seen = run(model, optimizer, ANY[action], set_to_none=action == "assign")
         accumulate(model, optimizer, micro_batches=1)
@@ -251,18 +245,18 @@ def test_what_cannot_be_right_raises():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_grad_scaler(device, dtype):
+def test_grad_scaler(gpu, dtype):
     def loop(model, optimizer):
-        scaler = torch.amp.GradScaler("cpu", 2.0**8)
+        scaler = torch.amp.GradScaler("cuda", 2.0**8)
         for factor in (1.0, torch.inf, 1.0):
             for micro in range(2):
                 scaler.scale(model(micro) * factor).backward()
-            before = device.copied
+            before = gpu.copied
             if dtype is torch.float32:
                 scaler.unscale_(optimizer)
             scaler.step(optimizer)
             scaler.update()
-            assert device.copied - before <= size(model)
+            assert gpu.copied - before <= size(model)
             optimizer.zero_grad()
         return scaler.get_scale()
 
@@ -270,7 +264,7 @@ def test_grad_scaler(device, dtype):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(device, reentrant):
+def test_checkpointing(gpu, reentrant):
     net = {"reentrant": reentrant, "order": (0, 1, 0), "inside": ["embedding", "layers", "head"]}
     compare("AdamW", LEAN, net)
 
@@ -302,7 +296,7 @@ def test_torch_compile(compiled_autograd):
 
 @plain_and_lean
 @pytest.mark.parametrize("kind", ["channels_last", "gaps", "sparse", "complex", "scalar", "empty"])
-def test_other_kinds_of_tensor(device, storage, kind):
+def test_other_kinds_of_tensor(gpu, storage, kind):
     def trained(**options):
         shape = {"scalar": (), "empty": (0, 3)}.get(kind, (40, 16, 3, 3))
         weight = normal(shape, 0, torch.complex64 if kind == "complex" else storage.dtype)
@@ -315,7 +309,7 @@ def test_other_kinds_of_tensor(device, storage, kind):
         for micro in range(6):
             is_sparse = kind == "sparse" and micro != 4
             rows = (
-                nn.functional.embedding(torch.tensor([micro]), weight, sparse=True)
+                nn.functional.embedding(torch.tensor([micro]).cuda(), weight, sparse=True)
                 if is_sparse
                 else weight
             )
@@ -328,7 +322,7 @@ def test_other_kinds_of_tensor(device, storage, kind):
     assert_same_run(trained(offload_gradients=True), trained())
 
 
-def test_with_stepping_in_backward_micro_batches_add_up_on_the_host(device):
+def test_with_stepping_in_backward_micro_batches_add_up_on_the_host(gpu):
     (model, optimizer), reference = pair("AdamW", LEAN, offload=True)
     handle = optimizer.step_in_backward()
     for step in range(3):
@@ -340,8 +334,7 @@ def test_with_stepping_in_backward_micro_batches_add_up_on_the_host(device):
     assert_same_run(optimizer, reference[1])
 
 
-def test_the_device_keeps_no_gradient_and_the_host_exactly_one(device, monkeypatch):
-    monkeypatch.setattr(transfers, "WAITING_GRADIENT_BYTES", 0)
+def test_the_device_keeps_no_gradient_and_the_host_exactly_one(gpu):
     model, alive, most = Net(torch.bfloat16), [], []
 
     def note(grad):
@@ -353,23 +346,16 @@ def test_the_device_keeps_no_gradient_and_the_host_exactly_one(device, monkeypat
     optimizer = leanstep.SGD(model.parameters(), master_bits=16, offload_gradients=True)
     with mock.patch.object(pinned, "_new_slab", wraps=pinned._new_slab) as pinning:
         run(model, optimizer)
-    assert max(most) == 0 and pinning.call_count == 7
-    assert sum(device.pinned.values()) == size(model)
+    assert max(most) == 0 and pinning.call_count == 1
+    assert sum(gpu.pinned.values()) == size(model)
     del optimizer, pinning
     gc.collect()
-    assert not device.pinned
+    assert not gpu.pinned
     model(0).backward()
     assert type(model.table.grad) is torch.Tensor
 
 
-def test_the_benchmark_meets_its_counts_and_rehearses():
-    printed = python(ROOT / "benchmarks/gradient_offload.py", "--rehearse").stdout
-    assert "under the cap" in printed
-    counts = [line for line in printed.splitlines() if "<=" in line][:4]
-    assert [line.endswith(" met |") for line in counts] == [True] * 4
-
-
-def test_a_gradient_that_the_loop_keeps_is_not_overwritten(device):
+def test_a_gradient_that_the_loop_keeps_is_not_overwritten(gpu):
     def loop(model, optimizer):
         return [x.clone() for x in run(model, optimizer, lambda m: m.table.grad.detach())]
 
@@ -387,22 +373,22 @@ def test_a_gradient_in_the_loops_own_buffer_stays_there(is_view):
     assert model.table.grad.eq(3).all()
 
 
-def test_a_host_that_cannot_pin_says_how_much_and_loses_nothing(device):
-    (model, optimizer), reference = pair("AdamW", LEAN)
+def test_a_host_that_cannot_pin_says_how_much_and_loses_nothing(gpu):
+    (model, optimizer), reference = pair("AdamW", LEAN, offload=True)
     with (
-        unchanged(optimizer),
-        mock.patch.object(pinned, "_register", side_effect=OSError("no room")),
-        pytest.warns(RuntimeWarning, match="128 more bytes"),
-        pytest.raises(torch.OutOfMemoryError, match="128 more bytes"),
+        gpu.host_with_room(size(model)),  # enough for the gradients, but not for the state too
+        pytest.warns(RuntimeWarning, match="88,048 more bytes"),
+        pytest.raises(torch.OutOfMemoryError, match="88,048 more bytes"),
     ):
         model(0).backward()
+    assert not gpu.pinned
     reference[0](0).backward()
     for both in ((model, optimizer), reference):
         run(*both)
     assert_same_run(optimizer, reference[1])
 
 
-def test_switching_copying_and_resuming(device):
+def test_switching_copying_and_resuming(gpu):
     (model, optimizer), reference = pair("AdamW", LEAN)
     run(model, optimizer)
     model, optimizer = pickle.loads(pickle.dumps((model, optimizer)))
@@ -435,7 +421,7 @@ def test_lazy_modules_second_derivatives_and_torchs_optimizers():
 
 
 @pytest.mark.parametrize("kind", ["DDP", "bucket views", "by hand"])
-def test_replicas_are_right_and_say_what_is_not_saved(device, kind):
+def test_replicas_are_right_and_say_what_is_not_saved(gpu, kind):
     def average(model):
         for work in [dist.all_reduce(x, async_op=True) for x in grads(model) if kind == "by hand"]:
             work.wait()
