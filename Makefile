@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check -c constraints.txt
 
-.PHONY: help demo test test-slow lint docs bench overhead drift study peers
+.PHONY: help demo test test-slow coverage lint docs bench overhead drift study peers
 .SILENT:
 .NOTPARALLEL:
 
@@ -11,6 +11,7 @@ help:
 	echo "make demo       train a small GPT with torch and with leanstep (TEXT=file for your own text)"
 	echo "make test       run the tests"
 	echo "make test-slow  run the tests that need many gigabytes or minutes"
+	echo "make coverage   list the lines that the tests on the simulated GPU leave out"
 	echo "make lint       check style, format and types"
 	echo "make docs       build the manual and the API reference into out/docs"
 	echo "make bench      measure speed and memory beside the targets (ARGS=--help lists the rows)"
@@ -28,6 +29,12 @@ test: .venv/.has-test
 
 test-slow: .venv/.has-test
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
+
+coverage: .venv/.has-test
+	$(BIN)/coverage erase
+	OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest -q -n 2 --dist worksteal $(or $(ARGS),tests/simulated)
+	$(BIN)/coverage combine -q
+	$(BIN)/coverage report --show-missing --skip-covered
 
 lint: .venv/.has-test
 	$(BIN)/ruff check

@@ -1,8 +1,9 @@
 """Memory, traffic and modelled time of both offloads, on the simulated device. It needs no GPU.
 
-A scale model of Llama-3-8B trains in int8/24 with activation checkpointing and a clip. Every side of
-its matrices is shorter by a factor, and leanstep's buffers are smaller by the square of that. Bytes
-and copies are counted. Times are modelled from the work that was queued: see `harness/link_model.py`.
+A scale model of Llama-3-8B trains in int8/24 with activation checkpointing and a clip. Every side
+of its matrices is shorter by a factor, and leanstep's buffers are smaller by the square of that.
+Bytes and copies are counted. `harness/link_model.py` models the times from the work that was
+queued.
 """
 
 import argparse
@@ -190,7 +191,7 @@ def lora() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--factor", type=int, default=8, help="by which the sides are shorter")
+    parser.add_argument("--factor", type=int, default=4, help="by which the sides are shorter")
     factor = parser.parse_args().factor
     if reason := simulated_device.why_unavailable():
         sys.exit(reason)

@@ -68,7 +68,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def gpu():
-    """A test that takes this runs in a process with simulated GPUs, so its arguments are pickled."""
+    """A test that takes this runs in a process with simulated GPUs, on pickled arguments."""
     return Gpu()
 
 

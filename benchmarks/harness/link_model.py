@@ -1,8 +1,9 @@
 """Plays the simulated device's trace against assumed rates. It is a model, and no measurement.
 
 Its assumptions are pessimistic. Each direction of the link takes one copy at a time, so a small
-table waits behind a large load. The device takes one kernel at a time, whatever a stream's priority,
-so a kernel on a side stream waits for the running matrix product. The host is taken to be ahead.
+table waits behind a large load. The device takes one kernel at a time, whatever a stream's
+priority, so a kernel on a side stream waits for the running matrix product. The host is taken to
+queue its work ahead of the device.
 """
 
 import heapq

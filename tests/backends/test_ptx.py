@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from gpu_checks import CPU, quotients_and_roots, shifted
+from gpu_checks import (
+    CPU,
+    norms_of_any_finite_gradient,
+    quotients_and_roots,
+    shifted,
+    sums_of_micro_batches,
+)
 from support import (
     LEAN,
     MATRIX,
@@ -123,6 +129,24 @@ def test_other_targets(target):
 def test_quotients_and_roots_are_rounded_correctly():
     with emulating():
         quotients_and_roots(CPU)
+
+
+def test_norms_are_right_for_any_finite_gradient():
+    with emulating():
+        norms_of_any_finite_gradient(CPU)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.bfloat16,
+        *(pytest.param(x, marks=SLOW) for x in (torch.float16, torch.float32, torch.float64)),
+    ],
+    ids=str,
+)
+def test_offloaded_sums_of_micro_batches(dtype):
+    with emulating():
+        sums_of_micro_batches(CPU, dtype)
 
 
 UNCORRECTED_ROOT = replacing(r"fma\.rn\.f32 y\d, e, r, y\d;", "")

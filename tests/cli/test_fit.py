@@ -28,7 +28,7 @@ def test_8b_fits_24_gb_with_both_offloads(run):
     report = run("fit llama --memory 24GB")
     assert f"{PARAMETERS:,} parameters" in report and report.count("too big") == 5
     each = [16, 0, 10.0625, 0, 7.0625, 0, 6.0625, 0, 4, 3.0625, 2, 5.0625]
-    buffers = [*[0] * 8, 0.2, 0, 0.2 + 0.27 + 1.05, 0]
+    buffers = [*[0] * 8, 0.2, 0, 0.3 + 1.05, 0]
     expected = [x * PARAMETERS / 1e9 + extra for x, extra in zip(each, buffers, strict=True)]
     assert device_and_host(report) == pytest.approx(expected, abs=0.06)
     assert report.endswith("--set offload=true --set offload_gradients=true SCRIPT\n")

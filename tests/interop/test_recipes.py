@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import LEAN, assert_same_run, unchanged
+from support import assert_same_run, unchanged
 from trainers import TOKENS, arguments, flat, gpt2, isolated  # noqa: F401
 from transformers import Trainer, TrainerCallback
 

@@ -19,7 +19,7 @@ SHORTENED = {
     "study": ["ARGS=--tasks gpt --settings int8 --steps 4 --out {folder}"],
     "examples/finetune.py": ["--steps", "2", "--batch-size", "1", "--context", "16"],
     "examples/fsdp.py": ["--steps", "4"],
-    "benchmarks/gpu.py": ["--interpret"],
+    "benchmarks/gpu.py": ["--simulate"],
 }
 
 

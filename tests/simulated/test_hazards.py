@@ -1,6 +1,7 @@
 """Limits and traps that only a GPU has, on the simulated device."""
 
 import contextlib
+import io
 import sys
 import warnings
 from itertools import pairwise
@@ -28,7 +29,9 @@ from support import (
 from torch.distributed.checkpoint import state_dict as dcp
 
 import leanstep
-from leanstep._backends import fingerprint, pinned
+from leanstep._backends import fingerprint, pinned, select_backend
+from leanstep._backends.triton_kernels import launch
+from leanstep._cli.main import main
 from leanstep._runtime.transfers import Transfers
 
 GPU = torch.device("cuda", 0)
@@ -42,8 +45,11 @@ def test_a_step_waits_for_no_other_optimizers_transfers(gpu):
 
 
 def test_offloads_streams_go_before_the_models(gpu):
-    with Transfers.of(GPU).side._api.stream(Transfers.of(GPU).side._stream):
-        assert torch.cuda.current_stream().priority < torch.cuda.default_stream().priority
+    priorities = []
+    Transfers.of(GPU).side.run(
+        lambda: priorities.append(torch.cuda.current_stream().priority), 0, ()
+    )
+    assert priorities == [torch.cuda.default_stream().priority - 1]
 
 
 def with_other_matrices():
@@ -232,3 +238,74 @@ def wide_weights_are_gathered(offload):
 
 def test_offloaded_master_weights_can_be_gathered_over_nccl():
     assert_same_bits(*(on_simulated_ranks(2, wide_weights_are_gathered, x) for x in (True, False)))
+
+
+def test_a_gradient_on_its_way_to_the_host_is_waited_for(gpu):
+    """FSDP's CPU offload calls the hooks straight after it has begun such a copy."""
+    weight = torch.zeros(3, requires_grad=True)
+
+    def download(param):
+        param.grad = torch.full((3,), 5.0, device=GPU).to("cpu", non_blocking=True)
+
+    weight.register_post_accumulate_grad_hook(download)
+    with leanstep.SGD([weight], lr=1.0).step_in_backward():
+        weight.sum().backward()
+    assert weight.tolist() == [-5] * 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"step_in_backward": True},
+        {"step_in_backward": True, "offload": True},
+        {"offload_gradients": True, "max_grad_norm": 1.0},
+    ],
+    ids=str,
+)
+def test_gradients_that_arrive_on_several_streams(gpu, options):
+    def trained(streams, **options):
+        optimizer = build_stored("AdamW", LEAN, "auto", [MATRIX, (7,), (9,), MATRIX], **options)
+        for _ in range(3):
+            losses = []
+            for weight, stream in zip(weights_of(optimizer), streams * 2, strict=True):
+                stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(stream):
+                    losses.append(weight.sin().sum())
+                torch.cuda.current_stream().wait_stream(stream)
+            sum(losses).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return optimizer
+
+    ours = trained([torch.cuda.Stream(), torch.cuda.Stream()], **options)
+    plain = {"max_grad_norm": options.get("max_grad_norm")}
+    assert_same_run(ours, trained([torch.cuda.current_stream()] * 2, **plain))
+
+
+def test_state_that_the_user_has_pinned_is_used_where_it_lies(gpu):
+    ours, reference = (train(leanstep.AdamW(make_weights(), offload=x), 1) for x in (True, False))
+    entry = ours.state[weights_of(ours)[0]]
+    entry["exp_avg"] = held = entry["exp_avg"].clone().pin_memory()
+    assert_same_run(train(ours, 2, start=1), train(reference, 2, start=1))
+    assert entry["exp_avg"] is held
+
+
+def test_a_kernel_that_fails_its_trial_leaves_the_step_to_torch(gpu):
+    def wrong(*arguments, **tiles):
+        pass
+
+    select_backend.cache_clear()
+    with (
+        mock.patch.object(launch.Kernels, "sweep", wrong),
+        pytest.warns(RuntimeWarning, match="slower 'torch' back end on cuda:0.*differs"),
+    ):
+        ours = train(leanstep.AdamW(make_weights()), 2)
+    select_backend.cache_clear()
+    assert_same_run(ours, train(leanstep.AdamW(make_weights()), 2))
+
+
+def test_the_bench_command_on_a_gpu(gpu):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["bench", "--device", "cuda", "--millions", "0.01", "--rounds", "1"]) == 0
+    assert "a simulated GPU" in printed.getvalue() and "int8" in printed.getvalue()
+    assert main(["bench", "--device", "cuda", "--millions", "1000"]) == 1

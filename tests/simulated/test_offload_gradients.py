@@ -21,7 +21,6 @@ from support import (
     each_rule_and_storage,
     normal,
     plain_and_lean,
-    unchanged,
     weights_of,
 )
 from torch import nn
@@ -214,6 +213,7 @@ ANY = {
         m.table.grad.numpy(force=True).tolist(),
         repr(m.table.grad),
     ),
+    "negative zeros": lambda m: m.table.grad.zero_().mul_(-1).clone(),
     "copies": lambda m: (copy.deepcopy(m.table.grad), saved(m.table.grad)),
 }
 
@@ -229,6 +229,14 @@ def test_any_other_use_is_exact(gpu, action):
         return seen
 
     assert_same_bits(*compare(loop=loop, max_grad_norm=0.1))
+
+
+def test_adding_a_tensor_without_memory_raises_as_in_torch():
+    model, _optimizer = make(offload_gradients=True)
+    model(0).backward()
+    (freed := torch.ones_like(model.table)).untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed or shrunk"):
+        model.table.grad.add_(freed)
 
 
 def test_what_cannot_be_right_raises():

@@ -161,8 +161,9 @@ def test_a_model_split_over_two_devices(gpu, options):
 SCRIPT = """
 import torch, transformers, trainers
 
-(args,) = transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses()
-optimizer = trainers.trained(trainers.gpt2(torch.bfloat16), args, resume=args.resume_from_checkpoint)
+parser = transformers.HfArgumentParser(transformers.TrainingArguments)
+(args,), model = parser.parse_args_into_dataclasses(), trainers.gpt2(torch.bfloat16)
+optimizer = trainers.trained(model, args, resume=args.resume_from_checkpoint)
 weight = optimizer.param_groups[0]["params"][0]
 print(type(optimizer).__module__, weight.device, optimizer.state[weight]["exp_avg"].is_pinned())
 """

@@ -1,6 +1,8 @@
 """Streams, events and graphs, in the shape that `torch.cuda` gives them."""
 
 import ctypes
+import sys
+import threading
 from contextlib import contextmanager
 
 import torch
@@ -171,6 +173,8 @@ _AUTOGRADS_EVENTS = [None]  # its C++ takes 0 for no event
 
 @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 def record_for_autograd(stream):
+    if sys.gettrace() is None:  # Python did not start autograd's threads, so coverage lacks them
+        sys.settrace(threading.gettrace())
     with LOCK:
         _AUTOGRADS_EVENTS.append(STREAMS[stream].record_event())
         return len(_AUTOGRADS_EVENTS) - 1

@@ -1,6 +1,7 @@
 """Runs tests on the simulated devices. That takes a process of its own, which `ranks` keeps."""
 
 import gc
+import sys
 from contextlib import nullcontext
 from unittest import mock
 
@@ -74,5 +75,7 @@ def checked(function, *args, load_bytes=LOAD_BYTES, **kwargs):
         small_transfers(load_bytes) if load_bytes else nullcontext(),
     ):
         result = function(*args, **kwargs)
+    if "coverage" in sys.modules and (measuring := sys.modules["coverage"].Coverage.current()):
+        measuring.save()  # since this process will be killed
     assert not timeline.FAULTS, "\n".join(timeline.FAULTS)
     return result

@@ -64,29 +64,33 @@ class _LateCopy(NamedTuple):
 
 
 class _State:
-    host = Moment()
-    """What the host has waited for."""
-    accesses = defaultdict(dict)
-    """For each allocation, the time and the description of each access that may still matter."""
-    late_copies = defaultdict(list)
-    trace = None
+    def __init__(self):
+        self.host = Moment()
+        """What the host has waited for."""
+        self.accesses = defaultdict(dict)
+        """For each allocation, the time and the description of each access that may matter."""
+        self.late_copies = defaultdict(list)
+        self.trace = None
+
+
+_STATE = _State()
 
 
 def start_trace():
     """Gives a list that gets an `Entry` for all further work. All earlier work must have ended."""
-    _State.trace, _State.host.entries = [], frozenset()
-    return _State.trace
+    _STATE.trace, _STATE.host.entries = [], frozenset()
+    return _STATE.trace
 
 
 def stop_trace():
-    _State.trace = None
+    _STATE.trace = None
 
 
 def record(stream, kind, name, reads, writes, size=None):
     """Note the next work of a stream, which reads and writes these `Region`s."""
     with LOCK:
         moment, number = stream.moment, stream.cuda_stream
-        moment.include(_State.host)
+        moment.include(_STATE.host)
         moment.clock[number] += 1
         description, touched = f"{name} in {' < '.join(_callers()[:2])}", 0
         for is_write, regions in ((False, reads), (True, writes)):
@@ -95,15 +99,15 @@ def record(stream, kind, name, reads, writes, size=None):
                 touched += stop - start
         size = touched if size is None else size
         COUNTS.update({kind: 1, f"{kind} bytes": size})
-        if _State.trace is not None:
-            _State.trace.append(Entry(number, kind, size, moment.entries))
-            moment.entries = frozenset([len(_State.trace) - 1])
+        if _STATE.trace is not None:
+            _STATE.trace.append(Entry(number, kind, size, moment.entries))
+            moment.entries = frozenset([len(_STATE.trace) - 1])
 
 
 def _check(block, new, clock, description):
-    known = _State.accesses[block]
+    known = _STATE.accesses[block]
     for old, (time, old_description) in list(known.items()):
-        if _State.host.clock[old.stream] >= time:  # it lies before all that is yet to be queued
+        if _STATE.host.clock[old.stream] >= time:  # it lies before all that is yet to be queued
             del known[old]
         elif old.start < new.stop and new.start < old.stop and (old.writes or new.writes):
             if clock[old.stream] < time:
@@ -126,25 +130,25 @@ def wait_on_host(moment, is_counted=True):
             WAITS[inner] += 1
             if not is_planned(_callers()):
                 _report(f"an unplanned wait in {' < '.join(_callers()[:3])}")
-        _State.host.include(moment)
-        for block in list(_State.late_copies):
-            land_copies(block, _State.host)
+        _STATE.host.include(moment)
+        for block in list(_STATE.late_copies):
+            land_copies(block, _STATE.host)
 
 
 def copy_late(stream, block, target, values):
     """Hold back the copy to the host that `stream` has just recorded."""
     time = stream.moment.clock[stream.cuda_stream]
-    _State.late_copies[block].append(_LateCopy(stream.cuda_stream, time, target, values))
+    _STATE.late_copies[block].append(_LateCopy(stream.cuda_stream, time, target, values))
 
 
 def land_copies(block, moment):
     """Carry out the copies into an allocation that have ended by `moment`."""
     with LOCK, below_autograd():
-        for copy in _State.late_copies.pop(block, ()):
+        for copy in _STATE.late_copies.pop(block, ()):
             if moment.clock[copy.stream] >= copy.time:
                 copy.target.copy_(copy.values)
             else:
-                _State.late_copies[block].append(copy)
+                _STATE.late_copies[block].append(copy)
 
 
 _OWN_FOLDER = str(Path(__file__).parent)

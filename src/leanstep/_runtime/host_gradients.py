@@ -57,8 +57,8 @@ class HostGradient(Source):
         self._put(values, Onto.NOTHING)
 
     def add(self, other: Tensor) -> bool:
-        if why_unreadable(other):
-            return False
+        if reason := why_unreadable(other):
+            raise RuntimeError(f"cannot add to an offloaded gradient a tensor that {reason}")
         if self._sent is None and self._scalings:  # a product of zero may be NaN
             self.write(self.read())
         self._put(other, Onto.ZERO if self._sent is None else Onto.SUM)

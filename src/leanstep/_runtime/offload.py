@@ -19,7 +19,8 @@ from leanstep._runtime import transfers
 from leanstep._runtime.loads import Load, Span, room_for
 from leanstep._runtime.transfers import LOADS_IN_BUFFER, Transfers
 
-# A small state goes in a few loads, so that its two directions overlap. More would need more copies.
+# A small state goes in a few loads, so that its two directions overlap.
+# Any more would take more copies.
 _LOADS_OF_SMALL_STATE = 4
 _LARGEST_OVER_SMALLEST_LOAD = 2
 
@@ -154,7 +155,7 @@ class OffloadedSweep:
 
 
 class _Views(Sequence[Tensor]):
-    """The device's copies of some pieces. They are made on demand, as kernels need only addresses."""
+    """The device's copies of some pieces, made on demand. Compiled kernels need none."""
 
     def __init__(
         self, memory: Tensor, offsets: list[int], pieces: list[_Piece], hosts: Sequence[Tensor]

@@ -108,12 +108,7 @@ class GradientOffload:
         with self._lock:
             is_arranged = self._running is not None and not self._running.abandoned
             if not is_arranged and autograd_engine().current_task() != -1:
-                self._running = BackwardCall(self._send_waiting, lambda: None)
-
-    def _send_waiting(self) -> None:
-        with self._lock, outside_autograd():
-            for outbox in self._outboxes.values():
-                outbox.flush_all()
+                self._running = BackwardCall(partial(_send_waiting, self._outboxes), lambda: None)
 
     def _offload(self, param: Tensor, backend: str) -> None:
         assert param.grad is not None
@@ -172,6 +167,12 @@ class GradientOffload:
             total = sum(_gradient_bytes(param) for param in self._hooks if param.device == device)
             self._outboxes[device] = Outbox(device, total)
         return self._outboxes[device]
+
+
+def _send_waiting(outboxes: dict[torch.device, Outbox]) -> None:
+    with outside_autograd():
+        for outbox in list(outboxes.values()):
+            outbox.flush_all()
 
 
 def _gradient_dtype(param: Tensor) -> torch.dtype:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ from leanstep._runtime.stand_ins import Scaling, scaled
 from leanstep._runtime.transfers import LOADS_IN_BUFFER, Transfers, ring_bytes_for_gradients
 from leanstep._schedule.accumulation import RESULTS, SUM, Onto, trace_accumulation
 
-_PIECES_IN_RING, _PACKS_IN_RING = 12, 24
+_PIECES_IN_RING, _PACKS_IN_RING = 9, 18
 _PACKS_IN_MODEL = (
     8  # so that a pack of a small model takes only a fraction of its gradients' memory
 )
@@ -45,7 +46,8 @@ class Part(NamedTuple):
     """Multiplications that the sum has yet to undergo."""
 
 
-class _Kind(NamedTuple):
+@dataclass(frozen=True)
+class _Kind:
     """What parts must have in common to share a kernel."""
 
     backend: Backend
@@ -180,6 +182,7 @@ def _launch(kind: _Kind, lengths: tuple[int, ...]) -> Launch:
     """A launch belongs to one stream, on which its tables were uploaded."""
     program, jobs = trace_accumulation(kind.dtype, kind.onto), np.arange(len(lengths))
     slices = np.array([Slice.whole((length,)) for length in lengths])
-    places = jobs[:, None] * len(RESULTS) + [RESULTS.index(name) for name in program.all_scalars]
+    columns = np.array([RESULTS.index(name) for name in program.all_scalars], dtype=np.int64)
+    places = jobs[:, None] * len(RESULTS) + columns
     table = JobTable(slices, jobs, places, defers_sums=True)
     return kind.backend.prepare(program, table, kind.device)

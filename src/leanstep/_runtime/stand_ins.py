@@ -153,7 +153,7 @@ def source_of(grad: Tensor | None) -> Source | None:
 
 
 def has_nonzero(grad: Tensor) -> bool:
-    """Whether a dense, unsharded gradient has an element other than zero. It fetches no stand-in."""
+    """Whether a dense, unsharded gradient has an element other than zero, without fetching it."""
     source = source_of(grad)
     extremes = source.extremes() if source and source.resident is None else None
     return bool((real_view(grad) if extremes is None else extremes).any())

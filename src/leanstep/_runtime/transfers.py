@@ -31,7 +31,7 @@ _HIGH_PRIORITY = -1
 
 def ring_bytes_for_gradients() -> int:
     """The most that the ring takes for gradients. They come in bursts, and so need more room."""
-    return 2 * BUFFER_BYTES
+    return BUFFER_BYTES * 3 // 2
 
 
 class _InFlight(NamedTuple):

@@ -61,7 +61,7 @@ def copy_of(info: ParamInfo, slot: Slot, old: Tensor | None) -> Tensor:
 def still_to_pin(
     infos: Iterable[ParamInfo], state: Mapping[Tensor, Any]
 ) -> list[tuple[Hashable, int]]:
-    """The kind and the size of each offloaded tensor that `state` does not have in pinned memory."""
+    """The kind and the size of each offloaded tensor that `state` has yet to pin."""
     missing = []
     for info in infos:
         entry = state.get(info.param) or {}

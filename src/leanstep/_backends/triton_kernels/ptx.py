@@ -98,7 +98,7 @@ def rounded(op: str, args: list[str], count: int) -> str:
 
 
 def plus_square(total: str, value: str) -> str:
-    """An F64 total plus the square of an F32, in one F64 instruction where the plain form has three.
+    """An F64 total plus the square of an F32, in one F64 instruction instead of three.
 
     Consumer GPUs run those at a 64th of the F32 rate. Shifting the bits of `x` into an F64 gives
     `|x| / 2^896`, and adding to that exponent gives `|x| * 2^896`, which keeps inf and NaN. Their
