@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 from harness import ROOT
-from harness.checkout import gpu_checks, simulated_device
+from support import gpu_checks, simulated_device
 
 SECONDS, SECONDS_FOR_CHECKS, MOST_WORKERS = 510, 200, 12
 PEERS = ("flashoptim", "bitsandbytes", "torchao")

@@ -11,9 +11,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from harness.checkout import emulating, without_gpu
 from harness.report import describe_machine, parse_rows, verdict
 from harness.workloads import BF16, INT4, INT8, LORA, SMALL, channels_last, llama, resnet50
+from support import emulating, without_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import leanstep

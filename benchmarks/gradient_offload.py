@@ -14,8 +14,8 @@ from harness.report import peer_optimizer, table_row
 from harness.workloads import Llama3
 
 import leanstep
-from leanstep._backends import host_memory
 from leanstep._cli.timing import interleave
+from leanstep._torch import host_memory
 
 MICRO_BATCHES, TOKENS, CAP = 8, 2048, 24 * 10**9
 ACTIVATIONS = 5 * 10**9  # with the logits and leanstep's buffers, at full size

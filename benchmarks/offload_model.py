@@ -14,16 +14,16 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from harness.checkout import simulated_device
 from harness.link_model import Card, end_times
 from harness.report import table_row
 from harness.workloads import LORA, Llama3
-from simulated_device import memory, timeline
-from simulated_device.testing import Gpu
+from support import simulated_device
+from support.simulated_device import memory, timeline
+from support.simulated_device.testing import Gpu
 
 import leanstep
 from leanstep._cli.timing import make_parameters
-from leanstep._runtime import buckets, transfers
+from leanstep._offload import buckets, transfers
 
 LEAN = {"moments": "int8", "master_bits": 24}
 BOTH_OFFLOADS = {"offload": True, "offload_gradients": True}

@@ -7,9 +7,9 @@ import argparse
 import importlib.util
 
 import torch
-from harness.checkout import references
 from harness.report import describe_machine, table_row
 from harness.workloads import layers_that_fit, llama
+from support import references
 
 import leanstep
 from leanstep._cli.timing import distilgpt2_shapes, interleave, make_parameters

@@ -7,9 +7,9 @@ from collections import defaultdict
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from mirrored import Mirrored
-from ranks import on_simulated_ranks
-from simulated_device.testing import Gpu
+from support.mirrored import Mirrored
+from support.ranks import on_simulated_ranks
+from support.simulated_device.testing import Gpu
 
 from leanstep import _backends
 
@@ -22,8 +22,6 @@ LONG_IN_THE_INTERPRETER = {
     "test_back_ends_agree_bit_for_bit",
     "test_optimizers_step_side_by_side_in_python_threads",
 }
-
-pytest.register_assert_rewrite("support")
 
 # The tensors are small, and test processes share the cores.
 torch.set_num_threads(1)

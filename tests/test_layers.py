@@ -10,9 +10,10 @@ import leanstep
 
 PACKAGE = Path(leanstep.__file__).parent
 LAYERS = [
-    *("_version", "_compat", "_ir", "rules", "_rules", "_formats", "_backends", "_distributed"),
-    *("_state", "_schedule", "_runtime", "_checkpoint", "_optimizers", "_muon", "_qadam"),
-    *("_interop", "_old_paths", "_cli", "axolotl", "__init__", "__main__"),
+    *("_version", "_torch", "_ir", "rules", "_transforms", "_formats", "_backends"),
+    *("_distributed", "_schedule", "_options", "_state", "_offload", "_step", "_frameworks"),
+    *("_backward", "_checkpoint", "_optimizer", "_algorithms", "_paddle", "_launcher", "_cli"),
+    *("axolotl", "__init__", "__main__"),
 ]
 MODULES = {
     ".".join(("leanstep", *path.relative_to(PACKAGE).with_suffix("").parts)): ast.parse(
@@ -55,7 +56,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_only_one_module_uses_private_names_of_others():
-    trees = [tree for module, tree in MODULES.items() if module != "leanstep._compat"]
+    trees = [tree for module, tree in MODULES.items() if module != "leanstep._torch.private"]
     nodes = [node for tree in trees for node in ast.walk(tree)]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}

@@ -5,7 +5,7 @@ import pickle
 import pytest
 from data.pickles.record import HERE, STEPS_BEFORE, trained
 from data.version1.record import take_steps
-from support import RULES, assert_same_run
+from support.common import RULES, assert_same_run
 
 
 def load(name):

@@ -1,4 +1,4 @@
-"""Gives the modules of examples/ and tests/ by their names, since those folders are no packages."""
+"""Gives the modules of examples/ by their names, since that folder is no package."""
 
 import importlib
 from types import ModuleType

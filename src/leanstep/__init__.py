@@ -4,23 +4,23 @@ The names below are the public interface. Modules whose names begin with an unde
 """
 
 from leanstep import rules
-from leanstep._interop.paddle import load_paddle
-from leanstep._interop.trainer import configure_trainer, for_trainer
-from leanstep._muon.optimizer import Muon
-from leanstep._old_paths import restore_old_paths as _restore_old_paths
-from leanstep._optimizers.adafactor import Adafactor
-from leanstep._optimizers.adam import Adam, AdamW
-from leanstep._optimizers.ademamix import AdEMAMix
-from leanstep._optimizers.base import Optimizer
-from leanstep._optimizers.groups import create_optimizer, param_groups
-from leanstep._optimizers.lamb import Lamb
-from leanstep._optimizers.lion import Lion
-from leanstep._optimizers.options import Options
-from leanstep._optimizers.prodigy import Prodigy
-from leanstep._optimizers.schedule_free import AdamWScheduleFree
-from leanstep._optimizers.sgd import SGD
-from leanstep._optimizers.stable_adamw import StableAdamW
-from leanstep._qadam.optimizer import QAdam
+from leanstep._algorithms.adafactor import Adafactor
+from leanstep._algorithms.adam import Adam, AdamW
+from leanstep._algorithms.ademamix import AdEMAMix
+from leanstep._algorithms.lamb import Lamb
+from leanstep._algorithms.lion import Lion
+from leanstep._algorithms.muon.optimizer import Muon
+from leanstep._algorithms.prodigy import Prodigy
+from leanstep._algorithms.qadam.optimizer import QAdam
+from leanstep._algorithms.schedule_free import AdamWScheduleFree
+from leanstep._algorithms.sgd import SGD
+from leanstep._algorithms.stable_adamw import StableAdamW
+from leanstep._checkpoint.legacy import restore_old_paths as _restore_old_paths
+from leanstep._frameworks.trainer import configure_trainer, for_trainer
+from leanstep._optimizer.base import Optimizer
+from leanstep._optimizer.groups import create_optimizer, param_groups
+from leanstep._optimizer.options import Options
+from leanstep._paddle.loading import load_paddle
 from leanstep._version import VERSION as _VERSION
 
 __version__ = _VERSION
@@ -49,3 +49,8 @@ __all__ = [
     "param_groups",
     "rules",
 ]
+
+# A pickle names the module of its class. With the public one, no file's move can break it.
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__

@@ -6,17 +6,20 @@ here. Values that are the same for a whole tensor also take any ``**``. Other me
 not public.
 """
 
+from leanstep._ir.decay import Decaying
 from leanstep._ir.rule import Rule, Step
 from leanstep._ir.state import Moment, State
-from leanstep._ir.values import Value, clamp, maximum, minimum, select, sqrt
+from leanstep._ir.values import Value, clamp, finite, maximum, minimum, select, sqrt
 
 __all__ = [
+    "Decaying",
     "Moment",
     "Rule",
     "State",
     "Step",
     "Value",
     "clamp",
+    "finite",
     "maximum",
     "minimum",
     "select",

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from gpu_checks import CHECKS, CPU, NotHereError, past_32_bits
+from support.gpu_checks import CHECKS, CPU, NotHereError, past_32_bits
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
 

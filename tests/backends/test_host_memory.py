@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from leanstep._backends import host_memory
+from leanstep._torch import host_memory
 
 MACHINE = 10**12
 

@@ -5,8 +5,17 @@ import re
 
 import pytest
 import torch
-from support import STORAGES, Storage, assert_same_run, build_stored, gradient, train, weights_of
+from support.common import (
+    STORAGES,
+    Storage,
+    assert_same_run,
+    build_stored,
+    gradient,
+    train,
+    weights_of,
+)
 
+from leanstep._algorithms.adam import Adam
 from leanstep._backends import select_backend
 from leanstep._backends.base import Addressing
 from leanstep._backends.cpu import threads
@@ -15,12 +24,11 @@ from leanstep._backends.cpu.jit import optimized_module
 from leanstep._backends.cpu.target import Target, host_target
 from leanstep._formats.layout import choose_layout
 from leanstep._ir.values import Variable
-from leanstep._rules.adam import Adam
-from leanstep._rules.gradients import GradTransform
 from leanstep._schedule.control import StepConfig
 from leanstep._schedule.rounds import UPDATE, rounds_of
 from leanstep._schedule.stages import Action
 from leanstep._schedule.trace import KernelSpec
+from leanstep._transforms.gradients import GradTransform
 
 ON_X86 = platform.machine() in ("x86_64", "AMD64")
 AVX512 = "+avx512f,+avx512bw,+avx512vl,+avx512dq"

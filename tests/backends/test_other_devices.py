@@ -12,8 +12,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
-from support import LEAN, MATRIX, build_stored, make_weights, set_gradients, train, weights_of
+from support.common import (
+    LEAN,
+    MATRIX,
+    build_stored,
+    make_weights,
+    set_gradients,
+    train,
+    weights_of,
+)
+from support.ranks import on_ranks
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -21,7 +29,7 @@ import leanstep
 from leanstep._backends import eager
 from leanstep._backends.base import JobTable, Operands
 from leanstep._backends.slices import Slice
-from leanstep._runtime import batch, kinds, step_state
+from leanstep._step import batch, kinds, step_state
 
 
 def lambs_sweeps():

@@ -5,7 +5,7 @@ import math
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import (
+from support.common import (
     MOMENTS,
     RULES,
     Storage,

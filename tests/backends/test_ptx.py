@@ -2,14 +2,7 @@
 
 import pytest
 import torch
-from gpu_checks import (
-    CPU,
-    norms_of_any_finite_gradient,
-    quotients_and_roots,
-    shifted,
-    sums_of_micro_batches,
-)
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     PLAIN,
@@ -23,13 +16,20 @@ from support import (
     normal,
     train,
 )
+from support.gpu_checks import (
+    CPU,
+    norms_of_any_finite_gradient,
+    quotients_and_roots,
+    shifted,
+    sums_of_micro_batches,
+)
 
 from leanstep._backends.base import UnavailableError
 
 pytest.importorskip("triton")
 
-from emulating import emulating, replacing, share_on_long_path
-from ptx_emulator import Fault
+from support.emulating import emulating, replacing, share_on_long_path
+from support.ptx_emulator import Fault
 
 SHAPES = [(128, 128), (41, 100), (33, 129), (9, 1000), (16, 520), (520, 16), (171, 24), (130, 32)]
 SHAPES += [(67, 64), (1, 1), (3, 5), (32771,), (7,), (0,)]

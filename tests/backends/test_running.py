@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import LEAN, PLAIN, Storage, assert_same_run, build_stored, set_gradients, train
+from support.common import LEAN, PLAIN, Storage, assert_same_run, build_stored, set_gradients, train
 
 # Importing torch takes seconds, so the processes fork after that and before anything of ours.
 EIGHT_PROCESSES = """

@@ -6,12 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
-from support import LEAN, PLAIN, Storage, build, filled
+from support.common import LEAN, PLAIN, Storage, build, filled
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from leanstep._cli import files
-from leanstep._cli.inspecting import inspect
+from leanstep._cli.checkpoints import files
+from leanstep._cli.checkpoints.inspecting import inspect
 
 MEGABYTE = 2**20
 ROWS, COLUMNS = 1024, 1024

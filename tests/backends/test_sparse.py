@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     PLAIN,

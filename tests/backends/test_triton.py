@@ -8,8 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from mirrored import Mirrored
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     PLAIN,
@@ -24,16 +23,17 @@ from support import (
     unchanged,
     weights_of,
 )
+from support.mirrored import Mirrored
 
 import leanstep
 from leanstep import _backends
+from leanstep._algorithms.qadam.programs import trace_exchange, trace_settling
+from leanstep._algorithms.qadam.wire import WIRE_FORMATS
 from leanstep._backends import select_backend
 from leanstep._backends.base import UnavailableError
 from leanstep._backends.eager import TorchBackend
 from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Storage, Type, block_max, block_sum, element_index
-from leanstep._qadam.programs import trace_exchange, trace_settling
-from leanstep._qadam.wire import WIRE_FORMATS
 
 triton = pytest.importorskip("triton")
 

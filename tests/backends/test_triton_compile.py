@@ -7,8 +7,7 @@ import re
 
 import pytest
 import torch
-from processes import installed, python
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     PLAIN,
@@ -19,13 +18,14 @@ from support import (
     set_gradients,
     train,
 )
+from support.processes import installed, python
 
-from leanstep._qadam.programs import trace_exchange
-from leanstep._qadam.wire import WIRE_FORMATS
+from leanstep._algorithms.qadam.programs import trace_exchange
+from leanstep._algorithms.qadam.wire import WIRE_FORMATS
 
 triton = pytest.importorskip("triton")
 
-from without_gpu import compiling_for, resource_usage  # noqa: E402
+from support.without_gpu import compiling_for, resource_usage  # noqa: E402
 
 from leanstep._backends.triton_kernels.launch import TritonBackend  # noqa: E402
 

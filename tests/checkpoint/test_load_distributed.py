@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from data.distributed import record
-from ranks import on_ranks
 from safetensors.torch import load_file
-from sharded import Setup, gathered, outcome, run, train
-from support import LEAN, PLAIN, Storage, assert_same_bits, drift, unchanged
+from support.common import LEAN, PLAIN, Storage, assert_same_bits, drift, unchanged
+from support.ranks import on_ranks
+from support.sharded import Setup, gathered, outcome, run, train
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from data.version2.record import CASES, decoded
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     RULES,

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 import torch
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     SHAPES,

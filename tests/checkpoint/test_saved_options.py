@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     RULES,

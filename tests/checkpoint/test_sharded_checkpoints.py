@@ -4,9 +4,18 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks
-from sharded import Setup, counted_collectives, gathered, outcome, place, run, set_gradients, train
-from support import LEAN, PLAIN, Storage, assert_same_bits, normal, weights_of
+from support.common import LEAN, PLAIN, Storage, assert_same_bits, normal, weights_of
+from support.ranks import on_ranks
+from support.sharded import (
+    Setup,
+    counted_collectives,
+    gathered,
+    outcome,
+    place,
+    run,
+    set_gradients,
+    train,
+)
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import (
+from support.common import (
     DRIFT,
     LEAN,
     MATRIX,

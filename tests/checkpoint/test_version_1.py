@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from data.version1.record import CASES, STEPS_AFTER, STEPS_BEFORE, masters, moments, take_steps
-from support import MOMENTS, RULES, assert_same_bits
+from support.common import MOMENTS, RULES, assert_same_bits
 
 import leanstep
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from data.version2.record import CASES, HERE, decoded
-from support import assert_same_bits, drift, stored_state
+from support.common import assert_same_bits, drift, stored_state
 
 import leanstep
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     MOMENTS,

@@ -8,13 +8,13 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
-from support import assert_same_bits, train
+from support.common import assert_same_bits, train
+from support.trainers import arguments, gpt2, tokenizer, trained
 from torch import nn
-from trainers import arguments, gpt2, isolated, tokenizer, trained  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import leanstep
-from leanstep._cli import exporting
+from leanstep._cli.checkpoints import exporting
 
 
 def network(dtype=torch.bfloat16):

@@ -2,8 +2,8 @@
 
 import pytest
 from safetensors.torch import load_file
-from support import LEAN, assert_same_bits
-from trainers import VOCABULARY, arguments, isolated, trained  # noqa: F401
+from support.common import LEAN, assert_same_bits
+from support.trainers import VOCABULARY, arguments, trained
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import leanstep

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import (
+from support.common import (
     MATRIX,
     assert_same_bits,
     assert_same_run,

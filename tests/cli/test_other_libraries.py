@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 from data.peers import record
-from processes import installed, python
-from support import assert_same_bits, assert_same_run, unchanged
+from support.common import assert_same_bits, assert_same_run, unchanged
+from support.processes import installed, python
 
 import leanstep
-from leanstep._checkpoint import importing
-from leanstep._cli import files
+from leanstep._checkpoint.foreign import quantized_adam
+from leanstep._cli.checkpoints import files
 
 FOLDER = Path(record.__file__).parent
 FORMATS = {
@@ -77,7 +77,7 @@ def test_the_run_would_not_continue_with_a_wrong_state():
 @pytest.mark.parametrize("moments", ["fp32", "int8"])
 def test_a_second_moment_rounded_to_zero_gives_no_huge_step(name, moments):
     saved = recorded(name)
-    second = importing.parsed(saved["optimizer"]["state"][0])["exp_avg_sq"]
+    second = quantized_adam.parsed(saved["optimizer"]["state"][0])["exp_avg_sq"]
     second.codes[:, ::2] = (second.table == 0).nonzero()[0, 0]
     model, optimizer = resumed(saved, moments=moments)
     optimizer.param_groups[0].update(lr=0.01, eps=1e-12, weight_decay=0)
@@ -107,14 +107,14 @@ def test_adam_takes_the_decay_of_bitsandbytes_and_leaves_the_dict_alone():
 
 
 def test_one_parameter_is_decoded_at_a_time(monkeypatch):
-    alive, most, decode = weakref.WeakSet(), [], importing.Quantized.decoded
+    alive, most, decode = weakref.WeakSet(), [], quantized_adam.Quantized.decoded
 
     def counted(self):
         alive.add(values := decode(self))
         most.append(len(alive))
         return values
 
-    monkeypatch.setattr(importing.Quantized, "decoded", counted)
+    monkeypatch.setattr(quantized_adam.Quantized, "decoded", counted)
     resumed(recorded(BNB), moments="int8")
     assert most == [1, 2, 1, 2]
 

@@ -7,14 +7,14 @@ from unittest import mock
 
 import pytest
 import torch
-from processes import installed, python
 from safetensors.torch import load_file
-from support import assert_same_bits
-from trainers import WORDS, gpt2, isolated, tokenizer  # noqa: F401
+from support.common import assert_same_bits
+from support.processes import installed, python
+from support.trainers import WORDS, gpt2, tokenizer
 from transformers import Trainer
 
 from leanstep._cli.main import main
-from leanstep._cli.running import setting
+from leanstep._launcher.running import setting
 
 SCRIPT = """
 import transformers, trainers

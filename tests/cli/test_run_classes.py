@@ -11,16 +11,16 @@ from types import MethodType
 
 import pytest
 import torch
-from processes import python
-from real_gradients import Network, fit, largest_drift
-from references import reference
-from support import assert_same_run, in_training, make_weights, train
+from support.common import assert_same_run, in_training, make_weights, train
+from support.processes import python
+from support.real_gradients import Network, fit, largest_drift
+from support.references import reference
 from tiny_gpt import TinyGPT
 from torch.optim import AdamW
 
 import leanstep
 from leanstep._cli.main import main
-from leanstep._cli.session import Request, Session
+from leanstep._launcher.session import Request, Session
 
 reference("AdEMAMix")  # which keeps bitsandbytes offline
 import bitsandbytes.optim as bnb  # noqa: E402

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
-from support import assert_same_bits, train
+from support.common import assert_same_bits, train
 from torch import nn
 
 import leanstep

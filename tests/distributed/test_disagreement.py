@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
-from sharded import mesh
-from support import LEAN, MATRIX, assert_same_bits, make_weights, normal, weights_of
+from support.common import LEAN, MATRIX, assert_same_bits, make_weights, normal, weights_of
+from support.ranks import on_ranks
+from support.sharded import mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 

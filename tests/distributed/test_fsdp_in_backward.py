@@ -5,23 +5,23 @@ from functools import partial
 from unittest import mock
 
 import pytest
-import support
 import torch
 import torch.distributed as dist
-from ranks import on_ranks, on_simulated_ranks
-from sharded import mesh, outcome
-from simulated_device.testing import Gpu
-from support import LEAN, PLAIN, Storage, assert_same_bits, build, normal
+from support import common
+from support.common import LEAN, PLAIN, Storage, assert_same_bits, build, normal
+from support.ranks import on_ranks, on_simulated_ranks
+from support.sharded import mesh, outcome
+from support.simulated_device.testing import Gpu
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.checkpoint import checkpoint
 
 import leanstep
-from leanstep._backends import pinned
 from leanstep._distributed.sharding import local_part
-from leanstep._runtime import buckets
-from leanstep._runtime.stand_ins import StandIn
+from leanstep._offload import buckets
+from leanstep._offload.stand_ins import StandIn
+from leanstep._torch import pinned
 
 
 class Net(nn.Module):
@@ -48,7 +48,7 @@ def run(
     in_backward, rule="AdamW", storage=LEAN, reentrant=None, micro_batches=1, clip=0, **options
 ):
     torch.manual_seed(0)
-    model, most = Net(reentrant).to(support.DEVICE, storage.dtype), [0]
+    model, most = Net(reentrant).to(common.DEVICE, storage.dtype), [0]
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh(dist.get_world_size() // 2))
     params = list(model.parameters())

@@ -6,8 +6,19 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
-from sharded import (
+from support.common import (
+    LEAN,
+    PLAIN,
+    Storage,
+    assert_same_bits,
+    drift,
+    each_rule_and_storage,
+    gradient,
+    normal,
+    weights_of,
+)
+from support.ranks import on_ranks
+from support.sharded import (
     SHAPES,
     Setup,
     counted_collectives,
@@ -19,17 +30,6 @@ from sharded import (
     run,
     set_gradients,
     train,
-)
-from support import (
-    LEAN,
-    PLAIN,
-    Storage,
-    assert_same_bits,
-    drift,
-    each_rule_and_storage,
-    gradient,
-    normal,
-    weights_of,
 )
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor

@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks
-from sharded import Setup, gathered, mesh, run, set_gradients, train
-from support import LEAN, PLAIN, assert_same_bits, build, gradient, normal, weights_of
+from support.common import LEAN, PLAIN, assert_same_bits, build, gradient, normal, weights_of
+from support.ranks import on_ranks
+from support.sharded import Setup, gathered, mesh, run, set_gradients, train
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer

@@ -4,12 +4,7 @@ import copy
 
 import pytest
 import torch
-from ranks import on_ranks
-from sharded import SHAPES as SHARDED_SHAPES
-from sharded import Setup, counted_collectives, gathered, outcome
-from sharded import run as run_shards
-from sharded import train as train_shards
-from support import (
+from support.common import (
     DRIFT,
     MATRIX,
     Storage,
@@ -28,6 +23,11 @@ from support import (
     unchanged,
     weights_of,
 )
+from support.ranks import on_ranks
+from support.sharded import SHAPES as SHARDED_SHAPES
+from support.sharded import Setup, counted_collectives, gathered, outcome
+from support.sharded import run as run_shards
+from support.sharded import train as train_shards
 
 import leanstep
 from leanstep._cli.main import main

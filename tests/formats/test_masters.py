@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     SHAPES,

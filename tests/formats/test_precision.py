@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import (
+from support.common import (
     DRIFT,
     LEAN,
     MATRIX,

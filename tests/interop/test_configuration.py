@@ -14,14 +14,14 @@ import yaml
 from datasets import Dataset
 from lightning.pytorch.cli import LightningCLI
 from omegaconf import OmegaConf
-from processes import installed, python
-from support import assert_same_run, make_weights, train
-from trainers import arguments, flat, gpt2, isolated, tokenizer  # noqa: F401
+from support.common import assert_same_run, make_weights, train
+from support.processes import installed, python
+from support.trainers import arguments, flat, gpt2, tokenizer
 from transformers import Trainer
 
 import leanstep
-from leanstep._optimizers.registry import OPTIMIZERS
-from leanstep._runtime.plain import is_same
+from leanstep._optimizer.registry import OPTIMIZERS
+from leanstep._options.plain import is_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import close_worlds, on_ranks
+from support.ranks import close_worlds, on_ranks
 from torch import nn
 
 import leanstep

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
-from support import LEAN, PLAIN, assert_same_bits, normal
+from support.common import LEAN, PLAIN, assert_same_bits, normal
+from support.ranks import on_ranks
 
 import leanstep
 from leanstep._state import allocate, manager

@@ -5,18 +5,18 @@ import types
 
 import pytest
 import torch
-from processes import installed, python
-from ranks import on_ranks
-from support import assert_same_bits, normal
+from support.common import assert_same_bits, normal
+from support.processes import installed, python
+from support.ranks import on_ranks
+from support.trainers import arguments, gpt2, trained
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
-from trainers import arguments, gpt2, isolated, trained  # noqa: F401
 from transformers import Trainer
 
 import leanstep
-from leanstep._interop.patches import PATCHES, Choice
+from leanstep._launcher.patches import PATCHES, Choice
 
 
 def network():

@@ -9,7 +9,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from peft import PeftModel
-from support import (
+from support.common import (
     LEAN,
     PLAIN,
     assert_same_bits,
@@ -18,8 +18,8 @@ from support import (
     unchanged,
     weights_of,
 )
+from support.trainers import TOKENS, WORDS, arguments, flat, gpt2, tokenizer, trained
 from tiny_gpt import TinyGPT
-from trainers import TOKENS, WORDS, arguments, flat, gpt2, isolated, tokenizer, trained  # noqa: F401
 from transformers import (
     GPT2LMHeadModel,
     Trainer,

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import assert_same_bits, decoded, drift, normal, train, unchanged
+from support.common import assert_same_bits, decoded, drift, normal, train, unchanged
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 

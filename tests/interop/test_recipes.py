@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 import torch
-from support import assert_same_run, unchanged
-from trainers import TOKENS, arguments, flat, gpt2, isolated  # noqa: F401
+from support.common import assert_same_run, unchanged
+from support.trainers import TOKENS, arguments, flat, gpt2
 from transformers import Trainer, TrainerCallback
 
 import leanstep

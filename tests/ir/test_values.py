@@ -5,7 +5,7 @@ import operator
 
 import pytest
 import torch
-from support import assert_same_bits, run_program
+from support.common import assert_same_bits, run_program
 
 from leanstep._backends import select_backend
 from leanstep._ir.program import Program

@@ -7,8 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from processes import python
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     PLAIN,
@@ -28,11 +27,12 @@ from support import (
     unchanged,
     weights_of,
 )
-from trainers import TOKENS, gpt2
+from support.processes import python
+from support.trainers import TOKENS, gpt2
 
 import leanstep
-from leanstep._muon import iteration
-from leanstep._runtime import matrices
+from leanstep._algorithms.muon import iteration
+from leanstep._step.stages import matrices
 
 SHAPES = [(64, 200), (200, 64), (64, 64), (64, 200), (1, 50), (50, 1)]
 QUINTIC = (3.4445, -4.7750, 2.0315)

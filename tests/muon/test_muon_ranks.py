@@ -5,11 +5,11 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks
-from sharded import Setup, counted_collectives, outcome, run, set_gradients, train
-from support import LEAN, PLAIN, assert_same_bits, drift, normal, weights_of
+from support.common import LEAN, PLAIN, assert_same_bits, drift, normal, weights_of
+from support.ranks import on_ranks
+from support.sharded import Setup, counted_collectives, outcome, run, set_gradients, train
 
-from leanstep._muon import iteration
+from leanstep._algorithms.muon import iteration
 
 # Uneven and empty shards, and more and fewer matrices of a shape than there are ranks.
 SHAPES = [(33, 256)] * 5 + [(256, 36), (1, 50), (50, 1), (8, 4, 3, 3)]

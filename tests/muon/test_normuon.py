@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 import tiny_gpt
 import torch
-from support import drift, gradient, make_weights, train, weights_of
+from support.common import drift, gradient, make_weights, train, weights_of
 
 import leanstep
-from leanstep._muon import iteration
+from leanstep._algorithms.muon import iteration
 
 KELLER = [(3.4445, -4.775, 2.0315)] * 5
 POLAR_EXPRESS = [

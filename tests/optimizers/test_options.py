@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import (
+from support.common import (
     MATRIX,
     RULES,
     assert_same_bits,

@@ -2,14 +2,7 @@
 
 import pytest
 import torch
-from support import (
-    LEAN,
-    assert_close_weights,
-    build_stored,
-    each_rule,
-    make_weights,
-    train,
-)
+from support.common import LEAN, assert_close_weights, build_stored, each_rule, make_weights, train
 from torch.optim import lr_scheduler
 
 import leanstep

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from support import assert_close_weights, make_weights, train
+from support.common import assert_close_weights, make_weights, train
 
 import leanstep
 

@@ -9,8 +9,8 @@ import types
 
 import pytest
 import torch
-from pages import PAGES, ROOT, blocks, each_page_with
 from safetensors.torch import save_file
+from support.pages import PAGES, ROOT, blocks, each_page_with
 
 import leanstep
 from leanstep._cli.main import main

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 from corpus import load_text
-from pages import PAGES, ROOT, blocks, each_page_with
-from ranks import LOOPBACK
+from support.pages import PAGES, ROOT, blocks, each_page_with
+from support.ranks import LOOPBACK
 
 # In full these train or time for minutes, so each gets arguments that shorten it.
 SHORTENED = {

@@ -13,7 +13,7 @@ import fsdp
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import LOOPBACK, RankError, on_ranks
+from support.ranks import LOOPBACK, RankError, on_ranks
 from torch.distributed.checkpoint import filesystem
 
 RUN = ["--steps", "6", "--save-every", "2", "--checkpoints"]

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import (
+from support.common import (
     assert_same_bits,
     assert_same_run,
     build_stored,
@@ -22,9 +22,9 @@ from support import (
 )
 
 import leanstep
+from leanstep._algorithms.qadam import programs
+from leanstep._algorithms.qadam.wire import WIRE_FORMATS
 from leanstep._backends import select_backend
-from leanstep._qadam import programs
-from leanstep._qadam.wire import WIRE_FORMATS
 
 CPU = torch.device("cpu")
 

@@ -12,8 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks
-from support import (
+from support.common import (
     LEAN,
     PLAIN,
     Storage,
@@ -23,6 +22,7 @@ from support import (
     snapshot,
     unchanged,
 )
+from support.ranks import on_ranks
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,

@@ -5,12 +5,8 @@ import copy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks
 from safetensors.torch import load_file
-from sharded import Setup, gathered, mesh, outcome
-from sharded import set_gradients as set_shards_gradients
-from sharded import train as train_shards
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     PLAIN,
@@ -28,6 +24,10 @@ from support import (
     unchanged,
     weights_of,
 )
+from support.ranks import on_ranks
+from support.sharded import Setup, gathered, mesh, outcome
+from support.sharded import set_gradients as set_shards_gradients
+from support.sharded import train as train_shards
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import PORTED_RULES, build, make_weights, train, weights_of
+from support.common import PORTED_RULES, build, make_weights, train, weights_of
 
 import leanstep
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import (
+from support.common import (
     assert_close_weights,
     assert_same_bits,
     assert_same_run,

@@ -7,10 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
-from sharded import gathered, place
-from sharded import train as train_shards
-from support import (
+from support.common import (
     assert_same_bits,
     assert_same_run,
     clones,
@@ -21,6 +18,9 @@ from support import (
     unchanged,
     weights_of,
 )
+from support.ranks import on_ranks
+from support.sharded import gathered, place
+from support.sharded import train as train_shards
 
 import leanstep
 from leanstep.rules import Moment, Rule, State, maximum, select, sqrt

@@ -6,7 +6,16 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import DRIFT, MATRIX, drift, each_moment_format, filled, gradient, make_weights, train
+from support.common import (
+    DRIFT,
+    MATRIX,
+    drift,
+    each_moment_format,
+    filled,
+    gradient,
+    make_weights,
+    train,
+)
 
 import leanstep
 

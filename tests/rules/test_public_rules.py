@@ -8,12 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from pages import ROOT, blocks
-from ranks import on_ranks
 from safetensors.torch import load_file
-from sharded import gathered, place
-from sharded import train as train_shards
-from support import (
+from support.common import (
     DRIFT,
     MATRIX,
     assert_same_bits,
@@ -25,7 +21,11 @@ from support import (
     train,
     weights_of,
 )
-from trainers import TOKENS, arguments, gpt2, isolated  # noqa: F401
+from support.pages import ROOT, blocks
+from support.ranks import on_ranks
+from support.sharded import gathered, place
+from support.sharded import train as train_shards
+from support.trainers import TOKENS, arguments, gpt2
 from transformers import Trainer
 
 import leanstep

@@ -6,9 +6,9 @@ from unittest import mock
 
 import pytest
 import torch
-from real_gradients import Network, fit, largest_drift
-from references import reference
-from support import LEAN, PORTED_RULES, build, make_weights, set_gradients, train, weights_of
+from support.common import LEAN, PORTED_RULES, build, make_weights, set_gradients, train, weights_of
+from support.real_gradients import Network, fit, largest_drift
+from support.references import reference
 from transformers.optimization import AdafactorSchedule
 
 import leanstep

@@ -7,10 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks
-from sharded import Setup, gathered, outcome, run
-from sharded import train as train_shards
-from support import (
+from support.common import (
     LEAN,
     PLAIN,
     PORTED_RULES,
@@ -25,6 +22,9 @@ from support import (
     train,
     weights_of,
 )
+from support.ranks import on_ranks
+from support.sharded import Setup, gathered, outcome, run
+from support.sharded import train as train_shards
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,

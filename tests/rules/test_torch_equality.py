@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from support import (
+from support.common import (
     assert_close_weights,
     assert_same_run,
     build,

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import (
+from support.common import (
     MATRIX,
     assert_same_run,
     build_stored,
@@ -17,8 +17,8 @@ from support import (
 )
 
 import leanstep
-from leanstep._runtime.kinds import ParamKind
-from leanstep._runtime.plan import Plan
+from leanstep._step.kinds import ParamKind
+from leanstep._step.plan import Plan
 
 SHAPES = [MATRIX, (7,), (3, 5), (2,)]
 

@@ -8,8 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from networks import Net, make, run, small_buckets  # noqa: F401
-from support import (
+from support.common import (
     LEAN,
     assert_same_bits,
     assert_same_run,
@@ -19,12 +18,13 @@ from support import (
     unchanged,
     weights_of,
 )
+from support.networks import Net, make, run
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import leanstep
-from leanstep._runtime import buckets
-from leanstep._runtime.stand_ins import StandIn
+from leanstep._offload import buckets
+from leanstep._offload.stand_ins import StandIn
 
 
 def are_freed(params):

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     SHAPES,

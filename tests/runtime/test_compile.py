@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from support import LEAN, PLAIN, assert_same_run, build_stored, normal, set_gradients, weights_of
+from support.common import (
+    LEAN,
+    PLAIN,
+    assert_same_run,
+    build_stored,
+    normal,
+    set_gradients,
+    weights_of,
+)
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     PLAIN,

@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks import on_ranks
-from support import LEAN, MATRIX, build_stored, make_weights, train, weights_of
+from support.common import LEAN, MATRIX, build_stored, make_weights, train, weights_of
+from support.ranks import on_ranks
 
 import leanstep
-from leanstep._runtime.kinds import ParamKind
+from leanstep._step.kinds import ParamKind
 
 
 @pytest.fixture(autouse=True)

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from ranks import on_ranks
-from support import MATRIX, clones, gradient, make_weights, train, weights_of
+from support.common import MATRIX, clones, gradient, make_weights, train, weights_of
+from support.ranks import on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import leanstep
+from leanstep._algorithms import lion, sgd
 from leanstep._ir.values import sqrt
-from leanstep._rules import lion, sgd
 from leanstep.rules import Moment, Rule
 
 AVERAGE = Moment("average")

@@ -4,11 +4,11 @@ import subprocess
 import sys
 
 import pytest
-import simulated_device
-from gpu_checks import CHECKS
-from pages import ROOT
-from processes import python
-from simulated_device.timeline import FAULT_PREFIX
+from support import simulated_device
+from support.gpu_checks import CHECKS
+from support.pages import ROOT
+from support.processes import python
+from support.simulated_device.timeline import FAULT_PREFIX
 
 pytestmark = pytest.mark.skipif(
     bool(simulated_device.why_unavailable()), reason=str(simulated_device.why_unavailable())

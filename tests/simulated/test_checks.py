@@ -3,19 +3,19 @@
 import tempfile
 from unittest import mock
 
-import gpu_ranks
 import pytest
 import torch
 import torch.distributed as dist
-from gpu_checks import CHECKS
-from ranks import on_simulated_ranks
-from simulated_device import timeline
-from support import make_weights, train
+from support import gpu_ranks
+from support.common import make_weights, train
+from support.gpu_checks import CHECKS
+from support.ranks import on_simulated_ranks
+from support.simulated_device import timeline
 
 import leanstep
 from leanstep._backends.triton_kernels import launch
-from leanstep._optimizers import core
-from leanstep._runtime import outbox, transfers
+from leanstep._offload import outbox, transfers
+from leanstep._optimizer import core
 
 GPU = torch.device("cuda", 0)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from gpu_checks import GUARDED, assert_same, build, captured, set_gradients, train
+from support.gpu_checks import GUARDED, assert_same, build, captured, set_gradients, train
 
 GPU = torch.device("cuda", 0)
 

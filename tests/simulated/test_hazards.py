@@ -10,10 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_simulated_ranks
-from sharded import place
-from simulated_device import memory
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     assert_same_bits,
@@ -26,13 +23,17 @@ from support import (
     unchanged,
     weights_of,
 )
+from support.ranks import on_simulated_ranks
+from support.sharded import place
+from support.simulated_device import memory
 from torch.distributed.checkpoint import state_dict as dcp
 
 import leanstep
-from leanstep._backends import fingerprint, pinned, select_backend
+from leanstep._backends import fingerprint, select_backend
 from leanstep._backends.triton_kernels import launch
 from leanstep._cli.main import main
-from leanstep._runtime.transfers import Transfers
+from leanstep._offload.transfers import Transfers
+from leanstep._torch import pinned
 
 GPU = torch.device("cuda", 0)
 
@@ -155,7 +156,7 @@ def test_memory_that_another_rank_takes_meanwhile_is_missed_before_it_is_pinned(
     optimizer = build_stored("AdamW", LEAN, "auto", offload=True)
     set_gradients(optimizer, 0)
     with (
-        mock.patch("leanstep._backends.host_memory.available_bytes", side_effect=[1 << 40, 0]),
+        mock.patch("leanstep._torch.host_memory.available_bytes", side_effect=[1 << 40, 0]),
         pytest.raises(torch.OutOfMemoryError, match="only 0 to spare"),
     ):
         optimizer.step()

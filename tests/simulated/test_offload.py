@@ -5,10 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks import on_simulated_ranks
-from sharded import Setup, outcome
-from sharded import train as train_sharded
-from support import (
+from support.common import (
     LEAN,
     MATRIX,
     PLAIN,
@@ -26,12 +23,15 @@ from support import (
     unchanged,
     weights_of,
 )
+from support.ranks import on_simulated_ranks
+from support.sharded import Setup, outcome
+from support.sharded import train as train_sharded
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import leanstep
-from leanstep._backends import pinned
-from leanstep._runtime import buckets, transfers
+from leanstep._offload import buckets, transfers
+from leanstep._torch import pinned
 
 # Several loads of rows, a row longer than a load, narrow rows, and tensors that share a load.
 SHAPES = [(70, 130), (2, 9001), (300, 17), (32771,), (7,), (), (0, 3)]

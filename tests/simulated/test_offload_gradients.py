@@ -10,8 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from networks import Net, make, small_buckets  # noqa: F401
-from support import (
+from support.common import (
     LEAN,
     PLAIN,
     Storage,
@@ -23,11 +22,12 @@ from support import (
     plain_and_lean,
     weights_of,
 )
+from support.networks import Net, make
 from torch import nn
 
 import leanstep
-from leanstep._backends import pinned
-from leanstep._runtime.stand_ins import StandIn
+from leanstep._offload.stand_ins import StandIn
+from leanstep._torch import pinned
 
 
 def accumulate(model, optimizer, step=0, micro_batches=3):

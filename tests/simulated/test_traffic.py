@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from simulated_device.timeline import COUNTS
-from support import LEAN, assert_same_run, make_weights, normal, weights_of
+from support.common import LEAN, assert_same_run, make_weights, normal, weights_of
+from support.simulated_device.timeline import COUNTS
 
 import leanstep
-from leanstep._runtime import transfers
+from leanstep._offload import transfers
 
 BOTH_OFFLOADS = {"offload": True, "offload_gradients": True}
 

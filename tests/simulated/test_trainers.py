@@ -8,17 +8,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from processes import on_simulated_gpu
-from ranks import on_simulated_ranks
 from safetensors.torch import load_file
-from sharded import mesh, outcome
-from support import LEAN, assert_same_bits, assert_same_run, normal
+from support.common import LEAN, assert_same_bits, assert_same_run, normal
+from support.processes import on_simulated_gpu
+from support.ranks import on_simulated_ranks
+from support.sharded import mesh, outcome
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import leanstep
 from leanstep._distributed.sharding import local_part
-from leanstep._runtime.stand_ins import StandIn
+from leanstep._offload.stand_ins import StandIn
 
 BOTH_OFFLOADS = {"offload": True, "offload_gradients": True}
 
@@ -36,7 +36,7 @@ def environment(**variables):
 
 
 def trainer_for(folder, callbacks=(), **changes):
-    from trainers import TOKENS, arguments, gpt2
+    from support.trainers import TOKENS, arguments, gpt2
     from transformers import Trainer
 
     changes = {"gradient_accumulation_steps": 3, "max_grad_norm": 0.3, "use_cpu": False} | changes

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support import (
+from support.common import (
     DRIFT,
     LEAN,
     MATRIX,

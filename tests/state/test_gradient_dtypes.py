@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import MATRIX, assert_same_bits, filled, make_weights, normal
+from support.common import MATRIX, assert_same_bits, filled, make_weights, normal
 
 import leanstep
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import MATRIX, assert_same_bits, gradient, make_weights, train, weights_of
+from support.common import MATRIX, assert_same_bits, gradient, make_weights, train, weights_of
 
 import leanstep
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same_bits, train
+from support.common import assert_same_bits, train
 from torch import nn
 
 import leanstep

@@ -11,9 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from leanstep._backends.base import ROW_IDS, JobTable, Launch, Operands
-from leanstep._backends.devices import control_device, slice_elements, upload
 from leanstep._backends.slices import FactorShape, Slice
-from leanstep._compat import copy_all
 from leanstep._ir.program import Program
 from leanstep._ir.values import (
     BLOCK,
@@ -26,6 +24,8 @@ from leanstep._ir.values import (
     Type,
     Value,
 )
+from leanstep._torch.devices import control_device, slice_elements, upload
+from leanstep._torch.private import copy_all
 
 _SLICE_ELEMENTS = 1 << 16  # bounds the scratch memory
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from leanstep._backends.base import Integers, UnavailableError
-from leanstep._backends.tensors import why_unreadable
-from leanstep._compat import sparse_parts
+from leanstep._torch.private import sparse_parts
+from leanstep._torch.tensors import why_unreadable
 
 if TYPE_CHECKING:
     from leanstep._backends.cpu.fingerprint import CompiledLoop

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from leanstep._backends.tensors import real_shape, real_view
-from leanstep._compat import sparse_parts
+from leanstep._torch.private import sparse_parts
+from leanstep._torch.tensors import real_shape, real_view
 
 
 def as_sparse_rows(grad: Tensor, name: str) -> Tensor:

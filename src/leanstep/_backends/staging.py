@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import ROW_IDS, Backend, JobTable, Launch, Operands
-from leanstep._backends.devices import control_device, slice_elements, upload
 from leanstep._backends.slices import FactorShape, Slice, views_of_span
 from leanstep._backends.sparse import dense_span
-from leanstep._backends.tensors import Order, has_memory, real_view
 from leanstep._ir.program import Program
 from leanstep._ir.values import MARGINALS
+from leanstep._torch.devices import control_device, slice_elements, upload
+from leanstep._torch.tensors import Order, has_memory, real_view
 
 _STAGED_ELEMENTS = 1 << 18  # bounds the scratch memory
 

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from leanstep._distributed.sharding import local_part
 from leanstep._formats.layout import keys_of
-from leanstep._rules.average import AVERAGE, AVERAGE_STEPS
 from leanstep._state.blank import is_zero
 from leanstep._state.convert import conformed, decoded
 from leanstep._state.manager import StateManager
 from leanstep._state.masters import master_weight
 from leanstep._state.params import ParamInfo
 from leanstep._state.recode import Entry
+from leanstep._transforms.average import AVERAGE, AVERAGE_STEPS
 
 AVERAGE_KEYS = frozenset({*keys_of(AVERAGE), AVERAGE_STEPS.key})
 

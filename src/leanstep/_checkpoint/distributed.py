@@ -18,15 +18,15 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import Replicate
 
-from leanstep._backends.devices import CPU
 from leanstep._checkpoint import limits
 from leanstep._checkpoint.forms import as_named, form_of, grouped
 from leanstep._checkpoint.groups import check_groups, in_order_of
 from leanstep._checkpoint.loading import saved_ids
 from leanstep._checkpoint.naming import by_group, names_in, parameter_names
 from leanstep._distributed.sharding import Sharding
-from leanstep._runtime.settings import Group, Settings
 from leanstep._state.params import ParamInfo
+from leanstep._step.settings import Group, Settings
+from leanstep._torch.devices import CPU
 
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {

@@ -5,7 +5,6 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from leanstep._backends.tensors import real_shape
 from leanstep._checkpoint.average import AVERAGE_KEYS, average_weight, settle
 from leanstep._checkpoint.exporting import exported_step
 from leanstep._checkpoint.resharding import check_placement, loaded_entry
@@ -15,13 +14,14 @@ from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.versions import LAG, as_live
 from leanstep._formats.weights import MASTER_DTYPE, RESIDUAL_KEYS
 from leanstep._ir.rule import declared
-from leanstep._rules.average import AVERAGE_STEPS
 from leanstep._state.convert import decoded
 from leanstep._state.manager import StateManager
 from leanstep._state.masters import master_weight
 from leanstep._state.params import STEP, ParamInfo, declared_keys
 from leanstep._state.recode import Entry
 from leanstep._state.recognize import StateError, recognize_saved
+from leanstep._torch.tensors import real_shape
+from leanstep._transforms.average import AVERAGE_STEPS
 
 
 def decoded_entry(info: ParamInfo, entry: Entry) -> Entry:

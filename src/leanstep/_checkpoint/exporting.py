@@ -10,7 +10,7 @@ from torch import Tensor
 
 from leanstep._checkpoint.groups import HEADER_KEYS
 from leanstep._ir.rule import declared
-from leanstep._runtime.plain import is_same, plain_options
+from leanstep._options.plain import is_same, plain_options
 from leanstep._schedule.control import INITIAL_COUNTERS
 from leanstep._state.convert import decoded
 from leanstep._state.params import STEP, ParamInfo

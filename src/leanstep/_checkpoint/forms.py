@@ -10,7 +10,7 @@ from typing import Any
 
 from leanstep._checkpoint.naming import ENTRIES
 from leanstep._checkpoint.templates import COUNTS_KEY, unpacked
-from leanstep._runtime.settings import Group
+from leanstep._step.settings import Group
 
 
 def form_of(saved: Mapping[Any, Any]) -> str | None:

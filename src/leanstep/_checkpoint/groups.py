@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from leanstep._backends.tensors import may_be_channels_last, memory_order
 from leanstep._checkpoint.identity import CLASS_KEY, DECLARED_KEY, RULE_KEY
 from leanstep._checkpoint.templates import COUNTS_KEY
 from leanstep._formats.versions import VERSION_KEY, check_version
-from leanstep._runtime.plain import is_same, plain_options
-from leanstep._runtime.settings import Group
+from leanstep._options.plain import is_same, plain_options
 from leanstep._state.params import ParamInfo
+from leanstep._step.settings import Group
+from leanstep._torch.tensors import may_be_channels_last, memory_order
 
 UNSAVED = ("offload", "offload_gradients", "step_in_backward")
 """They say where and when the work is done, and change no result."""

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.sparse import as_sparse_rows
-from leanstep._checkpoint import importing
+from leanstep._checkpoint.foreign import quantized_adam
 from leanstep._checkpoint.identity import RULE_KEY, user_rule
 from leanstep._checkpoint.resharding import check_placement, loaded_entry
-from leanstep._compat import local_tensors
 from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._formats.layout import StateLayout, scale_key
 from leanstep._formats.noise import ROUNDING_ID
@@ -21,14 +20,15 @@ from leanstep._formats.versions import as_live
 from leanstep._formats.weights import MASTER_DTYPE, RESIDUAL_HIGH, WEIGHT
 from leanstep._ir.rule import Observer, declared
 from leanstep._ir.state import State
-from leanstep._rules.average import AVERAGE
-from leanstep._runtime.operands import Snapshot
 from leanstep._state.blank import is_blank, is_zero
 from leanstep._state.manager import AllState, StateManager
 from leanstep._state.masters import is_widened
 from leanstep._state.params import STEP, ParamInfo, apply_accum_dtype
 from leanstep._state.recode import Entry
 from leanstep._state.recognize import StateError, check_counters, is_count, recognize_saved
+from leanstep._step.operands import Snapshot
+from leanstep._torch.private import local_tensors
+from leanstep._transforms.average import AVERAGE
 
 _UNSCALED = {"fp32", "bf16", "unscaled fp16"}  # a cast between these keeps their meaning
 
@@ -90,7 +90,7 @@ def saved_entries(
                 kind
                 and checked.stored
                 and checked.tensors is entry
-                and not importing.library_of(entry)
+                and not quantized_adam.library_of(entry)
             ):
                 layouts[kind], entries[-1] = checked.stored, checked._replace(kind=kind)
         if (stored := entries[-1].stored) and stored.blocked and saved_formats[info.group]:
@@ -129,8 +129,8 @@ def _checked(info: ParamInfo, entry: object, formats: Formats | None) -> SavedEn
         raise ValueError(f"the saved state of {info.name} is not a dict")
     if all(value is None for value in entry.values()):
         return SavedEntry(info, {}, None)
-    if importing.library_of(entry):  # decoded one at a time, as it is loaded
-        outline = importing.outline(entry, info.name)
+    if quantized_adam.library_of(entry):  # decoded one at a time, as it is loaded
+        outline = quantized_adam.outline(entry, info.name)
         return SavedEntry(info, entry, _check_entry(info, outline, formats))
     if any(isinstance(value, Tensor) and value.is_sparse for value in entry.values()):
         entry = _densified(info, entry)
@@ -249,7 +249,7 @@ def fill_state(
         if saved and info.param not in state and kind in models:
             state[info.param] = manager.like(info, models[kind], saved)
         elif saved and info.param not in state:
-            entry = loaded_entry(info, importing.decoded(saved), seed, stored)
+            entry = loaded_entry(info, quantized_adam.decoded(saved), seed, stored)
             manager.adopt(info, entry, info.layout.slots)
             state[info.param] = entry
             is_copy = stored == info.layout.state and saved.keys() <= info.managed_keys

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanstep._backends.tensors import real_view, why_unreadable
-from leanstep._compat import device_types, flattened_by, fsdp_modules, replace_local
 from leanstep._distributed.sharding import has_dtensors, is_dtensor, local_part
-from leanstep._runtime.modes import Uninterrupted, outside_autograd
-from leanstep._runtime.stand_ins import HostValues, StandIn
+from leanstep._offload.stand_ins import HostValues, StandIn
 from leanstep._state.masters import write_weight
 from leanstep._state.params import ParamInfo
+from leanstep._torch.modes import Uninterrupted, outside_autograd
+from leanstep._torch.private import device_types, flattened_by, fsdp_modules, replace_local
+from leanstep._torch.tensors import real_view, why_unreadable
 
 
 def state_dict_with(

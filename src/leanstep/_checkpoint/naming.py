@@ -9,9 +9,9 @@ from torch import nn
 from leanstep._checkpoint.groups import ORDERS_KEY, UNSAVED
 from leanstep._checkpoint.templates import COUNTS_KEY, count_keys
 from leanstep._formats.versions import as_live, unguarded
-from leanstep._runtime.plain import is_same
-from leanstep._runtime.settings import Group, Settings
+from leanstep._options.plain import is_same
 from leanstep._state.params import ELSEWHERE, ParamInfo
+from leanstep._step.settings import Group, Settings
 
 CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
 _WRAPPED_MODULES = ("_orig_mod", CHECKPOINTED_MODULE)

@@ -19,7 +19,6 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.slices import Slice
-from leanstep._backends.tensors import real_view
 from leanstep._distributed.collectives import overlay
 from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, narrowed
 from leanstep._formats.layout import Slot, StateLayout
@@ -30,6 +29,7 @@ from leanstep._state.convert import conformed
 from leanstep._state.params import STEP, ParamInfo
 from leanstep._state.recode import Entry, recode, recoded
 from leanstep._state.recognize import StateError, recognize_saved, residual_slots
+from leanstep._torch.tensors import real_view
 
 _SLICE_ELEMENTS = 1 << 16  # bounds the scratch memory
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from leanstep._checkpoint.identity import CLASS_KEY, DECLARED_KEY
 from leanstep._checkpoint.loading import saved_ids
-from leanstep._compat import is_state_broadcast
 from leanstep._formats.floats import HALVES
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.versions import VERSION_KEY, unguarded
 from leanstep._formats.weights import RESIDUAL_KEYS
-from leanstep._runtime.settings import Group
 from leanstep._state.manager import AllState
 from leanstep._state.params import ParamInfo
+from leanstep._step.settings import Group
+from leanstep._torch.private import is_state_broadcast
 
 COUNTS_KEY = "state_counts"
 _CARRIER = "backend"

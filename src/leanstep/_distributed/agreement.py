@@ -20,9 +20,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from leanstep._backends.devices import HostCopy, is_capturing, upload
-from leanstep._compat import default_store
 from leanstep._distributed.collectives import all_reduce
+from leanstep._torch.devices import HostCopy, is_capturing, upload
+from leanstep._torch.private import default_store
 
 _BITS = 16
 _FACTS = 48  # a fixed size, so that ranks can compare even different optimizers

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from leanstep._compat import device_types
+from leanstep._torch.private import device_types
 
 
 def overlay(tensor: Tensor, groups: Iterable[dist.ProcessGroup]) -> Tensor:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from leanstep._compat import callers_in
 from leanstep._distributed.collectives import all_reduce
+from leanstep._torch.private import callers_in
 
 _UNDER_ZERO = (
     "ZeroRedundancyOptimizer shows it only this rank's parameters. Pass it optimizer_class="

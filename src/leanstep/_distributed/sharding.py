@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor
 
-from leanstep._compat import has_wrappers, local_tensors, make_dtensor
 from leanstep._formats.layout import Slot, as_rows
 from leanstep._ir.values import BLOCK
+from leanstep._torch.private import has_wrappers, local_tensors, make_dtensor
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

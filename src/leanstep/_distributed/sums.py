@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from leanstep._backends.devices import upload
 from leanstep._distributed.sharding import Sharding
+from leanstep._torch.devices import upload
 
 Ranks = frozenset[int]
 

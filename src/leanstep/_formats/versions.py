@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from leanstep._formats.layout import Layout, scale_key
-from leanstep._rules.average import AVERAGE
+from leanstep._transforms.average import AVERAGE
 
 VERSION_KEY = "format_version"
 FORMAT_VERSION = 3

@@ -267,3 +267,10 @@ def _checked_result(rule: str, key: str, result: object) -> Value:
         found = result.type.value if isinstance(result, Value) else repr(result)
         raise TypeError(f"{rule} must give a traced float for the new {key}, not {found}")
     return result
+
+
+def rule_name(rule: object) -> str:
+    """What messages and tables call a rule. A built-in one goes by its optimizer's name."""
+    kind = type(rule)
+    is_built_in = kind.__module__.startswith("leanstep.")
+    return kind.__name__.removesuffix("Rule") if is_built_in else kind.__name__

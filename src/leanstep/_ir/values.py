@@ -372,3 +372,11 @@ def _unify(left: Operand, right: Operand) -> tuple[Value, Value]:
         remedy = "select()" if Type.BOOL in (left.type, right.type) else "to()"
         raise TypeError(f"cannot combine {left.type.value} and {right.type.value}; use {remedy}")
     return left, right
+
+
+def finite(x: Value) -> Value:
+    """`x`, with zero in place of inf and NaN.
+
+    Use it inside a sum, where one such element would spoil every weight that reads the result.
+    """
+    return select(abs(x) < math.inf, x, 0)

@@ -21,8 +21,8 @@ from leanstep._ir.values import (
     select,
     sqrt,
 )
-from leanstep._rules.gradients import CLIP_NORM, GradTransform
 from leanstep._schedule.stages import Scope, summed_name
+from leanstep._transforms.gradients import CLIP_NORM, GradTransform
 
 CLIP_SCOPES = {"global": Scope.STEP, "group": Scope.GROUP, "tensor": Scope.TENSOR}
 

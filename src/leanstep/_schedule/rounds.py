@@ -17,7 +17,7 @@ import torch
 
 from leanstep._formats.floats import BF16
 from leanstep._ir.program import Program
-from leanstep._ir.rule import SIZES
+from leanstep._ir.rule import SIZES, rule_name
 from leanstep._ir.values import (
     LINE_LEVELS,
     Buffer,
@@ -243,7 +243,7 @@ class Rounds:
         allowed = {*own, *sums, *spec.hyperparameters, SKIP}
         if not (allowed >= {*program.scalars} and program.outputs.keys() >= {*program.variables}):
             raise ValueError(
-                f"{type(spec.rule).__name__} computes state of the whole step from one tensor's "
+                f"{rule_name(spec.rule)} computes state of the whole step from one tensor's "
                 "values; it may read only such state, step[name] and sums over all tensors"
             )
 

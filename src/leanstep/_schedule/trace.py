@@ -21,8 +21,8 @@ from leanstep._ir.values import (
     scalar,
     select,
 )
-from leanstep._rules.gradients import GradTransform
 from leanstep._schedule.control import LR_RATIO, StepConfig, unscaled_gradient
+from leanstep._transforms.gradients import GradTransform
 
 
 @dataclass(frozen=True, eq=False)

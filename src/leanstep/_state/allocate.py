@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._backends.pinned import is_pinned, pinned_zeros
-from leanstep._backends.tensors import Order, real_view, why_unwritable
 from leanstep._formats.layout import Slot
 from leanstep._state.params import ParamInfo
+from leanstep._torch.pinned import is_pinned, pinned_zeros
+from leanstep._torch.tensors import Order, real_view, why_unwritable
 
 _HUGE_PAGE = 2 << 20
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep._backends.tensors import why_unreadable
 from leanstep._distributed.sharding import local_part
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._state.params import STEP, ParamInfo
+from leanstep._torch.tensors import why_unreadable
 
 
 def is_blank(entry: Mapping[str, Any]) -> bool:

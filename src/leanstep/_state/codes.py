@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from leanstep._compat import plain_tensors
 from leanstep._formats.layout import StateLayout, scale_key
 from leanstep._ir.state import divisor_of
+from leanstep._torch.private import plain_tensors
 
 # What moves, cuts or describes a tensor, and so means the same for codes as for values.
 _KEEPS_CODES = {

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._backends.devices import control_device, upload
-from leanstep._backends.tensors import memory_order, real_view, why_unreadable
 from leanstep._formats.layout import StateLayout
 from leanstep._formats.noise import ROUNDING_ID, SEED
 from leanstep._formats.weights import MASTER_DTYPE
@@ -20,6 +18,8 @@ from leanstep._state.masters import is_widened
 from leanstep._state.params import STEP, ParamInfo
 from leanstep._state.recode import Entry, recode
 from leanstep._state.recognize import StateError, recognize, residual_slots
+from leanstep._torch.devices import control_device, upload
+from leanstep._torch.tensors import memory_order, real_view, why_unreadable
 
 _COUNT_DTYPES = (torch.int64, torch.float32, torch.float64)
 """Ours, and those of a step count that torch or the user made."""

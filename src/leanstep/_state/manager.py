@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from leanstep._backends.tensors import real_shape, real_view
-from leanstep._compat import versions
 from leanstep._distributed.sharding import is_dtensor
 from leanstep._formats.floats import HALVES
 from leanstep._formats.layout import keys_of, scale_key
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.versions import as_live
 from leanstep._formats.weights import MASTER_DTYPE, RESIDUAL_KEYS
-from leanstep._ir.rule import declared
+from leanstep._ir.rule import declared, rule_name
 from leanstep._state.allocate import copy_of, with_huge_pages
 from leanstep._state.blank import LentState, is_blank, is_zero
 from leanstep._state.codes import Codes, guard_codes
 from leanstep._state.convert import conformed
 from leanstep._state.params import STEP, ParamInfo, apply_accum_dtype, declared_keys
 from leanstep._state.recode import Entry
+from leanstep._torch.private import versions
+from leanstep._torch.tensors import real_shape, real_view
 
 AllState = MutableMapping[Tensor, Any]
 
@@ -103,7 +103,7 @@ class StateManager:
 
     def _note_classes(self, info: ParamInfo) -> list[str]:
         observer = info.config.observer
-        owners = {type(info.rule).__qualname__: declared(info.rule)}
+        owners = {rule_name(info.rule): declared(info.rule)}
         owners |= {type(observer).__qualname__: observer.state} if observer else {}
         for name, states in owners.items():
             self.keys_by_class.setdefault(name, set()).update(*map(keys_of, states))

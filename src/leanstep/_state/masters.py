@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._backends.tensors import real_shape, real_view
 from leanstep._distributed.sharding import local_part
 from leanstep._formats.floats import FLOAT_STORAGE, HALVES
 from leanstep._formats.layout import Slot
@@ -21,6 +20,7 @@ from leanstep._state.allocate import zeros
 from leanstep._state.params import ParamInfo
 from leanstep._state.recode import Entry, run
 from leanstep._state.recognize import recognize
+from leanstep._torch.tensors import real_shape, real_view
 
 _MASTER = "master"
 

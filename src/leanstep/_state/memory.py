@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from leanstep._backends.tensors import real_view
 from leanstep._formats.weights import RESIDUAL_KEYS
+from leanstep._ir.rule import rule_name
 from leanstep._state.params import ParamInfo
+from leanstep._torch.tensors import real_view
 
 
 @dataclass(frozen=True)
@@ -123,5 +124,5 @@ def _measure(info: ParamInfo, entry: Mapping[str, Any]) -> TensorMemory:
         master_bits=layout.weight.bits,
         by_kind=by_kind,
         host=host,
-        rule=type(info.config.rule).__name__,
+        rule=rule_name(info.config.rule),
     )

@@ -9,11 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from leanstep._backends import pinned
-from leanstep._backends.devices import CPU
 from leanstep._backends.slices import Slice
-from leanstep._backends.tensors import Order, memory_order, real_shape, real_view
-from leanstep._compat import flattened_by
 from leanstep._distributed.sharding import Sharding, is_dtensor, local_part, why_unusable
 from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.layout import Layout, Slot, as_rows, choose_layout, keys_of
@@ -21,7 +17,11 @@ from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import GRAD, MASTER_DTYPE, RESIDUAL_KEYS, WEIGHT, WeightFormat
 from leanstep._ir.rule import Observer, Rule, check_rule
 from leanstep._ir.values import BLOCK
-from leanstep._rules.gradients import GradTransform
+from leanstep._torch import pinned
+from leanstep._torch.devices import CPU
+from leanstep._torch.private import flattened_by
+from leanstep._torch.tensors import Order, memory_order, real_shape, real_view
+from leanstep._transforms.gradients import GradTransform
 
 STEP = "step"
 ELSEWHERE = -1

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._backends.pinned import is_pinned
-from leanstep._compat import is_moved_by_lightning, make_dtensor, plain_tensors
 from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._state.manager import AllState
+from leanstep._torch.pinned import is_pinned
+from leanstep._torch.private import is_moved_by_lightning, make_dtensor, plain_tensors
 
 
 def is_on_accelerator(value: object) -> bool:

@@ -10,10 +10,8 @@ from torch import Tensor
 
 from leanstep._backends import select_backend
 from leanstep._backends.base import JobTable, Operands
-from leanstep._backends.devices import control_device, upload
 from leanstep._backends.slices import Slice
 from leanstep._backends.staging import StagedLaunch
-from leanstep._backends.tensors import real_shape, real_view
 from leanstep._distributed.collectives import all_reduce
 from leanstep._formats.layout import StateLayout
 from leanstep._formats.noise import ROUNDING_ID, NoiseSource
@@ -23,6 +21,8 @@ from leanstep._ir.state import Moment
 from leanstep._ir.values import Buffer, Storage, Type, constant, is_finite, scalar
 from leanstep._state.allocate import zeros
 from leanstep._state.params import STEP, ParamInfo
+from leanstep._torch.devices import control_device, upload
+from leanstep._torch.tensors import real_shape, real_view
 
 Entry = dict[str, Any]
 """One parameter's state."""

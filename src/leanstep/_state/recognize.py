@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._backends.tensors import real_shape, why_unreadable
 from leanstep._distributed.sharding import is_dtensor, local_part, why_unusable
 from leanstep._formats.factored import FACTORS
 from leanstep._formats.floats import HALVES
@@ -17,6 +16,7 @@ from leanstep._formats.weights import RESIDUAL_DTYPES
 from leanstep._ir.state import State, divisor_of, is_second
 from leanstep._ir.values import Buffer
 from leanstep._state.params import STEP, ParamInfo
+from leanstep._torch.tensors import real_shape, why_unreadable
 
 _COUNTER_LIMITS = {STEP: 2**53, ROUNDING_ID: 2**31}
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from data.version1.record import pattern
-from ranks import on_ranks
-from support import LEAN, PLAIN, RULES, STORAGES, Storage, build, stored_state, weights_of
+from support.common import LEAN, PLAIN, RULES, STORAGES, Storage, build, stored_state, weights_of
+from support.ranks import on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 

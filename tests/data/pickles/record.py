@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from data.version1.record import pattern, take_steps
-from ranks import on_ranks
-from support import RULES, build
+from support.common import RULES, build
+from support.ranks import on_ranks
 
 HERE = Path(__file__).parent
 STEPS_BEFORE = 3

@@ -15,7 +15,7 @@ from leanstep._backends.cpu.assembler import Assembler
 from leanstep._backends.cpu.codegen import FUNCTION
 from leanstep._backends.cpu.jit import compile_module
 from leanstep._backends.cpu.target import host_target
-from leanstep._compat import (
+from leanstep._torch.private import (
     TENSOR_POINTERS,
     TENSOR_RECORD_BYTES,
     dispatch_keys,

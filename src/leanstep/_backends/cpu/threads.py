@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 from leanstep._backends.cpu.jit import Kernel
-from leanstep._compat import native_symbol
+from leanstep._torch.private import native_symbol
 
 
 @cache

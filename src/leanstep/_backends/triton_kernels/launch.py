@@ -17,7 +17,6 @@ from leanstep._backends.base import (
     Operands,
     UnavailableError,
 )
-from leanstep._backends.devices import is_capturing, keep_for_current_stream, upload, upload_into
 from leanstep._backends.strips import strips
 from leanstep._backends.table import Column, Tables
 from leanstep._backends.triton_kernels import source
@@ -26,6 +25,7 @@ from leanstep._backends.triton_kernels.runtime import Runtime
 from leanstep._backends.triton_kernels.sweep import parts, sweep_source
 from leanstep._backends.triton_kernels.trial import check_against_torch
 from leanstep._ir.program import Program
+from leanstep._torch.devices import is_capturing, keep_for_current_stream, upload, upload_into
 
 
 class TritonBackend:

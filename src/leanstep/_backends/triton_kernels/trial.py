@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import ROW_IDS, Addressing, Backend, JobTable, UnavailableError
-from leanstep._backends.devices import CPU
 from leanstep._backends.eager import TorchBackend
 from leanstep._backends.slices import FactorShape, Slice
 from leanstep._backends.staging import checked_operands
 from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Factors, Storage, Value
+from leanstep._torch.devices import CPU
 
 # Rows, row length, items by which each buffer is out of line, and the matrices of transposed ones.
 _GEOMETRIES = [

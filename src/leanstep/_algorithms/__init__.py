@@ -1,0 +1,1 @@
+"""One file for each update rule, with the optimizer class that users call."""

@@ -1,0 +1,91 @@
+"""AdEMAMix (Pagliardini, Ablin and Grangier, 2024): Adam, with a second, much slower momentum."""
+
+import math
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from leanstep._algorithms import adam
+from leanstep._checkpoint.identity import Family
+from leanstep._optimizer.base import Optimizer
+from leanstep._optimizer.options import Options, is_on, number, read_adam_numbers, scheduled
+from leanstep._optimizer.registry import register
+from leanstep._step.settings import Group, Hyperparameters
+from leanstep.rules import Decaying, Moment, Rule, Step, Value, minimum, sqrt
+
+EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
+EXP_AVG = replace(adam.EXP_AVG, scaled_by=EXP_AVG_SQ)
+# A step moves it far less than a code of int8, and the noise of 10,000 roundings adds up.
+SLOW = Moment("exp_avg_slow", formats=("fp16", "fp32"))
+
+
+@dataclass(frozen=True)
+class AdEMAMixRule(Decaying):
+    warms_beta3: bool
+    moments = (EXP_AVG, EXP_AVG_SQ, SLOW)
+
+    def update(self, step: Step) -> Value:
+        beta1, beta2, beta3, grad = step["beta1"], step["beta2"], step["beta3"], step.grad
+        alpha = step["alpha"] * minimum(step.count / step["t_alpha"], 1)
+        if self.warms_beta3:  # its half-life grows linearly from that of beta1
+            done, first, last = step.count / step["t_beta3"], step["log_beta1"], step["log_beta3"]
+            beta3 = minimum(math.e ** (first * last / ((1 - done) * last + done * first)), beta3)
+        m = step.moments[EXP_AVG] = beta1 * step.moments[EXP_AVG] + (1 - beta1) * grad
+        v = step.moments[EXP_AVG_SQ] = beta2 * step.moments[EXP_AVG_SQ] + (1 - beta2) * grad * grad
+        slow = step.moments[SLOW] = beta3 * step.moments[SLOW] + (1 - beta3) * grad
+        root_correction = sqrt(1 - beta2**step.count)
+        gain = step.lr * root_correction
+        mixed = gain / (1 - beta1**step.count) * m + gain * alpha * slow
+        update = mixed / (sqrt(v) + step["eps"] * root_correction)
+        return self.decayed(step, step.lr, update) - update
+
+
+@register(
+    Family(bitsandbytes_moments=(EXP_AVG.key, SLOW.key, EXP_AVG_SQ.key)),
+    replaces=[r"bitsandbytes\.optim\.\w+\.(Paged)?AdEMAMix(8bit|32bit)?"],
+)
+class AdEMAMix(Optimizer):
+    """AdamW with a second, much slower momentum::
+
+        m2 = beta3 * m2 + (1 - beta3) * g
+        w = w * (1 - lr * weight_decay) - lr * (m_hat + alpha * m2) / (sqrt(v_hat) + eps)
+
+    Args:
+        betas: How much of ``m``, ``v`` and ``m2`` a step keeps.
+        alpha: The weight of ``m2``.
+        t_alpha: The steps over which ``alpha`` rises from 0.
+        t_beta3: The steps over which ``beta3`` rises from ``beta1``.
+
+    The other arguments are those of `AdamW`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        own: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        own |= {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3, "maximize": maximize}
+        super().__init__(params, own, options)
+
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+        numbers = read_adam_numbers(group, 3) | {
+            "alpha": scheduled(group["alpha"], "alpha", "alpha")
+        }
+        numbers |= {name: number(group[name] or 1, name) for name in ("t_alpha", "t_beta3")}
+        if warms := bool(group["t_beta3"]):
+            first = number(numbers["beta1"], "beta1 beside t_beta3", above=True)
+            last = number(numbers["beta3"], "beta3 beside t_beta3", first)
+            numbers |= {"log_beta1": math.log(first), "log_beta3": math.log(last)}
+        return AdEMAMixRule(warms, decays=is_on(numbers["weight_decay"])), numbers

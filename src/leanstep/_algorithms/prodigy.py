@@ -1,0 +1,191 @@
+"""Prodigy (Mishchenko and Defazio, 2024): Adam, with a step size `d` that it estimates."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from leanstep._checkpoint.identity import Family, PackageState
+from leanstep._optimizer.base import Optimizer
+from leanstep._optimizer.options import Betas, Options, flag, is_on, number, read_adam_numbers
+from leanstep._optimizer.registry import register
+from leanstep._step.settings import Group, Hyperparameters
+from leanstep.rules import (
+    Decaying,
+    Moment,
+    Rule,
+    State,
+    Step,
+    Value,
+    finite,
+    maximum,
+    minimum,
+    select,
+    sqrt,
+)
+
+EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
+EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
+GRADIENT_SUM = Moment("s", formats=("fp32", "bf16", "fp16", "int8"))  # int4 would be all noise
+START = State("p0", first="weight", formats=("weight",))
+NUMERATOR, STEPS = State("d_numerator", per="step"), State("k", per="step")
+
+
+@dataclass(frozen=True)
+class ProdigyRule(Decaying):
+    d0: float
+    has_momentum: bool
+    is_l2: bool
+    bias_correction: bool
+    safeguards_warmup: bool
+    sample_every: int = 1
+
+    @property
+    def moments(self) -> tuple[Moment, ...]:
+        return (*[EXP_AVG] * self.has_momentum, EXP_AVG_SQ, GRADIENT_SUM)
+
+    @property
+    def state(self) -> tuple[State, ...]:
+        sizes = (State(key, per="step", first=self.d0) for key in ("d", "d_max"))
+        return (*sizes, NUMERATOR, STEPS, START)
+
+    def update(self, step: Step) -> Value:
+        moments, d, count = step.moments, step.state[self.state[0]], step.state[STEPS] + 1
+        grad = step.grad + step["weight_decay"] * step.weight if self.is_l2 else step.grad
+        rate, is_on = d * step.lr, step.lr > 0
+        if self.bias_correction:
+            rate = rate * sqrt(1 - step["beta2"] ** count) / (1 - step["beta1"] ** count)
+        # At a rate of zero, as a warm-up begins with, all averages stand still.
+        beta1, beta2, beta3 = (select(is_on, step[f"beta{n}"], 1) for n in (1, 2, 3))
+        m = d * grad
+        v = moments[EXP_AVG_SQ] = beta2 * moments[EXP_AVG_SQ] + (1 - beta2) * m * m
+        if self.has_momentum:
+            m = moments[EXP_AVG] = beta1 * moments[EXP_AVG] + (1 - beta1) * m
+
+        grad = finite(grad)
+        if self.sample_every > 1:
+            grad = select(step.is_sampled, grad, 0)
+            step.state[START] = select(step.is_sampled, step.state[START], step.weight)
+        share = d / self.d0 * (select(is_on, d, 0) if self.safeguards_warmup else rate)
+        s = moments[GRADIENT_SUM] = beta3 * moments[GRADIENT_SUM] + share * grad
+        progress = finite(grad * (step.state[START] - step.weight)) * (d / self.d0 * rate)
+        size = abs(s) * select(is_on, 1, 0)
+        # The new `d` belongs beside eps. Leaving out this step's estimate spares a second sweep.
+        new_d = minimum(step.state[self.state[1]], d * step["growth_rate"])
+        self._estimate(step, step.total(progress, "all"), step.total(size, "all"))
+        if not self.has_momentum:  # the new `d` then scales the whole update
+            new_d = step.state[self.state[0]]
+            m = new_d / d * m
+        update = rate * m / (sqrt(v) + new_d * step["eps"])
+        return self.decayed(step, rate, update) - update
+
+    def _estimate(self, step: Step, progress: Value, size: Value) -> None:
+        keys = self.state[:4]
+        d, d_max, numerator, count = before = [step.state[key] for key in keys]
+        numerator = step["beta3"] * numerator + progress
+        estimate = step["d_coef"] * numerator / size
+        d_max = maximum(d_max, estimate)
+        d = minimum(d_max, select(d == self.d0, maximum(d, estimate), d) * step["growth_rate"])
+        for key, old, new in zip(keys, before, (d, d_max, numerator, count + 1), strict=True):
+            step.state[key] = select(size > 0, new, old)
+
+
+def _from_prodigyopt(entry: dict[str, Any], group: Group) -> None:
+    """prodigyopt keeps flat samples, and a single 0 for a weight that began as zeros."""
+    like = entry[EXP_AVG_SQ.key]
+    for key in (GRADIENT_SUM.key, START.key):
+        samples = entry[key]
+        entry[key] = like.new_zeros(like.shape)
+        entry[key].view(-1)[:: group.get("slice_p", 1)] = samples
+    entry["step"] = max(entry["step"], 1)  # it takes `p0` before it counts a step
+
+
+@register(
+    Family(
+        signature=frozenset({"d_coef", "safeguard_warmup"}),
+        package_state=PackageState(_from_prodigyopt, stale_keys=("d_denom", "d_hat")),
+    ),
+    replaces=[r"prodigyopt\.prodigy\.Prodigy"],
+)
+class Prodigy(Optimizer):
+    """AdamW that estimates its own step size ``d``, which every group shows as ``group["d"]``::
+
+        d = max(d, d_coef * average(g . (w0 - w)) / sum(abs(average(g))))
+        w = w * (1 - d * lr * weight_decay) - d * lr * m / (sqrt(v) + eps)
+
+    Args:
+        lr: Multiplies ``d``. Leave it at 1, under a schedule if you like.
+        beta3: How much of the estimate's averages a step keeps. By default the root of ``beta2``.
+        decouple: If false, the decay is an L2 term in the gradient.
+        use_bias_correction: Correct the moments as Adam does.
+        safeguard_warmup: Keep the low rates of a warm-up from inflating the estimate.
+        d0: The first ``d``.
+        d_coef: Multiplies the estimate.
+        growth_rate: The most by which a step multiplies ``d``.
+        fsdp_in_use: Accepted, and changes nothing: sums always cover all shards.
+        slice_p: Estimate from every p-th element alone. Here that saves no memory.
+
+    The other arguments are those of `AdamW`.
+
+    Examples:
+        >>> import torch, leanstep
+        >>> w = torch.ones(4, requires_grad=True)
+        >>> opt = leanstep.Prodigy([w])
+        >>> for _ in range(200):
+        ...     opt.zero_grad()
+        ...     w.square().sum().backward()
+        ...     opt.step()
+        >>> bool(w.abs().max() < 0.01), opt.param_groups[0]["d"] > 0.01
+        (True, True)
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1.0,
+        betas: Betas = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-6,
+        d_coef: float = 1.0,
+        growth_rate: float = math.inf,
+        fsdp_in_use: bool = False,
+        slice_p: int = 1,
+        *,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        own: Group = {"lr": lr, "betas": betas, "beta3": beta3, "eps": eps, "d0": d0}
+        own |= {"weight_decay": weight_decay, "decouple": decouple, "d_coef": d_coef}
+        own |= {"use_bias_correction": use_bias_correction, "safeguard_warmup": safeguard_warmup}
+        own |= {"growth_rate": growth_rate, "fsdp_in_use": fsdp_in_use, "slice_p": slice_p}
+        super().__init__(params, own | {"maximize": maximize}, options)
+
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+        numbers, beta3, growth = read_adam_numbers(group), group["beta3"], group["growth_rate"]
+        beta3 = math.sqrt(number(numbers["beta2"], "beta2")) if beta3 is None else beta3
+        numbers |= {
+            "beta3": number(beta3, "beta3", 0, 1),
+            "d_coef": number(group["d_coef"], "d_coef", above=True),
+            "growth_rate": growth if growth == math.inf else number(growth, "growth_rate", 1),
+        }
+        if type(group["slice_p"]) is not int or not 0 < group["slice_p"] < 2**31:
+            raise ValueError(f"slice_p must be a positive integer, not {group['slice_p']!r}")
+        decoupled, decays = flag(group, "decouple"), is_on(numbers["weight_decay"])
+        rule = ProdigyRule(
+            d0=number(group["d0"], "d0", above=True),
+            has_momentum=is_on(numbers["beta1"]),
+            is_l2=decays and not decoupled,
+            bias_correction=flag(group, "use_bias_correction"),
+            safeguards_warmup=flag(group, "safeguard_warmup"),
+            sample_every=group["slice_p"],
+            decays=decays and decoupled,
+        )
+        return rule, numbers

@@ -1,0 +1,1 @@
+"""What happens during the backward pass: offloading gradients, and stepping."""

@@ -1,0 +1,1 @@
+"""Reads the state that other libraries' optimizers have saved."""

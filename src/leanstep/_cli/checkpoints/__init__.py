@@ -1,0 +1,1 @@
+"""The commands that work on saved files: ``inspect``, ``convert`` and ``export``."""

@@ -1,0 +1,155 @@
+"""``leanstep export``."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from leanstep._checkpoint.average import average_weight
+from leanstep._checkpoint.models import without_ties
+from leanstep._cli.checkpoints import files, model_files, writing
+from leanstep._cli.checkpoints.copies import parts_of, refuse_rearranged
+from leanstep._cli.checkpoints.matching import has_names, matched, tied_names
+from leanstep._cli.checkpoints.renamed import TrainingForm
+from leanstep._cli.checkpoints.saved import SavedParameter, blaming, saved_optimizers
+from leanstep._cli.output import Refusal, size
+from leanstep._formats.floats import HALVES
+from leanstep._formats.weights import RESIDUAL_HIGH
+from leanstep._state.masters import is_widened, master_weight
+from leanstep._transforms.average import AVERAGE
+
+_SUFFIX = ".safetensors"
+_METADATA = {"format": "pt", "written_by": "leanstep export"}
+_TRAINING_FOLDERS = ("checkpoint-*", "global_step*", "optimizer*", "pytorch_model_fsdp*", ".*")
+_NOT_COPIED = (_SUFFIX, ".index.json", ".pt", ".pth", ".bin", ".pkl", "trainer_state.json")
+
+
+def export(
+    source: Path, target: Path, weights_path: Path | None, in_order: bool, averaged: bool
+) -> None:
+    """Write the checkpoint's model with every trained weight at master precision, or averaged."""
+    path = files.optimizer_file(source)
+    weights_path = weights_path or (source if source != path else None)
+    _check_target(source, target, weights_path or path)
+    checkpoint = files.read(path)
+    optimizers = saved_optimizers(checkpoint, path)
+    if weights_path is None:
+        weights = model_files.model_in(checkpoint, path)
+    else:
+        weights = model_files.weights(weights_path)
+    stored_in = model_files.paths(weights_path or path)
+
+    keys = {RESIDUAL_HIGH.name, *[AVERAGE.key] * averaged}
+    if averaged and not any(AVERAGE.key in p.entry for x in optimizers for p in x.parameters):
+        raise Refusal(f"{path} has no weight average: the run had no ema_decay")
+    named = [p for x in optimizers for p in x.parameters if keys & p.entry.keys() and p.info.label]
+    form = None
+    if weights_path and (weights_path / "config.json").exists() and not has_names(named, weights):
+        weights = (form := TrainingForm(weights_path, weights)).weights
+    tied, exact = tied_names(weights), dict[str, Tensor]()
+    for optimizer in optimizers:
+        wanted = [p for p in optimizer.parameters if keys & p.entry.keys()]
+        with blaming(optimizer.place):
+            # safetensors sorts its names, so such a file does not tell the model's order.
+            has_order = all(file.suffix != _SUFFIX for file in stored_in)
+            names = matched(wanted, weights, in_order, has_order)
+            for parameter, name in zip(wanted, names, strict=True):
+                if name in exact:
+                    raise ValueError(f"{name!r} has state twice")
+                exact[name] = _master(parameter, weights[name], name, averaged)
+    trained = {*exact}
+    with blaming(str(path)):
+        distinct = {name: weights[name] for name in tied}
+        exact |= dict(parts_of(exact, distinct))
+        refuse_rearranged(exact, distinct)
+    # safetensors takes no two tensors on the same memory.
+    result = {
+        name: exact[first] if name in trained else _copy(exact.get(first, weights[name]))
+        for first, names in tied.items()
+        for name in names
+    }
+    result = form.as_saved(result) if form else result
+
+    if target.suffix == _SUFFIX:
+        writing.write(target, lambda file: _save(result, file))
+    else:
+        name = "adapter_model" if stored_in[0].name.startswith("adapter") else "model"
+        writing.write(
+            target, lambda to: _fill(to, source, name, result, bool(exact)), as_folder=True
+        )
+    total = size(sum(tensor.nbytes for tensor in result.values()))
+    what = "the average or master bits" if averaged else "master bits"
+    print(f"wrote {target}: {total}, with {what} for {len(exact):,} of {len(tied):,} tensors")
+
+
+def _check_target(source: Path, target: Path, weights: Path) -> None:
+    model_files.refuse_overwriting(weights, target)
+    if target.suffix == _SUFFIX:
+        if writing.is_one_of(target, [files.optimizer_file(source)]):
+            raise Refusal(f"{target} is the checkpoint itself")
+        writing.check_replaceable(target, "an earlier export", _is_export)
+    elif (
+        not source.is_dir()
+        or files.is_distributed(source)
+        or target.suffix in (".pt", ".pth", ".bin", ".ckpt")
+    ):
+        raise Refusal(
+            f"{target} must end in {_SUFFIX}; only a Trainer's folder is exported to a folder"
+        )
+    elif target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise Refusal(f"{target} exists; name a new folder, or a {_SUFFIX} file")
+
+
+def _is_export(path: Path) -> bool:
+    with safe_open(path, "pt") as file:
+        return _METADATA.items() <= (file.metadata() or {}).items()
+
+
+def _master(parameter: SavedParameter, weight: Tensor, name: str, averaged: bool) -> Tensor:
+    info = replace(parameter.info, param=weight.detach())
+    has_bits = RESIDUAL_HIGH.name in parameter.entry
+    if has_bits and weight.dtype not in HALVES and not is_widened(info, parameter.entry):
+        raise ValueError(
+            f"{name!r} is saved as {weight.dtype}, but its master bits belong to a 16-bit weight"
+        )
+    if averaged and AVERAGE.key in parameter.entry:
+        return average_weight(info, parameter.entry).contiguous()
+    return without_ties(info, master_weight(info, parameter.entry)).contiguous()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape).copy_(tensor.detach())
+
+
+def _save(weights: Mapping[str, Tensor], path: Path) -> None:
+    save_file(dict(weights), path, metadata=_METADATA)
+
+
+def _fill(
+    folder: Path, source: Path, name: str, weights: Mapping[str, Tensor], is_wider: bool
+) -> None:
+    """A folder for ``from_pretrained``: the weights, the configuration and the tokenizer."""
+    for file in source.iterdir():
+        if file.is_file() and not file.name.endswith(_NOT_COPIED):
+            shutil.copyfile(file, folder / file.name)
+        elif file.is_dir() and not (
+            any(map(file.match, _TRAINING_FOLDERS)) or folder.is_relative_to(file.resolve())
+        ):
+            shutil.copytree(file, folder / file.name, copy_function=shutil.copyfile)
+    if is_wider and (config := folder / "config.json").exists():
+        with blaming(str(source / config.name)):
+            content = json.loads(config.read_bytes(), object_hook=_as_float32)
+        config.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+    _save(weights, folder / (name + _SUFFIX))
+
+
+def _as_float32(config: dict[str, Any]) -> dict[str, Any]:
+    """``from_pretrained`` would round the weights to the dtype that the configuration names."""
+    halves = [k for k in ("dtype", "torch_dtype") if config.get(k) in ("bfloat16", "float16")]
+    return config | dict.fromkeys(halves, "float32")

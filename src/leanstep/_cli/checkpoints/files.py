@@ -1,0 +1,125 @@
+"""Opens checkpoints without running what they hold."""
+
+import contextlib
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from leanstep._checkpoint import limits
+from leanstep._checkpoint.foreign.quantized_adam import TORCHAO_CLASSES
+from leanstep._checkpoint.forms import form_of
+from leanstep._cli.output import Refusal, is_out_of_memory
+from leanstep._torch.tensors import real_shape
+
+Shape = tuple[int, ...]
+
+
+def is_distributed(path: Path) -> bool:
+    """Whether it is the folder of a ``torch.distributed.checkpoint``."""
+    return path.is_dir() and (path / ".metadata").exists()
+
+
+def optimizer_file(path: Path) -> Path:
+    """`path`, or the optimizer's part of a folder that Trainer or Accelerate saved."""
+    if not path.is_dir() or is_distributed(path):
+        return path
+    for file in (path / "optimizer.pt", path / "optimizer.bin", path / "optimizer_0"):
+        if file.exists():
+            return file
+    inside = sorted(path.glob("checkpoint-*"), key=lambda found: (len(found.name), found.name))
+    hint = f"a checkpoint in it, such as {inside[-1]}" if inside else "a file written by torch.save"
+    raise Refusal(f"{path} is a directory with no optimizer.pt; name {hint}")
+
+
+def read(path: Path) -> Any:
+    try:
+        with warnings.catch_warnings(), torch.serialization.safe_globals(TORCHAO_CLASSES):
+            warnings.simplefilter("ignore")
+            if path.is_dir():
+                from leanstep._checkpoint.distributed import read_all  # which is slow to import
+
+                return read_all(path)
+            with path.open("rb") as file:
+                limits.check_saved(file)
+            if mappable := zipfile.is_zipfile(path):
+                _verify_checksums(path)
+            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            limits.check_tensors(saved, size_of(path))
+            return saved
+    except limits.TooLarge as error:
+        raise Refusal(f"{path} is refused: {error}") from None
+    except (FileNotFoundError, PermissionError) as error:
+        raise Refusal(f"cannot read {error.filename or path}: {error.strerror}") from None
+    except Exception as error:  # a damaged file can raise nearly anything
+        if is_out_of_memory(error):
+            raise Refusal(f"there is not enough memory to open {path}") from None
+        if (protocol := _pickle_protocol(path)) > 3:
+            raise Refusal(
+                f"{path} was saved with pickle_protocol={protocol}, which torch cannot open "
+                "safely; save it again with the default protocol"
+            ) from None
+        if named := re.search(r"GLOBAL (\S+)", str(error)):
+            raise Refusal(
+                f"{path} holds {named[1]}, and only tensors and plain values are safe to open"
+            ) from None
+        raise Refusal(f"{path} is cut short, damaged, or not written by torch.save") from None
+
+
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+
+
+def _pickle_protocol(path: Path) -> int:
+    """0 for a file that is too damaged to tell."""
+    with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+        file: IO[bytes] = stack.enter_context(path.open("rb"))
+        if zipfile.is_zipfile(path):
+            archive = zipfile.ZipFile(file)
+            file = archive.open(next(n for n in archive.namelist() if n.endswith("/data.pkl")))
+        opcode, protocol = file.read(2)
+        return protocol if opcode == 0x80 and protocol <= pickle.HIGHEST_PROTOCOL else 0
+    return 0
+
+
+def _verify_checksums(path: Path) -> None:
+    """torch writes them, unless told not to, but never reads them."""
+    with zipfile.ZipFile(path) as archive:
+        if any(record.CRC for record in archive.infolist()) and archive.testzip():
+            raise zipfile.BadZipFile
+
+
+def is_optimizer_state(value: object) -> bool:
+    return isinstance(value, Mapping) and form_of(value) is not None
+
+
+def contents(checkpoint: object) -> Iterator[tuple[tuple[object, ...], Any]]:
+    """Each optimizer's state dict and each tensor outside them, with the keys that lead to it."""
+    pending: list[tuple[tuple[object, ...], object]] = [((), checkpoint)]
+    seen = set()
+    while pending:
+        keys, value = pending.pop()
+        if isinstance(value, Tensor):
+            yield keys, value
+        elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            if is_optimizer_state(value):
+                yield keys, value
+            else:
+                items = value.items() if isinstance(value, Mapping) else enumerate(value)
+                pending += reversed([((*keys, key), item) for key, item in items])
+
+
+def tensor_shapes(checkpoint: object) -> list[tuple[str, Shape]]:
+    """The name and shape of everything that may be a weight."""
+    return [
+        (str(keys[-1]), real_shape(value))
+        for keys, value in contents(checkpoint)
+        if keys and isinstance(value, Tensor) and not value.is_nested
+    ]

@@ -1,0 +1,56 @@
+"""Gives converted moments the order in memory that their weights have."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep._checkpoint.groups import ORDERS_KEY
+from leanstep._cli.checkpoints import files
+from leanstep._cli.checkpoints.saved import SavedOptimizer, SavedParameter
+from leanstep._state.recognize import recognize
+from leanstep._torch.tensors import Order, may_be_channels_last, memory_order
+
+
+def orders_by_shape(checkpoints: list[Any]) -> dict[files.Shape, set[Order]]:
+    orders = defaultdict(set)
+    for _, weight in files.contents(checkpoints):
+        if isinstance(weight, Tensor) and weight.layout is torch.strided and not weight.is_nested:
+            orders[tuple(weight.shape)].add(memory_order(weight))
+    return orders
+
+
+def lay_out_like_weights(saved: SavedOptimizer, of_shape: dict[files.Shape, set[Order]]) -> None:
+    """torch's fused steps misread moments that lie in another order than their weight."""
+    for parameter in saved.parameters:
+        info, entry = parameter.info, saved.state_dict["state"][parameter.key]
+        known = dict(saved.state_dict["param_groups"][info.group].get(ORDERS_KEY, ()))
+        for key in (moment.key for moment in info.rule.moments):
+            shape, old = tuple(entry[key].shape), parameter.stored.get(key)
+            if info.position in known:
+                orders: set[Order] = {known[info.position] and tuple(known[info.position])}
+            elif isinstance(old, Tensor) and old.shape == shape and _tells_order(parameter, old):
+                orders = {memory_order(old)}
+            else:
+                orders = of_shape.get(shape) or (set() if may_be_channels_last(shape) else {None})
+            if len(orders) != 1:
+                raise ValueError(
+                    f"the state of {info.name} does not record whether its weight is "
+                    "channels_last, which torch's fused step must know; pass --weights with a file "
+                    "from torch.save, or load the checkpoint and use export_state_dict()"
+                )
+            if order := next(iter(orders)):
+                permuted = torch.empty_permuted(shape, order, dtype=entry[key].dtype)
+                entry[key] = permuted.copy_(entry[key])
+
+
+def _tells_order(parameter: SavedParameter, moment: Tensor) -> bool:
+    """Compact state is contiguous, whatever its weight is."""
+    held, is_foreign = (
+        recognize(parameter.info, parameter.entry),
+        parameter.stored is not parameter.entry,
+    )
+    rounds = parameter.info.layout.stochastic or any(codec.stochastic for _, codec in held.codecs)
+    is_compact = rounds or held.lines or is_foreign
+    return not moment.is_sparse and not (is_compact and moment.is_contiguous())

@@ -1,0 +1,1 @@
+"""All that must know another framework, in one file for each."""

@@ -1,1 +1,0 @@
-"""Other libraries: their checkpoints, and their ways of building an optimizer."""

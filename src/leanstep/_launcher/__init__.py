@@ -1,0 +1,1 @@
+"""``leanstep run``, which replaces the optimizer of a script that was not edited."""

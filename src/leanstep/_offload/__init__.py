@@ -1,0 +1,1 @@
+"""Keeps state and gradients in host memory, and moves them to the device and back."""

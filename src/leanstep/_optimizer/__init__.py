@@ -1,0 +1,1 @@
+"""The base class of all optimizers, and the ways to build one."""

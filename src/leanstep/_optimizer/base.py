@@ -1,0 +1,422 @@
+"""The base of leanstep's optimizers: how users reach their state, save it and load it."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from leanstep._checkpoint import (
+    average,
+    editing,
+    groups,
+    identity,
+    loading,
+    models,
+    naming,
+    resharding,
+    templates,
+)
+from leanstep._checkpoint.exporting import exported_groups, exported_state
+from leanstep._checkpoint.foreign import quantized_adam, references
+from leanstep._distributed.sharding import local_part
+from leanstep._formats.versions import VERSION_KEY, as_saved, guarded, saved_keys
+from leanstep._optimizer import options as shared
+from leanstep._optimizer.core import OptimizerCore
+from leanstep._schedule.control import INITIAL_COUNTERS
+from leanstep._state.allocate import still_to_pin
+from leanstep._state.blank import is_blank
+from leanstep._state.manager import replace_entry
+from leanstep._state.masters import master_weight
+from leanstep._state.memory import Memory, measure
+from leanstep._state.params import STEP, ParamInfo, declared_keys
+from leanstep._state.parking import OffloadedState, host_copy, on_host
+from leanstep._step.settings import Group, Settings
+from leanstep._torch import pinned
+from leanstep._torch.modes import Uninterrupted, outside_autograd, untraced
+from leanstep._torch.private import callers_in, load_hooks
+from leanstep._torch.tensors import real_view, why_unreadable
+
+_DCP_STATE_DICTS = "torch.distributed.checkpoint.state_dict"
+
+
+class Optimizer(OptimizerCore):
+    """The base of leanstep's optimizers. A subclass needs only `read_rule`.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        own: The subclass's own options with their defaults, ``lr`` among them.
+        options: The user's other keywords; see `Options`.
+    """
+
+    _neutral_options: Mapping[str, Any] = {}
+    """Own options that torch's matching class lacks, at the values that do what that does."""
+
+    def _conformed(self) -> Settings:
+        """With current counters, and state that fits for every parameter that needs any."""
+        self._await_state()
+        settings = self._settings()
+        indices: Iterable[int] = range(len(settings.params))
+        # Accelerate saves and loads an optimizer to move it, before it shards the model.
+        if self._is_parked or callers_in("accelerate.optimizer", "__init__"):
+            indices = (
+                n for n in indices if bool(self.state.get(settings.params[n])) != self._is_parked
+            )
+        with Uninterrupted(), outside_autograd():
+            self._plan.conform(settings, self.state, indices)
+            self._step_state.synchronize(self.param_groups)
+        return settings
+
+    def memory(self) -> Memory:
+        """The bytes of state held, by kind, group and tensor. Print it for a table."""
+        with outside_autograd():
+            return measure(self._conformed().infos, self.state)
+
+    def master_weight(self, param: Tensor) -> Tensor:
+        """A copy of a weight at the full precision that the optimizer keeps: fp32 or wider."""
+        return _beside(param, self._wide(self._info(param, "master_weight")))
+
+    def ema_weight(self, param: Tensor) -> Tensor:
+        """A copy of a weight's moving average, in fp32 or wider. Its group needs ``ema_decay``."""
+        if not (info := self._info(param, "ema_weight")).config.observer:
+            raise ValueError(f"{info.name} has no average, since its group has no ema_decay")
+        return _beside(param, self._wide(info, averaged=True))
+
+    def _wide(self, info: ParamInfo, averaged: bool = False) -> Tensor:
+        self._await_state()
+        info = replace(info, set_aside=self._set_aside.get(info.param))
+        if reason := why_unreadable(real_view(info.local)):
+            raise ValueError(f"{info.name} {reason}")
+        with outside_autograd():
+            entry = self._manager.current(info, self.state)
+            if not (averaged and info.config.observer):
+                return master_weight(info, entry)
+            if entry and entry.keys() == self.state[info.param].keys() and not self._is_parked:
+                seed, entry = (
+                    shared.kernel_seed(self.param_groups[0]["seed"]),
+                    self.state[info.param],
+                )
+                average.settle(info, entry, seed, self._manager)
+            return average.average_weight(info, entry)
+
+    def master_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """``model.state_dict()`` with every trained weight at master precision.
+
+        Loaded into a 16-bit model, it gives the weights that the model has now. For that, a value
+        half-way between two of them is moved by the last bit of fp32. Weights with offloaded state
+        come on the host.
+        """
+        return models.state_dict_with(model, self._trained("master"), self._exportable)
+
+    def ema_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """Like `master_state_dict`, with the average in place of each weight that has one."""
+        return models.state_dict_with(
+            model, self._trained("ema"), partial(self._exportable, averaged=True)
+        )
+
+    def _exportable(self, info: ParamInfo, averaged: bool = False) -> Tensor:
+        if averaged and info.config.observer:
+            return self._wide(info, averaged)
+        own = replace(info, set_aside=self._set_aside.get(info.param))
+        return models.without_ties(own, self._wide(info))
+
+    def _trained(self, wanted: Literal["master", "ema"]) -> list[ParamInfo]:
+        settings = self._settings()
+        if self._partition.whole_groups():
+            raise ValueError(
+                "under ZeroRedundancyOptimizer other ranks hold state too; take each rank's "
+                f"weights with {wanted}_weight()"
+            )
+        if wanted == "ema" and not any(config.observer for config in settings.configs):
+            raise ValueError("there is no weight average, since no group has an ema_decay")
+        return [i for i in settings.infos if i.param.requires_grad or self.state.get(i.param)]
+
+    @contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """The model holds the average inside the block, and its own exact weights after it.
+
+        Meanwhile those lie beside the state, and stepping, saving and loading raise.
+        """
+        infos = [info for info in self._trained("ema") if info.config.observer]
+        if self._set_aside:
+            yield
+            return
+        try:
+            models.swap_in(infos, partial(self._wide, averaged=True), self._set_aside)
+            yield
+        finally:
+            models.swap_back(self._set_aside)
+
+    @contextmanager
+    def decoded_state(self, param: Tensor) -> Iterator[dict[str, Any]]:
+        """A parameter's ``step``, moments and other state as plain fp32, to read or to edit.
+
+        With ``ema_decay`` there is also ``ema_lag``, the average less the weight. Edits are encoded
+        when the block ends, unless it raises. Reading changes no bit. Inside, the parameter may be
+        resized, or replaced in its group. For a DTensor, every rank of its mesh must make the call.
+        """
+        self._await_state()
+        before, seed = self._indexed_info(param), shared.kernel_seed(self.param_groups[0]["seed"])
+        with Uninterrupted(), outside_autograd():
+            self._manager.conform(before, self.state, seed)
+            decoded = editing.decoded_entry(before, self.state[param])
+            original = {key: tensor.clone() for key, tensor in decoded.items()}
+        yield decoded
+        with Uninterrupted(), outside_autograd():
+            if self._place_of(param) is None:
+                param = self.param_groups[before.group]["params"][before.position]
+            info, owner = (
+                self._indexed_info(param),
+                before.param if before.param in self.state else param,
+            )
+            entry = self.state[owner]
+            self._manager.lent.recall()
+            if keys := editing.edited_keys(before, original, decoded):
+                entry = editing.encoded_entry(info, decoded, keys, entry, seed, self._manager)
+            self.state[param] = self.state.pop(owner) if owner is not param else self.state[param]
+            replace_entry(self.state, param, entry)
+
+    def _indexed_info(self, param: Tensor) -> ParamInfo:
+        info = self._info(param, "decoded_state")
+        info.index = info.position + sum(len(g["params"]) for g in self.param_groups[: info.group])
+        return info
+
+    def reset_state(self, params: Tensor | Iterable[Tensor] | None = None) -> None:
+        """Forget the state and step counts of `params`, or of all, as before a first step.
+
+        The weight average starts again. Master weights, the loss scale and the counts of skipped
+        steps stay.
+        """
+        if params is None:
+            infos = (settings := self._settings()).infos
+            self._step_state.synchronize(self.param_groups)
+            for group in (*self.param_groups, *self._partition.whole_groups()):
+                group.update(settings.step_state)
+        else:
+            chosen = [params] if isinstance(params, Tensor) else params
+            infos = [self._info(param, "reset_state") for param in chosen]
+        with Uninterrupted(), outside_autograd(), torch.inference_mode():
+            self._ranks.restarts += 1
+            for info in infos:
+                self._reset_entry(info, self.state.get(info.param, {}))
+
+    def _reset_entry(self, info: ParamInfo, entry: dict[str, Any]) -> None:
+        for key in entry.keys() & {STEP, *declared_keys(info.layout)} if entry else ():
+            entry[key] = entry[key].zero_() if isinstance(entry[key], Tensor) else 0
+
+    @contextmanager
+    def parked(self) -> Iterator[None]:
+        """Move all state to the host, and free the device's copy until the block ends.
+
+        Inside, the state can be saved and loaded, but `step` raises.
+        """
+        if self._is_parked:
+            yield
+            return
+        with outside_autograd():
+            settings = self._settings()
+            held = [index for index, param in enumerate(settings.params) if self.state.get(param)]
+            self._plan.conform(settings, self.state, held)
+        self._plan.forget()
+        self._is_parked = True
+        try:
+            with on_host(self.state):
+                yield
+        finally:
+            self._is_parked = False
+
+    def state_dict(self) -> dict[str, Any]:
+        """The exact state, as plain tensors and numbers. As in torch, the tensors are not copies.
+
+        The state of a DTensor comes as DTensors, and every rank of its mesh must make the call.
+        """
+        self._refuse_saving()
+        settings = self._conformed()
+        for_dcp = bool(callers_in(_DCP_STATE_DICTS))
+        # For a full state dict, torch takes ours as a template, and wants it all on one device.
+        is_template = bool(callers_in(_DCP_STATE_DICTS, "_load_optim_state_dict"))
+
+        def convert(_: object, live: dict[str, Any]) -> dict[str, Any]:
+            state = {key: x for key, x in live["state"].items() if not isinstance(x, dict) or x}
+            saved, held = list(map(groups.saved_group, live["param_groups"])), defaultdict(list)
+            with outside_autograd():
+                for info in (info for info in settings.infos if info.index in state):
+                    held[info.group].append((info, entry := state[info.index]))
+                    loading.mark_as_scaled(info, entry)
+                    entry = resharding.saved_entry(
+                        info, self._manager.lent.lend(info, entry), settings.seed
+                    )
+                    state[info.index] = as_saved(entry, saved_keys(info.layout))
+            for index, config in enumerate(settings.configs):
+                saved[index] |= identity.describe(config.rule, (x.rule for x, _ in held[index]))
+                if for_dcp:
+                    saved[index][templates.COUNTS_KEY] = templates.count_keys(held[index])
+                    saved[index] = templates.packed(saved[index], self.param_groups[index])
+                else:
+                    saved[index] |= groups.memory_orders(x for x, _ in held[index])
+                    saved[index] = guarded(saved[index], (x.layout for x, _ in held[index]))
+            if is_template and any(config.offload for config in settings.configs):
+                state |= {
+                    x.index: host_copy(state[x.index]) for own in held.values() for x, _ in own
+                }
+            return {"state": state, "param_groups": saved}
+
+        # First in line, so that the user's hooks see what is saved.
+        with self.register_state_dict_post_hook(convert, prepend=True):
+            return super().state_dict()
+
+    def sharded_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """The exact state by the model's names, for ``torch.distributed.checkpoint``.
+
+        Nothing is gathered. Every rank must make the call.
+        """
+        self._partition.mirror(self.param_groups, to_wrapper=False)
+        infos = (settings := self._settings()).infos_of_every_group()
+        names = naming.parameter_names(model, infos)
+        common = (VERSION_KEY, *shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS)
+        return naming.by_name(self.state_dict(), settings, infos, names, common)
+
+    def load_sharded_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any]) -> None:
+        """Load what `sharded_state_dict` gave, as `load_state_dict` does but matching by name."""
+        infos = self._settings().infos_of_every_group()
+        names = naming.parameter_names(model, infos)
+        by_group = naming.by_group(state_dict, infos, names, self.param_groups)
+        self.load_state_dict(by_group | {naming.TEMPLATE: naming.TEMPLATE in state_dict})
+
+    def load_distributed(
+        self, model: nn.Module, directory: str | os.PathLike[str], key: str = "optimizer"
+    ) -> None:
+        """Load a ``torch.distributed.checkpoint`` of torch's optimizer or of any leanstep setting.
+
+        It goes by the checkpoint's own metadata, so it needs no matching options and drops nothing.
+        Otherwise it is like `load_state_dict`. Every rank must make the call.
+
+        Args:
+            model: The model, by whose names state is matched. Its weights are not loaded.
+            directory: The checkpoint's folder.
+            key: The optimizer's key in the dict that was saved. Nested keys are joined by dots.
+        """
+        from leanstep._checkpoint.distributed import read_for  # torch's package is slow to import
+
+        state_dict = read_for(self._settings(), model, os.fspath(directory), key)
+        self.load_state_dict(state_dict)
+
+    def export_state_dict(self) -> dict[str, Any]:
+        """A decoded copy of the state, as the matching ``torch.optim`` class would save it."""
+        settings = self._conformed()
+        with outside_autograd():
+            state = exported_state(settings.infos, self.state)
+        ids = [list(range(*bounds)) for bounds in pairwise(settings.bounds)]
+        return self._for_torch(state, self.param_groups, ids)
+
+    def _for_torch(
+        self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
+    ) -> dict[str, Any]:
+        """Decoded state and its groups, less all that torch does not have."""
+        not_in_torch = {k: v for k, v in shared.DEFAULTS.items() if k not in groups.TORCH_OPTIONS}
+        not_in_torch |= self._neutral_options
+        return {"state": state, "param_groups": exported_groups(saved, ids, not_in_torch)}
+
+    @untraced
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load leanstep's state in any format, or that of the class that this one stands in for.
+
+        Nothing changes unless all of it fits. Options come from the checkpoint, with a warning for
+        those that torch does not have. ``moments``, ``master_bits``, ``backend``, both offloads and
+        ``step_in_backward`` stay, and a weight average that is on stays on, in its format. Named
+        parameters are matched by name.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
+        if self._set_aside:
+            raise RuntimeError("state cannot be loaded inside `with optimizer.ema_weights():`")
+        state_dict = dict(state_dict)
+        for pre_hook in load_hooks(self, "pre"):
+            replacement = pre_hook(self, state_dict)
+            state_dict = state_dict if replacement is None else replacement
+        with outside_autograd():
+            self._step_state.synchronize(self.param_groups)
+            is_filled = state_dict.get(naming.TEMPLATE) or bool(callers_in(_DCP_STATE_DICTS))
+            settings, state_dict = self._read_saved(state_dict)
+            templates.refuse_dropped(settings.infos, state_dict, is_filled, self.state)
+            entries = loading.saved_entries(
+                settings.infos, state_dict, shared.saved_formats(state_dict)
+            )
+            groups.warn_of_overrides(self.param_groups, settings.groups, self.defaults)
+            with Uninterrupted():
+                self._replace_state(settings, entries, loading.unowned_entries(state_dict))
+                self._ranks.restarts += 1
+        if callers_in("accelerate.accelerator", "_prepare_fsdp2"):
+            self._follow_at_next_forward()
+        for post_hook in load_hooks(self, "post"):
+            post_hook(self)
+
+    def _read_saved(self, state_dict: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
+        """The settings that loading would give, and the state dict in this optimizer's order."""
+        state_dict = quantized_adam.with_torchs_groups(state_dict)
+        groups.check_groups(self.param_groups, state_dict)
+        state_dict = references.translated(state_dict)
+        state_dict = groups.in_order_of(self.param_groups, loading.with_live_keys(state_dict))
+        state_dict["param_groups"] = list(map(templates.unpacked, state_dict["param_groups"]))
+        merged = groups.merged_groups(self.param_groups, state_dict)
+        family = identity.family_of({identity.CLASS_KEY: identity.class_name(type(self))})
+        for group, saved in zip(merged, state_dict["param_groups"], strict=True):
+            # A loop may write anything into a group, but another class's options would be ignored.
+            others = saved.keys() & identity.rule_options() - self.defaults.keys()
+            if others and identity.family_of(saved) != family:
+                raise ValueError(f"{type(self).__name__} has no option {min(others)!r}")
+            shared.read_step_state(group, INITIAL_COUNTERS)
+        return self._reader.read(merged, self.read_rule), state_dict
+
+    def _replace_state(
+        self, settings: Settings, entries: list[loading.SavedEntry], unowned: dict[Any, Any]
+    ) -> None:
+        """The old state is freed first, so that the two never take memory at once."""
+
+        def finish() -> None:
+            with pinned.Reservation(still_to_pin(loaded, state)).active():
+                loading.fill_state(state, entries, settings.seed, self._manager)
+            if any(entry.stored is not None for entry in entries):
+                self._plan.conform(settings, state, range(len(entries)), loaded=True)
+            self.state = state
+            self._avert_hidden_step(settings.infos)
+            for group, merged in zip(self.param_groups, settings.groups, strict=True):
+                group.update(merged)
+            self._step_state.adopt(self.param_groups)
+            self._partition.mirror(self.param_groups, to_wrapper=True)
+            self._damage = None
+            if self._in_backward is not None:
+                self._in_backward.forget_pass()
+
+        loaded = [entry.info for entry in entries if entry.tensors]
+        pinned.require_room(sum(size for _, size in still_to_pin(loaded, self.state)))
+        self._plan.forget()
+        if not all(isinstance(entry, dict) and is_blank(entry) for entry in self.state.values()):
+            self._damage = "load_state_dict() failed after it had freed the old state"
+        kind = OffloadedState if any(config.offload for config in settings.configs) else defaultdict
+        state: defaultdict[Any, Any] = kind(dict, unowned)
+        self.state = defaultdict(dict)
+        try:
+            finish()
+        except BaseException as error:
+            # The other ranks of a collective would not repeat it.
+            if any(
+                i.sharding and (i.sharding.splits_blocks or i.estimates_span_ranks)
+                for i in settings.infos
+            ):
+                raise
+            finish()
+            if not isinstance(error, Exception):
+                raise
+
+
+def _beside(param: Tensor, value: Tensor) -> Tensor:
+    return value if local_part(value).device == local_part(param).device else value.to(param.device)

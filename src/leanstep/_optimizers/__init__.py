@@ -1,1 +1,0 @@
-"""The public classes: their options, validation and documentation."""

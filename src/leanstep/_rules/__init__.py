@@ -1,1 +1,0 @@
-"""Update rules: arithmetic on decoded values, with no dtype, device or pointer."""

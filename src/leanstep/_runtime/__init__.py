@@ -1,1 +1,0 @@
-"""Runs the stages of a step on an optimizer's tensors."""

@@ -1,0 +1,1 @@
+"""Prepares a step for the parameters that take it, and runs it."""

@@ -1,0 +1,1 @@
+"""What leanstep needs of torch itself: tensors, devices, host memory and modes."""
