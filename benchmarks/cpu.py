@@ -24,7 +24,7 @@ from harness.workloads import BF16, INT4, INT8, LORA, SMALL, channels_last, demo
 
 import leanstep
 from leanstep._backends import select_backend
-from leanstep._backends.cpu.target import host_target
+from leanstep._backends.cpu.target import native_target
 from leanstep._cli.timing import Shape, Timings, distilgpt2_shapes, interleave, make_parameters
 
 Step = Callable[[], object]
@@ -86,19 +86,19 @@ def fp32() -> None:
 
 
 def int8() -> None:
-    target = 0.7 if "+avx512bw" in host_target().features else 0.9
+    target = 0.7 if "+avx512bw" in native_target().features else 0.9
     against_fused("AdamW, bf16 weights, int8 moments, master_bits=24", ours(**INT8).step, target)
 
 
 def int8_with_avx2() -> None:
-    host, backend = host_target(), select_backend("cpu", torch.device("cpu"))
+    host, backend = native_target(), select_backend("cpu", torch.device("cpu"))
     features = (name.replace("+avx512", "-avx512") for name in host.features.split(","))
     backend._target = host._replace(features=",".join(features))
     against_fused("The same, both held to AVX2", ours(**INT8).step, 0.9)
 
 
 def avx2() -> None:
-    if "+avx512bw" in host_target().features:  # otherwise the row "int8" is this one
+    if "+avx512bw" in native_target().features:  # otherwise the row "int8" is this one
         with mock.patch.dict(os.environ, ATEN_CPU_CAPABILITY="avx2"):
             in_new_process(int8_with_avx2)
 

@@ -5,15 +5,16 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+from support.pages import ROOT
 
 import leanstep
 
 PACKAGE = Path(leanstep.__file__).parent
 LAYERS = [
-    *("_version", "_torch", "_ir", "rules", "_transforms", "_formats", "_backends"),
-    *("_distributed", "_schedule", "_options", "_state", "_offload", "_step", "_frameworks"),
-    *("_backward", "_checkpoint", "_optimizer", "_algorithms", "_paddle", "_launcher", "_cli"),
-    *("axolotl", "__init__", "__main__"),
+    *("_version", "_legacy", "_printing", "_torch", "_ir", "rules", "_transforms", "_formats"),
+    *("_backends", "_distributed", "_schedule", "_frameworks", "_options", "_state", "_offload"),
+    *("_step", "_backward", "_checkpoint", "_optimizer", "_algorithms", "_paddle", "_launcher"),
+    *("_cli", "axolotl", "__init__", "__main__"),
 ]
 MODULES = {
     ".".join(("leanstep", *path.relative_to(PACKAGE).with_suffix("").parts)): ast.parse(
@@ -23,9 +24,17 @@ MODULES = {
 }
 
 
+def running_nodes(node):
+    """All of a tree but what only a type checker reads."""
+    yield node
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from running_nodes(child)
+
+
 def imports(tree):
     """Each imported name in full, wherever the statement stands."""
-    for node in ast.walk(tree):
+    for node in running_nodes(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -74,12 +83,55 @@ def test_only_one_module_uses_private_names_of_others():
             )
     for name in (name for tree in trees for name in imports(tree)):
         used.update(name.split(".") if name.startswith("torch") else ())
-    # Those of named tuples, and of Triton.
+    # Those of Python, and of Triton.
     not_torchs = {
         "_replace",
         "_make",
+        "_getframe",
+        "_current_frames",
         "_fields",
         "_sum_combine",
         "_elementwise_max",
     }
     assert set(filter(is_private, used)) - own == not_torchs
+
+
+READS_FRAMES = {
+    *("_getframe", "_current_frames", "f_back", "f_locals", "f_globals", "f_code", "currentframe"),
+    *("walk_stack", "extract_stack", "getouterframes", "tb_frame"),
+}
+SEARCHES_THE_HEAP = {"get_objects", "get_referents", "get_referrers"}
+
+
+def names_used(module):
+    nodes = ast.walk(MODULES[module])
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    return attributes | {name.rpartition(".")[2] for name in imports(MODULES[module])}
+
+
+def looks_at_the_stack(module):
+    names = names_used(module)
+    has_inspect_stack = "inspect" in names and "inspect.stack" in ast.unparse(MODULES[module])
+    has_helper = "leanstep._frameworks.stack" in set(imported_modules(module))
+    return bool(names & READS_FRAMES) or has_inspect_stack or has_helper
+
+
+def test_only_the_frameworks_files_look_at_the_call_stack():
+    folders = {module.split(".")[1] for module in MODULES if looks_at_the_stack(module)}
+    assert folders - {"_launcher"} == {"_frameworks"}
+
+
+def test_nothing_searches_the_heap():
+    assert [module for module in MODULES if names_used(module) & SEARCHES_THE_HEAP] == []
+
+
+def test_tests_import_nothing_from_the_benchmarks():
+    benchmarks = {path.stem for path in (ROOT / "benchmarks").iterdir()} | {"benchmarks"}
+    for path in (ROOT / "tests").rglob("*.py"):
+        packages = {name.split(".")[0] for name in imports(ast.parse(path.read_text()))}
+        assert packages.isdisjoint(benchmarks), path
+
+
+def test_public_classes_name_the_package_as_their_module():
+    public = (getattr(leanstep, name) for name in leanstep.__all__)
+    assert {kind.__module__ for kind in public if isinstance(kind, type)} == {"leanstep"}

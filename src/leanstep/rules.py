@@ -1,4 +1,4 @@
-"""All that an update rule needs. `leanstep.Optimizer.read_rule` gives it to an optimizer.
+"""The building blocks of an update rule, which `leanstep.Optimizer.read_rule` returns.
 
 A rule is traced once, and then compiled for every format and back end. It computes on `Value`
 objects with ``+ - * /``, ``** 2``, ``abs``, comparisons, ``& | ~`` on conditions, and the functions

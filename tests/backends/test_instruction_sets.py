@@ -15,13 +15,13 @@ from support.common import (
     weights_of,
 )
 
-from leanstep._algorithms.adam import Adam
+from leanstep._algorithms.adam import AdamRule
 from leanstep._backends import select_backend
 from leanstep._backends.base import Addressing
 from leanstep._backends.cpu import threads
 from leanstep._backends.cpu.codegen import write_module
 from leanstep._backends.cpu.jit import optimized_module
-from leanstep._backends.cpu.target import Target, host_target
+from leanstep._backends.cpu.target import Target, native_target
 from leanstep._formats.layout import choose_layout
 from leanstep._ir.values import Variable
 from leanstep._schedule.control import StepConfig
@@ -38,11 +38,11 @@ AVX512 = "+avx512f,+avx512bw,+avx512vl,+avx512dq"
 @pytest.mark.parametrize("features", ["", "+avx2"], ids=["baseline", "avx2"])
 @pytest.mark.parametrize("storage", STORAGES[:3] + STORAGES[4:7], ids=str)
 def test_older_x86_processors_give_the_same_bits(monkeypatch, features, storage):
-    if features not in host_target().features:
+    if features not in native_target().features:
         pytest.skip("this processor has no AVX2")
     expected = train(build_stored("AdamW", storage, "torch", max_grad_norm=1e9), 3)
     backend = select_backend("cpu", torch.device("cpu"))
-    monkeypatch.setattr(backend, "_target", Target(host_target().triple, "x86-64", features))
+    monkeypatch.setattr(backend, "_target", Target(native_target().triple, "x86-64", features))
     assert_same_run(train(build_stored("AdamW", storage, "cpu", max_grad_norm=1e9), 3), expected)
 
 
@@ -52,7 +52,7 @@ def test_vectors_as_wide_as_for_avx512_give_the_same_bits(monkeypatch, storage):
     expected = train(build_stored("AdamW", storage, "torch"), 3)
     backend = select_backend("cpu", torch.device("cpu"))
     monkeypatch.setattr(Target, "lanes", Target("", "", AVX512).lanes)
-    monkeypatch.setattr(backend, "_target", Target(host_target().triple, "x86-64-v2", ""))
+    monkeypatch.setattr(backend, "_target", Target(native_target().triple, "x86-64-v2", ""))
     assert_same_run(train(build_stored("AdamW", storage, "cpu"), 3), expected)
 
 
@@ -61,10 +61,10 @@ def test_vectors_as_wide_as_for_avx512_give_the_same_bits(monkeypatch, storage):
 @pytest.mark.parametrize("moments", [("int8", "fp16"), "int4"], ids=str)
 def test_every_kind_of_tile_with_and_without_a_spike(monkeypatch, features, moments):
     """Whole blocks, rows that share a vector, rows that end early, and transposed ones."""
-    if not {*features.split(",")} <= {*host_target().features.split(",")}:
+    if not {*features.split(",")} <= {*native_target().features.split(",")}:
         pytest.skip("this processor lacks the instructions")
     backend = select_backend("cpu", torch.device("cpu"))
-    monkeypatch.setattr(backend, "_target", Target(host_target().triple, "x86-64", features))
+    monkeypatch.setattr(backend, "_target", Target(native_target().triple, "x86-64", features))
 
     def run(name):
         shapes = [(35, 256), (331, 16), (40, 200), (30, 17, 3, 3)]
@@ -92,7 +92,7 @@ def test_every_kind_of_tile_with_and_without_a_spike(monkeypatch, features, mome
     ids=["avx512", "aarch64"],
 )
 def test_kernels_compile_to_vector_code(target, vector_root, moments):
-    rule = Adam(decays=True, is_l2=False, amsgrad=False, bias_correction=True)
+    rule = AdamRule(decays=True, is_l2=False, amsgrad=False, bias_correction=True)
     layout = choose_layout((64, 256), torch.bfloat16, rule, (moments, moments), 24)
     names, count = ("beta1", "beta2", "eps", "weight_decay"), Variable("step", "int64")
     spec = KernelSpec(rule, None, names, (), layout, GradTransform(), torch.bfloat16, count)

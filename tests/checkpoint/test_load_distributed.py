@@ -204,17 +204,20 @@ def test_every_version_loads(name):
 @pytest.mark.parametrize("name", record.CASES)
 def test_every_version_takes_torchs_route_as_it_is_or_once_converted(name, tmp_path):
     form, path = name.split("-")[1], record.HERE / name
-    if name in ("1-grouped-plain", "1-named", "3-grouped"):
+    if name in ("1-named", "3-named") or name.startswith("4"):
         assert_goes_on(name, lambda *both: by_torch(*both, path, form))
     else:
-        with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        # Where the compact state has other keys too, torch names those first.
+        has_same_state = name == "1-grouped-plain" or name.startswith("3")
+        advice = "leanstep convert OLD NEW" if has_same_state else "Missing key"
+        with pytest.raises(dcp.CheckpointException, match=advice):
             by_torch(*record.build(**record.CASES[name]), path, form)
     assert main(["convert", str(path), str(tmp_path / "new")]) == 0
     assert_goes_on(name, lambda *both: by_torch(*both, tmp_path / "new", form))
 
 
-@pytest.mark.parametrize("name", ["1-grouped-plain", "1-named"])
-def test_an_earlier_version_cannot_say_whether_a_frozen_layer_had_state(name):
+def test_an_earlier_version_cannot_say_whether_a_frozen_layer_had_state():
+    name = "1-named"
     model, optimizer = record.build(**record.CASES[name])
     model["vector"].requires_grad_(False)
     with pytest.raises(ValueError, match="may have state for frozen parameters"):

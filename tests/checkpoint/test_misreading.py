@@ -14,6 +14,7 @@ from support.common import (
     LEAN,
     MATRIX,
     RULES,
+    as_live,
     assert_same_bits,
     assert_same_run,
     build,
@@ -21,6 +22,7 @@ from support.common import (
     clones,
     each_rule,
     make_weights,
+    stored_state,
     train,
     weights_of,
 )
@@ -50,7 +52,7 @@ def test_torchs_optimizers_raise_on_compact_state(ours, theirs, options, moments
     saved = train(build(ours, make_weights([MATRIX]), moments=moments, **options), 2).state_dict()
     optimizer = getattr(torch.optim, theirs)(weights := make_weights([MATRIX]))
     optimizer.load_state_dict(saved)
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError if "Adam" in ours else (AttributeError, TypeError)):
         train(optimizer, 1)
     assert_same_bits(weights, make_weights([MATRIX]))
 
@@ -219,4 +221,5 @@ def test_a_checkpoint_of_version_3_loads(name):
     optimizer = getattr(leanstep, rule)(saved["weights"], **options)
     optimizer.load_state_dict(saved["optimizer"])
     assert_same_bits(decoded(optimizer), saved["decoded"])
-    assert_same_bits(optimizer.state_dict()["state"], saved["optimizer"]["state"])
+    old = {index: as_live(entry) for index, entry in saved["optimizer"]["state"].items()}
+    assert_same_bits(stored_state(optimizer), old)

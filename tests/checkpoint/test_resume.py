@@ -225,7 +225,7 @@ WRONG_CHECKPOINTS = {
     "more parameters": (from_shapes([*SHAPES, (2,)]), "parameter"),
     "more groups": (from_two_groups, "group"),
     "another rule": (from_rule("SGD"), "exp_avg|momentum|dampening"),
-    "newer version": (edited(lambda _, group: group.update(format_version=4)), "version"),
+    "newer version": (edited(lambda _, group: group.update(format_version=5)), "version"),
     "invalid lr": (edited(lambda _, group: group.update(lr=-1.0)), "learning rate|lr"),
     "missing moment": (edited(lambda state, _: state.pop("exp_avg_sq")), "exp_avg_sq"),
     "missing step": (edited(lambda state, _: state.pop("step")), "step"),

@@ -86,7 +86,10 @@ def test_keys_that_a_loop_wrote_into_a_group_load_again(rule, key):
 )
 def test_another_classes_checkpoint_is_still_refused(saver, loader):
     optimizer = build(loader, make_weights())
-    with unchanged(optimizer), pytest.raises(ValueError, match=r"no option|is missing"):
+    with (
+        unchanged(optimizer),
+        pytest.raises(ValueError, match=r"no option|is missing|whose rule is not"),
+    ):
         optimizer.load_state_dict(train(build(saver, make_weights()), 1).state_dict())
 
 
@@ -133,7 +136,7 @@ def test_named_parameters_load_by_name(storage):
     )
 
     named(["module.a", "module.b"], clones([a, b]), 1.0).load_state_dict(source.state_dict())
-    with pytest.warns(UserWarning, match="'b' has another place"):
+    with pytest.raises(ValueError, match="'b' has another place"):
         named("bc", clones([a, b]), 1.0).load_state_dict(source.state_dict())  # renumbered
     shuffled = named("bac", clones([b, a, a]), 1.0).state_dict()
     with pytest.raises(ValueError, match=r"'a' has another place.*delete its 'param_names'"):
@@ -175,6 +178,70 @@ def test_through_leanstep_and_back_leaves_no_trace(rule, options):
 
 
 def test_export_says_which_options_torch_will_not_follow():
-    optimizer = leanstep.AdamW(make_weights(), max_grad_norm=1.0, bias_correction=False, seed=3)
-    with pytest.warns(UserWarning, match="have no max_grad_norm, bias_correction, so"):
+    optimizer = leanstep.AdamW(make_weights(), max_grad_norm=1.0, ema_decay=0.9, seed=3)
+    with pytest.warns(UserWarning, match="have no ema_decay, max_grad_norm, so"):
+        optimizer.export_state_dict()
+
+
+CONTINUED = {("Adam", "AdamW"), ("AdamW", "Adam"), ("AdamW", "QAdam"), ("Adam", "QAdam")}
+CLASSES = ["Adam", "AdamW", "StableAdamW", "Lamb", "Lion", "AdEMAMix", "QAdam", "SGD", "Prodigy"]
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize("saver", CLASSES)
+def test_no_class_takes_another_rules_checkpoint(saver, exported):
+    source = train(build(saver, make_weights()), 2)
+    saved = source.export_state_dict() if exported else source.state_dict()
+    saver = "AdamW" if exported and saver == "QAdam" else saver
+    for loader in CLASSES:
+        is_other = loader != saver and (saver, loader) not in CONTINUED
+        if is_other and (not exported or saver == "StableAdamW"):
+            optimizer = build(loader, make_weights())
+            with unchanged(optimizer), pytest.raises(ValueError):
+                optimizer.load_state_dict(saved)
+        elif not is_other:
+            (optimizer := build(loader, make_weights())).load_state_dict(saved)
+            assert len(optimizer.state) == 2
+
+
+def test_names_that_have_moved_up_are_refused():
+    def named(names):
+        return leanstep.AdamW(list(zip(names, make_weights([(4,)] * 3), strict=True)))
+
+    optimizer = named("xyz")
+    with unchanged(optimizer), pytest.raises(ValueError, match="'x' has another place"):
+        optimizer.load_state_dict(train(named("axy"), 1).state_dict())
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, leanstep.AdamW])
+def test_export_keeps_the_rates_of_layer_decay(kind):
+    def groups(weights, **options):
+        return [{"params": [x], **options} for x in weights]
+
+    ours = leanstep.AdamW(groups(make_weights()), lr=0.1)
+    ours.param_groups[0]["lr_ratio"], ours.param_groups[1]["lr_ratio"] = 0.0625, 0.5
+    train(ours, 2)
+    ratio = {"lr_ratio": 0.5} if kind is leanstep.AdamW else {}
+    theirs = kind(groups(clones(weights_of(ours)), **ratio))
+    theirs.load_state_dict(ours.export_state_dict())
+    assert [group["lr"] for group in theirs.param_groups] == [0.00625, 0.05]
+    torch.testing.assert_close(*(weights_of(train(x, 2, start=2)) for x in (theirs, ours)))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"lr_ratio": [1, 0.5]}, "differs between its parameters"),
+        ({"lr_ratio": 0.5}, "scheduler's next step"),
+        ({"cautious_decay": True}, "no cautious_decay"),
+        ({"bias_correction": False}, "no bias_correction"),
+        ({"rescale_grad": 0.5}, "no rescale_grad"),
+        ({"lazy": True}, "no lazy"),
+    ],
+    ids=str,
+)
+def test_export_refuses_a_rule_that_torch_would_not_follow(options, cause):
+    optimizer = leanstep.AdamW(make_weights(), **options)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    with pytest.raises(ValueError, match=cause):
         optimizer.export_state_dict()

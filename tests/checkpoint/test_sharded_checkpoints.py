@@ -4,7 +4,15 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support.common import LEAN, PLAIN, Storage, assert_same_bits, normal, weights_of
+from support.common import (
+    LEAN,
+    PLAIN,
+    Storage,
+    assert_same_bits,
+    exported_state,
+    normal,
+    weights_of,
+)
 from support.ranks import on_ranks
 from support.sharded import (
     Setup,
@@ -69,7 +77,7 @@ def restore(model, optimizer, path, flavour):
 def save(setup, path, flavour="sharded"):
     model, optimizer = setup.build()
     dcp.save(contents(model, train(optimizer, 2), flavour), checkpoint_id=path)
-    return gathered(optimizer.export_state_dict()["state"])
+    return gathered(exported_state(optimizer))
 
 
 def resume(setup, path, flavour="sharded"):
@@ -188,7 +196,7 @@ def test_state_placed_otherwise_than_its_weight_is_moved():
 def load_and_decode(setup, path):
     model, optimizer = setup.build()
     restore(model, optimizer, path, "sharded")
-    return gathered(optimizer.export_state_dict()["state"])
+    return gathered(exported_state(optimizer))
 
 
 def stored_root(v):

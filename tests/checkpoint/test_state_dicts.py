@@ -186,11 +186,12 @@ def test_keys_are_torchs_with_scales_only_for_scaled_formats(rule, options, keys
     scales = {f"{key}_scale" for key in keys} if moments in SCALED else set()
     formats = {key: moments.replace("4", "8") if "_sq" in key else moments for key in keys}
     saved = {f"{key}.{formats[key]}" for key in keys} if scales else keys
-    assert state.keys() - {"rounding_id"} == {"step"} | saved | scales
+    placeholders = keys & {"momentum_buffer"}
+    assert state.keys() - {"rounding_id"} == {"step"} | saved | scales | placeholders
     assert next(iter(optimizer.state.values())).keys() - {"rounding_id"} == {"step"} | keys | scales
     assert_same_bits(state["step"], torch.tensor(2))
     assert all(state[key].shape[:2] == (MATRIX[0], 2) for key in scales)
-    assert optimizer.state_dict()["param_groups"][0]["format_version"] == 3
+    assert optimizer.state_dict()["param_groups"][0]["format_version"] == 4
 
 
 @pytest.mark.parametrize(
@@ -229,7 +230,7 @@ def test_bytes_per_parameter(storage, most, shape):
 def test_an_edited_scale_reads_back_and_takes_effect(moments):
     original = train(build("SGD", make_weights([MATRIX]), moments=moments), 2)
     checkpoint = copy.deepcopy(original.state_dict())
-    checkpoint["state"][0]["momentum_buffer_scale"] *= 2
+    checkpoint["state"][0]["momentum_buffer_scale"].view(torch.float32).mul_(2)
     loaded = build("SGD", make_weights([MATRIX]), moments=moments)
     loaded.load_state_dict(checkpoint)
     assert_same_bits(loaded.state_dict()["state"], checkpoint["state"])
@@ -307,9 +308,6 @@ def test_flattened_state_is_never_lost_to_a_leftover_gradient():
         model, train(leanstep.AdamW(model.parameters()), 3), options=options
     )
     fresh = leanstep.AdamW(model.parameters())
-    with pytest.raises(ValueError, match="arrived empty"):
-        set_optimizer_state_dict(model, fresh, saved, options=options)
-    fresh.state_dict()
     set_optimizer_state_dict(model, fresh, saved, options=options)
     assert fresh.state[model.weight]["step"] == 3
 

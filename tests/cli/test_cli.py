@@ -20,6 +20,7 @@ from support.common import (
     PLAIN,
     RULES,
     Storage,
+    as_floats,
     assert_close_weights,
     assert_same_bits,
     assert_same_run,
@@ -29,6 +30,7 @@ from support.common import (
     make_weights,
     normal,
     train,
+    undescribed,
     weights_of,
 )
 
@@ -69,7 +71,7 @@ def test_inspect_shows_formats_bytes_and_steps(run):
     blocks = load("a.pt")["state"][0]["exp_avg_scale"].numel()
     matrix, vector = 3 * 4290 + 8 * blocks + 16, 9 * 7 + 16
     assert run("inspect a.pt").splitlines() == [
-        "a.pt: AdamW, leanstep format 3",
+        "a.pt: AdamW, leanstep format 4",
         "steps: 3",
         "dynamic loss scale: 65536.0",
         "group moments master bits tensors parameters state bytes each",
@@ -113,7 +115,7 @@ def test_optimizer_without_moments(run, optimizer_class, steps):
 )
 def test_non_finite_state_is_found_and_not_converted(run, refused, storage, key, found):
     state_dict = trained(storage=storage).state_dict()
-    state_dict["state"][0][key][5, 0] = torch.nan
+    as_floats(state_dict["state"][0][key])[5, 0] = torch.nan
     torch.save(state_dict, "a.pt")
     assert found in run("inspect a.pt", status=3)
     refused("convert a.pt b.pt --moments int8", "parameter 0 of group 0 .* holds inf or NaN")
@@ -145,7 +147,7 @@ def test_convert_shrinks_torchs_checkpoint(run, rule, options):
     run("convert a.pt b.pt --moments int8")
     assert os.path.getsize("b.pt") < 0.3 * os.path.getsize("a.pt")
     assert_converted(load("b.pt"), original, rule, "int8")
-    assert f"b.pt: {rule}, leanstep format 3" in run("inspect b.pt")
+    assert f"b.pt: {rule}, leanstep format 4" in run("inspect b.pt")
 
     clipping = build(rule, make_weights([(128, 256)]), max_grad_norm=1.0)
     clipping.load_state_dict(load("b.pt"))
@@ -175,14 +177,22 @@ def test_optimizers_are_found_inside_a_larger_checkpoint(run):
     assert_converted(optimizers[1], second, "SGD", "int8")
 
 
+def test_int4_takes_its_shapes_from_the_record(run):
+    original = trained(storage=PACKED, shapes=ODD_SHAPES)
+    torch.save(original.state_dict(), "alone.pt")
+    assert "int4/int4 - 1 4,455 " in run("inspect alone.pt")
+    run("convert alone.pt b.pt --moments int8")
+    assert_converted(load("b.pt"), original, "AdamW", "int8")
+
+
 def test_int4_takes_its_shapes_from_the_weights(run, refused):
     original = trained(storage=PACKED, shapes=ODD_SHAPES)
     model = dict(zip("ab", weights_of(original), strict=True))
-    torch.save(original.state_dict(), "alone.pt")
+    torch.save(undescribed(original.state_dict()), "alone.pt")
     assert "int4/int4 - 1 ~4,466 " in run("inspect alone.pt")
     refused("convert alone.pt b.pt --moments int8", "pass --weights FILE")
 
-    torch.save({"model": model, "optimizer": original.state_dict()}, "both.pt")
+    torch.save({"model": model, "optimizer": load("alone.pt")}, "both.pt")
     assert "int4/int4 - 1 4,455 " in run("inspect both.pt")
     run("convert both.pt b.pt --moments int8")
     assert_converted(load("b.pt")["optimizer"], original, "AdamW", "int8")
@@ -196,7 +206,7 @@ def test_int4_takes_its_shapes_from_the_weights(run, refused):
 def test_int4_shape_is_never_guessed(run, refused):
     original = trained(storage=PACKED, shapes=ODD_SHAPES)
     model = {"other": torch.zeros(11, 406), "a": weights_of(original)[0]}
-    state_dict = copy.deepcopy(original.state_dict())
+    state_dict = undescribed(original.state_dict())
     torch.save({"model": model, "optimizer": state_dict}, "a.pt")
     refused("convert a.pt b.pt --moments int8", "no one weight tells it")
     state_dict["param_groups"][0]["param_names"] = ["a", "b"]
@@ -233,7 +243,7 @@ def test_bad_files(refused, command):
         ("entry", {"exp_avg_sq.int8": None}, "'exp_avg_sq' .* is missing"),
         ("entry", {"exp_avg.int8": "x"}, "'exp_avg' .* is a str"),
         ("entry", {"step": -1}, "'step' .* whole number"),
-        ("group", {"format_version": 4}, "format version 4"),
+        ("group", {"format_version": 5}, "format version 5"),
         ("group", {"moments": "bf16"}, "it was cast"),
         ("group", {"betas": "x"}, "betas must be"),
         ("group", {"params": [0, 0]}, "lists a parameter twice"),

@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from support.common import assert_same_bits, train
-from support.trainers import arguments, gpt2, tokenizer, trained
+from support.trainers import arguments, gpt2, isolated, tokenizer, trained  # noqa: F401
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -3,7 +3,7 @@
 import pytest
 from safetensors.torch import load_file
 from support.common import LEAN, assert_same_bits
-from support.trainers import VOCABULARY, arguments, trained
+from support.trainers import VOCABULARY, arguments, isolated, trained  # noqa: F401
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import leanstep

@@ -29,7 +29,7 @@ def test_a_model_with_both_algorithms(run, moments):
     model, original = whole_model(moments)
     torch.save({"model": model.state_dict(), "optimizer": train(original, 3).state_dict()}, "a.pt")
     out = run("inspect a.pt --tensors")
-    assert "Muon, leanstep format 3\nsteps: 3" in out
+    assert "Muon, leanstep format 4\nsteps: 3" in out
     assert f"0.weight {moments}/{moments} 24 1 4,096" in out
     assert f"1.weight {moments} 24 1 4,608" in out
 

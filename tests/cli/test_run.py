@@ -10,14 +10,15 @@ import torch
 from safetensors.torch import load_file
 from support.common import assert_same_bits
 from support.processes import installed, python
-from support.trainers import WORDS, gpt2, tokenizer
+from support.trainers import WORDS, gpt2, isolated, tokenizer  # noqa: F401
 from transformers import Trainer
 
 from leanstep._cli.main import main
 from leanstep._launcher.running import setting
 
 SCRIPT = """
-import transformers, trainers
+import transformers
+from support import trainers
 
 if __name__ == "__main__":
     parser = transformers.HfArgumentParser(transformers.TrainingArguments)
@@ -135,7 +136,7 @@ def test_schedule_free_resumes_under_trainer(saves_in_eval_mode):
             super()._save_checkpoint(*args, **kwargs)
 
     command = f"run --set moments=int8 train.py {FLAGS} --optim schedule_free_adamw --output_dir"
-    with mock.patch("trainers.Trainer", Evaluating if saves_in_eval_mode else Trainer):
+    with mock.patch("support.trainers.Trainer", Evaluating if saves_in_eval_mode else Trainer):
         assert main(f"{command} a".split()) == 0
         assert main(f"{command} b --resume_from_checkpoint a/checkpoint-2".split()) == 0
     assert saved("a")["param_groups"][0]["train_mode"] != saves_in_eval_mode

@@ -169,8 +169,8 @@ def test_what_would_change_the_result_is_refused():
 
 
 def test_muon_finds_the_model():
-    model = TinyGPT()
     with running("normuon"):
+        model = copy.deepcopy(TinyGPT())
         optimizer = AdamW(model.parameters(), 0.01, eps=1e-5, fused=True)
     routes = (
         x.routing().splitlines() for x in (optimizer, leanstep.create_optimizer(model, "normuon"))

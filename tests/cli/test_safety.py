@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
-from support.common import assert_same_bits, train
+from support.common import assert_same_bits, train, undescribed
 from torch import nn
 
 import leanstep
@@ -64,9 +64,7 @@ def test_torchs_fused_step_reads_converted_convolutions(run, refused, moments, m
     run("convert optimizer.pt out.pt --to torch")
     assert_exact(torch.load("out.pt"))
     if moments != "fp32":  # as earlier releases saved it
-        old = torch.load("optimizer.pt")
-        del old["param_groups"][0]["memory_orders"]
-        torch.save(old, "old.pt")
+        torch.save(undescribed(torch.load("optimizer.pt")), "old.pt")
         refused("convert old.pt out.pt --to torch", "whether its weight is channels_last")
         run("convert old.pt out.pt --to torch --weights last.pt")
         assert_exact(torch.load("out.pt"))

@@ -282,7 +282,7 @@ def test_the_command_converts_both_ways(tmp_path, capsys):
         main(["convert", path, path, "--moments", "int4,factored"]) == main(["inspect", path]) == 0
     )
     assert (
-        "int4/factored" in (out := capsys.readouterr().out) and "format 3" in out and "~" not in out
+        "int4/factored" in (out := capsys.readouterr().out) and "format 4" in out and "~" not in out
     )
     assert main(["convert", path, path, "--to", "torch"]) == 0
     state = torch.load(path)["state"][3]

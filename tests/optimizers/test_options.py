@@ -17,6 +17,7 @@ from support.common import (
 )
 
 import leanstep
+from leanstep._options.shared import OPTIONS
 
 OF_EVERY_RULE = {
     "lr": 0.03,
@@ -228,3 +229,7 @@ def test_nesterov_needs_undamped_momentum(options):
 def test_a_dynamic_scale_cannot_do_without_the_guard():
     with pytest.raises(ValueError, match="skip_nonfinite"):
         leanstep.AdamW(make_weights(), loss_scale="dynamic", skip_nonfinite=False)
+
+
+def test_every_documented_option_has_a_record():
+    assert {*leanstep.Options.__annotations__} == {*OPTIONS, "process_group"}

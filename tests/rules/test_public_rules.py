@@ -25,7 +25,7 @@ from support.pages import ROOT, blocks
 from support.ranks import on_ranks
 from support.sharded import gathered, place
 from support.sharded import train as train_shards
-from support.trainers import TOKENS, arguments, gpt2
+from support.trainers import TOKENS, arguments, gpt2, isolated  # noqa: F401
 from transformers import Trainer
 
 import leanstep
@@ -97,7 +97,7 @@ def test_trainer_and_the_command_take_it(tmp_path):
 
     (tmp_path / "my_rule.py").write_text(SOURCE)
     (tmp_path / "train.py").write_text(
-        "import transformers, trainers\n"
+        "import transformers\nfrom support import trainers\n"
         f"arguments = trainers.arguments({str(tmp_path)!r})\n"
         "built = transformers.Trainer(trainers.gpt2(), arguments).create_optimizer()\n"
         "assert type(built).__module__ == 'my_rule' and built.defaults['alpha'] == 0.5"
@@ -143,7 +143,7 @@ def test_the_commands_read_its_checkpoint_without_its_class(tmp_path, capsys):
     path, out = str(tmp_path / "run.pt"), str(tmp_path / "out.safetensors")
     torch.save({"model": model.state_dict(), "optimizer": ours.state_dict()}, path)
     assert main(["inspect", path]) == main(["export", path, out]) == 0
-    assert "rule_from_the_page.RMSprop, leanstep format 3" in capsys.readouterr().out
+    assert "rule_from_the_page.RMSprop, leanstep format 4" in capsys.readouterr().out
     assert_same_bits(load_file(out), dict(ours.master_state_dict(model)))
     assert main(["convert", path, path, "--moments", "int4"]) == 0
     converted, loaded = (RMSprop(clones(weights_of(ours)), moments="int4") for _ in range(2))
@@ -187,9 +187,10 @@ def test_a_malformed_rule_is_refused_at_construction(rule, message):
 
 def test_built_in_rules_use_only_the_public_names():
     package = Path(leanstep.__file__).parent
-    # What happens to gradients before a rule sees them is the runtime's.
-    paths = [x for x in package.glob("_rules/*.py") if x.stem != "gradients"]
-    allowed = {"leanstep.rules", "leanstep._rules", *(f"leanstep._rules.{x.stem}" for x in paths)}
-    nodes = (ast.walk(ast.parse(x.read_text())) for x in (*paths, package / "_muon/rule.py"))
-    modules = {node.module for own in nodes for node in own if isinstance(node, ast.ImportFrom)}
-    assert {"leanstep.rules"} <= {x for x in modules if "leanstep" in x} <= allowed
+    # QAdam's rule is left out: it finds its next refresh from the bits of a float.
+    patterns = ("_algorithms/*.py", "_algorithms/muon/rule.py", "_transforms/average.py")
+    paths = [path for pattern in patterns for path in package.glob(pattern)]
+    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert "leanstep.rules" in modules
+    assert [module for module in modules if module.startswith("leanstep._ir")] == []

@@ -86,9 +86,9 @@ def test_groups_may_have_different_rules_and_numbers(backend):
     twins = clones(weights)
     rules = [
         (FunctionRule(standardized), {}),
-        (sgd.SGD(False, True, False, False), {"momentum": 0.5}),
-        (lion.Lion(decays=False), {"beta1": 0.9, "beta2": 0.99}),
-        (lion.Lion(decays=False), {"beta2": 0.5, "beta1": 0.25}),
+        (sgd.SGDRule(False, True, False, False), {"momentum": 0.5}),
+        (lion.LionRule(decays=False), {"beta1": 0.9, "beta2": 0.99}),
+        (lion.LionRule(decays=False), {"beta2": 0.5, "beta1": 0.25}),
     ]
     groups = [
         {"params": [w], "rule": r, "numbers": n} for w, (r, n) in zip(weights, rules, strict=True)

@@ -15,7 +15,7 @@ from support.simulated_device import timeline
 import leanstep
 from leanstep._backends.triton_kernels import launch
 from leanstep._offload import outbox, transfers
-from leanstep._optimizer import core
+from leanstep._optimizer import stepping as core
 
 GPU = torch.device("cuda", 0)
 

@@ -22,7 +22,7 @@ from support.common import (
     plain_and_lean,
     weights_of,
 )
-from support.networks import Net, make
+from support.networks import Net, make, small_buckets  # noqa: F401
 from torch import nn
 
 import leanstep

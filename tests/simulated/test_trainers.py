@@ -159,7 +159,8 @@ def test_a_model_split_over_two_devices(gpu, options):
 
 
 SCRIPT = """
-import torch, transformers, trainers
+import torch, transformers
+from support import trainers
 
 parser = transformers.HfArgumentParser(transformers.TrainingArguments)
 (args,), model = parser.parse_args_into_dataclasses(), trainers.gpt2(torch.bfloat16)

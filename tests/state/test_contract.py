@@ -208,10 +208,13 @@ def test_a_wrapper_that_loads_with_torchs_method_resumes_or_is_told_why_not(stor
     source, target = (train(build_stored("AdamW", storage, "auto"), n) for n in (2, 0))
     for new, old in zip(weights_of(target), weights_of(source), strict=True):
         new.data.copy_(old)
-    torch.optim.Optimizer.load_state_dict(target, copy.deepcopy(source.state_dict()))
+    saved = copy.deepcopy(source.state_dict())
     if storage is PLAIN:
+        torch.optim.Optimizer.load_state_dict(target, saved)
         assert_same_run(train(target, 1, start=2), train(source, 1, start=2))
     else:
+        with pytest.raises(ValueError, match=r"casts state .* own load_state_dict"):
+            torch.optim.Optimizer.load_state_dict(target, saved)
         with pytest.raises(ValueError, match=r"casts state .* own load_state_dict"):
             train(target, 1)
 

@@ -20,6 +20,7 @@ RULES = ["AdamW", "Adam", "SGD", "Lamb", "Lion"]
 MOMENTS = ["fp32", "bf16", "fp16", "int8", "int4"]
 
 # The matrix is just large enough for int8 and int4, and its rows end in a partial block.
+COUNTERS = ("step", "rounding_id", "exchange_ranks", "feedback_step")
 MATRIX = (33, 130)
 SHAPES = [MATRIX, (7,)]
 
@@ -137,9 +138,48 @@ def train(optimizer, steps, start=0, scale=1.0):
 
 
 def stored_state(optimizer):
-    """The state in `state_dict()`, with codes under their keys in `optimizer.state`."""
-    state = optimizer.state_dict()["state"].items()
-    return {index: {key.partition(".")[0]: x for key, x in entry.items()} for index, entry in state}
+    """The state in `state_dict()`, under the keys and in the dtypes of `optimizer.state`."""
+    return {index: as_live(entry) for index, entry in optimizer.state_dict()["state"].items()}
+
+
+def as_live(entry):
+    """A saved entry, read as the manual describes it."""
+    return {
+        key.partition(".")[0]: value if key.startswith(COUNTERS) else as_floats(value)
+        for key, value in entry.items()
+        if not isinstance(value, dict)
+    }
+
+
+def as_floats(value):
+    """The wide floats whose bits a saved tensor holds as integers. Any other value stays."""
+    dtype = {torch.int32: torch.float32, torch.int64: torch.float64}.get(getattr(value, "dtype", 0))
+    if dtype is None:
+        return value
+    if hasattr(value, "to_local"):
+        placed = value.device_mesh, value.placements
+        local = value.to_local().view(dtype)
+        return type(value).from_local(local, *placed, shape=value.shape, stride=value.stride())
+    return value.view(dtype)
+
+
+def exported_state(optimizer):
+    """The decoded state, also of groups whose ratios torch could not go on with."""
+    ratios = [group["lr_ratio"] for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["lr_ratio"] = 1.0
+    state = optimizer.export_state_dict()["state"]
+    for group, ratio in zip(optimizer.param_groups, ratios, strict=True):
+        group["lr_ratio"] = ratio
+    return state
+
+
+def undescribed(state_dict):
+    """A copy that, like a file of version 2, says nothing of its parameters."""
+    state_dict = copy.deepcopy(state_dict)
+    for group in state_dict["param_groups"]:
+        del group["format_record"]
+    return state_dict
 
 
 def snapshot(optimizer):

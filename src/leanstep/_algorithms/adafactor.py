@@ -12,16 +12,9 @@ from typing_extensions import Unpack
 
 from leanstep._checkpoint.identity import Family, PackageState
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import (
-    Options,
-    flag,
-    is_on,
-    is_sequence,
-    number,
-    read_decay,
-    scheduled,
-)
 from leanstep._optimizer.registry import register
+from leanstep._options.checks import flag, is_on, is_sequence, number, read_decay, scheduled
+from leanstep._options.shared import Options
 from leanstep._step.settings import Group, Hyperparameters
 from leanstep.rules import (
     Decaying,
@@ -37,17 +30,25 @@ from leanstep.rules import (
     sqrt,
 )
 
-EXP_AVG, EXP_AVG_SQ = Moment("exp_avg"), Moment("exp_avg_sq", second=True)
-ROWS, COLUMNS = State("exp_avg_sq_row", per="row"), State("exp_avg_sq_col", per="column")
+EXP_AVG = Moment("exp_avg")
+EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
+ROWS = State("exp_avg_sq_row", per="row")
+COLUMNS = State("exp_avg_sq_col", per="column")
 RMS = State("RMS", per="tensor")
 _TINY = 1e-37
 _SMALL_SIDE = 32
+
+_Schedule = Literal["given", "relative", "relative with warm-up"]
 
 
 def _factors(
     grad: Any, rows: Any, columns: Any, kept: Any, eps: Any, mean: Callable[..., Any]
 ) -> Any:
-    """The columns' mean squares, and the rows' over their own mean: their product estimates v."""
+    """Returns the new factors of the rows and of the columns, whose product estimates `v`.
+
+    A column's factor is its mean square. A row's is its mean square over that of the whole matrix.
+    The arguments are either traced values or tensors, and `mean` must suit them.
+    """
     v = kept * (rows * columns) + (1 - kept) * (grad * grad + eps)
     return mean(v, "row") / mean(v, "matrix") + _TINY, mean(v, "column")
 
@@ -56,7 +57,7 @@ def _factors(
 class AdafactorRule(Decaying):
     has_momentum: bool
     scales: bool
-    schedule: Literal["given", "relative", "relative with warm-up"]
+    schedule: _Schedule
     shape: Literal["vector", "matrices", "small matrices"] = "matrices"
 
     @property
@@ -65,7 +66,9 @@ class AdafactorRule(Decaying):
 
     @property
     def moments(self) -> tuple[Moment, ...]:
-        return (*[EXP_AVG] * self.has_momentum, *[EXP_AVG_SQ] * (self.shape == "vector"))
+        first = (EXP_AVG,) if self.has_momentum else ()
+        second = (EXP_AVG_SQ,) if self.shape == "vector" else ()
+        return (*first, *second)
 
     @property
     def state(self) -> tuple[State, ...]:
@@ -97,7 +100,9 @@ class AdafactorRule(Decaying):
         return self.decayed(step, rate, update) - update
 
     def _direction(self, step: Step) -> Value:
-        grad, eps, kept = step.grad, step["eps1"], 1 - step.count ** step["decay_rate"]
+        grad = step.grad
+        eps = step["eps1"]
+        kept = 1 - step.count ** step["decay_rate"]
         if self.shape == "vector":
             v = kept * step.moments[EXP_AVG_SQ] + (1 - kept) * (grad * grad + eps)
             step.moments[EXP_AVG_SQ] = v
@@ -109,7 +114,7 @@ class AdafactorRule(Decaying):
             return select(is_usable, direction, math.nan)
 
         def mean(x: Value, over: Any) -> Value:
-            return step.total(x, over) / step.total(1, over)  # all three in one sweep
+            return step.total(x, over) / step.total(1, over)  # one sweep takes all three means
 
         rows, columns = _factors(usable, step.state[ROWS], step.state[COLUMNS], kept, eps, mean)
         step.state.update({ROWS: rows, COLUMNS: columns})
@@ -131,18 +136,24 @@ class Normalize:
         def mean(x: Tensor, over: str) -> Tensor:
             return x.mean({"row": [2], "column": [1], "matrix": [1, 2]}[over], keepdim=True)
 
-        grad, kept = grads.float(), 1 - counts**self.decay_rate
+        grad = grads.float()
+        kept = 1 - counts**self.decay_rate
         new_rows, new_columns = _factors(grad, rows, columns, kept, self.eps, mean)
-        grads.copy_(
-            grad.mul_(rows.copy_(new_rows).rsqrt()).mul_(columns.copy_(new_columns).rsqrt())
-        )
+        rows.copy_(new_rows)
+        grad.mul_(rows.rsqrt())
+        columns.copy_(new_columns)
+        grad.mul_(columns.rsqrt())
+        grads.copy_(grad)
 
     def scratch_bytes(self, count: int, rows: int, columns: int, device: object) -> int:
         return count * 16 * (rows * columns + rows + columns)
 
 
 def _from_transformers(entry: dict[str, Any], group: Group) -> None:
-    """transformers keeps the rows' plain averages, where leanstep divides them by their mean."""
+    """Converts a parameter's state from transformers' form to leanstep's, in place.
+
+    transformers keeps the rows' plain averages, where leanstep divides them by their mean.
+    """
     entry[RMS.key] = torch.as_tensor(entry[RMS.key]).double()
     if ROWS.key in entry:
         rows = entry[ROWS.key].float()
@@ -198,17 +209,33 @@ class Adafactor(Optimizer):
     ) -> None:
         if lr is not None and relative_step:
             raise ValueError("relative_step=True sets the rate itself; turn it off to give an lr")
-        own: Group = {"lr": lr, "eps": eps, "beta1": beta1, "weight_decay": weight_decay}
-        own |= {"clip_threshold": clip_threshold, "decay_rate": decay_rate, "maximize": maximize}
-        own |= {"scale_parameter": scale_parameter, "relative_step": relative_step}
-        super().__init__(params, own | {"warmup_init": warmup_init}, options)
+        defaults = {
+            "lr": lr,
+            "eps": eps,
+            "beta1": beta1,
+            "weight_decay": weight_decay,
+            "clip_threshold": clip_threshold,
+            "decay_rate": decay_rate,
+            "maximize": maximize,
+            "scale_parameter": scale_parameter,
+            "relative_step": relative_step,
+            "warmup_init": warmup_init,
+        }
+        super().__init__(params, defaults, options)
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
-        if not (is_sequence(eps := group["eps"]) and len(eps) == 2):
+        eps = group["eps"]
+        if not (is_sequence(eps) and len(eps) == 2):
             raise ValueError(f"Adafactor's eps must be a pair of numbers, not {eps!r}")
-        is_relative, warms = flag(group, "relative_step"), flag(group, "warmup_init")
-        if warms and not is_relative:
+        is_relative = flag(group, "relative_step")
+        warms_up = flag(group, "warmup_init")
+        if warms_up and not is_relative:
             raise ValueError("warmup_init=True needs relative_step=True")
+        schedule: _Schedule = "given"
+        if warms_up:
+            schedule = "relative with warm-up"
+        elif is_relative:
+            schedule = "relative"
         numbers = read_decay(group) | {
             "eps1": number(eps[0], "eps[0]"),
             "eps2": number(eps[1], "eps[1]"),
@@ -221,7 +248,7 @@ class Adafactor(Optimizer):
         rule = AdafactorRule(
             has_momentum=group["beta1"] is not None,
             scales=flag(group, "scale_parameter"),
-            schedule="relative with warm-up" if warms else "relative" if is_relative else "given",
+            schedule=schedule,
             decays=is_on(numbers["weight_decay"]),
         )
         normalize = Normalize(numbers["decay_rate"], numbers["eps1"])
@@ -230,8 +257,10 @@ class Adafactor(Optimizer):
     @staticmethod
     def _get_lr(group: Group, entry: dict[str, Any]) -> float:
         """The latest step's rate, which transformers' ``AdafactorSchedule`` asks for to log it."""
-        rate, count = group["lr"], max(int(entry.get("step", 1)), 1)
+        rate = group["lr"]
+        count = max(int(entry.get("step", 1)), 1)
         if group["relative_step"]:
-            rate = min(1e-6 * count if group["warmup_init"] else 1e-2, count**-0.5)
+            ceiling = 1e-6 * count if group["warmup_init"] else 1e-2
+            rate = min(ceiling, count**-0.5)
         size = max(group["eps"][1], float(entry.get(RMS.key, 0)))
         return float(rate * (size if group["scale_parameter"] else 1))

@@ -9,8 +9,9 @@ from typing_extensions import Unpack
 
 from leanstep._checkpoint.identity import Family
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import Betas, Options, flag, is_on, read_adam_numbers
 from leanstep._optimizer.registry import register
+from leanstep._options.checks import Betas, flag, is_on, read_adam_numbers
+from leanstep._options.shared import Options
 from leanstep._step.settings import Group, Hyperparameters
 from leanstep.rules import (
     Decaying,
@@ -30,8 +31,9 @@ EXP_AVG_SQ = Moment("exp_avg_sq", second=True, formats=(*Moment.formats, "factor
 EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
 # A maximum keeps the largest rounding error of `v` too, which in 4 bits would halve the steps.
 MAX_EXP_AVG_SQ = Moment("max_exp_avg_sq", second=True, formats=("fp32", "bf16", "fp16", "int8"))
-_FINE_SQ = replace(EXP_AVG_SQ, formats=(*MAX_EXP_AVG_SQ.formats, "factored"))
-_OF_AMSGRAD = replace(EXP_AVG, scaled_by=_FINE_SQ), _FINE_SQ, MAX_EXP_AVG_SQ
+_AMSGRAD_EXP_AVG_SQ = replace(EXP_AVG_SQ, formats=(*MAX_EXP_AVG_SQ.formats, "factored"))
+_AMSGRAD_EXP_AVG = replace(EXP_AVG, scaled_by=_AMSGRAD_EXP_AVG_SQ)
+_AMSGRAD_MOMENTS = (_AMSGRAD_EXP_AVG, _AMSGRAD_EXP_AVG_SQ, MAX_EXP_AVG_SQ)
 
 
 def adam_direction(
@@ -39,14 +41,16 @@ def adam_direction(
 ) -> Value:
     """Advance the moments and return `gain * m / (sqrt(v) + eps)`."""
     beta1, beta2 = step["beta1"], step["beta2"]
-    first, second = _OF_AMSGRAD[:2] if amsgrad else (EXP_AVG, EXP_AVG_SQ)
+    first = _AMSGRAD_EXP_AVG if amsgrad else EXP_AVG
+    second = _AMSGRAD_EXP_AVG_SQ if amsgrad else EXP_AVG_SQ
     m = step.moments[first] = beta1 * step.moments[first] + (1 - beta1) * grad
     v = step.moments[second] = beta2 * step.moments[second] + (1 - beta2) * grad * grad
     if amsgrad:
         v = step.moments[MAX_EXP_AVG_SQ] = maximum(v, step.moments[MAX_EXP_AVG_SQ])
     if step.is_estimated(second):
         v = v * _shortfall(step, grad, v)
-    eps, limit = step["eps"], abs(gain * largest_step(beta1, beta2, step.count))
+    eps = step["eps"]
+    limit = abs(gain * largest_step(beta1, beta2, step.count))
     if bias_correction:
         # Correcting the gain and eps, and not each m and v, saves work for every element.
         root_correction = sqrt(1 - beta2**step.count)
@@ -57,10 +61,11 @@ def adam_direction(
 
 
 def _shortfall(step: Step, grad: Value, v: Value) -> Value:
-    """By how much to raise an estimate that a spike elsewhere in its matrix has pushed down.
+    """The factor by which to raise an estimated `v` that a spike in its matrix has pushed down.
 
-    This is Adafactor's clip of the update. The mean is near 1 with an exact `v`. Ordinary runs stay
-    below 2, and are left alone; beyond that it is soon brought back to 1.2.
+    This is Adafactor's clip of the update. The matrix's mean of `grad**2 / v_hat` is near 1 with an
+    exact `v`. Ordinary runs stay below 2, and are left alone. Above that the factor grows quickly,
+    until it brings the mean back to 1.2.
     """
     ratio = grad * grad / v
     mean = step.mean(finite(ratio), "matrix") * (1 - step["beta2"] ** step.count)
@@ -68,7 +73,7 @@ def _shortfall(step: Step, grad: Value, v: Value) -> Value:
 
 
 def largest_step(beta1: Value, beta2: Value, count: Value) -> Value:
-    """What `m / sqrt(v)` can reach with an exact `v`. Over an estimate of it there is no limit."""
+    """The most that `m / sqrt(v)` can be with an exact `v`. An estimated `v` sets no such limit."""
     terms = select(beta1**2 < beta2, beta2 / (beta2 - beta1**2), count)
     return maximum((1 - beta1) * sqrt(terms / (1 - beta2)), 1)
 
@@ -79,8 +84,13 @@ class AdamFamily(Decaying):
         return (EXP_AVG, EXP_AVG_SQ)
 
     def leave_estimate(self, step: Step) -> None:
-        """Keep as much of `m` as a bounded step used, since steps go on without the bound."""
-        beta1, beta2, count = step["beta1"], step["beta2"], step.count
+        """Clamps `m` when an estimated `v` gives way to an exact one.
+
+        Steps were bounded while `v` was estimated, and go on without the bound. So `m` keeps only
+        as much as a bounded step used.
+        """
+        beta1, beta2 = step["beta1"], step["beta2"]
+        count = step.count
         correction = maximum((1 - beta1**count) / sqrt(1 - beta2**count), 1)
         first, second, *_ = self.moments
         limit = sqrt(step.moments[second]) * (largest_step(beta1, beta2, count) * correction)
@@ -95,10 +105,12 @@ class AdamRule(AdamFamily):
 
     @property
     def moments(self) -> tuple[Moment, ...]:
-        return _OF_AMSGRAD if self.amsgrad else (EXP_AVG, EXP_AVG_SQ)
+        return _AMSGRAD_MOMENTS if self.amsgrad else (EXP_AVG, EXP_AVG_SQ)
 
     def update(self, step: Step) -> Value:
-        grad = step.grad + step["weight_decay"] * step.weight if self.is_l2 else step.grad
+        grad = step.grad
+        if self.is_l2:
+            grad = grad + step["weight_decay"] * step.weight
         update = adam_direction(
             step, grad, step.lr, bias_correction=self.bias_correction, amsgrad=self.amsgrad
         )
@@ -135,7 +147,7 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        own = {
+        defaults = {
             "lr": lr,
             "betas": betas,
             "eps": eps,
@@ -146,11 +158,12 @@ class Adam(Optimizer):
             "lazy": lazy,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
-        super().__init__(params, own, options)
+        super().__init__(params, defaults, options)
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_adam_numbers(group)
-        decoupled, decays = flag(group, "decoupled_weight_decay"), is_on(numbers["weight_decay"])
+        decoupled = flag(group, "decoupled_weight_decay")
+        decays = is_on(numbers["weight_decay"])
         rule = AdamRule(
             decays=decays and decoupled,
             is_l2=decays and not decoupled,

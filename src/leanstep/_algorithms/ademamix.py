@@ -10,14 +10,16 @@ from typing_extensions import Unpack
 from leanstep._algorithms import adam
 from leanstep._checkpoint.identity import Family
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import Options, is_on, number, read_adam_numbers, scheduled
 from leanstep._optimizer.registry import register
+from leanstep._options.checks import is_on, number, read_adam_numbers, scheduled
+from leanstep._options.shared import Options
 from leanstep._step.settings import Group, Hyperparameters
 from leanstep.rules import Decaying, Moment, Rule, Step, Value, minimum, sqrt
 
 EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
 EXP_AVG = replace(adam.EXP_AVG, scaled_by=EXP_AVG_SQ)
-# A step moves it far less than a code of int8, and the noise of 10,000 roundings adds up.
+# A step moves the slow momentum by far less than one code of int8, and the noise of 10,000
+# roundings adds up. So it takes only the finer formats.
 SLOW = Moment("exp_avg_slow", formats=("fp16", "fp32"))
 
 
@@ -27,11 +29,14 @@ class AdEMAMixRule(Decaying):
     moments = (EXP_AVG, EXP_AVG_SQ, SLOW)
 
     def update(self, step: Step) -> Value:
-        beta1, beta2, beta3, grad = step["beta1"], step["beta2"], step["beta3"], step.grad
+        beta1, beta2, beta3 = step["beta1"], step["beta2"], step["beta3"]
+        grad = step.grad
         alpha = step["alpha"] * minimum(step.count / step["t_alpha"], 1)
-        if self.warms_beta3:  # its half-life grows linearly from that of beta1
-            done, first, last = step.count / step["t_beta3"], step["log_beta1"], step["log_beta3"]
-            beta3 = minimum(math.e ** (first * last / ((1 - done) * last + done * first)), beta3)
+        if self.warms_beta3:  # the half-life of beta3 grows linearly from that of beta1
+            done = step.count / step["t_beta3"]
+            log_beta1, log_beta3 = step["log_beta1"], step["log_beta3"]
+            log_beta = log_beta1 * log_beta3 / ((1 - done) * log_beta3 + done * log_beta1)
+            beta3 = minimum(math.e**log_beta, beta3)
         m = step.moments[EXP_AVG] = beta1 * step.moments[EXP_AVG] + (1 - beta1) * grad
         v = step.moments[EXP_AVG_SQ] = beta2 * step.moments[EXP_AVG_SQ] + (1 - beta2) * grad * grad
         slow = step.moments[SLOW] = beta3 * step.moments[SLOW] + (1 - beta3) * grad
@@ -75,17 +80,28 @@ class AdEMAMix(Optimizer):
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        own: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        own |= {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3, "maximize": maximize}
-        super().__init__(params, own, options)
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "alpha": alpha,
+            "t_alpha": t_alpha,
+            "t_beta3": t_beta3,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults, options)
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_adam_numbers(group, 3) | {
-            "alpha": scheduled(group["alpha"], "alpha", "alpha")
+            "alpha": scheduled(group["alpha"], "alpha", "alpha"),
+            "t_alpha": number(group["t_alpha"] or 1, "t_alpha"),
+            "t_beta3": number(group["t_beta3"] or 1, "t_beta3"),
         }
-        numbers |= {name: number(group[name] or 1, name) for name in ("t_alpha", "t_beta3")}
-        if warms := bool(group["t_beta3"]):
-            first = number(numbers["beta1"], "beta1 beside t_beta3", above=True)
-            last = number(numbers["beta3"], "beta3 beside t_beta3", first)
-            numbers |= {"log_beta1": math.log(first), "log_beta3": math.log(last)}
-        return AdEMAMixRule(warms, decays=is_on(numbers["weight_decay"])), numbers
+        warms_beta3 = bool(group["t_beta3"])
+        if warms_beta3:
+            beta1 = number(numbers["beta1"], "beta1 beside t_beta3", above=True)
+            beta3 = number(numbers["beta3"], "beta3 beside t_beta3", beta1)
+            numbers["log_beta1"] = math.log(beta1)
+            numbers["log_beta3"] = math.log(beta3)
+        return AdEMAMixRule(warms_beta3, decays=is_on(numbers["weight_decay"])), numbers

@@ -10,8 +10,9 @@ from typing_extensions import Unpack
 from leanstep._algorithms.adam import AdamFamily, adam_direction
 from leanstep._checkpoint.identity import Family
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import Betas, Options, flag, is_on, number, read_adam_numbers
 from leanstep._optimizer.registry import register
+from leanstep._options.checks import Betas, flag, is_on, number, read_adam_numbers
+from leanstep._options.shared import Options
 from leanstep._step.settings import Group, Hyperparameters
 from leanstep.rules import Rule, Step, Value, minimum, select
 
@@ -72,7 +73,7 @@ class Lamb(Optimizer):
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        own = {
+        defaults = {
             "lr": lr,
             "betas": betas,
             "eps": eps,
@@ -82,12 +83,14 @@ class Lamb(Optimizer):
             "always_adapt": always_adapt,
             "maximize": maximize,
         }
-        super().__init__(params, own, options)
+        super().__init__(params, defaults, options)
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_adam_numbers(group)
-        cap = group["max_weight_norm"]
-        cap = math.inf if cap in (None, math.inf) else number(cap, "max_weight_norm")
+        if group["max_weight_norm"] in (None, math.inf):
+            cap = math.inf
+        else:
+            cap = number(group["max_weight_norm"], "max_weight_norm")
         decays = is_on(numbers["weight_decay"])
         rule = LambRule(
             decays=decays,

@@ -8,8 +8,9 @@ from typing_extensions import Unpack
 
 from leanstep._checkpoint.identity import Family
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import Betas, Options, is_on, read_betas, read_decay
 from leanstep._optimizer.registry import register
+from leanstep._options.checks import Betas, is_on, read_betas, read_decay
+from leanstep._options.shared import Options
 from leanstep._step.settings import Group, Hyperparameters
 from leanstep.rules import Decaying, Moment, Rule, Step, Value, select
 
@@ -21,7 +22,8 @@ class LionRule(Decaying):
     moments = (EXP_AVG,)
 
     def update(self, step: Step) -> Value:
-        beta1, beta2, m = step["beta1"], step["beta2"], step.moments[EXP_AVG]
+        beta1, beta2 = step["beta1"], step["beta2"]
+        m = step.moments[EXP_AVG]
         blend = beta1 * m + (1 - beta1) * step.grad
         step.moments[EXP_AVG] = beta2 * m + (1 - beta2) * step.grad
         sign = select(blend > 0, 1, select(blend < 0, -1, blend))
@@ -65,8 +67,8 @@ class Lion(Optimizer):
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        own = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
-        super().__init__(params, own, options)
+        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, defaults, options)
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_betas(group) | read_decay(group)

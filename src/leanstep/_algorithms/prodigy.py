@@ -10,8 +10,9 @@ from typing_extensions import Unpack
 
 from leanstep._checkpoint.identity import Family, PackageState
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import Betas, Options, flag, is_on, number, read_adam_numbers
 from leanstep._optimizer.registry import register
+from leanstep._options.checks import Betas, flag, is_on, number, read_adam_numbers
+from leanstep._options.shared import Options
 from leanstep._step.settings import Group, Hyperparameters
 from leanstep.rules import (
     Decaying,
@@ -31,7 +32,8 @@ EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
 EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
 GRADIENT_SUM = Moment("s", formats=("fp32", "bf16", "fp16", "int8"))  # int4 would be all noise
 START = State("p0", first="weight", formats=("weight",))
-NUMERATOR, STEPS = State("d_numerator", per="step"), State("k", per="step")
+NUMERATOR = State("d_numerator", per="step")
+STEPS = State("k", per="step")
 
 
 @dataclass(frozen=True)
@@ -45,21 +47,37 @@ class ProdigyRule(Decaying):
 
     @property
     def moments(self) -> tuple[Moment, ...]:
-        return (*[EXP_AVG] * self.has_momentum, EXP_AVG_SQ, GRADIENT_SUM)
+        if self.has_momentum:
+            return (EXP_AVG, EXP_AVG_SQ, GRADIENT_SUM)
+        return (EXP_AVG_SQ, GRADIENT_SUM)
 
     @property
     def state(self) -> tuple[State, ...]:
-        sizes = (State(key, per="step", first=self.d0) for key in ("d", "d_max"))
-        return (*sizes, NUMERATOR, STEPS, START)
+        return (self._d, self._d_max, NUMERATOR, STEPS, START)
+
+    @property
+    def _d(self) -> State:
+        return State("d", per="step", first=self.d0)
+
+    @property
+    def _d_max(self) -> State:
+        return State("d_max", per="step", first=self.d0)
 
     def update(self, step: Step) -> Value:
-        moments, d, count = step.moments, step.state[self.state[0]], step.state[STEPS] + 1
-        grad = step.grad + step["weight_decay"] * step.weight if self.is_l2 else step.grad
-        rate, is_on = d * step.lr, step.lr > 0
+        moments = step.moments
+        d = step.state[self._d]
+        count = step.state[STEPS] + 1
+        grad = step.grad
+        if self.is_l2:
+            grad = grad + step["weight_decay"] * step.weight
+        rate = d * step.lr
+        is_moving = step.lr > 0
         if self.bias_correction:
             rate = rate * sqrt(1 - step["beta2"] ** count) / (1 - step["beta1"] ** count)
-        # At a rate of zero, as a warm-up begins with, all averages stand still.
-        beta1, beta2, beta3 = (select(is_on, step[f"beta{n}"], 1) for n in (1, 2, 3))
+        # A warm-up begins at a rate of zero. All averages then stand still.
+        beta1 = select(is_moving, step["beta1"], 1)
+        beta2 = select(is_moving, step["beta2"], 1)
+        beta3 = select(is_moving, step["beta3"], 1)
         m = d * grad
         v = moments[EXP_AVG_SQ] = beta2 * moments[EXP_AVG_SQ] + (1 - beta2) * m * m
         if self.has_momentum:
@@ -69,38 +87,46 @@ class ProdigyRule(Decaying):
         if self.sample_every > 1:
             grad = select(step.is_sampled, grad, 0)
             step.state[START] = select(step.is_sampled, step.state[START], step.weight)
-        share = d / self.d0 * (select(is_on, d, 0) if self.safeguards_warmup else rate)
+        share = d / self.d0 * (select(is_moving, d, 0) if self.safeguards_warmup else rate)
         s = moments[GRADIENT_SUM] = beta3 * moments[GRADIENT_SUM] + share * grad
         progress = finite(grad * (step.state[START] - step.weight)) * (d / self.d0 * rate)
-        size = abs(s) * select(is_on, 1, 0)
-        # The new `d` belongs beside eps. Leaving out this step's estimate spares a second sweep.
-        new_d = minimum(step.state[self.state[1]], d * step["growth_rate"])
+        size = abs(s) * select(is_moving, 1, 0)
+        # The formula multiplies eps by the new `d`. This one leaves out the current step's
+        # estimate, which would take a second sweep.
+        new_d = minimum(step.state[self._d_max], d * step["growth_rate"])
         self._estimate(step, step.total(progress, "all"), step.total(size, "all"))
         if not self.has_momentum:  # the new `d` then scales the whole update
-            new_d = step.state[self.state[0]]
+            new_d = step.state[self._d]
             m = new_d / d * m
         update = rate * m / (sqrt(v) + new_d * step["eps"])
         return self.decayed(step, rate, update) - update
 
     def _estimate(self, step: Step, progress: Value, size: Value) -> None:
-        keys = self.state[:4]
-        d, d_max, numerator, count = before = [step.state[key] for key in keys]
+        """Updates `d` and its averages from sums over all parameters, unless `size` is zero."""
+        keys = (self._d, self._d_max, NUMERATOR, STEPS)
+        before = [step.state[key] for key in keys]
+        d, d_max, numerator, count = before
         numerator = step["beta3"] * numerator + progress
         estimate = step["d_coef"] * numerator / size
         d_max = maximum(d_max, estimate)
-        d = minimum(d_max, select(d == self.d0, maximum(d, estimate), d) * step["growth_rate"])
+        # The first estimate above `d0` is taken whole, whatever the growth rate.
+        base = select(d == self.d0, maximum(d, estimate), d)
+        d = minimum(d_max, base * step["growth_rate"])
         for key, old, new in zip(keys, before, (d, d_max, numerator, count + 1), strict=True):
             step.state[key] = select(size > 0, new, old)
 
 
 def _from_prodigyopt(entry: dict[str, Any], group: Group) -> None:
-    """prodigyopt keeps flat samples, and a single 0 for a weight that began as zeros."""
+    """Converts a parameter's state from prodigyopt's form to leanstep's, in place.
+
+    prodigyopt keeps flat samples, and a single 0 for a weight that began as zeros.
+    """
     like = entry[EXP_AVG_SQ.key]
     for key in (GRADIENT_SUM.key, START.key):
         samples = entry[key]
         entry[key] = like.new_zeros(like.shape)
         entry[key].view(-1)[:: group.get("slice_p", 1)] = samples
-    entry["step"] = max(entry["step"], 1)  # it takes `p0` before it counts a step
+    entry["step"] = max(entry["step"], 1)  # prodigyopt sets `p0` before it counts a step
 
 
 @register(
@@ -162,15 +188,30 @@ class Prodigy(Optimizer):
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        own: Group = {"lr": lr, "betas": betas, "beta3": beta3, "eps": eps, "d0": d0}
-        own |= {"weight_decay": weight_decay, "decouple": decouple, "d_coef": d_coef}
-        own |= {"use_bias_correction": use_bias_correction, "safeguard_warmup": safeguard_warmup}
-        own |= {"growth_rate": growth_rate, "fsdp_in_use": fsdp_in_use, "slice_p": slice_p}
-        super().__init__(params, own | {"maximize": maximize}, options)
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "beta3": beta3,
+            "eps": eps,
+            "d0": d0,
+            "weight_decay": weight_decay,
+            "decouple": decouple,
+            "d_coef": d_coef,
+            "use_bias_correction": use_bias_correction,
+            "safeguard_warmup": safeguard_warmup,
+            "growth_rate": growth_rate,
+            "fsdp_in_use": fsdp_in_use,
+            "slice_p": slice_p,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults, options)
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
-        numbers, beta3, growth = read_adam_numbers(group), group["beta3"], group["growth_rate"]
-        beta3 = math.sqrt(number(numbers["beta2"], "beta2")) if beta3 is None else beta3
+        numbers = read_adam_numbers(group)
+        beta3 = group["beta3"]
+        growth = group["growth_rate"]
+        if beta3 is None:
+            beta3 = math.sqrt(number(numbers["beta2"], "beta2"))
         numbers |= {
             "beta3": number(beta3, "beta3", 0, 1),
             "d_coef": number(group["d_coef"], "d_coef", above=True),
@@ -178,7 +219,8 @@ class Prodigy(Optimizer):
         }
         if type(group["slice_p"]) is not int or not 0 < group["slice_p"] < 2**31:
             raise ValueError(f"slice_p must be a positive integer, not {group['slice_p']!r}")
-        decoupled, decays = flag(group, "decouple"), is_on(numbers["weight_decay"])
+        decoupled = flag(group, "decouple")
+        decays = is_on(numbers["weight_decay"])
         rule = ProdigyRule(
             d0=number(group["d0"], "d0", above=True),
             has_momentum=is_on(numbers["beta1"]),

@@ -14,10 +14,13 @@ from typing_extensions import Unpack
 from leanstep._checkpoint.identity import Family, PackageState
 from leanstep._checkpoint.loading import saved_ids
 from leanstep._checkpoint.models import drop_copies
-from leanstep._distributed.sharding import local_part
+from leanstep._distributed.sharding import is_dtensor, local_part
+from leanstep._frameworks import deepspeed
+from leanstep._frameworks.checks import flattened_by
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import Betas, Options, flag, is_on, number, read_adam_numbers
 from leanstep._optimizer.registry import register
+from leanstep._options.checks import Betas, flag, is_on, number, read_adam_numbers
+from leanstep._options.shared import Options
 from leanstep._state.convert import decoded
 from leanstep._state.masters import master_weight, set_master, split_master
 from leanstep._state.params import STEP, ParamInfo
@@ -25,7 +28,8 @@ from leanstep._state.recode import Entry
 from leanstep._step.plan import Part
 from leanstep._step.settings import Group, Hyperparameters, Settings
 from leanstep._torch.modes import Uninterrupted, outside_autograd, untraced
-from leanstep._torch.private import DEEPSPEED, callers_in, flattened_by
+from leanstep._torch.private import make_dtensor
+from leanstep._torch.zeros import untouched_zeros
 from leanstep.rules import (
     Decaying,
     Moment,
@@ -69,9 +73,6 @@ class ScheduleFreeRule(Decaying):
         direction, z = self.with_decay(step, direction), state[Z]
         state[Z] = z - rate * direction
         return y + (share * (z - y) - rate * (1 - step["beta1"] * (1 - share)) * direction)
-
-
-_DISTRIBUTED = "torch.distributed.checkpoint."
 
 
 def _from_schedulefree(entry: Entry, group: Group) -> None:
@@ -155,7 +156,8 @@ class AdamWScheduleFree(Optimizer):
         if self._set_aside or self._is_parked:
             raise RuntimeError("the mode cannot change inside ema_weights() or parked()")
         is_piece = (
-            self._partition.whole_groups() or flattened_by(self._settings().params) == DEEPSPEED
+            self._partition.whole_groups()
+            or flattened_by(self._settings().params) == deepspeed.NAME
         )
         if is_piece and not train_mode:
             raise RuntimeError("under ZeRO, eval() cannot reach the whole model; use fully_shard")
@@ -185,22 +187,24 @@ class AdamWScheduleFree(Optimizer):
         return super()._checked_group(group)
 
     def _step(self, settings: Settings, part: Part | None = None) -> None:
-        # A distributed checkpoint takes a step only to make the state appear.
-        if not (all(x["train_mode"] for x in settings.groups) or callers_in(_DISTRIBUTED)):
+        if not all(group["train_mode"] for group in settings.groups):
             raise RuntimeError("the model holds the average; call optimizer.train() before a step")
         super()._step(settings, part)
 
-    def state_dict(self) -> dict[str, Any]:
-        """As `Optimizer.state_dict`."""
-        saved = super().state_dict()
-        # A distributed checkpoint needs the same keys in both modes.
-        if callers_in(_DISTRIBUTED) or callers_in("leanstep.", "sharded_state_dict"):
-            for entry in (x for x in saved["state"].values() if Y.key not in x):
-                for z in [x for key, x in entry.items() if key.partition(".")[0] == Z.key]:
-                    entry[Y.key] = torch.zeros_like(
-                        z, dtype=torch.promote_types(z.dtype, torch.float32)
-                    )
-        return saved
+    def _saved_entry(self, info: ParamInfo, entry: Entry) -> Entry:
+        """A distributed checkpoint needs the same keys in both modes, so y is always saved."""
+        if Y.key in entry:
+            return entry
+        dtype = torch.promote_types(info.param.dtype, torch.float32)
+        blank = untouched_zeros(info.local.shape, dtype)
+        if info.param.is_meta:
+            blank = blank.to("meta")
+        if is_dtensor(param := info.param):
+            blank = make_dtensor(blank, param.device_mesh, param.placements, param.shape)
+        return entry | {Y.key: blank}
+
+    def _float_keys(self, info: ParamInfo) -> frozenset[str]:
+        return super()._float_keys(info) | {Y.key}
 
     def _read_saved(self, state_dict: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
         settings, state_dict = super()._read_saved(state_dict)
@@ -212,13 +216,13 @@ class AdamWScheduleFree(Optimizer):
 
 
 def _begin_evaluating(info: ParamInfo, entry: Entry, seed: int) -> None:
-    y = info.own_elements(entry[Y.key]).copy_(local_part(master_weight(info, entry)))
+    y = info.shard_elements(entry[Y.key]).copy_(local_part(master_weight(info, entry)))
     set_master(info, entry, _moved(info, y, _z(info, entry), to_average=True), seed)
 
 
 def _resume_training(info: ParamInfo, entry: Entry, seed: int) -> None:
     """A weight that is not what `_begin_evaluating` left was edited, or came without its y."""
-    y, z = info.own_elements(entry[Y.key]), _z(info, entry)
+    y, z = info.shard_elements(entry[Y.key]), _z(info, entry)
     left = split_master(info, _moved(info, y, z, to_average=True), seed)[0]
     computed = _moved(info, local_part(master_weight(info, entry)), z, to_average=False)
     is_unchanged = left.to(info.param.dtype) == info.local.to(left.device)

@@ -10,8 +10,9 @@ from typing_extensions import Unpack
 
 from leanstep._checkpoint.identity import Family
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import Options, flag, is_on, read_decay, scheduled
 from leanstep._optimizer.registry import register
+from leanstep._options.checks import flag, is_on, read_decay, scheduled
+from leanstep._options.shared import Options
 from leanstep._step.settings import Group, Hyperparameters
 from leanstep.rules import Moment, Rule, Step, Value, select
 

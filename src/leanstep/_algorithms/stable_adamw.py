@@ -7,9 +7,11 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from leanstep._algorithms.adam import EXP_AVG_SQ, AdamFamily, adam_direction
+from leanstep._checkpoint.identity import Family
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import Betas, Options, flag, is_on, number, read_adam_numbers
 from leanstep._optimizer.registry import register
+from leanstep._options.checks import Betas, flag, is_on, number, read_adam_numbers
+from leanstep._options.shared import Options
 from leanstep._step.settings import Group, Hyperparameters
 from leanstep.rules import Rule, Step, Value, finite, maximum, sqrt
 
@@ -20,13 +22,13 @@ class StableAdamWRule(AdamFamily):
 
     def update(self, step: Step) -> Value:
         direction = adam_direction(step, step.grad, 1.0, bias_correction=True)
-        v = step.moments[EXP_AVG_SQ] * (1 / (1 - step["beta2"] ** step.count))
-        mean = step.mean(finite(step.grad**2 / maximum(v, step["eps"] ** 2)))
+        v_hat = step.moments[EXP_AVG_SQ] * (1 / (1 - step["beta2"] ** step.count))
+        mean = step.mean(finite(step.grad**2 / maximum(v_hat, step["eps"] ** 2)))
         rate = step.lr / maximum(sqrt(mean), 1)
         return self.decayed(step, rate, direction) - rate * direction
 
 
-@register()
+@register(Family(signature=frozenset({"betas", "decouple_lr"})))
 class StableAdamW(Optimizer):
     """AdamW whose rate falls, for each tensor, when the gradient outgrows the second moment::
 
@@ -55,13 +57,20 @@ class StableAdamW(Optimizer):
     ) -> None:
         if decouple_lr and max_lr is None:
             max_lr = number(lr, "learning rate")
-        own: Group = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "eps": eps}
-        own |= {"decouple_lr": decouple_lr, "max_lr": max_lr, "maximize": maximize}
-        super().__init__(params, own, options)
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "weight_decay": weight_decay,
+            "eps": eps,
+            "decouple_lr": decouple_lr,
+            "max_lr": max_lr,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults, options)
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_adam_numbers(group)
         if flag(group, "decouple_lr"):
-            largest = number(group["max_lr"], "max_lr", above=True)
-            numbers["weight_decay"] = number(numbers["weight_decay"], "weight_decay") / largest
+            max_lr = number(group["max_lr"], "max_lr", above=True)
+            numbers["weight_decay"] = number(numbers["weight_decay"], "weight_decay") / max_lr
         return StableAdamWRule(decays=is_on(numbers["weight_decay"])), numbers

@@ -44,7 +44,7 @@ BACKEND_NAMES = ("auto", *_LOADERS)
 
 @cache
 def select_backend(name: str, device: torch.device) -> Backend:
-    """The back end for tensors on `device`. Being cached, it warns of a fallback only once."""
+    """Return the back end for tensors on `device`. The cache makes it warn of a fallback once."""
     if name != "auto":
         try:
             return _LOADERS[name](device)
@@ -60,10 +60,14 @@ def select_backend(name: str, device: torch.device) -> Backend:
 
 
 class _Preferred:
-    """A fused back end, until it turns down a kernel. Launches that it has prepared go on."""
+    """Uses a fused back end until that cannot compile a kernel, and the torch one from then on.
+
+    Launches that the fused back end has already prepared keep working.
+    """
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self.name = backend, backend.name
+        self._backend = backend
+        self.name = backend.name
 
     def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
         try:

@@ -37,12 +37,12 @@ class Addressing(NamedTuple):
 
 @dataclass(frozen=True)
 class JobTable:
-    """Each array has a row for each job."""
+    """Describes the jobs of a launch. Each array has a row for each job."""
 
     slices: Integers
     """The fields of a `Slice`."""
     sources: Integers
-    """Which of the operands are the job's."""
+    """The index of the job's tensor in each sequence of `Operands`."""
     places: Integers
     """Where each of the program's `all_scalars` lies among the launch's scalars."""
     starts: Mapping[str, Integers] = field(default_factory=dict)
@@ -54,52 +54,67 @@ class JobTable:
     matrices: Integers = field(default_factory=lambda: np.ones((1, 2), dtype=np.int64))
     """The height and the width of those matrices. With a height of 1, nothing is transposed."""
     factor_shapes: Integers = field(default_factory=lambda: np.array([FactorShape()]))
-    """For a program with factors. For marginals, a job's rows are its matrices' or part of one."""
+    """The fields of a `FactorShape`, for a program with factors.
+
+    If the program has marginals, a job must be whole rows of its matrices, or part of one row.
+    """
     defers_sums: bool = False
     """Whether a run may leave its sums unfinished, to save a kernel if nobody reads them."""
 
     @classmethod
     def of(cls, program: Program, slices: Sequence[Slice] | Integers, **fields: Any) -> JobTable:
-        """For operands in the order of `slices`, and scalars of shape (slices, `all_scalars`)."""
+        """Make a table with one job for each slice.
+
+        The operands must be in the order of `slices`, and the scalars must have the shape
+        (slices, `all_scalars`).
+        """
         places = np.arange(len(slices) * len(program.all_scalars)).reshape(len(slices), -1)
         return cls(np.array(slices, dtype=np.int64), np.arange(len(slices)), places, **fields)
 
     def parts(self, program: Program, parts: Sequence[tuple[int, Slice]]) -> JobTable:
-        """A job for each of some parts of these jobs. A part is whole rows, or some of one."""
-        chosen, starts = [job for job, _ in parts], {}
+        """Make a table whose jobs are parts of these jobs.
+
+        Each of `parts` is the number of a job and a slice of that job. The slice must be whole
+        rows, or part of one row.
+        """
+        chosen = [job for job, _ in parts]
+        starts = {}
         for buffer in program.buffers:
-            within = np.array([part.span(buffer)[0] for _, part in parts])
-            before = self.starts[buffer.name][chosen] if buffer.name in self.starts else 0
-            starts[buffer.name] = before + within * buffer.elements_per_item
+            first_items = np.array([part.span(buffer)[0] for _, part in parts])
+            job_starts = self.starts[buffer.name][chosen] if buffer.name in self.starts else 0
+            starts[buffer.name] = job_starts + first_items * buffer.elements_per_item
         slices = np.array([part.within(Slice(*self.slices[job].tolist())) for job, part in parts])
         shapes = self.factor_shapes
         if program.factors:
             shapes = np.array([FactorShape(*shapes[job]).of_part(part) for job, part in parts])
-        own = JobTable(slices, self.sources[chosen], self.places[chosen], starts)
-        return replace(own, factor_shapes=shapes)
+        return JobTable(
+            slices, self.sources[chosen], self.places[chosen], starts, factor_shapes=shapes
+        )
 
     @property
     def addressing(self) -> Addressing:
         return Addressing(self.compact, self.transposed)
 
     def transposing(self, program: Program, names: frozenset[str], matrices: Integers) -> JobTable:
-        """With these buffers transposed, unless `program` can take the elements in any order."""
-        is_placed = (
-            program.blocked or program.factors or any(x.op == "index" for x in program.nodes)
+        """Mark the buffers in `names` as transposed, unless the order of elements cannot matter."""
+        uses_positions = (
+            program.blocked or program.factors or any(node.op == "index" for node in program.nodes)
         )
-        are_all_alike = names.issuperset(buffer.name for buffer in program.buffers)
-        matters = (is_placed or not are_all_alike) and (matrices > 1).any()
-        return replace(self, transposed=names, matrices=matrices) if matters else self
+        are_all_transposed = names.issuperset(buffer.name for buffer in program.buffers)
+        order_matters = uses_positions or not are_all_transposed
+        if order_matters and (matrices > 1).any():
+            return replace(self, transposed=names, matrices=matrices)
+        return self
 
     def flattened(self, program: Program) -> JobTable:
-        """Slices of consecutive elements as single rows, where `program` cannot tell."""
+        """Join the consecutive rows of each slice into one row, where that changes no result."""
         slices = self.slices.copy()
-        rows, length, _, pitch = slices.T
+        rows, length, _, pitch = slices.T  # views, through which `slices` is changed below
         is_one_run = (length == pitch) & ((length % BLOCK == 0) | (not program.blocked))
         is_one_run &= program.marginals is None
         joined = np.where(is_one_run, rows, 1)
-        for column in (length, pitch):
-            column *= joined
+        length *= joined
+        pitch *= joined
         rows //= np.maximum(joined, 1)
         return replace(self, slices=slices)
 
@@ -116,7 +131,7 @@ class Operands(NamedTuple):
 
     @classmethod
     def of(cls, tensors: Mapping[str, Sequence[Any]]) -> Operands:
-        """A job that lacks an operand has None."""
+        """Look up the tensors' addresses. A job that lacks an operand has None in its place."""
         addresses = {
             name: np.array([0 if x is None else x.data_ptr() for x in column], dtype=np.int64)
             for name, column in tensors.items()
@@ -124,14 +139,16 @@ class Operands(NamedTuple):
         return cls(tensors, addresses)
 
     def beside(self, other: Operands) -> Operands:
+        """Merge two sets of operands. Where both have a name, `other` wins."""
         return Operands({**self.tensors, **other.tensors}, {**self.addresses, **other.addresses})
 
 
 class Launch(Protocol):
     def run(self, operands: Operands, scalars: Tensor) -> Callable[[], None] | None:
-        """`scalars` is a float64 vector on the jobs' `control_device`. Results go there too.
+        """Run all jobs.
 
-        With `JobTable.defers_sums`, it may return a call that has yet to put them there.
+        `scalars` is a float64 vector on the jobs' `control_device`, and also gets the results. With
+        `JobTable.defers_sums`, this may return a function that must be called to write the sums.
         """
 
 
@@ -139,7 +156,7 @@ class Backend(Protocol):
     name: str
 
     def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
-        """Compile if need be."""
+        """Return a launch of `program` over `jobs`, compiling its kernel if need be."""
 
 
 class UnavailableError(RuntimeError):

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,11 @@ def _pow(base: Tensor, exponent: Tensor) -> Tensor:
     return pairs[..., 0] ** pairs[..., 1]
 
 
+def _shift_in_zeros(x: Tensor, count: Tensor) -> Tensor:
+    # torch's shift copies the sign into the top `count` bits, so those are masked off.
+    return (x >> count) & ~((-2 << (31 - count)).to(torch.int32))
+
+
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -67,7 +72,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "xor": operator.xor,
     "shl": operator.lshift,
     "sar": operator.rshift,
-    "shr": lambda x, count: (x >> count) & ~((-2 << (31 - count)).to(torch.int32)),
+    "shr": _shift_in_zeros,
     "lt": operator.lt,
     "eq": operator.eq,
     "abs": torch.abs,
@@ -81,7 +86,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 
 def _apply(node: Value, args: list[Tensor]) -> Tensor:
     if node.op == "cast":
-        if node.type is Type.F64 and args[0].is_mps:  # which has no float64
+        if node.type is Type.F64 and args[0].is_mps:  # MPS has no float64
             return args[0].cpu().double()
         return args[0].to(_DTYPES[node.type])
     if node.op == "bitcast":
@@ -90,27 +95,38 @@ def _apply(node: Value, args: list[Tensor]) -> Tensor:
 
 
 def evaluate(program: Program, leaves: Mapping[Value, Tensor], owners: Tensor) -> dict[Any, Tensor]:
-    """The outputs of a control program for many items. `leaves` has each node without arguments.
+    """Compute the outputs of a control program for many items, such as rows and columns.
 
-    The leaves that are the same for a whole tensor have a value for each job, and `owners` has each
-    item's job.
+    `leaves` has the value of each node without arguments. A leaf that is the same for a whole
+    tensor has one value for each job, and `owners` has the job of each item.
     """
-    values, spread = dict(leaves), dict[Value, Tensor]()
+    values = dict(leaves)
+    spread: dict[Value, Tensor] = {}
 
     def for_items(node: Value) -> Tensor:
+        """The node's value, spread from jobs to items if need be."""
         if node.level is Level.TENSOR and node not in spread:
             spread[node] = values[node].index_select(0, owners)
         return spread.get(node, values[node])
 
-    for node in (node for node in program.nodes if node.args):
-        read = for_items if node.level > Level.TENSOR else values.__getitem__
-        values[node] = _apply(node, list(map(read, node.args)))
+    for node in program.nodes:
+        if not node.args:
+            continue
+        if node.level > Level.TENSOR:
+            args = [for_items(arg) for arg in node.args]
+        else:
+            args = [values[arg] for arg in node.args]
+        values[node] = _apply(node, args)
     return {key: for_items(node) for key, node in program.outputs.items()}
 
 
 def constants_of(program: Program, device: torch.device) -> dict[Value, Tensor]:
-    wide = partial(torch.full, (), dtype=torch.float64, device=device)
-    return {x: wide(x.attribute).to(_DTYPES[x.type]) for x in program.nodes if x.op == "constant"}
+    constants = {}
+    for node in program.nodes:
+        if node.op == "constant":
+            wide = torch.full((), node.attribute, dtype=torch.float64, device=device)
+            constants[node] = wide.to(_DTYPES[node.type])
+    return constants
 
 
 class TorchBackend:
@@ -122,21 +138,25 @@ class TorchBackend:
 
 class _Launch:
     def __init__(self, program: Program, jobs: JobTable, device: torch.device) -> None:
-        self._program, self._jobs, self._device = program, jobs, device
+        self._program = program
+        self._jobs = jobs
+        self._device = device
         self._places = upload(jobs.places, torch.int64, control_device(device))
         self._constants = constants_of(program, control_device(device))
 
     def run(self, operands: Operands, scalars: Tensor) -> None:
-        program, sources = self._program, self._jobs.sources.tolist()
-        own = dict(zip(program.all_scalars, scalars[self._places].T, strict=True))
+        program = self._program
+        sources = self._jobs.sources.tolist()
+        scalars_by_name = dict(zip(program.all_scalars, scalars[self._places].T, strict=True))
         variables = {
             variable: [operands.tensors[variable.name][source].data.view(()) for source in sources]
             for variable in program.variables
         }
+        # The values that are the same for a whole tensor are computed for all jobs at once.
         uniform = dict(self._constants)
         for node in program.nodes:
             if node.op == "scalar":
-                uniform[node] = own[node.attribute]
+                uniform[node] = scalars_by_name[node.attribute]
             elif node.op == "variable":
                 uniform[node] = torch.stack(variables[node.attribute]).double()
             elif node.level <= Level.TENSOR and node.args:
@@ -153,22 +173,29 @@ class _Launch:
                 copy_all(variables[key], list(values))
 
     def _sweep(self, operands: Operands, uniform: dict[Value, Tensor], sums: Tensor) -> Tensor:
-        program, jobs = self._program, self._jobs
-        stay = Type.F64 if self._device.type == "mps" else None  # which has no float64
-        needed = _schedule(program)[0]
-        uniform = {n: uniform[n] if n.type is stay else uniform[n].to(self._device) for n in needed}
+        """Run each job a slice at a time, and return `sums`, which has a row for each job."""
+        program = self._program
+        jobs = self._jobs
+        needed, _ = _schedule(program)
+        on_device = {}
+        for node in needed:
+            if node.type is Type.F64 and self._device.type == "mps":  # MPS has no float64
+                on_device[node] = uniform[node]
+            else:
+                on_device[node] = uniform[node].to(self._device)
+
         for number, source in enumerate(jobs.sources.tolist()):
             job = Slice(*jobs.slices[number].tolist())
-            given = {node: x[number] if x.dim() else x for node, x in uniform.items()}
+            given = {node: x[number] if x.dim() else x for node, x in on_device.items()}
             row_ids = operands.tensors[ROW_IDS][source] if jobs.compact else None
-            flat = {b: _raw(b, operands.tensors[b.name][source]) for b in program.buffers}
-            factors = {f: operands.tensors[f.name][source] for f in program.factors}
+            factors = {x: operands.tensors[x.name][source] for x in program.factors}
+            flat = {}
             for buffer in program.buffers:
+                items = _raw(buffer, operands.tensors[buffer.name][source])
                 if buffer.name in jobs.starts:
                     start = buffer.width(int(jobs.starts[buffer.name][number]))
-                    flat[buffer] = flat[buffer].narrow(
-                        0, start, job.rows * buffer.width(job.row_length)
-                    )
+                    items = items.narrow(0, start, job.rows * buffer.width(job.row_length))
+                flat[buffer] = items
             for part in job.split(slice_elements(self._device, _SLICE_ELEMENTS)):
                 run = _SliceRun(program, jobs, number, part, flat, factors, row_ids, self._device)
                 run.run(dict(given), sums[number])
@@ -177,7 +204,10 @@ class _Launch:
 
 @cache
 def _schedule(program: Program) -> tuple[set[Value], list[tuple[Value, list[Value]]]]:
-    """The per-tensor values that slices need, and the other nodes with what each uses last."""
+    """Return the per-tensor values that a slice needs, and the nodes that a slice computes.
+
+    Each of those nodes comes with the values that it is the last to use, which can then be freed.
+    """
     results = {*program.elementwise_results}
     if program.skip is not None:
         results.add(program.skip)
@@ -201,14 +231,18 @@ def _raw(buffer: Buffer, tensor: Tensor) -> Tensor:
 
 
 def _factor_items(shape: FactorShape, part: Slice, device: torch.device) -> tuple[Tensor, Tensor]:
-    """For each element, those of its row and of its column."""
-    at = torch.arange(part.elements, device=device).view(part.rows, -1) + shape.of_part(part).origin
-    row = at // shape.width
-    return row, shape.columns_at + row // shape.height * shape.width + at % shape.width
+    """For each element of `part`, the index of its row's factor and of its column's factor."""
+    origin = shape.of_part(part).origin
+    positions = torch.arange(part.elements, device=device).view(part.rows, -1) + origin
+    row = positions // shape.width
+    return row, shape.columns_at + (row // shape.height) * shape.width + positions % shape.width
 
 
 class _SliceRun:
-    """Values have the shape (rows, blocks, elements of a block), or broadcast to it."""
+    """Runs a sweep on one slice of a job.
+
+    Values have the shape (rows, blocks, elements of a block), or broadcast to it.
+    """
 
     def __init__(
         self,
@@ -221,8 +255,12 @@ class _SliceRun:
         row_ids: Tensor | None,
         device: torch.device,
     ) -> None:
-        self._program, self._part, self._flat, self._device = program, part, flat, device
-        self._job, self._compact = Slice(*jobs.slices[number].tolist()), jobs.compact
+        self._program = program
+        self._part = part
+        self._flat = flat
+        self._device = device
+        self._job = Slice(*jobs.slices[number].tolist())
+        self._compact = jobs.compact
         self._matrix = jobs.matrices[number].tolist() if jobs.transposed else (1, 1)
         self._transposed = jobs.transposed if self._matrix[0] > 1 else frozenset()
         self._factors = factors
@@ -238,25 +276,30 @@ class _SliceRun:
 
     def run(self, values: dict[Value, Tensor], sums: Tensor) -> None:
         program = self._program
-        for node, freed in _schedule(program)[1]:
+        _, steps = _schedule(program)
+        for node, freed in steps:
             values[node] = self._evaluate(node, [values[arg] for arg in node.args])
             for value in freed:
                 del values[value]
         skip = None if program.skip is None else values[program.skip]
         for position, node in enumerate(program.sums.values()):
-            # torch gives a sum of two rows to at most one thread each, so the order is fixed.
             terms = self._unblocked(values[node]).reshape(-1)
             is_maximum = program.is_maximum(node)
+            # The terms are summed as two equal rows. torch then gives each row to at most one
+            # thread, which fixes the order of the additions.
             total = terms.max() if is_maximum else terms.expand(2, -1).sum(dim=1)[0]
             total = total.to(sums.device)
             if skip is not None:
                 total = total.where(~skip.to(sums.device), 0.0)
-            sums[position] = (torch.maximum if is_maximum else torch.add)(sums[position], total)
+            combine = torch.maximum if is_maximum else torch.add
+            sums[position] = combine(sums[position], total)
         for buffer, node in program.stores.items():
             self._store(buffer, values[node], skip)
         if program.marginals is not None:
-            totals, terms = self._factors[MARGINALS], self._unblocked(values[program.marginals])
-            for items in self._factor_items:  # unlike index_add_, this has a fixed order on a GPU
+            totals = self._factors[MARGINALS]
+            terms = self._unblocked(values[program.marginals])
+            for items in self._factor_items:
+                # Unlike index_add_, this adds in a fixed order on a GPU.
                 totals.index_put_(
                     (items.to(totals.device),), terms.to(totals.device), accumulate=True
                 )
@@ -274,14 +317,18 @@ class _SliceRun:
         return _apply(node, args)
 
     def _blocked(self, rows: Tensor, filler: int = 0) -> Tensor:
+        """Pad rows to whole blocks, and give them the shape of values."""
         padded = pad(rows, (0, self._padding), value=filler) if self._padding else rows
         return padded.reshape(self._shape)
 
     def _unblocked(self, blocks: Tensor) -> Tensor:
+        """Turn a value back into rows without padding."""
         return blocks.expand(self._shape).flatten(1)[:, : self._part.row_length]
 
     def _indices(self) -> Tensor:
-        job, part = self._job, self._part
+        """The value of `element_index` for each element."""
+        job = self._job
+        part = self._part
         rows = self._row_ids
         if rows is None:
             rows = torch.arange(self._row, self._row + part.rows, device=self._device)
@@ -290,13 +337,17 @@ class _SliceRun:
         return self._blocked(starts[:, None] + columns)
 
     def _items(self, buffer: Buffer) -> tuple[Tensor, Tensor | slice]:
-        """The part's columns of a buffer, and its rows among them."""
+        """Return a view of a buffer, and the index that selects the slice's items from it.
+
+        Usually the view has the slice's columns, and the index picks its rows.
+        """
         part = self._part
         if buffer.name in self._transposed:
             height, width = self._matrix
-            at = torch.arange(*part.span(buffer), device=self._device).view(part.rows, -1)
-            within = at % (height * width)
-            return self._flat[buffer], at - within + within % width * height + within // width
+            positions = torch.arange(*part.span(buffer), device=self._device).view(part.rows, -1)
+            in_matrix = positions % (height * width)
+            index = (positions - in_matrix) + in_matrix % width * height + in_matrix // width
+            return self._flat[buffer], index
         items = self._flat[buffer].view(-1, buffer.width(self._job.row_length))
         columns = items.narrow(1, buffer.width(self._column), buffer.width(part.row_length))
         if self._row_ids is None or buffer.name in self._compact:
@@ -305,7 +356,7 @@ class _SliceRun:
 
     def _load(self, buffer: Buffer) -> Tensor:
         columns, rows = self._items(buffer)
-        # A copy, so that a later store cannot change what was loaded.
+        # Copy, so that a later store cannot change what was loaded.
         items = columns[rows].to(_DTYPES[buffer.storage.loads_as], copy=True)
         if buffer.per_block:
             return items[..., None]
@@ -319,7 +370,8 @@ class _SliceRun:
             items = value.expand(*self._shape[:2], 1)[..., 0]
         else:
             items = self._unblocked(value)
-            if (count := buffer.elements_per_item) > 1:
+            count = buffer.elements_per_item
+            if count > 1:
                 fields = pad(items, (0, -self._part.row_length % count)).unflatten(1, (-1, count))
                 fields = (fields & ((1 << buffer.storage.bits) - 1)) << self._shifts(buffer)
                 items = fields.sum(-1, dtype=torch.int32)
@@ -328,4 +380,5 @@ class _SliceRun:
         columns[rows] = items if skip is None else torch.where(skip, columns[rows], items)
 
     def _shifts(self, buffer: Buffer) -> Tensor:
+        """The bit position of each element within a packed byte."""
         return torch.arange(0, 8, buffer.storage.bits, dtype=torch.int32, device=self._device)

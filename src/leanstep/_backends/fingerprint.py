@@ -24,21 +24,28 @@ if TYPE_CHECKING:
 
 
 def fingerprint(objects: list[Any]) -> Integers:
-    """Two rows: each object's fingerprint, and its address if it is a dense tensor. None is 0."""
+    """Return two rows: each object's fingerprint, and its address if it is a dense tensor.
+
+    Both are 0 for None. The compiled loop handles what it can, and Python handles the rest.
+    """
     result = np.zeros((2, len(objects)), dtype=np.int64)
     loop = compiled_loop()
     if loop is None:
-        left = [place for place, item in enumerate(objects) if item is not None]
+        remaining = [place for place, item in enumerate(objects) if item is not None]
         if any(isinstance(item, Tensor) and item.is_cuda for item in objects):
             _tell_of_missing_llvmlite()
     else:
-        left = np.flatnonzero(result[0] == loop.DECLINED).tolist() if loop(objects, result) else []
-    for place in left:
+        declined_count = loop(objects, result)
+        if not declined_count:
+            return result
+        remaining = np.flatnonzero(result[0] == loop.DECLINED).tolist()
+    for place in remaining:
         item = objects[place]
         is_dense = isinstance(item, Tensor) and not (is_lazy(item) or why_unreadable(item))
         if is_dense and loop and _is_plain(item) and loop.admit(item):
-            return fingerprint(objects)
-        result[:, place] = hash(repr(_kind(item))), item.data_ptr() if is_dense else 0
+            return fingerprint(objects)  # the loop has just learnt to handle this kind of tensor
+        address = item.data_ptr() if is_dense else 0
+        result[:, place] = hash(repr(_kind(item))), address
     return result
 
 
@@ -47,6 +54,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _kind(item: object) -> tuple[object, ...]:
+    """The facts from which Python computes an object's fingerprint."""
     if not isinstance(item, Tensor):
         return (type(item),)
     if is_lazy(item) or item.is_nested:
@@ -54,7 +62,9 @@ def _kind(item: object) -> tuple[object, ...]:
     kind = item.dtype, item.device, item.shape
     if item.is_sparse:
         return *kind, item.sparse_dim(), why_unreadable(sparse_parts(item)[1])
-    return *kind, why_unreadable(item) or (item.stride(), item.is_conj(), item.is_neg())
+    if reason := why_unreadable(item):
+        return *kind, reason
+    return *kind, (item.stride(), item.is_conj(), item.is_neg())
 
 
 @cache
@@ -64,7 +74,7 @@ def compiled_loop() -> CompiledLoop | None:
 
         return CompiledLoop()
     except (ImportError, OSError):
-        return None  # without llvmlite, which the choice of the CPU's back end reports
+        return None  # llvmlite is missing; choosing the CPU's back end warns of that
     except UnavailableError as error:
         _warn_of_slow_checks(error)
         return None
@@ -72,7 +82,7 @@ def compiled_loop() -> CompiledLoop | None:
 
 @cache  # so that a process is told once
 def _tell_of_missing_llvmlite() -> None:
-    """A GPU's kernels do not need llvmlite, so the choice of their back end says nothing of it."""
+    """Warn if llvmlite is missing. A GPU's back end does not need it, and so would not warn."""
     try:
         importlib.import_module("llvmlite.binding")
     except (ImportError, OSError) as error:

@@ -37,20 +37,24 @@ class Slice(NamedTuple):
         return divmod(self.first_index, self.index_pitch or 1)
 
     def span(self, buffer: Buffer) -> tuple[int, int]:
-        """The first item and the end in a buffer of the tensor, for whole rows or part of one."""
+        """The start and the stop of the slice's items in one of the tensor's buffers.
+
+        The slice must be whole rows, or part of one row.
+        """
         row, column = self.corner
         start = row * buffer.width(self.index_pitch) + buffer.width(column)
         return start, start + self.rows * buffer.width(self.row_length)
 
     def within(self, outer: Slice) -> Slice:
-        """A slice of `outer`, as a slice of the tensor that `outer` is cut from."""
+        """Turn this slice of `outer` into a slice of the tensor that `outer` is cut from."""
         row, column = self.corner
         first_index = outer.first_index + row * outer.index_pitch + column
         return Slice(self.rows, self.row_length, first_index, outer.index_pitch)
 
     def split(self, limit: int) -> Iterator[Slice]:
-        """Slices of this one with at most `limit` elements: whole rows, or whole blocks of one."""
-        rows, length = self.rows, self.row_length
+        """Split into slices of at most `limit` elements: whole rows, or whole blocks of one row."""
+        rows = self.rows
+        length = self.row_length
         if length > limit:
             for row in range(rows):
                 for column in range(0, length, limit):
@@ -62,7 +66,7 @@ class Slice(NamedTuple):
 
 
 class FactorShape(NamedTuple):
-    """How a job's elements meet their `Factors`."""
+    """Says which items of `Factors` belong to the row and the column of each element of a job."""
 
     columns_at: int = 0
     """The item at which the columns' values begin."""
@@ -72,13 +76,16 @@ class FactorShape(NamedTuple):
     """The row-major position of the job's first element among those of all the matrices."""
 
     def of_part(self, part: Slice) -> FactorShape:
-        """For a slice of the job."""
+        """The factor shape for a slice of the job."""
         return self._replace(origin=self.origin + part.first_index)
 
     def items_reached(self, elements: int) -> tuple[int, int]:
-        """The ends of the rows' and of the columns' values."""
-        rows = -(-(self.origin + elements) // self.width) if elements else 0
-        return rows, self.columns_at + (-(-rows // self.height) * self.width if rows else 0)
+        """How far into the factors a job of `elements` elements reaches, for rows and columns."""
+        if not elements:
+            return 0, self.columns_at
+        rows = -(-(self.origin + elements) // self.width)
+        matrices = -(-rows // self.height)
+        return rows, self.columns_at + matrices * self.width
 
 
 def views_of_span(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:

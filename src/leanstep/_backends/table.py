@@ -11,7 +11,7 @@ from leanstep._ir.values import BLOCK, Buffer, Factors, Variable
 
 
 class Column(IntEnum):
-    """The start of a job's row in the table. `columns` has the rest."""
+    """The first columns of a job's row in the table. The function `columns` gives the others."""
 
     ROWS = 0
     ROW_LENGTH = 1
@@ -28,7 +28,7 @@ class Column(IntEnum):
 
 @cache
 def columns(program: Program) -> dict[Buffer | Factors | Variable | str, int]:
-    """Where a job's row has the address of an operand, or the place of a scalar."""
+    """The column that holds the address of each operand, and the place of each scalar."""
     keys = (*program.buffers, *program.shared, *program.all_scalars)
     return {key: column for column, key in enumerate(keys, len(Column))}
 
@@ -46,9 +46,11 @@ class Tables:
     """
 
     def __init__(self, program: Program, jobs: JobTable, chunk: int | Integers) -> None:
-        self._program, self._jobs = program, jobs
+        self._program = program
+        self._jobs = jobs
         self._addresses: object = None
-        count, width = len(jobs.sources), table_width(program)
+        count = len(jobs.sources)
+        width = table_width(program)
         self.jobs: Integers = np.zeros((count, width), dtype=np.int64)
         self.jobs[:, : Column.ROW_IDS] = jobs.slices
         self.jobs[:, Column.HEIGHT : Column.WIDTH + 1] = jobs.matrices
@@ -58,21 +60,26 @@ class Tables:
 
         rows, lengths = jobs.slices.T[:2]
         segments = rows * -(-lengths // BLOCK)
-        per_chunk = np.maximum(1, chunk // np.maximum(1, np.minimum(lengths, BLOCK)))
-        self.chunk_counts: Integers = -(-segments // per_chunk)
+        segment_lengths = np.maximum(1, np.minimum(lengths, BLOCK))
+        segments_per_chunk = np.maximum(1, chunk // segment_lengths)
+        self.chunk_counts: Integers = -(-segments // segments_per_chunk)
         self.first_chunks: Integers = self.chunk_counts.cumsum() - self.chunk_counts
+
+        # From here on, each array has an item for each chunk.
         owners = np.arange(count).repeat(self.chunk_counts)
-        per_chunk = per_chunk[owners]
-        first = (np.arange(len(owners)) - self.first_chunks[owners]) * per_chunk
-        sizes = np.minimum(per_chunk, segments[owners] - first)
-        self.chunks: Integers = np.array([owners, first, sizes], dtype=np.int64).T.copy()
+        full_sizes = segments_per_chunk[owners]
+        first_segments = (np.arange(len(owners)) - self.first_chunks[owners]) * full_sizes
+        sizes = np.minimum(full_sizes, segments[owners] - first_segments)
+        self.chunks: Integers = np.array([owners, first_segments, sizes], dtype=np.int64).T.copy()
 
     def bind(self, operands: Operands) -> bool:
         """Write the operands' addresses into `jobs`, and return whether they are new."""
-        addresses, jobs, program = operands.addresses, self._jobs, self._program
+        addresses = operands.addresses
         if addresses is self._addresses:
             return False
-        self._addresses = None  # until the table is whole again
+        jobs = self._jobs
+        program = self._program
+        self._addresses = None  # so that a table left half written by an error is written again
         for column, key in enumerate((*program.buffers, *program.shared), len(Column)):
             self.jobs[:, column] = addresses[key.name][jobs.sources]
             if key.name in jobs.starts and isinstance(key, Buffer):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from typing import NoReturn
 
@@ -10,17 +9,37 @@ import torch
 from torch import Tensor
 
 from leanstep._distributed.sharding import has_dtensors, local_part
+from leanstep._frameworks.clipping import is_clipping_to_infinity
+from leanstep._frameworks.recipe import USE_OFFLOAD
 from leanstep._offload import transfers
 from leanstep._offload.stand_ins import Scaling, Source, StandIn, set_local_gradient, source_of
-from leanstep._torch.private import autograd_engine, clipping_limit
+from leanstep._torch.private import autograd_engine
+
+
+class ScalerMark:
+    """Where applied gradients note that a GradScaler has tried to unscale one of them."""
+
+    was_scaled = False
 
 
 class AppliedGradient(Source):
     """Its L2 norm can still be logged. Code that would have changed the update raises."""
 
-    def __init__(self, sums: Tensor, row: int) -> None:
+    def __init__(self, sums: Tensor, row: int, mark: ScalerMark) -> None:
         """`sums` are the bucket's, from `measured`."""
-        self.resident, self._sums, self._row = None, sums, row
+        self.resident = None
+        self._sums = sums
+        self._row = row
+        self._mark = mark
+
+    def before_unscaling(self) -> NoReturn:
+        """A GradScaler leaves no mark on the gradients until it unscales them, as it must."""
+        self._mark.was_scaled = True
+        raise RuntimeError(
+            "step_in_backward cannot work with a GradScaler, which unscales and checks gradients "
+            "after backward() has applied them. That step was wrong, so start again from a "
+            f"checkpoint. {USE_OFFLOAD}"
+        )
 
     def read(self) -> NoReturn:
         raise RuntimeError(
@@ -44,19 +63,20 @@ class AppliedGradient(Source):
 
     def scale(self, scaling: Scaling) -> bool:
         """Frameworks learn the norm by clipping to infinity."""
-        return clipping_limit() == math.inf
+        return is_clipping_to_infinity()
 
     def norm(self, order: float) -> Tensor | None:
         return self._sums[self._row, 0].sqrt() if order == 2 else None
 
     def converted(self) -> Source:
-        return AppliedGradient(self._sums, self._row)
+        return AppliedGradient(self._sums, self._row, self._mark)
 
 
 class AppliedGradients:
     """Making a stand-in takes longer than a small tensor's update, so each is used again."""
 
-    def __init__(self) -> None:
+    def __init__(self, mark: ScalerMark) -> None:
+        self._mark = mark
         self._made: dict[int, tuple[object, ...]] = {}
         self._stand_ins: dict[int, StandIn] = {}
 
@@ -67,7 +87,7 @@ class AppliedGradients:
             if grad.is_sparse:  # autograd could not add the next one to a dense stand-in
                 param.grad = None
                 continue
-            key, source = id(param), AppliedGradient(sums, row)
+            key, source = id(param), AppliedGradient(sums, row, self._mark)
             kind = grad.shape, grad.dtype, grad.device
             # One that the user still holds keeps its norm.
             if self._made.get(key) == kind and sys.getrefcount(stand_ins[key]) == 2:

@@ -1,22 +1,13 @@
 """What a gradient hook can learn about the ``backward()`` that runs it."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-import torch
-from torch import Tensor
-from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from leanstep._distributed.sharding import is_dtensor
+from leanstep._frameworks import reentrant
 from leanstep._torch.private import (
     autograd_engine,
-    ddp_averages,
-    grad_scaler_in_use,
-    reachable,
-    running_custom_backwards,
 )
 
 
@@ -45,9 +36,9 @@ class BackwardCall:
 
         # Only the engine holds `end`, and it drops its callbacks when a backward pass fails.
         self._end = weakref.ref(end)
-        if enclosing := running_custom_backwards():
+        if (enclosing := reentrant.enclosing_node()) is not None:
             # A callback queued now would end with the nested call, so the next outer node does it.
-            hooks += [node.register_prehook(join) for node in _following(enclosing[-1])]
+            hooks += [node.register_prehook(join) for node in reentrant.next_nodes(enclosing)]
         else:
             join()
 
@@ -59,32 +50,3 @@ class BackwardCall:
     def is_outermost(self) -> bool:
         """Whether the running pass is this call itself, and none inside or after it."""
         return self._current_task() == self._task
-
-
-def _following(node: Node) -> set[Node]:
-    return {following for following, _ in node.next_functions if following is not None}
-
-
-def has_reentrant_checkpoint(roots: set[Node]) -> bool:
-    """Goes by name, since libraries have checkpoint functions of their own."""
-    seen, waiting = set(roots), list(roots)
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, BackwardCFunction) and "checkpoint" in type(node).__name__.lower():
-            return True
-        new = _following(node) - seen
-        seen |= new
-        waiting += new
-    return False
-
-
-def is_under_grad_scaler(roots: set[Node]) -> bool:
-    """A GradScaler leaves only a product on the loss, so one that is in use is searched for."""
-    return any(root.name() == "MulBackward0" for root in roots) and grad_scaler_in_use()
-
-
-def is_under_ddp(params: Sequence[Tensor]) -> bool:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return False
-    ids = {id(param) for param in params if not is_dtensor(param)}
-    return bool(ids) and any(ddp_averages(x, ids) for x in reachable(DistributedDataParallel))

@@ -17,8 +17,8 @@ from leanstep._backward.autograd import BackwardCall
 from leanstep._backward.hooks import GradientHooks
 from leanstep._backward.stepping import BackwardSteps
 from leanstep._distributed.sharding import is_dtensor, local_part
-from leanstep._frameworks import hosts
-from leanstep._frameworks.fsdp_sync import SyncWatch
+from leanstep._frameworks import checks
+from leanstep._frameworks.fsdp import SyncWatch
 from leanstep._offload.host_gradients import HostGradient
 from leanstep._offload.outbox import Outbox
 from leanstep._offload.stand_ins import StandIn, set_local_gradient, source_of
@@ -69,7 +69,7 @@ class GradientOffload:
         self._running: BackwardCall | None = None
         self._refused_in: BackwardCall | None = None
         self._ids: list[int] = []
-        self._has_checked_hosts = False
+        self._has_checked_frameworks = False
 
     def watch(self, params: Sequence[Tensor]) -> None:
         self._hooks.watch(params)
@@ -97,9 +97,9 @@ class GradientOffload:
             return
         del grad
         with self._lock, outside_autograd():
-            if not self._has_checked_hosts:
-                hosts.check_gradient_offload(list(self._hooks))
-                self._has_checked_hosts = True
+            if not self._has_checked_frameworks:
+                checks.check_gradient_offload(list(self._hooks))
+                self._has_checked_frameworks = True
             if self._refused_in is None or self._refused_in.abandoned:
                 self._offload(param, group["backend"])
 

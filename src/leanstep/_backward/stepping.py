@@ -13,13 +13,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 
 from leanstep._backward import autograd
-from leanstep._backward.applied_gradients import AppliedGradients, clear_applied
+from leanstep._backward.applied_gradients import AppliedGradients, ScalerMark, clear_applied
 from leanstep._backward.hooks import GradientHooks
-from leanstep._frameworks import hosts
+from leanstep._frameworks import checks, reentrant
+from leanstep._frameworks.ddp import DdpWatch
 from leanstep._offload import transfers
 from leanstep._offload.buckets import share_of_bucket
 from leanstep._offload.transfers import Transfers
@@ -31,7 +30,7 @@ from leanstep._step.results import StepResult
 from leanstep._step.settings import Group, Settings
 from leanstep._torch import pinned
 from leanstep._torch.modes import Uninterrupted, outside_autograd
-from leanstep._torch.private import autograd_engine, backward_roots, local_tensors, mark_stepped
+from leanstep._torch.private import autograd_engine, local_tensors, mark_stepped
 
 _NEEDS_ALL = (
     "step_in_backward cannot work with a rule that needs all gradients for its step. Use "
@@ -46,6 +45,7 @@ class Steppable(Protocol):
     state: Any
     param_groups: list[Group]
     _plan: Plan
+    _ddp: DdpWatch
     _result: StepResult
     _damage: str | None
     _in_backward: BackwardSteps | None
@@ -129,8 +129,11 @@ class BackwardSteps:
         self._passes_since_step = 0
         self._checked: list[object] = []
         self._places: dict[int, tuple[int, float]] = {}
-        self._applied = AppliedGradients()
-        self._graph_is_checked = self._reentrant = self._has_stand_ins = False
+        self._scaler_mark = ScalerMark()
+        self._applied = AppliedGradients(self._scaler_mark)
+        self._wrappers_checked: int | None = None
+        """How many DDP wrappers there had been when the frameworks were last checked."""
+        self._reentrant = self._has_stand_ins = False
         self._arrives_whole: dict[int, bool] = {}
         self._transfers: set[Transfers] = set()
         self.is_from_option = is_from_option
@@ -138,7 +141,7 @@ class BackwardSteps:
 
         autograd_engine()
         refuse_whole_step_needs(settings := optimizer._settings())
-        hosts.refuse_late_averaging(settings)
+        checks.refuse_late_averaging(settings)
         for info in settings.infos:
             if any(info.param in other.hooks for other in _ACTIVE):
                 raise RuntimeError(
@@ -147,13 +150,10 @@ class BackwardSteps:
                 )
         self.hooks.watch(settings.params)
         _ACTIVE.add(self)
-        self._wrapping = register_module_module_registration_hook(_notice_ddp)
-        weakref.finalize(self, self._wrapping.remove)
 
     def remove(self) -> None:
         self._end_failed_pass()
         self._clear_stand_ins()
-        self._wrapping.remove()
         self.hooks.watch_only(())
 
     def finish_updates(self) -> None:
@@ -168,6 +168,7 @@ class BackwardSteps:
 
     def forget_pass(self) -> None:
         self._pass, self._has_stand_ins = None, True
+        self._scaler_mark.was_scaled = False
 
     def step(self, settings: Settings) -> None:
         """Stands in for ``step()``: only gradients that no ``backward()`` applied are left."""
@@ -222,6 +223,11 @@ class BackwardSteps:
                 self._enqueue(current, param.device, index, share_of_bucket(param))
 
     def _end_failed_pass(self) -> None:
+        if self._scaler_mark.was_scaled:
+            self._scaler_mark.was_scaled = False
+            self._optimizer._damage = (
+                "backward() has applied gradients that a GradScaler had scaled"
+            )
         if self._pass and self._pass.call.abandoned:
             if self._pass.results:
                 self._optimizer._damage = f"a failed {_HALF_STEP}"
@@ -240,15 +246,18 @@ class BackwardSteps:
         if trainable != self._checked:
             with outside_autograd():
                 kinds = self._optimizer._plan.check(settings, self._optimizer.state, indices)
-            if any(rounds_of(kind.spec, settings.step).needs_all for kind in {*kinds}):
+            if any(rounds_of(kind.spec, settings.step).needs_all_tensors for kind in {*kinds}):
                 raise ValueError(_NEEDS_ALL)
             self.hooks.watch_only(settings.params)
-            self._checked, self._places, self._applied = trainable, {}, AppliedGradients()
-        if not self._graph_is_checked:
-            roots = backward_roots()
-            hosts.check_step_in_backward(settings, roots, self.knows_micro_batches)
-            self._reentrant |= autograd.has_reentrant_checkpoint(roots)
-            self._graph_is_checked = True
+            self._checked, self._places, self._applied = (
+                trainable,
+                {},
+                AppliedGradients(self._scaler_mark),
+            )
+        if self._wrappers_checked != self._optimizer._ddp.wrappers_seen:
+            checks.check_step_in_backward(settings, self.knows_micro_batches)
+            self._reentrant |= reentrant.is_in_running_graph()
+            self._wrappers_checked = self._optimizer._ddp.wrappers_seen
         current = _Pass(settings)
         if not self._reentrant:
             self._places = self._places or {
@@ -286,7 +295,9 @@ class BackwardSteps:
             transfers.await_download(grads[0])
             if any(config.offload for config in settings.configs) and pinned.has_own_memory(device):
                 self._transfers.add(own := Transfers.of(device))
-                own.side.run(update, sum(map(transfers.size_of, grads)), grads, bucket.streams)
+                own.side.run(
+                    update, sum(map(transfers.gradient_bytes, grads)), grads, bucket.streams
+                )
             else:
                 with transfers.in_turn_with(bucket.streams, device):
                     update()
@@ -329,12 +340,6 @@ def _warn_of_dropped_optimizer(param: Tensor) -> None:
         RuntimeWarning,
         stacklevel=1,
     )
-
-
-def _notice_ddp(module: object, name: str, child: object) -> None:
-    """The search for DDP is slow, so it is repeated only when a model has been wrapped."""
-    for steps in _ACTIVE if isinstance(module, DistributedDataParallel) else ():
-        steps._graph_is_checked = False
 
 
 def _finish(used: set[Transfers]) -> None:

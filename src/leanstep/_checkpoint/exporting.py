@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint.groups import HEADER_KEYS
+from leanstep._checkpoint.saved_groups import HEADER_KEYS
 from leanstep._ir.rule import declared
+from leanstep._options.checks import is_sequence
 from leanstep._options.plain import is_same, plain_options
+from leanstep._options.shared import OPTIONS
 from leanstep._schedule.control import INITIAL_COUNTERS
 from leanstep._state.convert import decoded
 from leanstep._state.params import STEP, ParamInfo
-
-_ACT_ON_UPDATES = ("lr_ratio", "max_grad_norm", "max_grad_value", "rescale_grad", "loss_scale")
 
 
 def exported_state(infos: Sequence[ParamInfo], state: Mapping[Tensor, Any]) -> dict[int, Any]:
@@ -35,25 +35,54 @@ def exported_step(count: Tensor) -> Tensor:
 
 
 def exported_groups(
-    groups: Sequence[Mapping[str, Any]], ids: Sequence[list[Any]], not_in_torch: Mapping[str, Any]
+    groups: Sequence[Mapping[str, Any]], ids: Sequence[list[Any]], neutral: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
-    """`not_in_torch` has leanstep's own options, each with the value at which it does nothing."""
-    lost = [
-        name
-        for name in (*_ACT_ON_UPDATES, "bias_correction", "lazy", "ema_decay", "cautious_decay")
-        if name in not_in_torch
-        and any(
-            not is_same(group.get(name, not_in_torch[name]), not_in_torch[name]) for group in groups
-        )
-    ]
-    if lost:
+    """The groups without leanstep's own options. Raises if torch would then take other steps.
+
+    `neutral` has the options of the class that torch's lacks, each at the value that torch has.
+    """
+    ours = {name: option.default for name, option in OPTIONS.items() if not option.is_torchs}
+    dropped = {*ours, *neutral, *INITIAL_COUNTERS, *HEADER_KEYS, "params"}
+    exported = []
+    of_the_loop: dict[str, None] = {}
+    for index, (group, saved_ids) in enumerate(zip(groups, ids, strict=True)):
+        kept = {key: value for key, value in group.items() if key not in dropped}
+        kept = copy.deepcopy(plain_options(kept)) | {"params": saved_ids}
+        for name, default in {**ours, **neutral}.items():
+            option = OPTIONS.get(name)
+            changes = "the rule" if option is None else option.changes
+            if changes == "nothing" or is_same(group.get(name, default), default):
+                continue
+            if changes == "the loop":
+                of_the_loop[name] = None
+            elif name == "lr_ratio":
+                kept |= _folded_rate(index, group)
+            else:
+                raise ValueError(
+                    f"torch's optimizers have no {name}, and would take other steps. To go on "
+                    f"without it, first set {name}={default!r} in group {index}"
+                )
+        exported.append(kept)
+    if of_the_loop:
         warnings.warn(
-            f"torch's optimizers have no {', '.join(lost)}, so the run will go on without",
+            f"torch's optimizers have no {', '.join(of_the_loop)}, so the run will go on without",
             stacklevel=3,
         )
-    dropped = {*not_in_torch, *INITIAL_COUNTERS, *HEADER_KEYS, "params"}
-    kept = ({key: value for key, value in group.items() if key not in dropped} for group in groups)
-    return [
-        copy.deepcopy(plain_options(group)) | {"params": own}
-        for group, own in zip(kept, ids, strict=True)
-    ]
+    return exported
+
+
+def _folded_rate(index: int, group: Mapping[str, Any]) -> dict[str, Any]:
+    """The group's `lr` times its ratio. The ratio of 1 is for leanstep, should that load it."""
+    ratios = set(group["lr_ratio"]) if is_sequence(group["lr_ratio"]) else {group["lr_ratio"]}
+    if len(ratios) > 1:
+        problem = "differs between its parameters; put those into groups of their own"
+    elif "initial_lr" in group:
+        problem = (
+            "would be lost at its scheduler's next step. Multiply the group's lr and the "
+            "scheduler's base_lrs by it, and set it to 1"
+        )
+    elif group["lr"] is None:
+        problem = "has no lr to be multiplied into"
+    else:
+        return {"lr": group["lr"] * next(iter(ratios), 1.0), "lr_ratio": 1.0}
+    raise ValueError(f"torch's optimizers have no lr_ratio, and that of group {index} {problem}")

@@ -9,7 +9,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from leanstep._checkpoint.naming import ENTRIES
-from leanstep._checkpoint.templates import COUNTS_KEY, unpacked
+from leanstep._checkpoint.saved_groups import (
+    COUNTS_KEY,
+    PARAMETERS_KEY,
+    Described,
+    described_at,
+    unpacked,
+)
 from leanstep._step.settings import Group
 
 
@@ -47,7 +53,10 @@ def grouped(saved: Mapping[Any, Any]) -> dict[str, Any]:
             if kind in flat and name:
                 flat[kind].setdefault(name, {})[key[len(kind) + len(name) + 2 :]] = value
         state = flat["state"]
-        groups = _by_options({name: unpacked(own) for name, own in flat["param_groups"].items()})
+        options = {name: unpacked(saved) for name, saved in flat["param_groups"].items()}
+        for group in options.values():  # each describes a whole group, in an order that is lost
+            group.pop(PARAMETERS_KEY, None)
+        groups = _by_options(options)
     for group in groups:
         group.pop(COUNTS_KEY, None)  # they are for what torch has read, and here all has been
     ids = {str(x): x for group in groups for x in group["params"]}  # torch makes keys strings
@@ -60,7 +69,10 @@ def _by_options(options: Mapping[str, Group]) -> list[Group]:
     groups: dict[str, Group] = {}
     for name, own in options.items():
         own.pop(COUNTS_KEY, None)
-        groups.setdefault(repr(own), own | {"params": []})["params"].append(name)
+        (described,) = own.pop(PARAMETERS_KEY, (None,))
+        group = groups.setdefault(repr(own), own | {"params": [], PARAMETERS_KEY: []})
+        group["params"].append(name)
+        group[PARAMETERS_KEY].append(described and Described.read(described))
     return list(groups.values())
 
 
@@ -72,6 +84,10 @@ def as_named(state_dict: Mapping[str, Any]) -> dict[str, Any]:
         for place, name in enumerate(group["params"]):
             if isinstance(ratios := group.get("lr_ratio"), list | tuple):
                 own["lr_ratio"] = ratios[place % len(ratios)]
+            if described := described_at(group, place):
+                own[PARAMETERS_KEY] = (tuple(described),)
+            else:
+                own.pop(PARAMETERS_KEY, None)
             options[name] = tuple(own.items())
     return dict(zip(ENTRIES, (state_dict["state"], options, ()), strict=True))
 

@@ -3,41 +3,53 @@
 import copy
 import reprlib
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from leanstep._checkpoint.identity import CLASS_KEY, DECLARED_KEY, RULE_KEY
-from leanstep._checkpoint.templates import COUNTS_KEY
-from leanstep._formats.versions import VERSION_KEY, check_version
+from leanstep._checkpoint.identity import (
+    CLASS_KEY,
+    FAMILIES,
+    family_of,
+    family_of_class,
+    rule_options,
+)
+from leanstep._checkpoint.saved_groups import HEADER_KEYS
+from leanstep._formats.versions import check_version
 from leanstep._options.plain import is_same, plain_options
-from leanstep._state.params import ParamInfo
+from leanstep._options.shared import OPTIONS, TORCH_SWITCHES
 from leanstep._step.settings import Group
-from leanstep._torch.tensors import may_be_channels_last, memory_order
 
-UNSAVED = ("offload", "offload_gradients", "step_in_backward")
-"""They say where and when the work is done, and change no result."""
-FROM_CONSTRUCTOR = ("params", "moments", "master_bits", *UNSAVED, "backend", "differentiable")
-ORDERS_KEY = "memory_orders"
-HEADER_KEYS = (ORDERS_KEY, VERSION_KEY, CLASS_KEY, RULE_KEY, DECLARED_KEY, COUNTS_KEY)
-"""They describe a saved group, and are no options."""
-TORCH_OPTIONS = frozenset(
+_FROM_CONSTRUCTOR = [name for name, option in OPTIONS.items() if option.on_load == "constructor"]
+_TORCH_OPTIONS = frozenset(
     {"lr", "betas", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay", "maximize"}
-    | {"momentum", "dampening", "nesterov", "foreach", "fused", "capturable", "differentiable"}
+    | {"momentum", "dampening", "nesterov", *TORCH_SWITCHES}
     | {"ns_coefficients", "ns_steps", "adjust_lr_fn", "train_mode"}
 )
 
 
-def saved_group(group: Group) -> Group:
-    """torch gathers and offloads only tensors, numbers and strings, so a dtype goes by its name."""
-    saved = plain_options({key: value for key, value in group.items() if key not in UNSAVED})
-    return saved | {"accum_dtype": group["accum_dtype"] and str(group["accum_dtype"])}
+def refuse_other_class(
+    saved: Group, class_name: str, options: Collection[str], continues: Collection[str]
+) -> None:
+    """Raise if another rule saved the group. Its state may fit, but would mean something else.
 
-
-def memory_orders(infos: Iterable[ParamInfo]) -> Group:
-    """Compact state does not lie like its weight, but must again once it is converted for torch."""
-    orders = ((x, memory_order(x.local)) for x in infos if x.order is None and not x.sharding)
-    noted = [(x.position, own) for x, own in orders if own or may_be_channels_last(x.param.shape)]
-    return {ORDERS_KEY: tuple(noted)} if noted else {}
+    Args:
+        saved: The unpacked group.
+        class_name: The loading class, as a saved group would name it.
+        options: The options of that class.
+        continues: Other families whose runs that class can go on with.
+    """
+    ours, theirs = family_of_class(class_name), family_of(saved)
+    if ours == theirs:
+        return
+    short_name = class_name.partition("(")[0].rpartition(".")[2]
+    # A loop may write anything into a group, but another class's options would be ignored.
+    if unknown := (saved.keys() & rule_options()) - set(options):
+        raise ValueError(f"{short_name} has no option {min(unknown)!r}")
+    if ours in FAMILIES and CLASS_KEY in saved and theirs not in continues:
+        raise ValueError(
+            f"the checkpoint is that of {saved[CLASS_KEY]}, whose rule is not {short_name}'s. To "
+            f"change the rule in mid-run, delete {CLASS_KEY!r} from the saved groups"
+        )
 
 
 def check_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> None:
@@ -64,7 +76,7 @@ def merged_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> lis
     """New groups: the checkpoint's options over the optimizer's."""
     merged = []
     for group, saved in zip(groups, state_dict["param_groups"], strict=True):
-        kept = [*FROM_CONSTRUCTOR, *HEADER_KEYS]
+        kept = ["params", *_FROM_CONSTRUCTOR, *HEADER_KEYS]
         if not has_average(saved):  # so that one can be switched on in a resumed run
             kept += ["ema_decay", "ema_format"]
         elif has_average(group):
@@ -75,8 +87,7 @@ def merged_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> lis
 
 
 def has_average(group: Mapping[str, Any]) -> bool:
-    decay = group.get("ema_decay")
-    return not (decay is None or isinstance(decay, Mapping))  # see `templates.packed`
+    return group.get("ema_decay") is not None
 
 
 def in_order_of(groups: Sequence[Group], state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -88,13 +99,11 @@ def in_order_of(groups: Sequence[Group], state_dict: dict[str, Any]) -> dict[str
         common = set(ours) & set(saved)
         moved = [a for a, b in zip(ours, saved, strict=True) if a != b and a in common]
         if moved:
-            message = (
+            raise ValueError(
                 f"parameter {moved[0]!r} has another place in the checkpoint, whose names are not "
-                f"the optimizer's: it has {sorted(set(saved) - common)[0]!r}"
+                f"the optimizer's: it has {sorted(set(saved) - common)[0]!r}. To load by "
+                "position, delete its 'param_names'"
             )
-            if [name for name in ours if name in common] != [n for n in saved if n in common]:
-                raise ValueError(f"{message}. To load by position, delete its 'param_names'")
-            warnings.warn(f"{message}. State is matched by position", stacklevel=5)
         return state_dict
     ids = _listed(state_dict["param_groups"], "params") or []
     # torch's distributed checkpoints use names as ids, and may have put those in order already.
@@ -132,7 +141,7 @@ def warn_of_overrides(
         name: f"{name}={reprlib.repr(new[name])}, not {reprlib.repr(old[name])}"
         for old, new in zip(groups, merged, strict=True)
         for name in options
-        if name not in TORCH_OPTIONS and not is_same(old[name], new[name])
+        if name not in _TORCH_OPTIONS and not is_same(old[name], new[name])
     }
     if changes:
         warnings.warn(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from leanstep import _legacy as legacy
 from leanstep._backends.sparse import as_sparse_rows
 from leanstep._checkpoint.foreign import quantized_adam
 from leanstep._checkpoint.identity import RULE_KEY, user_rule
@@ -20,10 +21,11 @@ from leanstep._formats.versions import as_live
 from leanstep._formats.weights import MASTER_DTYPE, RESIDUAL_HIGH, WEIGHT
 from leanstep._ir.rule import Observer, declared
 from leanstep._ir.state import State
+from leanstep._state.bits import as_floats
 from leanstep._state.blank import is_blank, is_zero
 from leanstep._state.manager import AllState, StateManager
 from leanstep._state.masters import is_widened
-from leanstep._state.params import STEP, ParamInfo, apply_accum_dtype
+from leanstep._state.params import STEP, ParamInfo, apply_accum_dtype, declared_keys
 from leanstep._state.recode import Entry
 from leanstep._state.recognize import StateError, check_counters, is_count, recognize_saved
 from leanstep._step.operands import Snapshot
@@ -62,6 +64,16 @@ def with_live_keys(state_dict: Mapping[str, Any]) -> dict[str, Any]:
                 state[saved_id] = as_live(entry)
             except ValueError as error:
                 raise ValueError(f"the saved state of parameter {saved_id!r} {error}") from None
+    return {**state_dict, "state": state}
+
+
+def with_floats(infos: Sequence[ParamInfo], state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """The state dict with floats again where they were saved as integers."""
+    state = dict(state_dict["state"])
+    for info, saved_id in zip(infos, saved_ids(state_dict), strict=True):
+        entry = state.get(saved_id)
+        if entry and isinstance(entry, Mapping):
+            state[saved_id] = as_floats(entry, declared_keys(info.layout))
     return {**state_dict, "state": state}
 
 
@@ -187,9 +199,8 @@ def _check_entry(info: ParamInfo, entry: Mapping[str, Any], formats: Formats | N
     claimed = _names(saver.layout.state)
     for moment, found in _names(stored).items():
         expected = claimed.get(moment, found)
-        is_lag = moment == AVERAGE and found == "fp16"  # as version 2 had it
-        was_int4 = found == formats.moments[1] == "int4"  # as AMSGrad could be before version 3
-        if found != expected and not ({found, expected} <= _UNSCALED or is_lag or was_int4):
+        is_old = legacy.was_saved_as(moment.key, found, formats.moments[1])
+        if found != expected and not ({found, expected} <= _UNSCALED or is_old):
             option = "its ema_format" if moment == AVERAGE else f"moments={formats.moments}"
             raise StateError(
                 info,

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from leanstep._distributed.sharding import has_dtensors, is_dtensor, local_part
+from leanstep._frameworks.checks import flattened_by
 from leanstep._offload.stand_ins import HostValues, StandIn
 from leanstep._state.masters import write_weight
 from leanstep._state.params import ParamInfo
 from leanstep._torch.modes import Uninterrupted, outside_autograd
-from leanstep._torch.private import device_types, flattened_by, fsdp_modules, replace_local
+from leanstep._torch.private import device_types, fsdp_modules, replace_local
 from leanstep._torch.tensors import real_view, why_unreadable
 
 
@@ -21,8 +22,8 @@ def state_dict_with(
     """A tied weight is one tensor under all its names."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if host := flattened_by([info.param for info in trained]):
-        raise ValueError(f"under {host} the optimizer has only pieces of the model's weights")
+    if framework := flattened_by([info.param for info in trained]):
+        raise ValueError(f"under {framework} the optimizer has only pieces of the model's weights")
     infos, saved = {id(x.param): x for x in trained}, model.state_dict(keep_vars=True)
     own = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
     is_derived = any(isinstance(x, Tensor) and id(x) not in own for x in saved.values())

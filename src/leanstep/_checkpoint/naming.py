@@ -6,10 +6,18 @@ from typing import Any
 
 from torch import nn
 
-from leanstep._checkpoint.groups import ORDERS_KEY, UNSAVED
-from leanstep._checkpoint.templates import COUNTS_KEY, count_keys
-from leanstep._formats.versions import as_live, unguarded
+from leanstep._checkpoint.saved_groups import (
+    COUNTS_KEY,
+    PARAMETERS_KEY,
+    UNSAVED,
+    Described,
+    count_state,
+    unpacked,
+)
+from leanstep._checkpoint.saving import Saver
+from leanstep._formats.versions import as_live
 from leanstep._options.plain import is_same
+from leanstep._state.bits import as_floats
 from leanstep._state.params import ELSEWHERE, ParamInfo
 from leanstep._step.settings import Group, Settings
 
@@ -49,22 +57,31 @@ def parameter_names(model: nn.Module, infos: Sequence[ParamInfo]) -> list[str]:
 
 
 def by_name(
+    optimizer: Saver,
     state_dict: Mapping[str, Any],
     settings: Settings,
     infos: Sequence[ParamInfo],
     names: Sequence[str],
     common: Collection[str],
 ) -> dict[str, Any]:
-    """Options are tuples of pairs. Of a dict, torch restores only keys that it is asked for."""
-    groups, state, options = state_dict["param_groups"], {}, {}
+    """The named form of a saved state dict. The options in `common` are saved once for all.
+
+    Options are tuples of pairs, which a distributed checkpoint saves whole. Of a dict, it would
+    restore only the keys that it is asked for. No trainer or other optimizer reads this form, so
+    its state is as it is in `optimizer.state`.
+    """
+    groups = [unpacked(group) for group in state_dict["param_groups"]]
+    state, options = {}, {}
+    left_out = ("params", "param_names", *common)
     for info, name in zip(infos, names, strict=True):
-        if info.index in state_dict["state"]:  # torch's optimizers cannot load this form
-            state[name] = as_live(state_dict["state"][info.index])
-        group = unguarded(groups[info.group]) | {
-            "lr_ratio": settings.lr_ratio(info.index, info.group)
-        }
-        group[COUNTS_KEY] = count_keys([(info, state.get(name, {}))])
-        left_out = ("params", "param_names", ORDERS_KEY, *common)
+        group = groups[info.group] | {"lr_ratio": settings.lr_ratio(info.index, info.group)}
+        group |= {COUNTS_KEY: (), PARAMETERS_KEY: (None,)}
+        if info.index in state_dict["state"]:
+            entry = as_live(state_dict["state"][info.index])
+            entry = as_floats(entry, optimizer._float_keys(info))
+            state[name] = optimizer._manager.lent.lend(info, entry)
+            group[COUNTS_KEY] = count_state([(info, state[name])])
+            group[PARAMETERS_KEY] = (tuple(Described.of(info)),)
         options[name] = tuple(item for item in group.items() if item[0] not in left_out)
     shared = tuple((key, groups[0][key]) for key in common if key not in UNSAVED)
     return dict(zip(ENTRIES, (state, options, shared), strict=True)) | {TEMPLATE: {}}
@@ -85,13 +102,14 @@ def by_group(
     common = dict(named["common"])
     saved: list[Group] = [{**common, "params": []} for _ in groups]
     ratios: list[list[Any]] = [[] for _ in groups]
-    counts = [Counter[str]() for _ in groups]
+    counts = [Counter[tuple[str, ...]]() for _ in groups]
     for info, name in zip(infos, names, strict=True):
         if name not in named["options"]:
             raise ValueError(f"the checkpoint has nothing for parameter {name!r}")
         options, group = dict(named["options"][name]), saved[info.group]
         ratios[info.group].append(options.pop("lr_ratio", None))
-        own_counts = dict(options.pop(COUNTS_KEY, ()))
+        own_counts = {tuple(kind): count for *kind, count in options.pop(COUNTS_KEY, ())}
+        options.pop(PARAMETERS_KEY, None)
         for key, value in options.items() if group["params"] else ():
             if not is_same(value, group.get(key)):
                 raise ValueError(
@@ -103,7 +121,7 @@ def by_group(
             group["params"].append(name)
             counts[info.group].update(own_counts)
     for group, found, own_counts in zip(saved, ratios, counts, strict=True):
-        group[COUNTS_KEY] = tuple(own_counts.items())
+        group[COUNTS_KEY] = tuple((*kind, count) for kind, count in own_counts.items())
         if found and None not in found:
             group["lr_ratio"] = found if len(set(found)) > 1 else found[0]
     own = (name for group in saved for name in group["params"])

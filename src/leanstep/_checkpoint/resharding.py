@@ -49,7 +49,7 @@ def saved_entry(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> Entry:
     if info.has_split_blocks:
         for key, slot in slots.items():
             if slot.elementwise:
-                tensors[key] = info.own_elements(entry[key])
+                tensors[key] = info.shard_elements(entry[key])
             else:
                 held, saved = _items(slot, info.state_slice), sharding.for_slot(slot).ranges
                 tensors[key] = _moved(info, slot, entry[key], held, saved)
@@ -107,7 +107,7 @@ def loaded_entry(
                 info, blocks, (blocks.row_length,), tensors, stored.coded, layout.state.coded, noise
             )
             kept = moments | {key: tensors[key] for key in residual_slots(entry)}
-            tensors = {key: info.own_elements(t, blocks).clone() for key, t in kept.items()}
+            tensors = {key: info.shard_elements(t, blocks).clone() for key, t in kept.items()}
     return conformed(info, copy.deepcopy(rest) | tensors, seed, share=True)
 
 

@@ -1,93 +1,133 @@
-"""Notices what ``torch.distributed.checkpoint`` has left out.
+"""Notices what ``torch.distributed.checkpoint`` has left out or cast.
 
-It fills a *template*, the state dict of the optimizer that is to load, and reads no other key. So
-each saved group counts the keys of its parameters' state, and loading counts what has arrived.
+It fills a *template*, the state dict of the optimizer that is to load. It reads no other key, and
+casts what it reads to the template's dtypes. So each saved group counts its parameters' tensors,
+and loading counts those that have arrived.
 """
 
-import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from leanstep._checkpoint.identity import CLASS_KEY, DECLARED_KEY
 from leanstep._checkpoint.loading import saved_ids
+from leanstep._checkpoint.saved_groups import COUNTS_KEY, PARAMETERS_KEY, state_kinds
 from leanstep._formats.floats import HALVES
-from leanstep._formats.noise import ROUNDING_ID
-from leanstep._formats.versions import VERSION_KEY, unguarded
+from leanstep._formats.versions import VERSION_KEY
 from leanstep._formats.weights import RESIDUAL_KEYS
+from leanstep._frameworks import dcp
 from leanstep._state.manager import AllState
-from leanstep._state.params import ParamInfo
+from leanstep._state.params import ELSEWHERE, STEP, ParamInfo
 from leanstep._step.settings import Group
-from leanstep._torch.private import is_state_broadcast
 
-COUNTS_KEY = "state_counts"
-_CARRIER = "backend"
-"""A checkpoint must have every key of the template, and earlier versions lack the new ones. So
-those travel as one string in place of this option's value, which no load reads."""
-_LATER_OPTIONS = ("cautious_decay", "muon_beta2")
-
+_WIDE_INTEGERS, _WIDE_FLOATS = ("int32", "int64"), ("float32", "float64")
 _ADVICE = (
     "Load the checkpoint with optimizer.load_distributed(model, directory), which reads all of it; "
     "or pass a full state dict to optimizer.load_state_dict()"
 )
 
 
-def count_keys(entries: Iterable[tuple[ParamInfo, Mapping[str, Any]]]) -> tuple[Any, ...]:
-    """Of live entries. Keys that are not the rule's may differ from rank to rank."""
-    keys = (key for info, entry in entries if entry for key in entry.keys() & info.managed_keys)
-    return tuple(sorted(Counter(key for key in keys if key != ROUNDING_ID).items()))
+@dataclass
+class _Arrivals:
+    """The state that has arrived for one group."""
+
+    tensors: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By key and dtype."""
+    keys_in_use: set[str] = field(default_factory=set)
+    removed: int = 0
+    """Trainable parameters without state. torch would have raised, so the user took it out."""
+    lacks_frozen: bool = False
+    has_halves: bool = False
+
+    def count(self, key: str) -> int:
+        return sum(count for (own_key, _), count in self.tensors.items() if own_key == key)
 
 
-def packed(group: Group, live_keys: Iterable[str]) -> Group:
-    """A saved group for a distributed checkpoint."""
-    carried = (CLASS_KEY, DECLARED_KEY, COUNTS_KEY, "ema_decay", "ema_format", *_LATER_OPTIONS)
-    new = json.dumps({key: group[key] for key in carried if key in group}, default=float)
-    kept = {key: x for key, x in group.items() if key not in carried}
-    # torch's flattened form looks up every key of the live group. An empty dict is not saved.
-    return {key: {} for key in live_keys} | kept | {_CARRIER: new}
-
-
-def unpacked(group: Mapping[str, Any]) -> Group:
-    """A saved group of any kind, under the keys of a live one."""
-    is_packed = isinstance(new := group.get(_CARRIER), str) and new.startswith("{")
-    kept = {key: x for key, x in group.items() if key not in _LATER_OPTIONS or x != {}}
-    return unguarded(kept) | (json.loads(group[_CARRIER]) if is_packed else {})
-
-
-def refuse_dropped(
-    infos: Sequence[ParamInfo], state_dict: Mapping[str, Any], is_filled: bool, live: AllState
+def refuse_incomplete(
+    infos: Sequence[ParamInfo], state_dict: Mapping[str, Any], live: AllState
 ) -> None:
-    """`is_filled` says that `state_dict` came by a template, which was made from `live` state."""
+    """Raise if state was lost or cast on its way. `live` is what any template was made from."""
     groups = state_dict["param_groups"]
-    if not (is_filled or any(COUNTS_KEY in group for group in groups)):
+    if not any(group.get(COUNTS_KEY) for group in groups):
         return
     if state_dict["state"] and not any(state_dict["state"].values()):
         raise ValueError(
             "the checkpoint's state arrived empty. From a flattened one, torch hands over only "
             "what the optimizer already has: call optimizer.state_dict() once before loading"
         )
-    arrived, frozen, halves = [Counter[str]() for _ in groups], set[int](), set[int]()
-    is_broadcast = is_state_broadcast()  # rank 0 then has all, and must raise with the others
+    arrivals = _arrivals(infos, state_dict, live)
+    for index, (group, arrived) in enumerate(zip(groups, arrivals, strict=True)):
+        # The counts say nothing of a group that has gained or lost parameters since.
+        if len(group.get(PARAMETERS_KEY, group["params"])) == len(group["params"]):
+            _refuse_dropped(index, group, arrived)
+            _refuse_cast(index, group, arrived)
+
+
+def _arrivals(
+    infos: Sequence[ParamInfo], state_dict: Mapping[str, Any], live: AllState
+) -> list[_Arrivals]:
+    arrivals = [_Arrivals() for _ in state_dict["param_groups"]]
+    # In a broadcast rank 0 has all the keys, but must raise with the ranks that get only some.
+    is_broadcast = dcp.is_broadcasting()
     for info, saved_id in zip(infos, saved_ids(state_dict), strict=True):
-        keys = {*state_dict["state"].get(saved_id, ())}
-        keys &= {*live.get(info.param, ())} if is_broadcast else keys
-        arrived[info.group].update(keys)
-        frozen.update([info.group] * (not keys and not info.param.requires_grad))
-        halves.update([info.group] * (info.param.dtype.to_real() in HALVES))
-    for index, group in enumerate(groups):
-        for key, count in group.get(COUNTS_KEY, ()):
-            is_asked_for = key in RESIDUAL_KEYS and index in halves  # by fewer `master_bits`
-            if arrived[index][key] < count and not is_asked_for:
-                raise ValueError(
-                    f"the checkpoint has {key!r} for {count} parameters of group {index}, but "
-                    f"torch read it for {arrived[index][key]}: it skips frozen parameters, and "
-                    f"state that this optimizer's options do not keep. {_ADVICE}"
-                )
-        version = group.get(VERSION_KEY, 3)
-        may_average = version == 2 and isinstance(group.get("ema_decay"), Mapping)
-        if is_filled and version < 3 and (index in frozen or may_average):
-            what = "a weight average" if may_average else "state for frozen parameters"
+        arrived, entry = arrivals[info.group], state_dict["state"].get(saved_id)
+        arrived.has_halves |= info.param.dtype.to_real() in HALVES
+        if entry and isinstance(entry, Mapping):
+            arrived.keys_in_use |= info.managed_keys
+            keys = live.get(info.param, ()) if is_broadcast else entry
+            arrived.tensors.update(state_kinds(entry, keys))
+        elif info.param.requires_grad:
+            arrived.removed += 1
+        else:
+            arrived.lacks_frozen = True
+    return arrivals
+
+
+def _refuse_dropped(index: int, group: Group, arrived: _Arrivals) -> None:
+    saved: Counter[str] = Counter()
+    for key, *_, count in group.get(COUNTS_KEY, ()):
+        saved[key] += count
+    for key, count in saved.items():
+        if key in RESIDUAL_KEYS and arrived.has_halves:  # the user has asked for fewer master bits
+            continue
+        is_needed = key in arrived.keys_in_use or arrived.lacks_frozen
+        if is_needed and arrived.count(key) + arrived.removed < count:
             raise ValueError(
-                f"this checkpoint of format version {version} may have {what} in group {index}, "
-                f"which torch would have skipped. {_ADVICE}"
+                f"the checkpoint has {key!r} for {count} parameters of group {index}, but for "
+                f"{count - arrived.count(key)} it is missing. A distributed checkpoint skips "
+                "frozen parameters, and state that this optimizer's options do not keep. "
+                f"{_ADVICE}"
+            )
+
+
+def _refuse_cast(index: int, group: Group, arrived: _Arrivals) -> None:
+    """A cast to or from the integers that hold a float's bits leaves nothing of its value."""
+    saved = {
+        (key, dtype): count for key, *rest, count in group.get(COUNTS_KEY, ()) for dtype in rest
+    }
+    for (key, dtype), count in arrived.tensors.items():
+        saved_dtypes = {saved_dtype for saved_key, saved_dtype in saved if saved_key == key}
+        has_bits = not saved_dtypes.isdisjoint(_WIDE_INTEGERS) or dtype in _WIDE_INTEGERS
+        # No template has wide floats under such a key, so those are the user's own.
+        is_checked = saved_dtypes and has_bits and key != STEP and dtype not in _WIDE_FLOATS
+        if is_checked and count > saved.get((key, dtype), 0):
+            raise ValueError(
+                f"{key!r} of group {index} was saved as {' and '.join(sorted(saved_dtypes))}, but "
+                f"has arrived as {dtype}: it was cast on the way. {_ADVICE}"
+            )
+
+
+def refuse_uncounted(
+    infos: Sequence[ParamInfo], state_dict: Mapping[str, Any], is_filled: bool
+) -> None:
+    """Versions 1 and 2 have no counts, so a template that `is_filled` from one may lack state."""
+    if not is_filled:
+        return
+    own_infos = [info for info in infos if info.index != ELSEWHERE]
+    for info, saved_id in zip(own_infos, saved_ids(state_dict), strict=True):
+        version = state_dict["param_groups"][info.group].get(VERSION_KEY, 3)
+        if version < 3 and not (info.param.requires_grad or state_dict["state"].get(saved_id)):
+            raise ValueError(
+                f"this checkpoint of format version {version} may have state for frozen "
+                f"parameters in group {info.group}, which torch would have skipped. {_ADVICE}"
             )

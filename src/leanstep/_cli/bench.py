@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from leanstep._algorithms.adam import AdamW
-from leanstep._cli.output import Refusal, first_sentence, size, table
 from leanstep._cli.timing import Shape, distilgpt2_shapes, interleave, make_parameters
+from leanstep._printing import Refusal, first_sentence, size, table
 
 _SETTINGS: list[tuple[torch.dtype, Any, Any]] = [
     (torch.float32, "fp32", 32),

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from leanstep._cli.output import Refusal, first_sentence, printable, table
 from leanstep._offload import transfers
 from leanstep._optimizer.groups import create_optimizer, find_blocks
+from leanstep._printing import Refusal, first_sentence, printable, table
 
 _UNITS = {"": 10**9, "m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _MOST_LAYERS = 1000

@@ -15,11 +15,11 @@ from leanstep._cli.checkpoints.converting import convert
 from leanstep._cli.checkpoints.exporting import export
 from leanstep._cli.checkpoints.inspecting import inspect
 from leanstep._cli.fit import fit, memory_size
-from leanstep._cli.output import Refusal, printable
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._launcher.running import run, setting
 from leanstep._optimizer import registry
-from leanstep._optimizer.options import read_moments
+from leanstep._options.shared import read_moments
+from leanstep._printing import Refusal, printable
 from leanstep._version import VERSION
 
 REFUSED, NOT_FINITE, INTERRUPTED, PIPE_CLOSED = 1, 3, 130, 141

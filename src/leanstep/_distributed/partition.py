@@ -12,12 +12,7 @@ import torch
 import torch.distributed as dist
 
 from leanstep._distributed.collectives import all_reduce
-from leanstep._torch.private import callers_in
 
-_UNDER_ZERO = (
-    "ZeroRedundancyOptimizer shows it only this rank's parameters. Pass it optimizer_class="
-    "functools.partial({}, process_group=torch.distributed.group.WORLD), or the group that it uses"
-)
 _UNPICKLED = "its process_group was lost in pickling. Build a new optimizer and load the state dict"
 
 
@@ -30,23 +25,6 @@ class Partition:
     """Set if other ranks hold parameters, but there is no group to reach them by."""
     _wrapper: weakref.ref[Any] | None = None
     _agreed_groups: int | None = None
-
-    @classmethod
-    def of(cls, owner: str, group: object) -> Partition:
-        """The partition of the optimizer that is being built with `process_group=group`."""
-        if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-            raise TypeError(
-                f"process_group must be a process group that this rank is part of, not {group!r}"
-            )
-        zero = next(iter(callers_in("torch.distributed.optim.zero_redundancy_optimizer")), None)
-        if zero is None:
-            return cls(group)
-        if group is None:
-            reason = _UNDER_ZERO.format(f"leanstep.{owner}") if zero.world_size > 1 else None
-            return cls(None, reason, weakref.ref(zero))
-        if not _ranks(zero.process_group) <= _ranks(group):
-            raise ValueError("process_group must hold all the ranks of ZeroRedundancyOptimizer")
-        return cls(group, None, weakref.ref(zero))
 
     @property
     def is_partial(self) -> bool:
@@ -83,7 +61,7 @@ class Partition:
                 target.update({key: value for key, value in source.items() if key != "params"})
 
     def refuse_overlap(self, mesh_ranks: frozenset[int]) -> None:
-        if self.group is not None and len(_ranks(self.group) & mesh_ranks) > 1:
+        if self.group is not None and len(ranks_of(self.group) & mesh_ranks) > 1:
             raise ValueError(
                 "process_group has ranks that share this rank's DTensors, whose norms would count "
                 "twice. DTensors need no process_group; it is for ranks with other parameters"
@@ -108,5 +86,5 @@ class Partition:
         return Partition, (None, self.why_unreachable if self.group is None else _UNPICKLED)
 
 
-def _ranks(group: dist.ProcessGroup) -> set[int]:
+def ranks_of(group: dist.ProcessGroup) -> set[int]:
     return set(dist.get_process_group_ranks(group))

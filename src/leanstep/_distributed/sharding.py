@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 
 def _dtensor_class() -> Any:
-    # The module takes a second to import, and until somebody has there can be no DTensor.
+    """The class DTensor or, if its module is not imported yet, an empty tuple that nothing matches.
+
+    The module takes a second to import, and no DTensor can exist until somebody has imported it.
+    """
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
 
 
@@ -32,16 +35,20 @@ def is_dtensor(value: object) -> TypeGuard[DTensor]:
 
 
 def has_dtensors(tensors: Sequence[Tensor]) -> bool:
-    return any(issubclass(kind, _dtensor_class()) for kind in {*map(type, tensors)})
+    kinds = {*map(type, tensors)}  # avoids a Python-level loop over what may be many tensors
+    return any(issubclass(kind, _dtensor_class()) for kind in kinds)
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """The plain tensor that this rank holds of any tensor, once it has arrived."""
+    """The plain tensor that this rank holds of `tensor`, after any pending collective on it."""
     return local_tensors([tensor])[0] if has_wrappers([tensor]) else tensor
 
 
 def narrowed(whole: Tensor, ranges: Sequence[range]) -> Tensor:
-    """A complex tensor lacks the last dimension, which is never cut."""
+    """The view of `whole` that has the given range of each dimension.
+
+    `ranges` refer to the real shape. A complex tensor lacks its last dimension, which is never cut.
+    """
     return whole[tuple(slice(run.start, run.stop) for run in ranges[: whole.dim()])]
 
 
@@ -64,36 +71,48 @@ class Sharding:
 
     @cached_property
     def _cutting_order(self) -> tuple[list[list[int]], set[int]]:
-        """The mesh dimensions that cut each dimension, coarsest first; and `interleaved`."""
+        """The `cutting_order` of every dimension, and the `interleaved` dimensions."""
         orders: list[list[int]] = [[] for _ in self.shape]
         interleaved = set()
         for mesh_dim, dim in reversed(self.cut_dims.items()):
-            # FSDP over tensor parallelism cuts second, and says so by the number of earlier parts.
-            order, earlier = orders[dim], getattr(self.placements[mesh_dim], "split_factor", 1)
-            parts = [math.prod(map(self.mesh.size, order[:n])) for n in range(len(order) + 1)]
-            if earlier not in parts:
+            order = orders[dim]
+            # FSDP over tensor parallelism makes the second cut. Its `split_factor` is the number of
+            # parts that exist before it.
+            earlier_parts = getattr(self.placements[mesh_dim], "split_factor", 1)
+            parts_after = [math.prod(map(self.mesh.size, order[:n])) for n in range(len(order) + 1)]
+            if earlier_parts in parts_after:
+                order.insert(parts_after.index(earlier_parts), mesh_dim)
+            else:
                 interleaved.add(dim)
-            order.insert(parts.index(earlier) if earlier in parts else 0, mesh_dim)
+                order.insert(0, mesh_dim)
         return orders, interleaved
 
     @property
     def interleaved(self) -> set[int]:
-        """Dimensions of which a rank holds several runs. `ranges` then has one as long."""
+        """The dimensions of which a rank holds several separate runs.
+
+        For such a dimension, `ranges` has a single run of the same total length.
+        """
         return self._cutting_order[1]
 
     def runs(self, dim: int) -> list[range]:
         """The parts that a dimension is cut into, in order."""
         runs = [range(self.shape[dim])]
-        for count in map(self.mesh.size, self._cutting_order[0][dim]):
+        for count in map(self.mesh.size, self.cutting_order(dim)):
             runs = [_chunk(run, count, index) for run in runs for index in range(count)]
         return runs
 
     def lengths(self, mesh_dim: int) -> list[int]:
-        """Those of the parts that a mesh dimension cuts this rank's part of coarser cuts into."""
-        order = self.cutting_order(dim := self.cut_dims[mesh_dim])
-        run, count = range(self.shape[dim]), self.mesh.size(mesh_dim)
+        """The length of each rank's part along `mesh_dim`.
+
+        Together those parts make up the run that the coarser cuts leave to this rank.
+        """
+        dim = self.cut_dims[mesh_dim]
+        order = self.cutting_order(dim)
+        run = range(self.shape[dim])
         for coarser in order[: order.index(mesh_dim)]:
             run = _chunk(run, self.mesh.size(coarser), self.mesh.get_local_rank(coarser))
+        count = self.mesh.size(mesh_dim)
         return [len(_chunk(run, count, index)) for index in range(count)]
 
     def cutting_order(self, dim: int) -> list[int]:
@@ -117,7 +136,10 @@ class Sharding:
 
     @property
     def first_index(self) -> int:
-        """Where the part begins, counting along rows. Parts of a row get runs that never meet."""
+        """The row-major position at which this rank's part begins.
+
+        Where a row is cut, its parts are numbered one after another, so that they never overlap.
+        """
         return sum(
             run.start * math.prod(self.local_shape[1:dim]) * math.prod(self.shape[dim + 1 :])
             for dim, run in enumerate(self.ranges)
@@ -126,62 +148,68 @@ class Sharding:
     @cached_property
     def row_cuts(self) -> list[int]:
         """The mesh dimensions that cut through rows."""
-        return [mesh_dim for mesh_dim, dim in self.cut_dims.items() if dim or len(self.shape) == 1]
+        is_vector = len(self.shape) == 1
+        return [mesh_dim for mesh_dim, dim in self.cut_dims.items() if dim != 0 or is_vector]
 
     @property
     def row_groups(self) -> list[ProcessGroup]:
-        """Between them, these groups reach every rank that holds another part of our rows."""
+        """The process groups that together reach every rank with another part of our rows."""
         return [self.mesh.get_group(mesh_dim) for mesh_dim in self.row_cuts]
 
     @property
     def splits_blocks(self) -> bool:
-        """False if rows are whole, or cut into equal runs of whole blocks. All ranks agree."""
+        """Whether a block of elements may lie on several ranks. All ranks give the same answer.
+
+        It is False if rows are whole, or are cut into equal runs of whole blocks.
+        """
         if not self.row_cuts:
             return False
-        dim = min(1, len(self.shape) - 1)
+        outermost = min(1, len(self.shape) - 1)  # of the dimensions that a row spans
+        if any(self.cut_dims[mesh_dim] != outermost for mesh_dim in self.row_cuts):
+            return True
         parts = math.prod(map(self.mesh.size, self.row_cuts))
-        return bool(
-            {self.cut_dims[mesh_dim] for mesh_dim in self.row_cuts} - {dim}
-            or self.shape[dim] % parts
-            or as_rows(self.shape)[1] // parts % BLOCK
-        )
+        _, row_length = as_rows(self.shape)
+        return self.shape[outermost] % parts != 0 or (row_length // parts) % BLOCK != 0
 
     def for_slot(self, slot: Slot) -> Sharding:
-        """How a state tensor of this parameter is saved: its rows go where the weight's do."""
+        """The sharding in which a state tensor is saved. Its rows go where the weight's rows do."""
         if slot.elementwise:
             return self
         from torch.distributed.tensor import Replicate, Shard
 
         def placement(mesh_dim: int) -> Any:
-            own = self.placements[mesh_dim]
+            of_weight = self.placements[mesh_dim]
             if mesh_dim not in self.cut_dims:
                 return Replicate()
             if slot.averaged_dims:
-                return Replicate() if self.cut_dims[mesh_dim] in slot.averaged_dims else own
+                return Replicate() if self.cut_dims[mesh_dim] in slot.averaged_dims else of_weight
             if mesh_dim not in self.row_cuts:
-                return own
-            if hasattr(own, "split_factor") and not self.splits_blocks:
-                return type(own)(1, split_factor=own.split_factor)
+                return of_weight
+            if hasattr(of_weight, "split_factor") and not self.splits_blocks:
+                return type(of_weight)(1, split_factor=of_weight.split_factor)
             return Shard(1)
 
         placements = tuple(map(placement, range(self.mesh.ndim)))
         return Sharding(self.mesh, placements, slot.shape(self.shape))
 
     def wrap(self, local: Tensor) -> DTensor:
-        if local.storage_offset():  # async_save fails on such a DTensor
+        """Make the DTensor of which `local` is this rank's part."""
+        if local.storage_offset():  # async_save fails if the local tensor has an offset
             local = local.clone()
         shape = torch.Size(self.shape[:-1] if local.is_complex() else self.shape)
         return make_dtensor(local, self.mesh, self.placements, shape)  # type: ignore[no-any-return]
 
 
 def _chunk(run: range, count: int, index: int) -> range:
+    """Part number `index` of a run that `torch.chunk` cuts into `count` parts."""
     size = -(-len(run) // count)
     return run[index * size : (index + 1) * size]
 
 
 def why_unusable(tensor: DTensor, shape: Sequence[int], local_shape: Sequence[int]) -> str | None:
-    """What keeps a DTensor of these real shapes from being a weight or state, if anything."""
-    mesh, placements = tensor.device_mesh, tuple(tensor.placements)
+    """The reason why a DTensor of these real shapes cannot be a weight or state, or None."""
+    mesh = tensor.device_mesh
+    placements = tuple(tensor.placements)
     if mesh.get_coordinate() is None:
         return "lies on a mesh without this rank; give each rank only the parameters that it holds"
     if not all(placement.is_replicate() or hasattr(placement, "dim") for placement in placements):

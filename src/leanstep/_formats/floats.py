@@ -23,12 +23,18 @@ _REBIAS = (127 - 15) << 23
 
 @dataclass(frozen=True)
 class Half:
+    """The conversions of one 16-bit float dtype."""
+
     to_code: Callable[[Value], Value]
+    """Converts an F32 value to its extended code."""
     to_float: Callable[[Value], Value]
-    """Of the float's own 16 bits."""
+    """Converts the float's own 16 bits to an F32 value."""
     to_master: Callable[[Value, Value], Value]
-    """Of a code, and of the float that it should round to. That stands if it is an infinity, or a
-    zero that the code falls short of: a stale residual could spell a NaN there."""
+    """Converts an extended code to an F32 value, given the float that the code should round to.
+
+    That float itself is returned if it is an infinity, or a zero that the code falls short of. In
+    those cases a stale residual could turn the code into a NaN.
+    """
 
 
 def _bf16_code(x: Value) -> Value:
@@ -76,7 +82,7 @@ def load_float(name: str, dtype: torch.dtype) -> Value:
 
 
 def rounded_to_nearest(x: Value, dtype: torch.dtype) -> tuple[Value, Value]:
-    """What a buffer of `dtype` stores for `x`, and the value of that. Ties go to even.
+    """Round `x` to `dtype`, with ties to even. Returns what a buffer stores, and its value.
 
     In fp16, `x` must be a multiple of 2^-40, as any sum of fp16 numbers is.
     """
@@ -88,6 +94,6 @@ def rounded_to_nearest(x: Value, dtype: torch.dtype) -> tuple[Value, Value]:
 
 
 def fp16_by_integers(bits: Value) -> Value:
-    """`from_fp16`, for a processor that has no such instruction."""
+    """`Value.from_fp16` for a processor that has no instruction for it."""
     code = bits << 16
     return _fp16_master(code, (code.shift_signed(3) | F32_INFINITY).as_float())

@@ -34,10 +34,13 @@ def scale_key(key: str) -> str:
 
 @cache
 def keys_of(state: State) -> tuple[str, ...]:
-    """All under which a declaration may be stored, in any format."""
-    parts = FACTORS.parts(state) if FACTORED in state.formats and is_second(state) else ()
-    scale = [scale_key(state.key)] * (state.per == "element")
-    return (state.key, *scale, *(part.key for part in parts))
+    """Every key under which a declaration may be stored, in any format."""
+    keys = [state.key]
+    if state.per == "element":
+        keys.append(scale_key(state.key))
+    if FACTORED in state.formats and is_second(state):
+        keys += [part.key for part in FACTORS.parts(state)]
+    return tuple(keys)
 
 
 class Slot(NamedTuple):
@@ -56,7 +59,9 @@ class Slot(NamedTuple):
         if self.elementwise:
             return tuple(parameter_shape)
         if self.averaged_dims:
-            return tuple(1 if d in self.averaged_dims else n for d, n in enumerate(parameter_shape))
+            return tuple(
+                1 if dim in self.averaged_dims else size for dim, size in enumerate(parameter_shape)
+            )
         rows, row_length = as_rows(parameter_shape)
         return (rows, self.buffer.width(row_length))
 
@@ -68,16 +73,23 @@ class Geometry(NamedTuple):
     stack_dims: int
 
     def extent(self, state: State) -> Extent:
-        of_vector: dict[Extent, Extent] = {"row": "tensor", "column": "element"}
-        return of_vector.get(state.per, state.per) if self.dims < 2 else state.per
+        """What `state` has one value for in a parameter of this geometry."""
+        if self.dims < 2:
+            if state.per == "row":
+                return "tensor"
+            if state.per == "column":
+                return "element"
+        return state.per
 
     def dims_along(self, line: str) -> tuple[int, ...]:
-        """Those that a "row", a "column" or a "matrix" spans."""
-        first = self.stack_dims + (line == "row")
-        return (first,) if line == "column" else tuple(range(first, self.dims))
+        """The dimensions that a "row", a "column" or a "matrix" spans."""
+        if line == "column":
+            return (self.stack_dims,)
+        first = self.stack_dims + 1 if line == "row" else self.stack_dims
+        return tuple(range(first, self.dims))
 
     def matrices(self, shape: Sequence[int]) -> tuple[int, int, int]:
-        """Their number, height and width."""
+        """The number, the height and the width of the matrices in a tensor of this shape."""
         if self.dims < 2:
             return 1, 1, math.prod(shape)
         dim = self.stack_dims
@@ -95,26 +107,34 @@ class StateLayout:
     @staticmethod
     @cache
     def of(items: tuple[tuple[State, Codec], ...], geometry: Geometry) -> StateLayout:
-        # m / sqrt(v) is bounded and alike across a block, which m is not; and a lost v takes m
-        # along, so the step cannot blow up.
-        relative = {
-            state: replace(codec, relative=True)
-            for state, codec in items
-            if isinstance(codec, Linear) and divisor_of(state) in dict(items)
-        }
-        return StateLayout(tuple((dict(items) | relative).items()), geometry)
+        """Make a layout in which integer first moments are stored relative to their second ones.
+
+        m / sqrt(v) is bounded and alike across a block, which m is not. And if v is lost, m is lost
+        with it, so the step cannot blow up.
+        """
+        codecs = dict(items)
+        for state, codec in items:
+            if isinstance(codec, Linear) and divisor_of(state) in codecs:
+                codecs[state] = replace(codec, relative=True)
+        return StateLayout(tuple(codecs.items()), geometry)
 
     def only(self, states: Collection[State]) -> StateLayout:
-        return replace(self, codecs=tuple(item for item in self.codecs if item[0] in states))
+        """The part of this layout that concerns `states`."""
+        codecs = tuple((state, codec) for state, codec in self.codecs if state in states)
+        return replace(self, codecs=codecs)
 
     def plain(self, dtype: torch.dtype) -> StateLayout:
         """The same declarations in float32 or float64, which hold them without loss."""
-        return replace(self, codecs=tuple((x, WEIGHT_CODECS[dtype]) for x, _ in self.codecs))
+        codecs = tuple((state, WEIGHT_CODECS[dtype]) for state, _ in self.codecs)
+        return replace(self, codecs=codecs)
+
+    def _with_extent(self, *extents: Extent) -> list[State]:
+        return [state for state, _ in self.codecs if self.geometry.extent(state) in extents]
 
     @cached_property
     def elements(self) -> StateLayout:
-        """The declarations for each element."""
-        return self.only([x for x, _ in self.codecs if self.geometry.extent(x) == "element"])
+        """The declarations that have a value for each element."""
+        return self.only(self._with_extent("element"))
 
     @cached_property
     def estimates(self) -> dict[State, Estimate]:
@@ -122,27 +142,34 @@ class StateLayout:
 
     @cached_property
     def coded(self) -> StateLayout:
-        """Those of `elements` that have codes. One stored relative to an estimate is a quotient."""
+        """The declarations of `elements` that are stored as codes, which is all but the estimates.
+
+        A moment that is stored relative to an estimate has no divisor in the result, so the result
+        decodes it as the quotient.
+        """
         return self.only(dict(self.elements.codecs).keys() - self.estimates.keys())
 
     @cached_property
     def lines(self) -> tuple[State, ...]:
-        """The declarations for each row or column, with the parts of estimates."""
-        parts = (part for state, codec in self.estimates.items() for part in codec.parts(state))
-        own = (x for x, _ in self.codecs if self.geometry.extent(x) in ("row", "column"))
-        return (*own, *parts)
+        """The declarations that have a value for each row or column, and the estimates' parts."""
+        lines = self._with_extent("row", "column")
+        for state, codec in self.estimates.items():
+            lines += codec.parts(state)
+        return tuple(lines)
 
     @cached_property
     def numbers(self) -> tuple[State, ...]:
-        """The declarations for the whole tensor. They have no slot, since no rank has a part."""
-        return tuple(x for x, _ in self.codecs if self.geometry.extent(x) == "tensor")
+        """The declarations with one value for the tensor. They are not sharded, so have no slot."""
+        return tuple(self._with_extent("tensor"))
 
     @cached_property
     def slots(self) -> dict[str, Slot]:
         slots = []
         for state, codec in self.coded.codecs:
             codes, scale = self._buffers(state, codec)
-            slots += [Slot(codes, codec.dtype), *[Slot(scale, torch.float32)] * codec.scaled]
+            slots.append(Slot(codes, codec.dtype))
+            if codec.scaled:
+                slots.append(Slot(scale, torch.float32))
         for state in self.lines:
             buffer = Buffer(self.prefix + state.key, Storage.F32)
             slots.append(Slot(buffer, torch.float32, self.geometry.dims_along(state.per)))
@@ -153,12 +180,16 @@ class StateLayout:
         return any(codec.scaled for _, codec in self.codecs)
 
     def decode(self, estimates: Mapping[State, Value] | None = None) -> dict[State, Value]:
-        """The values of `elements`. An estimate that is not given is read under its key."""
+        """Load and decode the values of `elements`.
+
+        An estimate that is missing from `estimates` is loaded from a buffer under its own key.
+        """
         codecs = self.elements.codecs
-        values = {
-            state: codec.decode(*(buffer.load() for buffer in self._buffers(state, codec)))
-            for state, codec in codecs
-        } | dict(estimates or {})
+        values = {}
+        for state, codec in codecs:
+            codes, scale = self._buffers(state, codec)
+            values[state] = codec.decode(codes.load(), scale.load())
+        values.update(estimates or {})
         for state, codec in codecs:
             if divisor := self._divisor(state, codec):
                 values[state] = values[state] * rough_root(values[divisor].to(Type.F32))
@@ -167,14 +198,19 @@ class StateLayout:
     def encode(
         self, values: Mapping[State, Value], noise: Mapping[State, Noise]
     ) -> dict[Buffer, Value]:
-        """The stores of `coded`. For an estimate, `values` has what it will be decoded as."""
-        stores, kept = {}, dict(values)
+        """Encode the values of `coded`, and return what to store in each buffer.
+
+        For an estimate, `values` must hold the value that it will be decoded as.
+        """
+        stores = {}
+        kept = dict(values)
+        # Second moments come first, since first moments may be divided by what is kept of them.
         for state, codec in sorted(self.coded.codecs, key=lambda item: not is_second(item[0])):
-            x = values[state].to(Type.F64 if codec is FP64 else Type.F32)
+            value = values[state].to(Type.F64 if codec is FP64 else Type.F32)
             if divisor := self._divisor(state, codec):
-                x = x / rough_root(kept[divisor].to(Type.F32))
-            encoded = codec.encode(x, noise[state])
-            kept[state] = x if encoded.raised is None else encoded.raised
+                value = value / rough_root(kept[divisor].to(Type.F32))
+            encoded = codec.encode(value, noise[state])
+            kept[state] = value if encoded.raised is None else encoded.raised
             codes, scale = self._buffers(state, codec)
             stores[codes] = encoded.codes
             if encoded.scale is not None:
@@ -182,24 +218,29 @@ class StateLayout:
         return stores
 
     def _buffers(self, state: State, codec: Codec) -> tuple[Buffer, Buffer]:
+        """The buffers of a declaration's codes and of its scales."""
         key = self.prefix + state.key
         return Buffer(key, codec.storage), Buffer(scale_key(key), Storage.F32, per_block=True)
 
     def _divisor(self, state: State, codec: Codec) -> State | None:
+        """The second moment that `state` is stored relative to, if this layout has it."""
         is_relative = isinstance(codec, Linear) and codec.relative
-        return divisor_of(state) if is_relative and divisor_of(state) in dict(self.codecs) else None
+        divisor = divisor_of(state)
+        return divisor if is_relative and divisor in dict(self.codecs) else None
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Everything stored for one parameter. Equal ones are one object."""
+    """Everything that is stored for one parameter. Equal layouts are one object."""
 
     weight: WeightFormat
     state: StateLayout
 
     @cached_property
     def slots(self) -> dict[str, Slot]:
-        residuals = {b.name: Slot(b, RESIDUAL_DTYPES[b]) for b in self.weight.residuals}
+        residuals = {
+            buffer.name: Slot(buffer, RESIDUAL_DTYPES[buffer]) for buffer in self.weight.residuals
+        }
         return {**self.state.slots, **residuals}
 
     @cached_property
@@ -227,26 +268,41 @@ def choose_layout(
     geometry = Geometry(len(shape), rule.stack_dims(shape) if len(shape) > 1 else 0)
     if len(shape) > 1 and geometry.stack_dims not in range(len(shape) - 1):
         raise ValueError(f"has too few dimensions for stack_dims={geometry.stack_dims!r}")
-    is_factored = len(shape) > 1 and FACTORS.suits(shape, geometry.stack_dims)
-    second = moments[0] if moments[1] == FACTORED and not is_factored else moments[1]
-    asked = {x: second if is_second(x) else moments[0] for x in declared(rule) if x.per != "step"}
-    asked |= dict.fromkeys(observer.state, observer.format) if observer else {}
-    codecs = tuple((x, _choose_codec(x, name, shape, dtype)) for x, name in asked.items())
+
+    first_format, second_format = moments
+    can_be_factored = len(shape) > 1 and FACTORS.suits(shape, geometry.stack_dims)
+    if second_format == FACTORED and not can_be_factored:
+        second_format = first_format
+
+    asked = {}
+    for state in declared(rule):
+        if state.per != "step":
+            asked[state] = second_format if is_second(state) else first_format
+    if observer:
+        asked |= dict.fromkeys(observer.state, observer.format)
+    codecs = tuple(
+        (state, _choose_codec(state, name, shape, dtype)) for state, name in asked.items()
+    )
     return _layout(WeightFormat.choose(dtype, master_bits), StateLayout.of(codecs, geometry))
 
 
-def _choose_codec(state: State, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Codec:
-    if name == FACTORED:
+def _choose_codec(state: State, asked: str, shape: tuple[int, ...], dtype: torch.dtype) -> Codec:
+    """The codec of format `asked`, or of the next more precise one that suits state and shape."""
+    if asked == FACTORED:
         return FACTORS
-    for name in FORMATS_BY_PRECISION[FORMATS_BY_PRECISION.index(name) : -1]:  # noqa: B020
-        if name == "weight" and name in state.formats:
+    # The last format is fp32, which is the fallback below.
+    for name in FORMATS_BY_PRECISION[FORMATS_BY_PRECISION.index(asked) : -1]:
+        if name not in state.formats:
+            continue
+        if name == "weight":
             return WEIGHT_CODECS[dtype]
-        if name in state.formats:
-            wanted = FORMATS[name]
-            if math.prod(shape) < wanted.min_elements:
-                break
-            if as_rows(shape)[1] >= (wanted.min_row if len(shape) > 1 else wanted.min_vector):
-                return wanted.second if is_second(state) else wanted.first
-            if "bf16" in state.formats:
-                return WEIGHT_CODECS[torch.bfloat16]
+        candidate = FORMATS[name]
+        if math.prod(shape) < candidate.min_elements:
+            break
+        _, row_length = as_rows(shape)
+        shortest_row = candidate.min_row if len(shape) > 1 else candidate.min_vector
+        if row_length >= shortest_row:
+            return candidate.second if is_second(state) else candidate.first
+        if "bf16" in state.formats:  # it needs no scales, so it suits rows of any length
+            return WEIGHT_CODECS[torch.bfloat16]
     return FP64 if dtype == torch.float64 and state.per == "element" else FP32

@@ -30,17 +30,18 @@ from leanstep._ir.values import (
 )
 
 OCTAVE = 1 << 23
-_ONE = 127 * OCTAVE
+"""Adding this to the bits of an fp32 number doubles the number."""
+_ONE = 127 * OCTAVE  # the bits of 1.0
 
 ROOT_UNIT = 2.0**63 * 4 / 3
-"""What `rough_root` counts in, chosen so that the root of 1 is 1."""
+"""The unit of `rough_root`'s result, chosen so that the root of 1 comes out as 1."""
 
 
 class Encoded(NamedTuple):
     codes: Value
     scale: Value | None = None
     raised: Value | None = None
-    """The value before rounding, from a codec that lifts small values into its range."""
+    """If the codec lifts small values into its range, the lifted value before it is rounded."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, codes: Value, scale: Value) -> Value:
-        """A codec that is not `scaled` leaves `scale` alone."""
+        """Return the value that `codes` stand for. A codec that is not `scaled` ignores `scale`."""
 
     @abstractmethod
     def encode(self, x: Value, noise: Noise) -> Encoded: ...
@@ -100,7 +101,7 @@ class ScaledHalf(Codec):
         scaled = x * (2 * _ONE - scale).as_float()
         scaled = select(is_finite, clamp(scaled, -(2.0**15), 2.0**15), x)
         if self.root:
-            # A root lost beside a surviving first moment would make the step m / eps.
+            # If the root became zero and the first moment did not, the step would be m / eps.
             scaled = select(x > 0, maximum(scaled, 2.0**-24), scaled)
         return Encoded((FP16.to_code(scaled) + noise(16)) >> 16, scale.as_float())
 
@@ -119,7 +120,7 @@ class FixedPoint(Codec):
         return (size.bits() | (codes & INT_MIN)).as_float()
 
     def encode(self, x: Value, noise: Noise) -> Encoded:
-        # A NaN's sign differs by device, so it goes along with the value.
+        # A value that is out of range loses its sign too, since a NaN's sign differs by device.
         bits = select((x.bits() & MAGNITUDE) < F32_INFINITY - OCTAVE, x.bits(), 0)
         magnitude = bits & MAGNITUDE
         # The top lands below 2^15 less 1%, so rounding up stays below 0x7F80.
@@ -135,11 +136,11 @@ class Linear(Codec):
     """Signed integers times the block's scale, for first moments."""
 
     relative: bool = False
-    """Whether it is given the moment divided by the `rough_root` of the second moment."""
+    """Whether the stored value is the moment divided by the `rough_root` of the second moment."""
     scaled = True
 
     def decode(self, codes: Value, scale: Value) -> Value:
-        # At the top of the word a code has its sign, and the scale can make up for the shift.
+        # Shifting a code to the top of the word gives it its sign. The scale undoes the shift.
         spare = 32 - self.storage.bits
         unit = ROOT_UNIT if self.relative else 1.0
         return (codes << spare).to(Type.F32) * (scale * unit * 2.0**-spare)
@@ -147,22 +148,24 @@ class Linear(Codec):
     def encode(self, x: Value, noise: Noise) -> Encoded:
         unit = ROOT_UNIT if self.relative else 1.0
         largest_code = 2 ** (self.storage.bits - 1) - 1
-        # No sound ratio comes near 2^12: one that does has lost its second moment.
+        # A ratio near 2^12 means that its second moment was lost, so such a ratio is dropped.
         limit = constant(2.0**12 * unit if self.relative else math.inf, Type.F32)
         x = select(abs(x) < limit, x, 0)
         jitter = noise(24)
         if self.storage.bits > 4:
             top = maximum(block_max(x.bits() & MAGNITUDE).as_float(), 2.0**-90 * unit)
         else:
-            # Among so few codes the one extra negative one counts: the longer side gets it.
+            # There is one more negative code than positive ones, which matters among so few. The
+            # sign of the scale gives it to the side on which the block's values reach further.
             above = maximum(block_max(x.bits()), 0).as_float()
             below = maximum(block_max(x.bits() ^ INT_MIN), 0).as_float()
             longer = maximum(above, below) * (largest_code / (largest_code + 1))
             top = maximum(maximum(longer, minimum(above, below)), 2.0**-90 * unit)
             top = select(above > below, 0 - top, top)
-            # Mirrored along with the codes, so that successive errors still cancel.
+            # The noise is mirrored along with the codes, so that successive errors still cancel.
             jitter = jitter ^ ((above > below).to(Type.I32) * 0xFFFFFF)
-        # With 24 bits of fraction, and a hair short so that rounding cannot pass the last code.
+        # This is the code with 24 bits of fraction. The factor is slightly too small, so that
+        # rounding cannot pass the last code.
         fine = (x * (largest_code * (2**24 - 8) / top)).to(Type.I32)
         if not self.relative:
             # Beside a spike, a small value must not now and then be rounded up to the spike's size.
@@ -184,8 +187,8 @@ class Logarithmic(Codec):
     _FINEST_SHIFT = 8
     _COARSEST_SHIFT = 24
     _LIMIT = 252 * OCTAVE  # leaves room to round up
-    # A third of an octave, so no grid has a point near a power of two. There the spacing halves,
-    # and values would decay past such a point too quickly.
+    # The anchor is a third of an octave, so that no grid has a point near a power of two. There
+    # the spacing halves, and values would decay past such a point too quickly.
     _ANCHOR = 0x2AAA00
 
     @property
@@ -207,7 +210,7 @@ class Logarithmic(Codec):
         # Subtracting from INT_MIN reverses the order and sends zeros to the bottom.
         bottom = INT_MIN - block_max(INT_MIN - bits)
 
-        # Erring low: values already on a grid must get that grid again.
+        # The spacing errs low, since values that are already on a grid must get that grid again.
         spacing = maximum((top - bottom).to(Type.F32) * (0.999 / gaps), 2.0**self._FINEST_SHIFT)
         shift = ((spacing.bits() + (OCTAVE - 1)) >> 23) - 127
         fits = self._grid_above(top, shift) - (gaps << shift) < bottom + 1
@@ -220,9 +223,12 @@ class Logarithmic(Codec):
             kept = select(bits > 0, clamp(bits, base + (1 << shift), top), 0)
         codes = maximum((kept + noise(shift) - base).shift_signed(shift), 0)
         scale = (highest | shift).as_float()
-        return Encoded(codes, scale, None if spans_all_floats else maximum(kept, bits).as_float())
+        if spans_all_floats:
+            return Encoded(codes, scale)
+        return Encoded(codes, scale, raised=maximum(kept, bits).as_float())
 
     def _grid_above(self, bits: Value, shift: Value) -> Value:
+        """The lowest point at or above `bits` of the grid with the spacing 2^shift."""
         below_spacing = (1 << shift) - 1
         return ((bits - self._ANCHOR + below_spacing) & (below_spacing ^ -1)) + self._ANCHOR
 
@@ -234,7 +240,8 @@ def _top_without_spike(magnitude: Value, reach: int) -> Value:
     scale would cost the whole block its state, so the scale stops short and the spike saturates.
     """
     top = block_max(magnitude)
-    is_large, is_near = top > _ONE, magnitude > top - reach
+    is_large = top > _ONE
+    is_near = magnitude > top - reach
     alone = block_sum(is_near.to(Type.I32), only_if=is_large) == 1
     runner_up = block_max(select(is_near, 0, magnitude), only_if=is_large)
     return select(is_large & alone & (runner_up > 0), runner_up + reach // 2, top)
@@ -249,23 +256,23 @@ FP64 = Plain("fp64", torch.float64, Storage.F64)
 FP32 = Plain("fp32", torch.float32, Storage.F32)
 _BF16 = UnscaledHalf("bf16", torch.bfloat16, Storage.I16)
 TORCH_FP16 = UnscaledHalf("unscaled fp16", torch.float16, Storage.I16)
-"""What torch keeps for fp16 weights. It has too little range for a moment."""
+"""The format of torch's own state for fp16 weights. It has too little range for a moment."""
 _INT16 = FixedPoint("int16", torch.bfloat16, Storage.I16)
 WEIGHT_CODECS = {codec.dtype: codec for codec in (FP64, FP32, _BF16, TORCH_FP16)}
-"""Each holds the values of its dtype exactly."""
+"""For each dtype of weights, the codec that holds its values exactly."""
 
 
 class MomentFormat(NamedTuple):
-    """What the name of a format stands for."""
+    """A format's codecs for first and second moments, and the smallest tensors that get them."""
 
     first: Codec
     second: Codec
     min_elements: int = 0
     """Smaller tensors stay fp32: they cost little, and are the sensitive ones."""
     min_row: int = 0
-    """Narrower rows cannot pay for a scale, and take an unscaled format."""
+    """Tensors with shorter rows get an unscaled format, since a scale would cost too much."""
     min_vector: int = 0
-    """Shorter 1-D tensors take one too, which any cut of a sharded tensor leaves exact."""
+    """Shorter 1-D tensors get an unscaled format too, which stays exact under any sharding."""
 
 
 MOMENT_FORMATS = {
@@ -291,6 +298,6 @@ MOMENT_FORMATS = {
         min_vector=32768,
     ),
 }
-"""Those that the option `moments` may name."""
+"""The formats that the option `moments` may name."""
 
 FORMATS = MOMENT_FORMATS | {"int16": MomentFormat(_INT16, _INT16, min_row=4, min_vector=32768)}

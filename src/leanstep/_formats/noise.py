@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 from leanstep._ir.values import Type, Value, element_index, minimum, scalar
 
 Noise: TypeAlias = Callable[[int | Value], Value]
-"""Gives each element an integer of so many uniform random bits, 24 at most."""
+"""Takes a number of bits, at most 24, and gives each element that many uniform random bits."""
 
 _Key = TypeVar("_Key")
 
@@ -48,12 +48,13 @@ class NoiseSource:
         return partial(self._bits, number)
 
     def slots(self, keys: Iterable[_Key]) -> dict[_Key, Noise]:
-        """One for each of `keys`. Slot 0 is the weight's."""
+        """Give each of `keys` a slot. Their numbers start at 1, since slot 0 is the weight's."""
         return {key: self.slot(number) for number, key in enumerate(keys, 1)}
 
     def _bits(self, slot: int, count: int | Value) -> Value:
-        word = (self._start if slot < 3 else _mix(self._start + slot)) + self._advance
-        # Three slots share a word. They overlap only in bits that hardly decide anything.
+        # The first three slots share a word. They overlap only in bits that hardly decide anything.
+        start = self._start if slot < 3 else _mix(self._start + slot)
+        word = start + self._advance
         if slot == 0:
             return word & ((1 << count) - 1)
         if slot == 1:
@@ -62,6 +63,7 @@ class NoiseSource:
 
 
 def _mix(x: Value) -> Value:
+    """Hash a 32-bit integer."""
     for multiplier in _MULTIPLIERS:
         x = (x ^ (x >> 16)) * multiplier
     return x ^ (x >> 16)

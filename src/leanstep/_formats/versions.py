@@ -1,49 +1,44 @@
-"""The format versions of saved state, and how each becomes live state.
+"""The format version of saved state, and the keys under which a parameter's state is saved.
 
-Version 1 has moments and master bits. Version 2 adds factors, and the weight average as a lag
-behind the weight. Version 3 stores the average itself, names its class, and saves codes under keys
-that torch's optimizers do not know.
+`_legacy` says how the earlier versions differ.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import Any
 
 from leanstep._formats.layout import Layout, scale_key
-from leanstep._transforms.average import AVERAGE
+from leanstep._legacy import RENAMED_STATE
 
 VERSION_KEY = "format_version"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 LAG = "ema_lag"
 """The average less the weight, which is also what an average holds before its first step."""
 
-_RENAMED = {LAG: AVERAGE.key, scale_key(LAG): scale_key(AVERAGE.key)}
-_GUARDED = {"dampening": "dampening.compact", "ns_steps": "ns_steps.compact"}
-_UNGUARDED = {saved: key for key, saved in _GUARDED.items()}
+_RESTARTED_IF_MISSING = "momentum_buffer"
 
 
 @cache
 def saved_keys(layout: Layout) -> dict[str, str]:
     """For each key that holds codes, the key that they are saved under, as in "exp_avg.int8"."""
-    return {x.key: f"{x.key}.{codec.name}" for x, codec in layout.state.codecs if codec.scaled}
+    codecs = layout.state.codecs
+    return {state.key: f"{state.key}.{codec.name}" for state, codec in codecs if codec.scaled}
 
 
 def as_saved(entry: Mapping[str, Any], renamed: Mapping[str, str]) -> dict[str, Any]:
-    """`renamed` is from `saved_keys`. Codes that the rule has stopped using are renamed too."""
-    return {
-        renamed.get(key, f"{key}.codes") if scale_key(key) in entry else key: value
-        for key, value in entry.items()
-    }
+    """The entry with its codes under keys that torch's optimizers do not know, and so fail on.
 
-
-def guarded(group: Mapping[str, Any], layouts: Iterable[Layout]) -> dict[str, Any]:
-    """torch's SGD and Muon restart a momentum that they do not find, but need these options."""
-    has_codes = any("momentum_buffer" in saved_keys(layout) for layout in layouts)
-    return {_GUARDED.get(key, key) if has_codes else key: x for key, x in group.items()}
-
-
-def unguarded(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {_UNGUARDED.get(key, key): x for key, x in group.items()}
+    `renamed` is from `saved_keys`. Codes that the rule has stopped using are renamed too.
+    """
+    saved = {}
+    for key, value in entry.items():
+        is_codes = scale_key(key) in entry
+        saved[renamed.get(key, f"{key}.codes") if is_codes else key] = value
+        if is_codes and key == _RESTARTED_IF_MISSING:
+            # torch's SGD and Muon would silently begin a new momentum. On this value they fail,
+            # and a distributed checkpoint stores nothing for it.
+            saved[key] = {}
+    return saved
 
 
 def as_live(entry: Mapping[str, Any], is_live: bool = False) -> dict[str, Any]:
@@ -51,7 +46,11 @@ def as_live(entry: Mapping[str, Any], is_live: bool = False) -> dict[str, Any]:
 
     ZeRO and users put saved state into an entry that `is_live`, where it replaces what was there.
     """
-    live = dict(zip(keys := _live_keys(tuple(entry)), entry.values(), strict=True))
+    keys = _live_keys(tuple(entry))
+    if len(set(keys)) < len(keys) and is_placeholder(entry.get(_RESTARTED_IF_MISSING)):
+        entry = {key: value for key, value in entry.items() if key != _RESTARTED_IF_MISSING}
+        keys = _live_keys(tuple(entry))
+    live = dict(zip(keys, entry.values(), strict=True))
     if len(live) < len(keys) and not is_live:
         raise ValueError(
             f"has {max(keys, key=keys.count)!r} in two formats: moments were cast on the way, as "
@@ -63,14 +62,23 @@ def as_live(entry: Mapping[str, Any], is_live: bool = False) -> dict[str, Any]:
     return live
 
 
+def is_placeholder(value: object) -> bool:
+    """Whether it is the empty dict that holds a key's place, and that no distributed save keeps."""
+    return isinstance(value, Mapping) and not value
+
+
 def is_saved(keys: tuple[Any, ...]) -> bool:
-    return _live_keys(keys) != [*keys]
+    """Whether any of an entry's keys is one that only saved state has."""
+    return _live_keys(keys) != list(keys)
 
 
 @lru_cache(maxsize=256)
 def _live_keys(keys: tuple[Any, ...]) -> list[Any]:
-    bases = {key: str(key).partition(".")[0] for key in keys}
-    return [_RENAMED.get(key, x if scale_key(x) in keys else key) for key, x in bases.items()]
+    live = []
+    for key in keys:
+        base = str(key).partition(".")[0]
+        live.append(RENAMED_STATE.get(key, base if scale_key(base) in keys else key))
+    return live
 
 
 def check_version(saved_group: Mapping[str, Any]) -> None:

@@ -1,8 +1,9 @@
 """Weights, and the residual bits that make a 16-bit weight a master weight.
 
-The residual is a signed offset to the weight's extended code (see `floats`). It is kept one byte to
-a tensor, since not every collective carries int16. It never exceeds half a step of the weight, so a
-weight overwritten from outside still rounds to what was written.
+The residual is a signed offset to the weight's extended code (see `floats`). Each of its bytes is
+kept in a separate tensor, since not every collective carries int16. It never exceeds half the
+spacing of the weight's dtype, so a weight that is overwritten from outside still rounds to what was
+written.
 """
 
 from __future__ import annotations
@@ -15,13 +16,14 @@ from leanstep._formats.floats import FLOAT_STORAGE, HALVES, load_float
 from leanstep._formats.noise import Noise
 from leanstep._ir.values import Buffer, Storage, Value
 
-WEIGHT, GRAD = "weight", "grad"
+WEIGHT = "weight"
+GRAD = "grad"
 RESIDUAL_HIGH = Buffer("master_residual", Storage.I8)
 RESIDUAL_LOW = Buffer("master_residual_low", Storage.U8)
 RESIDUAL_DTYPES = {RESIDUAL_HIGH: torch.int8, RESIDUAL_LOW: torch.uint8}
 RESIDUAL_KEYS = (RESIDUAL_HIGH.name, RESIDUAL_LOW.name)
 MASTER_DTYPE = "master_dtype"
-"""Beside the residual of a weight that has been widened: a tensor of the dtype that it had."""
+"""If a weight with a residual has been widened, this key holds a tensor of its former dtype."""
 
 MASTER_BITS = (32, 24, 16)
 
@@ -42,7 +44,7 @@ class WeightFormat:
 
     @property
     def master_dtype(self) -> torch.dtype:
-        """What rules compute in."""
+        """The dtype in which rules compute."""
         return torch.promote_types(self.dtype, torch.float32)
 
     @property
@@ -54,6 +56,7 @@ class WeightFormat:
         return Buffer(WEIGHT, FLOAT_STORAGE[self.dtype])
 
     def decode(self) -> Value:
+        """Load the master weight: the weight that the model sees, plus its residual."""
         visible = load_float(WEIGHT, self.dtype)
         if not self.residuals:
             return visible
@@ -63,7 +66,10 @@ class WeightFormat:
         return HALVES[self.dtype].to_master(code, visible)
 
     def is_visible(self) -> Value | None:
-        return (self._buffer.load() & 0x7FFF) > 0 if self.residuals else None
+        """Whether the weight that the model sees is not zero. None if there is no residual."""
+        if not self.residuals:
+            return None
+        return (self._buffer.load() & 0x7FFF) > 0
 
     def encode(self, weight: Value, noise: Noise) -> dict[Buffer, Value]:
         if self.dtype not in HALVES:
@@ -77,8 +83,10 @@ class WeightFormat:
         return {self._buffer: (code + 0x8000) >> 16, **residuals}
 
     def rounded(self, weight: Value, noise: Noise) -> Value:
-        """What `decode` will give after `encode`."""
+        """The value that `decode` will return once `weight` has been encoded with this noise."""
         if not self.stochastic:
             return weight
-        half, dropped = HALVES[self.dtype], 32 - self.bits
-        return half.to_master((half.to_code(weight) + noise(dropped)) & -(1 << dropped), weight)
+        half = HALVES[self.dtype]
+        dropped_bits = 32 - self.bits
+        code = (half.to_code(weight) + noise(dropped_bits)) & -(1 << dropped_bits)
+        return half.to_master(code, weight)

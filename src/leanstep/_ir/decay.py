@@ -8,6 +8,13 @@ from leanstep._ir.values import Value, select
 
 @dataclass(frozen=True)
 class Decaying(Rule):
+    """A base class for rules with decoupled weight decay, by ``step["weight_decay"]``.
+
+    Attributes:
+        decays: Whether there is any decay.
+        cautious: Whether to leave out the decay where the update moves a weight away from zero.
+    """
+
     decays: bool = field(kw_only=True)
     cautious: bool = field(default=False, kw_only=True)
 
@@ -16,18 +23,20 @@ class Decaying(Rule):
         if not self.decays:
             return step.weight
         shrunk = step.weight * (1 - rate * step["weight_decay"])
-        return (
-            select(_opposes(update, step.weight), step.weight, shrunk) if self.cautious else shrunk
-        )
+        if not self.cautious:
+            return shrunk
+        return select(_opposes(update, step.weight), step.weight, shrunk)
 
     def with_decay(self, step: Step, direction: Value) -> Value:
-        """For a rule that scales the decay along with its direction."""
+        """`direction` plus the decay term, for a rule that scales the two together."""
         if not self.decays:
             return direction
-        both = direction + step["weight_decay"] * step.weight
-        return select(_opposes(direction, step.weight), direction, both) if self.cautious else both
+        with_decay = direction + step["weight_decay"] * step.weight
+        if not self.cautious:
+            return with_decay
+        return select(_opposes(direction, step.weight), direction, with_decay)
 
 
 def _opposes(update: Value, weight: Value) -> Value:
-    """By their signs, since the product can underflow."""
+    """Whether the two have opposite signs. Testing their product would fail where it underflows."""
     return ((update < 0) & (weight > 0)) | ((update > 0) & (weight < 0))

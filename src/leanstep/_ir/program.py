@@ -21,16 +21,16 @@ from leanstep._ir.values import (
 class Program:
     """Straight-line code, with shared and unused work removed.
 
-    A *sweep* runs for each element, and has `stores` or `sums`, or `marginals` alone. A *control*
-    program runs once for each job or for each line, and has `outputs` alone. Every load sees memory
-    as it was before the program.
+    A *sweep* runs once for each element. It has `stores`, `sums` or both, or else only `marginals`.
+    A *control* program runs once for each job or for each line, and has only `outputs`. Every load
+    sees memory as it was before the program.
 
     Args:
         stores: What to write to buffers.
         sums: F64 values to add up over each job, into scalars of these names.
         outputs: What to write to variables, to lines, and to scalars of these names.
         skip: A per-tensor condition under which a sweep writes nothing and its sums are zero.
-        known: Values to take from elsewhere instead of computing them.
+        known: Substitutions. Wherever a key occurs, its value is used and the key is not computed.
         marginals: An F64 value to add up over each row and each column of the job's matrices.
         maxima: The names of those `sums` that keep their largest term, and add nothing up. Their
             terms must be neither negative nor NaN.
@@ -49,58 +49,59 @@ class Program:
         self._known = known or {}
         self._visited: dict[Value, Value] = {}
         self._distinct: dict[tuple[object, ...], Value] = {}
-        self.stores = {buffer: self.intern(x) for buffer, x in (stores or {}).items()}
-        self.sums = {name: self.intern(x) for name, x in (sums or {}).items()}
+
+        self.stores = {buffer: self.intern(value) for buffer, value in (stores or {}).items()}
+        self.sums = {name: self.intern(terms) for name, terms in (sums or {}).items()}
         self.maxima = frozenset(maxima)
         self.outputs = {
-            key: self.intern(x if isinstance(key, Lines) else x.to(Type.F64))
-            for key, x in (outputs or {}).items()
+            key: self.intern(value if isinstance(key, Lines) else value.to(Type.F64))
+            for key, value in (outputs or {}).items()
         }
         self.skip = None if skip is None else self.intern(skip)
         self.marginals = None if marginals is None else self.intern(marginals)
-        self.elementwise_results = (
-            *self.stores.values(),
-            *self.sums.values(),
-            *([] if self.marginals is None else [self.marginals]),
-        )
+        self.elementwise_results = (*self.stores.values(), *self.sums.values())
+        if self.marginals is not None:
+            self.elementwise_results += (self.marginals,)
+
         self.nodes = tuple(self._distinct.values())
-        """Every value, each after its arguments."""
-        self.phases: dict[Value, int] = {}
-        """For each, how many block reductions must end, one after another, before it is known."""
-        for node in self.nodes:
-            latest = max(map(self.phases.__getitem__, node.args), default=0)
-            self.phases[node] = latest + (node.op in REDUCTION_IDENTITY)
+        """Every value of the program, each after its arguments."""
+        self.phases = _phases(self.nodes)
+        """For each node, how many block reductions must run in sequence before it is known."""
 
         self.scalars: tuple[str, ...] = self._read_by("scalar")
-        """The scalars that it reads."""
+        """The names of the scalars that the program reads."""
         self.results = (*self.sums, *(key for key in self.outputs if isinstance(key, str)))
-        """The scalars that it writes."""
+        """The names of the scalars that the program writes."""
         self.all_scalars = (*self.scalars, *self.results)
-        self.buffers: tuple[Buffer, ...] = (*dict.fromkeys((*self._read_by("load"), *self.stores)),)
-        written = (key for key in self.outputs if isinstance(key, Variable))
-        self.variables = (*dict.fromkeys((*self._read_by("variable"), *written)),)
-        self.factors: tuple[Factors, ...] = (
-            *self._read_by("product"),
-            *[MARGINALS] * (marginals is not None),
-        )
+
+        self.buffers: tuple[Buffer, ...] = _without_repeats(*self._read_by("load"), *self.stores)
+        written = [key for key in self.outputs if isinstance(key, Variable)]
+        self.variables = _without_repeats(*self._read_by("variable"), *written)
+        self.factors: tuple[Factors, ...] = self._read_by("product")
+        if marginals is not None:
+            self.factors += (MARGINALS,)
         self.lines: tuple[Lines, ...] = self._read_by("lines")
         self.shared = (*self.factors, *self.variables)
-        """The operands that each part of a job needs all of."""
-        self.only_reads = not self.stores and all(isinstance(key, str) for key in self.outputs)
-        self.blocked = any(node.level is Level.BLOCK for node in self.nodes) or any(
-            buffer.elements_per_item > 1 for buffer in self.buffers
-        )
-        """Whether it matters where rows and blocks begin."""
+        """The operands that are not cut when a job is split: each part needs them whole."""
 
-        assert all(x.type is buffer.storage.loads_as for buffer, x in self.stores.items())
-        assert all(x.type is Type.F64 for x in self.sums.values())
-        assert len({*self.all_scalars}) == len(self.all_scalars), "a scalar is read or written"
-        assert not (self.outputs and (self.buffers or self.sums or skip is not None))
-        assert marginals is None or not (
-            self.stores or self.sums or self.blocked or skip is not None
-        )
+        self.only_reads = not self.stores and all(isinstance(key, str) for key in self.outputs)
+        has_block_values = any(node.level is Level.BLOCK for node in self.nodes)
+        has_packed_buffers = any(buffer.elements_per_item > 1 for buffer in self.buffers)
+        self.blocked = has_block_values or has_packed_buffers
+        """Whether the results depend on where rows and blocks begin."""
+        self._check()
+
+    def _check(self) -> None:
+        assert all(value.type is buffer.storage.loads_as for buffer, value in self.stores.items())
+        assert all(terms.type is Type.F64 for terms in self.sums.values())
+        assert len(set(self.all_scalars)) == len(self.all_scalars), "a scalar is read or written"
+        if self.outputs:
+            assert not (self.buffers or self.sums or self.skip is not None)
+        if self.marginals is not None:
+            assert not (self.stores or self.sums or self.blocked or self.skip is not None)
 
     def replacing(self, known: Mapping[Value, Value]) -> Program:
+        """This program with each key of `known` replaced by its value."""
         if not known:
             return self
         return Program(
@@ -112,18 +113,23 @@ class Program:
         return any(self.sums[name] is terms for name in self.maxima)
 
     def unique(self) -> Program:
-        """The first program that had this code, so that equal kernels are compiled only once."""
-        place = {node: number for number, node in enumerate(self.nodes)}
-        code = [(x.op, x.type, repr(x.attribute), *map(place.get, x.args)) for x in self.nodes]
-        ends: list[Any] = [*self.stores.items(), *self.sums.items(), *self.outputs.items()]
-        ends += [("skip", self.skip), ("marginals", self.marginals), (self.maxima, None)]
-        return _PROGRAMS.setdefault((*code, *((key, place.get(x)) for key, x in ends)), self)
+        """Return the first program that had this code, so that equal kernels are compiled once."""
+        position = {node: number for number, node in enumerate(self.nodes)}
+        code = [
+            (node.op, node.type, repr(node.attribute), *map(position.get, node.args))
+            for node in self.nodes
+        ]
+        results: list[Any] = [*self.stores.items(), *self.sums.items(), *self.outputs.items()]
+        results += [("skip", self.skip), ("marginals", self.marginals), (self.maxima, None)]
+        result_positions = [(key, position.get(node)) for key, node in results]
+        return _PROGRAMS.setdefault((*code, *result_positions), self)
 
     def _read_by(self, op: str) -> tuple[Any, ...]:
+        """The scalars, buffers or other operands that the nodes of this operation read."""
         return tuple(node.attribute for node in self.nodes if node.op == op)
 
     def intern(self, value: Value) -> Value:
-        """The program's own node for a value."""
+        """Return the program's node for `value`, adding it if need be. Equal values share one."""
         value = self._known.get(value, value)
         if value not in self._visited:
             args = tuple(self.intern(arg) for arg in value.args)
@@ -135,3 +141,16 @@ class Program:
 
 
 _PROGRAMS: dict[tuple[object, ...], Program] = {}
+
+
+def _phases(nodes: tuple[Value, ...]) -> dict[Value, int]:
+    phases: dict[Value, int] = {}
+    for node in nodes:
+        phases[node] = max((phases[arg] for arg in node.args), default=0)
+        if node.op in REDUCTION_IDENTITY:
+            phases[node] += 1
+    return phases
+
+
+def _without_repeats(*items: Any) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(items))

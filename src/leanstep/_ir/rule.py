@@ -24,8 +24,11 @@ from leanstep._ir.values import (
 Over: TypeAlias = Literal["row", "column", "matrix", "tensor", "all"]
 
 SIZES = {"row": "row length", "column": "column length", "tensor": "tensor size"}
-"""The scalars with the number of elements in each. Spaces set them apart from a rule's."""
-SHORTEST_SIDE = 32  # along a shorter one, too few elements share a mean
+"""The names of the scalars that hold the number of elements in a row, a column and the tensor.
+
+The names contain spaces so that they cannot clash with a rule's hyperparameters.
+"""
+SHORTEST_SIDE = 32  # along a shorter side of a matrix, too few elements would share a mean
 
 _SUM_LEVELS = {"row": Level.ROW, "column": Level.COLUMN, "matrix": Level.MATRIX}
 
@@ -38,7 +41,8 @@ class Step:
         weight: The master weight.
         grad: The gradient, after unscaling, clipping and ``maximize``.
         moments: The decoded value of each of the rule's moments. Every one must be assigned.
-        state: The value of all else that the rule declares. What is not assigned stays.
+        state: The value of each of the rule's other declarations. One that is not assigned keeps
+            its value.
         lr: The learning rate, times ``lr_ratio``.
         count: The number of this step for this tensor, from 1.
     """
@@ -55,12 +59,12 @@ class Step:
     _is_vector: bool = False
     _is_stack: bool = False
     _is_visible: Value | None = None
-    """For a weight with master bits, whether the model sees anything but zero."""
+    """For a weight with master bits, whether the 16 bits that the model sees are not zero."""
     _sample_every: int = 1
     _sums_of_all: list[Value] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Value:
-        """One of the numbers that `Optimizer.read_rule` gave with the rule."""
+        """One of the hyperparameters that `Optimizer.read_rule` returned with the rule."""
         if name not in self._hyperparameters:
             known = ", ".join(map(repr, self._hyperparameters))
             raise ValueError(f"the rule reads step[{name!r}], but its group gives only {known}")
@@ -79,55 +83,66 @@ class Step:
 
     def mean(self, x: Value | float, over: Over = "tensor") -> Value:
         """The mean of `x` over the same elements as in `total`."""
-        over = "tensor" if over == "matrix" and not self._is_stack else over  # a faster sweep
+        if over == "matrix" and not self._is_stack:
+            over = "tensor"  # the same elements, and a faster sweep
         mean = self._wide_total(x, over) / self._wide_total(1, over)
         return mean if mean.level <= Level.TENSOR else mean.to(self.weight.type)
 
     def norm(self, x: Value) -> Value:
         """The L2 norm of `x` over the whole parameter."""
         if x is self.weight and self._is_visible is not None:
-            x = select(self._is_visible, x, 0)  # stale master bits must not pass for a size
+            # A weight that was zeroed from outside may keep stale master bits. They must not count.
+            x = select(self._is_visible, x, 0)
         return sqrt(self.total(x.to(Type.F64) ** 2))
 
     def _wide_total(self, x: Value | float, over: Over) -> Value:
-        """In fp64. Sums are nodes, at which the schedule later cuts the trace into stages."""
+        """Like `total`, but the result stays in fp64.
+
+        A sum is recorded as a node, at which the schedule later cuts the trace into stages.
+        """
         if over not in (*_SUM_LEVELS, "tensor", "all"):
             raise ValueError(f"a sum runs over a row, column, matrix, tensor or all, not {over!r}")
         terms = x.to(Type.F64) if isinstance(x, Value) else constant(x, Type.F64)
-        if self._is_vector and over in _SUM_LEVELS:  # which is a single row
+        if self._is_vector and over in _SUM_LEVELS:  # a vector counts as a single row
             return terms if over == "column" else self._wide_total(terms, "tensor")
         if terms.level <= Level.TENSOR and over != "all":
+            # All terms are equal, so their sum is a product and needs no sweep.
             sides = ("row", "column") if over == "matrix" else (over,)
             for side in sides:
                 terms = terms * scalar(SIZES[side])
             return terms
-        if terms.level < Level.ELEMENT:  # a sweep needs something to read
+        if terms.level < Level.ELEMENT:
+            # A sweep needs a buffer to read, so add a zero that depends on the weight.
             terms = select(self.weight > 0, 0, constant(0, Type.F32)).to(Type.F64) + terms
-        # Ranks and groups know a sum over all tensors by its place among the rule's.
-        place = len(self._sums_of_all) if over == "all" else None
-        total = Value("sum", Type.F64, (terms,), place, _SUM_LEVELS.get(over, Level.TENSOR))
-        self._sums_of_all.extend([total] * (over == "all"))
+        if over != "all":
+            return Value("sum", Type.F64, (terms,), None, _SUM_LEVELS.get(over, Level.TENSOR))
+        # Ranks and groups identify a sum over all tensors by its position among the rule's.
+        position = len(self._sums_of_all)
+        total = Value("sum", Type.F64, (terms,), position, Level.TENSOR)
+        self._sums_of_all.append(total)
         return total
 
     def on_matrices(self, function: str, x: Value, *state: State, counted: bool = False) -> Value:
-        """`x` after work on whole matrices, in the precision of bf16.
+        """Apply a torch function to the whole matrices of `x`. The result has bf16's precision.
 
         Args:
-            function: The name under which `Optimizer.read_rule` gave the function. That changes its
-                arguments in place. The first is a bf16 tensor of shape (matrices, rows, columns).
+            function: The name under which `Optimizer.read_rule` returned the function. The function
+                changes its arguments in place. The first is a bf16 tensor of shape
+                (matrices, rows, columns).
             x: The elements of the matrices.
-            state: State for each row or column that only the function changes. It gets each in
-                fp32, of shape (matrices, rows, 1) or (matrices, 1, columns).
-            counted: Also give it each matrix's `count`, last, in fp32 of shape (matrices, 1, 1).
+            state: State for each row or column that only the function changes. Each is passed in
+                fp32, with shape (matrices, rows, 1) or (matrices, 1, columns).
+            counted: Whether to pass each matrix's `count` as the last argument, in fp32 with shape
+                (matrices, 1, 1).
         """
         if function not in self._functions:
             raise ValueError(f"the rule calls {function!r}, but its group gives no such function")
         if self._is_vector:
             raise ValueError("its rule works on matrices, and it has fewer than two dimensions")
-        for own in state:
-            if own not in self.state or own.per not in ("row", "column") or own.first:
+        for item in state:
+            if item not in self.state or item.per not in ("row", "column") or item.first:
                 raise ValueError(
-                    f"{own.key!r} must be declared for each row or column, and start at zero"
+                    f"{item.key!r} must be declared for each row or column, and start at zero"
                 )
         result = Value(
             "matrices", Type.F32, (x.to(Type.F32),), (function, state, counted), Level.ELEMENT
@@ -140,19 +155,24 @@ class Step:
         index = element_index()
         unsigned = (index ^ INT_MIN).to(Type.F64) - INT_MIN
         quotient = (unsigned * (1 / self._sample_every) + 0.5).to(Type.I32)
-        return (quotient * self._sample_every == index) | (
-            constant(self._sample_every, Type.I32) == 1
-        )
+        is_multiple = quotient * self._sample_every == index
+        samples_all = constant(self._sample_every, Type.I32) == 1
+        return is_multiple | samples_all
 
     def is_estimated(self, moment: Moment) -> bool:
-        """Whether the moment is factored here, and so can lie far below an element's own value."""
+        """Whether this parameter's `moment` is factored.
+
+        The estimate that the rule then reads can lie far below an element's true value.
+        """
         return moment in self._estimated
 
 
 class Rule(ABC):
-    """A frozen dataclass whose fields choose the formula's structure; its numbers come by name.
+    """The base class of update rules.
 
-    One that has a field ``cautious`` gets True there from the option ``cautious_decay``.
+    A rule is a frozen dataclass. Its fields choose the structure of the formula, and it reads its
+    hyperparameters by name from the `Step`. If it has a field ``cautious``, the option
+    ``cautious_decay`` sets that field to True.
 
     Attributes:
         sample_every: See `Step.is_sampled`.
@@ -162,17 +182,17 @@ class Rule(ABC):
 
     @property
     def needs_lr(self) -> bool:
-        """If not, a group's ``lr`` may be None and counts as 1."""
+        """Whether a learning rate is required. If not, ``lr`` may be None, which counts as 1."""
         return True
 
     @property
     def moments(self) -> tuple[Moment, ...]:
-        """The averages over gradients that it keeps."""
+        """The averages over gradients that the rule keeps."""
         return ()
 
     @property
     def state(self) -> tuple[State, ...]:
-        """All else that it keeps."""
+        """Everything that the rule keeps besides its moments."""
         return ()
 
     @abstractmethod
@@ -180,22 +200,23 @@ class Rule(ABC):
         """Assign ``step.moments`` and ``step.state``, and return the new weight."""
 
     def for_shape(self, shape: Sequence[int]) -> Rule:
-        """The rule for a parameter of this whole shape. It may refuse one by a ValueError."""
+        """Return the rule for a parameter of this unsharded shape, or raise ValueError."""
         return self
 
     def stack_dims(self, shape: Sequence[int]) -> int:
-        """How many leading dimensions count matrices. The next one counts their rows.
+        """How many leading dimensions index a stack of matrices. The next one indexes their rows.
 
-        By default only three dimensions are a stack, and only if the last two are at least 32.
+        By default a parameter is a stack only if it has three dimensions, of which the last two are
+        at least 32.
         """
         return int(len(shape) == 3 and min(shape[1:]) >= SHORTEST_SIDE)
 
     def leave_estimate(self, step: Step) -> None:  # noqa: B027
-        """May assign ``step.moments`` when a factored moment is converted to a full one."""
+        """Called when a factored moment becomes a full one. It may assign ``step.moments``."""
 
     @property
     def rests_without_gradient(self) -> bool:
-        """Whether a zero gradient changes nothing, so that absent rows need no visit."""
+        """Whether a zero gradient changes nothing, so that a sparse step may skip absent rows."""
         return False
 
 
@@ -204,11 +225,11 @@ class Observer(Hashable, Protocol):
 
     @property
     def state(self) -> tuple[State, ...]:
-        """The first is its own count of steps, which the schedule advances."""
+        """The observer's state. The first item is its step count, which the schedule advances."""
 
     @property
     def format(self) -> str:
-        """It stands in for the group's ``moments``."""
+        """The format of the observer's state, used in place of the group's ``moments``."""
 
     def observe(self, step: Step, new_weight: Value) -> None: ...
 
@@ -218,7 +239,7 @@ def declared(rule: Rule) -> tuple[State, ...]:
 
 
 def check_rule(rule: object) -> None:
-    """What can be told before tracing."""
+    """Raise for those mistakes in a rule that can be found without tracing it."""
     if not isinstance(rule, Rule):
         raise TypeError(f"read_rule must give an instance of a Rule, not {rule!r}")
     if type(rule).__hash__ in (None, object.__hash__):  # kernels are found by their rule's value
@@ -229,11 +250,11 @@ def check_rule(rule: object) -> None:
 @lru_cache(maxsize=256)
 def _check_declarations(rule: Rule) -> None:
     name = type(rule).__name__
-    for what, kind in (("moments", Moment), ("state", State)):
-        own = getattr(rule, what)
-        if not (isinstance(own, tuple) and all(type(x) is kind for x in own)):
+    for attribute, kind in (("moments", Moment), ("state", State)):
+        items = getattr(rule, attribute)
+        if not (isinstance(items, tuple) and all(type(item) is kind for item in items)):
             raise TypeError(
-                f"{name}.{what} must be a tuple of {kind.__name__} objects, not {own!r}"
+                f"{name}.{attribute} must be a tuple of {kind.__name__} objects, not {items!r}"
             )
     for moment in rule.moments:
         if moment.scaled_by not in (None, *rule.moments):
@@ -241,16 +262,19 @@ def _check_declarations(rule: Rule) -> None:
 
 
 def apply_rule(rule: Rule, step: Step) -> tuple[Value, dict[State, Value]]:
-    """The new weight and state. Raises if the rule made a mistake."""
-    before, name = dict([*step.state.items(), *step.moments.items()]), type(rule).__name__
+    """Trace the rule, and return the new weight and state. Raises if the rule made a mistake."""
+    name = type(rule).__name__
+    before = _state_and_moments(step)
     try:
         weight = rule.update(step)
     except KeyError as error:
         raise ValueError(
             f"{name} reads {error}, which is not among its moments or state"
         ) from error
-    after = dict([*step.state.items(), *step.moments.items()])
-    for state in after.keys() - before.keys():
+    after = _state_and_moments(step)
+    undeclared = after.keys() - before.keys()
+    if undeclared:
+        state = next(iter(undeclared))
         raise ValueError(f"{name} assigns {state!r}, which is not among its moments or state")
     for state, old in before.items():
         if isinstance(state, Moment) and after.get(state) is old:
@@ -262,6 +286,10 @@ def apply_rule(rule: Rule, step: Step) -> tuple[Value, dict[State, Value]]:
     return _checked_result(name, "weight", weight).to(step.weight.type), after
 
 
+def _state_and_moments(step: Step) -> dict[State, Value]:
+    return dict([*step.state.items(), *step.moments.items()])
+
+
 def _checked_result(rule: str, key: str, result: object) -> Value:
     if not (isinstance(result, Value) and result.type in (Type.F32, Type.F64)):
         found = result.type.value if isinstance(result, Value) else repr(result)
@@ -270,7 +298,7 @@ def _checked_result(rule: str, key: str, result: object) -> Value:
 
 
 def rule_name(rule: object) -> str:
-    """What messages and tables call a rule. A built-in one goes by its optimizer's name."""
+    """The name of a rule in messages and tables. A built-in one has its optimizer's name."""
     kind = type(rule)
     is_built_in = kind.__module__.startswith("leanstep.")
     return kind.__name__.removesuffix("Rule") if is_built_in else kind.__name__

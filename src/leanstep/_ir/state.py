@@ -18,12 +18,13 @@ class State:
 
     Attributes:
         key: Its key in a parameter's state or, with ``per="step"``, in the parameter groups.
-        per: What it has one value for: each ``"element"``, ``"row"``, ``"column"`` or ``"tensor"``,
-            or the whole ``"step"``.
-        first: What the first step reads: a number or, for each element, ``"weight"``.
-        formats: For each element, the formats that it may take. It gets the one that ``moments``
-            asks for, or else the next more precise one. Rows and columns are kept in fp32, and
-            single numbers in fp64.
+        per: Whether it has one value for each ``"element"``, ``"row"``, ``"column"`` or
+            ``"tensor"``, or one for the whole ``"step"``.
+        first: The value that the first step reads. It is a number or, with ``per="element"``, may
+            be ``"weight"``.
+        formats: With ``per="element"``, the formats in which it may be stored. It gets the one that
+            ``moments`` asks for, or else the next more precise one. Rows and columns are kept in
+            fp32, and single numbers in fp64.
     """
 
     key: str
@@ -41,7 +42,7 @@ class State:
         if not (is_number or (self.first, self.per) == ("weight", "element")):
             raise ValueError(f"{self.key!r} cannot start at {self.first!r} for each {self.per}")
         known = (*FORMATS_BY_PRECISION, FACTORED) if self.per == "element" else ("fp32",)
-        if not (isinstance(self.formats, tuple) and {*self.formats} <= {*known}):
+        if not (isinstance(self.formats, tuple) and set(self.formats) <= set(known)):
             raise ValueError(f"the formats of {self.key!r} must be a tuple out of {known}")
 
 
@@ -70,8 +71,10 @@ class Moment(State):
 
 
 def is_second(state: State) -> bool:
+    """Whether `state` is a second moment."""
     return isinstance(state, Moment) and state.second
 
 
 def divisor_of(state: State) -> Moment | None:
+    """The second moment by whose root the rule divides `state`, if there is one."""
     return state.scaled_by if isinstance(state, Moment) else None

@@ -13,7 +13,7 @@ from enum import Enum, IntEnum
 from typing import Any, Literal, TypeAlias
 
 BLOCK = 128
-"""Elements that share a scale. Part of the stored format."""
+"""The number of elements that share one scale. It is part of the stored format."""
 
 INT_MIN = -(2**31)
 
@@ -26,7 +26,7 @@ class Type(Enum):
 
 
 class Level(IntEnum):
-    """How often a value changes."""
+    """How finely a value varies: not at all, from tensor to tensor, and so on down to elements."""
 
     CONSTANT = 0
     TENSOR = 1
@@ -38,7 +38,7 @@ class Level(IntEnum):
 
 
 LINE_LEVELS = (Level.MATRIX, Level.ROW, Level.COLUMN)
-"""A *line* is a row or a column. Back ends meet values of these levels only as `Factors`."""
+"""A *line* is a row or a column. Back ends see values of these levels only as `Factors`."""
 
 
 class Storage(Enum):
@@ -75,7 +75,7 @@ class Buffer:
         return BLOCK if self.per_block else max(1, 8 // self.storage.bits)
 
     def width(self, row_length: int) -> int:
-        """Items that hold one row of `row_length` elements."""
+        """The number of items that hold one row of `row_length` elements."""
         return -(-row_length // self.elements_per_item)
 
     def load(self) -> Value:
@@ -91,12 +91,12 @@ class Factors:
     storage: Storage
 
     def product(self) -> Value:
-        """Of those of an element's row and column."""
+        """For each element, the factor of its row times the factor of its column."""
         return Value("product", self.storage.loads_as, (), self, Level.ELEMENT)
 
 
 MARGINALS = Factors("marginals", Storage.F64)
-"""What a program adds its sums by row and by column to."""
+"""The tensor in which a program accumulates its sums over each row and each column."""
 
 
 @dataclass(frozen=True)
@@ -210,7 +210,9 @@ class Value:
     __hash__ = object.__hash__
 
     def __invert__(self) -> Value:
-        return self.to(Type.I32) == 0 if self.type is Type.BOOL else self ^ -1
+        if self.type is Type.BOOL:
+            return self.to(Type.I32) == 0
+        return self ^ -1
 
     def __abs__(self) -> Value:
         return _node("abs", self.type, self)
@@ -219,7 +221,10 @@ class Value:
         raise TypeError("a traced value has no truth value; use select()")
 
     def to(self, type: Type) -> Value:
-        """Convert. A float becomes an integer by truncation, or any integer if out of range."""
+        """Convert to another type.
+
+        A float becomes an integer by truncation. If it is out of range, the result is unspecified.
+        """
         if type is self.type:
             return self
         if type is Type.BOOL:
@@ -229,13 +234,18 @@ class Value:
         return _node("cast", type, self)
 
     def bits(self) -> Value:
+        """Reinterpret an F32 as an I32."""
         return _node("bitcast", Type.I32, _require("bits", self, Type.F32))
 
     def as_float(self) -> Value:
+        """Reinterpret an I32 as an F32."""
         return _node("bitcast", Type.F32, _require("as_float", self, Type.I32))
 
     def from_fp16(self) -> Value:
-        """The fp16 number that the low 16 bits spell, as F32. A NaN's bits are the back end's."""
+        """Read the low 16 bits as an fp16 number, and return it as F32.
+
+        The bits of a NaN may differ between back ends.
+        """
         return _node("from_fp16", Type.F32, _require("from_fp16", self, Type.I32))
 
 
@@ -243,15 +253,20 @@ Operand: TypeAlias = Value | float
 
 
 def constant(number: float, type: Type) -> Value:
-    if type is Type.BOOL or not isinstance(number, int if type is Type.I32 else int | float):
+    accepted = int if type is Type.I32 else int | float
+    if type is Type.BOOL or not isinstance(number, accepted):
         raise TypeError(f"cannot combine {number!r} with a traced value of type {type.value}")
     if type is Type.I32:
-        return Value("constant", type, (), (number - INT_MIN) % 2**32 + INT_MIN, Level.CONSTANT)
+        wrapped = (number - INT_MIN) % 2**32 + INT_MIN
+        return Value("constant", type, (), wrapped, Level.CONSTANT)
     return Value("constant", type, (), float(number), Level.CONSTANT)
 
 
 def scalar(name: str) -> Value:
-    """A number given at run time for each tensor. It takes the precision of what it meets."""
+    """A number that is given at run time, one for each tensor.
+
+    It is F64, but is narrowed when it is combined with an F32 value.
+    """
     return Value("scalar", Type.F64, (), name, Level.TENSOR)
 
 
@@ -262,7 +277,8 @@ def element_index() -> Value:
 
 def sqrt(x: Value) -> Value:
     """The correctly rounded square root."""
-    return _node("sqrt", _require("sqrt", x, *Type).type, x)
+    _require("sqrt", x, *Type)  # that it is traced at all; `_node` checks its type
+    return _node("sqrt", x.type, x)
 
 
 def is_finite(x: Value) -> Value:
@@ -270,56 +286,74 @@ def is_finite(x: Value) -> Value:
 
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    """In place of ``if``. Numbers take the precision of what the condition compares."""
+    """Return `if_true` where `condition` holds, and `if_false` elsewhere. Use it for ``if``.
+
+    If both choices are plain numbers, they take the precision of what the condition compares.
+    """
     _require("the condition of select", condition, Type.BOOL)
-    choices = [x for x in (if_true, if_false) if isinstance(x, Value)]
-    are_numbers = all(x.type is Type.F64 and x.level <= Level.TENSOR for x in choices)
-    if are_numbers and (condition.level > Level.TENSOR or not choices):
-        compared = condition
-        while compared.type not in (Type.F32, Type.F64) and compared.args:
-            compared = max(compared.args, key=lambda arg: arg.level)
-        if compared.type in (Type.F32, Type.F64):
-            if_true, if_false = (
-                x.to(compared.type) if isinstance(x, Value) else constant(x, compared.type)
-                for x in (if_true, if_false)
-            )
+    traced = [choice for choice in (if_true, if_false) if isinstance(choice, Value)]
+    are_numbers = all(choice.type is Type.F64 and choice.level <= Level.TENSOR for choice in traced)
+    if are_numbers and (condition.level > Level.TENSOR or not traced):
+        compared_type = _compared_float_type(condition)
+        if compared_type is not None:
+            if_true = _as_type(if_true, compared_type)
+            if_false = _as_type(if_false, compared_type)
     if_true, if_false = _unify(if_true, if_false)
     return _node("select", if_true.type, condition, if_true, if_false)
 
 
+def _compared_float_type(condition: Value) -> Type | None:
+    """The type of the first float found by following a condition's most varying operands."""
+    node = condition
+    while node.type not in (Type.F32, Type.F64):
+        if not node.args:
+            return None
+        node = max(node.args, key=lambda arg: arg.level)
+    return node.type
+
+
+def _as_type(operand: Operand, type: Type) -> Value:
+    return operand.to(type) if isinstance(operand, Value) else constant(operand, type)
+
+
 def minimum(x: Value, bound: Operand) -> Value:
-    """The smaller one; a NaN in `x` stays."""
+    """The smaller of `x` and `bound`. If `x` is NaN, so is the result."""
     x, bound = _unify(x, bound)
     return select(bound < x, bound, x)
 
 
 def maximum(x: Value, bound: Operand) -> Value:
-    """The larger one; a NaN in `x` stays."""
+    """The larger of `x` and `bound`. If `x` is NaN, so is the result."""
     x, bound = _unify(x, bound)
     return select(bound > x, bound, x)
 
 
 def clamp(x: Value, low: Operand, high: Operand) -> Value:
-    """Between the two bounds; a NaN in `x` stays."""
+    """Limit `x` to the range from `low` to `high`. If `x` is NaN, so is the result."""
     return minimum(maximum(x, low), high)
 
 
 REDUCTION_IDENTITY = {"block_max": INT_MIN, "block_sum": 0}
-"""The operations that reduce a block's integers, each with the value of a missing element."""
+"""The operations that reduce a block's integers, each with the value that pads a short block."""
 
 
 def block_max(x: Value, only_if: Value | None = None) -> Value:
-    """In a block where `only_if` is false the result may be anything, which can spare a pass."""
+    """The largest integer of each block.
+
+    In a block where `only_if` is false the result is unspecified, so a back end can skip the pass.
+    """
     return _reduction("block_max", x, only_if)
 
 
 def block_sum(x: Value, only_if: Value | None = None) -> Value:
+    """The sum of each block's integers. `only_if` works as in `block_max`."""
     return _reduction("block_sum", x, only_if)
 
 
 def _reduction(op: str, x: Value, only_if: Value | None) -> Value:
     assert only_if is None or (only_if.type, only_if.level) == (Type.BOOL, Level.BLOCK)
-    args = (_require(op, x, Type.I32), *([] if only_if is None else [only_if]))
+    _require(op, x, Type.I32)
+    args = (x,) if only_if is None else (x, only_if)
     return Value(op, x.type, args, None, Level.BLOCK)
 
 
@@ -331,18 +365,21 @@ _OPERAND_TYPES = {
 }
 
 
-def _require(what: str, x: Value, *types: Type) -> Value:
-    if not (isinstance(x, Value) and x.type in types):
-        found = x.type.value if isinstance(x, Value) else repr(x)
-        raise TypeError(f"{what} needs a traced {' or '.join(t.value for t in types)}, not {found}")
-    return x
+def _require(what: str, value: Value, *types: Type) -> Value:
+    """Return `value` if it is traced and has one of `types`, and raise otherwise."""
+    if not (isinstance(value, Value) and value.type in types):
+        expected = " or ".join(type.value for type in types)
+        found = value.type.value if isinstance(value, Value) else repr(value)
+        raise TypeError(f"{what} needs a traced {expected}, not {found}")
+    return value
 
 
 def _node(op: str, type: Type, *args: Value) -> Value:
     _require(op, args[-1], *_OPERAND_TYPES.get(op, Type))
     levels = {arg.level for arg in args}
-    is_both = {Level.ROW, Level.COLUMN} <= levels
-    return Value(op, type, args, None, Level.ELEMENT if is_both else max(levels))
+    mixes_rows_and_columns = {Level.ROW, Level.COLUMN} <= levels
+    level = Level.ELEMENT if mixes_rows_and_columns else max(levels)
+    return Value(op, type, args, None, level)
 
 
 def _power(base: Operand, exponent: Operand) -> Value:
@@ -358,6 +395,11 @@ def _binary(op: str, left: Operand, right: Operand, type: Type | None = None) ->
 
 
 def _unify(left: Operand, right: Operand) -> tuple[Value, Value]:
+    """Return both operands as traced values of one type.
+
+    A Python number takes the other operand's type. An F64 value that is the same for a whole tensor
+    is narrowed to match an F32 one. Any other mix of types raises.
+    """
     if not isinstance(left, Value):
         if not isinstance(right, Value):
             raise TypeError(f"neither {left!r} nor {right!r} is traced, so they have no type")

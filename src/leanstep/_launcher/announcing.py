@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from leanstep._cli.output import printable, size
 from leanstep._formats.floats import HALVES
 from leanstep._launcher.stock import Stock, state_bytes, trained
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import DEFAULTS, TORCH_SWITCHES
 from leanstep._options.plain import is_same
+from leanstep._options.shared import DEFAULTS, TORCH_SWITCHES
+from leanstep._printing import printable, size
 from leanstep._state.params import ParamInfo
 
 _ALWAYS = ("lr", "betas", "eps", "adam_eps", "momentum", "weight_decay", "moments", "master_bits")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
 from types import MethodType
@@ -21,11 +22,12 @@ from leanstep._checkpoint.identity import FAMILIES, Family
 from leanstep._launcher.patches import Choice, Patch
 from leanstep._launcher.stock import Stock
 from leanstep._optimizer.building import adams_eps, framework_options, optimizer_over
-from leanstep._optimizer.options import DEFAULTS
 from leanstep._optimizer.registry import find_optimizer, implied_options, replacement_for
 from leanstep._options.plain import is_same
-from leanstep._torch.private import reachable
+from leanstep._options.shared import DEFAULTS
 
+MODULES: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+"""The script's modules by their ids, among which Muon finds the model. A session notes them."""
 _OF_STORAGE = {"optim_bits", "is_paged", "min_8bit_size", "block_size", "bf16_stochastic_round"}
 _OF_STORAGE |= {"kahan_sum", "triton"}
 
@@ -47,6 +49,11 @@ def same_rule(kind: type, named: Mapping[str, str]) -> str | None:
         if own == kind.__name__ and f"{kind.__module__}.".startswith(f"{module}."):
             return name
     return replacement_for(path_of(kind))
+
+
+def needs_model(name: str) -> bool:
+    """Whether the optimizer of this name divides a model's parameters by their modules."""
+    return hasattr(find_optimizer(name), "_routed")
 
 
 def replacing(original: type[Any], same: str, choice: Choice) -> Patch:
@@ -120,7 +127,7 @@ def _owner(params: list[Any]) -> nn.Module | None:
     """The smallest module that has all these parameters, which Muon needs to route them."""
     lists = [x["params"] for x in params] if params and isinstance(params[0], dict) else [params]
     ids = {id(x[1] if isinstance(x, tuple) else x) for own in lists for x in own}
-    owners = [x for x in reachable(nn.Module) if ids <= {*map(id, x.parameters())}]
+    owners = [x for x in list(MODULES.values()) if ids <= {*map(id, x.parameters())}]
     return min(owners, key=lambda owner: len([*owner.modules()]), default=None)
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from leanstep._frameworks.trainer import trainers_class
 from leanstep._launcher.stock import Stock
 from leanstep._launcher.values import read_setting
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.building import adams_eps, framework_options, optimizer_over
+from leanstep._optimizer.for_trainer import trainers_class
 from leanstep._optimizer.registry import find_optimizer
 
 # timm's LAMB and Muon, and the Adam of bitsandbytes and apex, follow other formulas than ours.

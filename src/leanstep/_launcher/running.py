@@ -16,7 +16,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from leanstep._cli.output import Refusal
 from leanstep._launcher.session import Request, Session
 from leanstep._launcher.startup.sitecustomize import (
     VARIABLE,
@@ -27,6 +26,7 @@ from leanstep._launcher.startup.sitecustomize import (
 from leanstep._launcher.values import read_setting
 from leanstep._optimizer import registry
 from leanstep._optimizer.building import adams_eps, framework_options
+from leanstep._printing import Refusal
 
 _SCRIPTS_OWN = ("lr", "betas", "weight_decay", "loss_scale", "adam_eps")
 _RESETS_THE_PATH = re.compile(rb"^[^#\n]*\bPYTHONPATH=(?![^\n]*\$\{?PYTHONPATH)", re.MULTILINE)

@@ -6,8 +6,8 @@ import contextlib
 import json
 import os
 import weakref
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -16,13 +16,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from wrapt import register_post_import_hook
 
-from leanstep._cli.output import Refusal
 from leanstep._launcher import classes
 from leanstep._launcher.announcing import choice_line, memory_lines, say
 from leanstep._launcher.patches import PATCHES, Choice, Patch
 from leanstep._launcher.startup.sitecustomize import VARIABLE
 from leanstep._launcher.stock import Stock, fit_into
 from leanstep._optimizer.base import Optimizer
+from leanstep._printing import Refusal
 
 _FORMATS = ("moments", "master_bits")
 _active: list[Session] = []
@@ -42,6 +42,18 @@ def join() -> None:
     Session(Request(*json.loads(os.environ[VARIABLE]))).__enter__()
 
 
+def _noting(method: Callable[..., None]) -> Callable[..., None]:
+    """A method of `nn.Module` that also adds the module to `classes.MODULES`."""
+
+    @wraps(method)
+    def noting(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        method(module, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            classes.MODULES[id(module)] = module
+
+    return noting
+
+
 class Session(contextlib.ExitStack):
     """Frameworks are patched as the script imports them, since it may have set-up to do first."""
 
@@ -58,6 +70,10 @@ class Session(contextlib.ExitStack):
         _active.append(self)
         self.callback(_active.clear)
         self.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        chosen = filter(None, (self._request.name, *self._request.named.values()))
+        if any(map(classes.needs_model, chosen)):
+            for name in ("__init__", "__setstate__"):  # a module is built, copied or unpickled
+                self._patch((torch.nn.Module, name, _noting(getattr(torch.nn.Module, name))))
         for kind in {*classes.subclasses(torch.optim.Optimizer)}:
             self._on_class(kind)
         on_class = classmethod(lambda kind: self._on_class(kind))

@@ -14,7 +14,7 @@ from leanstep._formats.floats import HALVES
 from leanstep._ir.rule import declared
 from leanstep._offload import transfers
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import read_moments
+from leanstep._options.shared import read_moments
 from leanstep._state.params import ParamInfo
 from leanstep._torch.tensors import real_shape
 

@@ -1,7 +1,7 @@
 """A gradient that lies in host memory, and what is known of it on the device.
 
-It is measured on its way to the host, so that norms and checks for inf need no transfer.
-Multiplications wait until it is next fetched.
+The gradient is measured on its way to the host, so that norms and checks for inf need no transfer.
+Multiplications are only noted, and are applied when the gradient is next fetched.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from leanstep._offload.loads import Load, Span
-from leanstep._offload.outbox import Outbox, Part, Shipment
+from leanstep._offload.outbox import GradientPart, Outbox, Shipment
 from leanstep._offload.stand_ins import Scaling, Source, scaled
 from leanstep._schedule.accumulation import LARGEST, RESULTS, Onto
 from leanstep._schedule.control import MEASURES
@@ -22,30 +22,42 @@ from leanstep._torch.tensors import memory_order, why_unreadable
 
 
 class HostGradient(Source):
-    """`memory` is flat, and holds the elements in the order in which `like` has them in memory."""
+    """The values behind the stand-in of an offloaded gradient.
+
+    `memory` is a flat host tensor. It holds the elements in the memory order of `like`.
+    """
 
     def __init__(self, memory: Tensor, like: Tensor, backend: str, outbox: Outbox) -> None:
         super().__init__()
-        self.memory, self.device = memory, like.device
+        self.memory = memory
+        self.device = like.device
         self.like = torch.empty_like(like, device="meta")
-        self._backend, self._outbox = backend, outbox
+        self._backend = backend
+        self._outbox = outbox
         self._scalings: list[Scaling] = []
+        """The multiplications that have yet to be applied to the values in `memory`."""
         self._sent: tuple[Shipment, slice] | None = None
-        """The shipment that last wrote `memory`, and this gradient's rows in it. None if zero."""
+        """The shipment that last wrote `memory`, and this gradient's rows in its results.
+
+        None means that the gradient is zero, whatever `memory` holds.
+        """
 
     def span(self) -> Span:
-        """What to upload to read the gradient. Pass the device's copy to `complete` after that."""
+        """The bytes to upload to read the gradient. Pass the device's copy to `complete` next."""
         self._flush()
-        return Span(self.memory, 0, self.memory.nbytes, self._sent is not None, False)
+        has_values = self._sent is not None
+        return Span(self.memory, 0, self.memory.nbytes, goes_up=has_values, comes_back=False)
 
     def view_in(self, memory: Tensor, offset: int) -> Tensor:
-        """The device's copy, which begins at a byte of `memory`."""
+        """A view, shaped like the gradient, of the device's `memory` from the byte `offset` on."""
         flat = memory.narrow(0, offset, self.like.nbytes).view(self.like.dtype)
         return flat.as_strided(self.like.shape, self.like.stride())
 
     def complete(self, values: Tensor) -> Tensor:
-        """Apply to the device's copy all that the host's has yet to undergo."""
-        return scaled(self._scalings, values.zero_() if self._sent is None else values)
+        """Apply the pending zeroing and multiplications to the device's copy, in place."""
+        if self._sent is None:
+            values.zero_()
+        return scaled(self._scalings, values)
 
     def read(self) -> Tensor:
         load = Load([self.span()])
@@ -59,13 +71,15 @@ class HostGradient(Source):
     def add(self, other: Tensor) -> bool:
         if reason := why_unreadable(other):
             raise RuntimeError(f"cannot add to an offloaded gradient a tensor that {reason}")
-        if self._sent is None and self._scalings:  # a product of zero may be NaN
+        if self._sent is None and self._scalings:
+            # Zero times inf is NaN, so a zeroed gradient that was multiplied may not be zero.
             self.write(self.read())
         self._put(other, Onto.ZERO if self._sent is None else Onto.SUM)
         return True
 
     def zero(self) -> bool:
-        self._sent, self._scalings = None, []
+        self._sent = None
+        self._scalings = []
         return True
 
     def scale(self, scaling: Scaling) -> bool:
@@ -74,29 +88,34 @@ class HostGradient(Source):
 
     def extremes(self) -> Tensor:
         results = self._results()
+        # `LARGEST` leaves NaNs out, but they show in the sum of squares, which is column 0.
         largest = results[:, RESULTS.index(LARGEST)].where(~results[:, 0].isnan(), math.nan)
         return scaled(self._scalings, largest.to(self.like.dtype.to_real()))
 
     def sums(self) -> Tensor:
-        """The `MEASURES` of the gradient, as if multiplications had not rounded it."""
-        of_parts = self._results()[:, : len(MEASURES)]
-        sums = of_parts[0] if len(of_parts) == 1 else of_parts.sum(0)
+        """The `MEASURES` of the gradient, as if the pending multiplications did not round it."""
+        part_sums = self._results()[:, : len(MEASURES)]
+        sums = part_sums[0] if len(part_sums) == 1 else part_sums.sum(0)
         if not self._scalings:
             return sums
         sums = sums * scaled(self._scalings, sums.new_ones(1)) ** 2
-        return sums.where(~self.extremes().isinf().any() | sums.isnan(), math.inf)
+        # The multiplications may overflow the gradient's dtype, although the fp64 sums are finite.
+        overflows = self.extremes().isinf().any()
+        return sums.where(~overflows | sums.isnan(), math.inf)
 
     def norm(self, order: float) -> Tensor | None:
         if order == math.inf and not self.like.is_complex():
             return self.extremes().abs().max()
-        return self.sums()[0].sqrt() if order == 2 else None
+        if order == 2:
+            return self.sums()[0].sqrt()
+        return None
 
     def _flush(self) -> None:
         with outside_autograd():
             self._outbox.flush(self.memory)
 
     def _results(self) -> Tensor:
-        """A row of `RESULTS` for each part in which the gradient travelled."""
+        """A row of `RESULTS` for each part in which the gradient travelled to the host."""
         if self._sent is None:
             return torch.zeros(1, len(RESULTS), dtype=torch.float64, device=self.device)
         self._flush()
@@ -104,9 +123,14 @@ class HostGradient(Source):
         return shipment.results()[rows]
 
     def _put(self, values: Tensor, onto: Onto) -> None:
+        """Hand `values` to the outbox, to be added to the gradient or to replace it."""
         refuse_capture(self.device, "offload a gradient")
         with outside_autograd():
-            values, order = values.detach().resolve_conj().resolve_neg(), memory_order(self.like)
-            flat = (values if order is None else values.permute(order)).contiguous().view(-1)
-            part = Part(self.memory, 0, flat, self._scalings if onto is Onto.SUM else [])
-            self._sent, self._scalings = self._outbox.put(part, onto, self._backend), []
+            values = values.detach().resolve_conj().resolve_neg()
+            order = memory_order(self.like)
+            if order is not None:
+                values = values.permute(order)
+            scalings = self._scalings if onto is Onto.SUM else []
+            part = GradientPart(self.memory, 0, values.contiguous().view(-1), scalings)
+            self._sent = self._outbox.put(part, onto, self._backend)
+            self._scalings = []

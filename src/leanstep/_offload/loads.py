@@ -1,4 +1,7 @@
-"""A load is host memory that goes to the device together. Neighbours in it share one copy."""
+"""A load is a set of spans of host memory that travel to the device and back together.
+
+Spans that are neighbours in host memory are moved by one copy.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from torch import Tensor
 from leanstep._torch.pinned import ALIGNMENT, aligned, slab_of
 
 HostOf: TypeAlias = Callable[[int], Tensor]
-"""Gives the host tensor of a span, by the span's number. A load keeps no tensor alive."""
+"""Returns the host tensor of a span, given the span's number, since a load keeps no tensor."""
 
 Extents: TypeAlias = dict[int, range]
 """For each allocation on the host, by its address, the addresses that a load may touch."""
@@ -28,28 +31,35 @@ class Span(NamedTuple):
 
 
 class _Copy(NamedTuple):
-    """Neighbouring spans that travel alike."""
+    """Neighbouring spans of one allocation that travel in the same directions."""
 
     allocation: int
+    """The address of the pinned slab, or else of the tensor, that holds the spans."""
     goes_up: bool
     comes_back: bool
     first_span: int
     address: int
+    """Where the spans begin in host memory."""
     offset: int
-    """Where they begin in the load's device memory."""
+    """Where the spans begin in the load's device memory."""
     size: int
 
 
 class Load:
-    """Lays spans out in device memory. `offsets` has the place of each, and `size` the total."""
+    """Lays spans out in device memory, and copies them there and back.
+
+    `offsets` has the byte at which each span begins there, and `size` the bytes needed in all.
+    """
 
     def __init__(self, spans: Sequence[Span]) -> None:
-        self.offsets, self.size = [0] * len(spans), 0
+        self.offsets = [0] * len(spans)
+        self.size = 0
         self._copies: list[_Copy] = []
         addresses = [span.host.data_ptr() + span.start for span in spans]
-        neighbour = None
+        neighbour = None  # the route and the address that a span needs to join the last copy
         for number in sorted(range(len(spans)), key=addresses.__getitem__):
-            span, address = spans[number], addresses[number]
+            span = spans[number]
+            address = addresses[number]
             if not span.size:
                 continue
             slab = slab_of(span.host)
@@ -57,33 +67,40 @@ class Load:
             route = allocation, span.goes_up, span.comes_back
             if neighbour == (route, address):
                 copy = self._copies.pop()
-            else:  # with the host's alignment, so that the spans that join it stay aligned
+            else:
+                # A copy is aligned as on the host, so that the spans that join it stay aligned.
                 offset = aligned(self.size) + address % ALIGNMENT
                 copy = _Copy(*route, number, address, offset, 0)
-            self._copies.append(copy := copy._replace(size=address + span.size - copy.address))
+            end = address + span.size
+            copy = copy._replace(size=end - copy.address)
+            self._copies.append(copy)
             self.offsets[number] = copy.offset + address - copy.address
-            self.size, end = copy.offset + copy.size, address + span.size
-            # A copy may take the padding after a tensor along, but no part of a tensor.
+            self.size = copy.offset + copy.size
+            # A copy may include the padding between two tensors, but no unwanted part of a tensor.
             ends_tensor = span.start + span.size == span.host.nbytes
-            neighbour = route, aligned(end) if ends_tensor else end
+            next_address = aligned(end) if ends_tensor else end
+            neighbour = route, next_address
         self.reads = _extents([copy for copy in self._copies if copy.goes_up])
         self.writes = _extents([copy for copy in self._copies if copy.comes_back])
 
     def upload(self, host_of: HostOf, memory: Tensor) -> None:
-        """Queue the copies into `memory`, which is `size` bytes of the device."""
+        """Queue the copies from the host into `memory`, which is `size` bytes on the device."""
         for copy, host, device in self._ends(host_of, memory):
             if copy.goes_up:
                 device.copy_(host, non_blocking=True)
 
     def download(self, host_of: HostOf, memory: Tensor) -> None:
+        """Queue the copies from `memory` back to the host."""
         for copy, host, device in self._ends(host_of, memory):
             if copy.comes_back:
                 host.copy_(device, non_blocking=True)
 
     def _ends(self, host_of: HostOf, memory: Tensor) -> Iterator[tuple[_Copy, Tensor, Tensor]]:
+        """Yield each copy with its bytes on the host and its bytes on the device."""
         for copy in self._copies:
             first = host_of(copy.first_span)
-            if (slab := slab_of(first)) is not None:
+            slab = slab_of(first)
+            if slab is not None:
                 host = slab.bytes_at(copy.address, copy.size)
             else:
                 whole = first.data.view(-1).view(torch.uint8)
@@ -101,7 +118,7 @@ def overlap(first: range, second: range) -> bool:
 
 
 def _extents(copies: Sequence[_Copy]) -> Extents:
-    """`copies` are in the order of their addresses."""
+    """The host memory that `copies` touch. They must be sorted by address."""
     extents: Extents = {}
     for copy in copies:
         end = copy.address + copy.size

@@ -16,7 +16,6 @@ from torch import Tensor
 from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._torch.modes import untraced
 from leanstep._torch.private import replace_local, storageless, tree_map, written_arguments
-from leanstep._torch.tensors import real_view
 
 aten = torch.ops.aten
 
@@ -52,6 +51,9 @@ class Source:
 
     def scale(self, scaling: Scaling) -> bool:
         return False
+
+    def before_unscaling(self) -> None:
+        """Called when a GradScaler is about to unscale the values. It may refuse by raising."""
 
     def norm(self, order: float) -> Tensor | None:
         return None
@@ -152,13 +154,6 @@ def source_of(grad: Tensor | None) -> Source | None:
     return local.source if isinstance(local, StandIn) and not local.view_of else None
 
 
-def has_nonzero(grad: Tensor) -> bool:
-    """Whether a dense, unsharded gradient has an element other than zero, without fetching it."""
-    source = source_of(grad)
-    extremes = source.extremes() if source and source.resident is None else None
-    return bool((real_view(grad) if extremes is None else extremes).any())
-
-
 def set_local_gradient(param: Tensor, local: Tensor) -> None:
     """For a parameter that has a gradient. A sharded one keeps its placements."""
     param.grad = replace_local(param.grad, local) if is_dtensor(param.grad) else local
@@ -248,6 +243,7 @@ def _scale(op: Any, grad: StandIn, factor: Any, rounding_mode: Any = None) -> Te
 
 
 def _unscale(op: Any, grad: StandIn, found_inf: Tensor, inverse: Tensor) -> Tensor | None:
+    grad.source.before_unscaling()
     if (extremes := grad.source.extremes()) is None:
         return None
     op([extremes], found_inf, factor := inverse.clone())

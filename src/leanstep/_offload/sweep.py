@@ -19,8 +19,8 @@ from leanstep._offload.loads import Load, Span, room_for
 from leanstep._offload.transfers import LOADS_IN_BUFFER, Transfers
 from leanstep._torch.devices import upload
 
-# A small state goes in a few loads, so that its two directions overlap.
-# Any more would take more copies.
+# Even a small state is divided into a few loads, so that uploads and downloads overlap.
+# More loads than these would only take more copies.
 _LOADS_OF_SMALL_STATE = 4
 _LARGEST_OVER_SMALLEST_LOAD = 2
 
@@ -38,16 +38,23 @@ class _Piece(NamedTuple):
 
 
 class _Share(NamedTuple):
-    """Jobs whose state makes one load. `pieces` has each job's buffers in turn."""
+    """The part of a sweep whose state makes up one load."""
 
     sources: list[int]
+    """For each job, which of the operands are its."""
     pieces: list[_Piece]
+    """The first job's piece of each offloaded buffer, then the second job's, and so on."""
     run: Callable[[Operands], object]
     results: Tensor
+    """The places of the jobs' results among the scalars."""
 
 
 class OffloadedSweep:
-    """`bind` prepares jobs whose tensors are all on the device. `scalars` has their results."""
+    """Runs `program` over `jobs`, bringing the `offloaded` buffers to the device and back.
+
+    `bind` prepares a run for jobs whose tensors are all on the device. Such a run leaves its
+    results in `scalars`.
+    """
 
     def __init__(
         self,
@@ -59,18 +66,23 @@ class OffloadedSweep:
         bind: Callable[[JobTable], Callable[[Operands], object]],
     ) -> None:
         assert not program.maxima, "the results of the loads are added up"
-        self._program, self._scalars, self._transfers = program, scalars, Transfers.of(device)
+        self._program = program
+        self._scalars = scalars
+        self._transfers = Transfers.of(device)
         self._buffers = [buffer for buffer in program.buffers if buffer.name in offloaded]
-        self._names = [key.name for key in (*program.buffers, *program.shared)]
-        self._sources, self._results = jobs.sources, self._result_places(jobs)
-        self._shares = [self._share(jobs, parts, bind) for parts in self._divided(jobs)]
+        self._names = [operand.name for operand in (*program.buffers, *program.shared)]
+        self._sources = jobs.sources
+        self._results = self._result_places(jobs)
+        self._shares = [self._bind_share(jobs, parts, bind) for parts in self._divide(jobs)]
         self._loads: list[Load] = []
         self._laid_out_for: list[bytes] | None = None
+        """The addresses that the offloaded operands had when `_loads` was made."""
         sizes = [sum(room_for(piece.size) for piece in share.pieces) for share in self._shares]
         self._transfers.reserve(min(sum(sizes), LOADS_IN_BUFFER * max(sizes, default=0)))
 
     def __call__(self, operands: Operands) -> None:
         self._lay_out(operands)
+        # A job may be spread over several loads, and each of them overwrites the job's sums.
         sums = torch.zeros_like(self._scalars) if self._program.sums else None
         for share, load in zip(self._shares, self._loads, strict=True):
             self._run(share, load, operands)
@@ -80,28 +92,37 @@ class OffloadedSweep:
             self._scalars[self._results] = sums[self._results]
 
     def _lay_out(self, operands: Operands) -> None:
-        """Find which pieces are neighbours on the host, unless none has moved."""
-        addresses = [operands.addresses[x.name][self._sources].tobytes() for x in self._buffers]
+        """Make the loads anew if a tensor has moved, since they join neighbours on the host."""
+        addresses = [
+            operands.addresses[buffer.name][self._sources].tobytes() for buffer in self._buffers
+        ]
         if addresses == self._laid_out_for:
             return
 
         def span(piece: _Piece) -> Span:
             is_written = piece.buffer in self._program.stores
-            return Span(piece.host(operands), piece.start, piece.size, True, is_written)
+            host = piece.host(operands)
+            return Span(host, piece.start, piece.size, goes_up=True, comes_back=is_written)
 
         self._loads = [Load(list(map(span, share.pieces))) for share in self._shares]
         self._laid_out_for = addresses
 
     def _run(self, share: _Share, load: Load, operands: Operands) -> None:
+        """Run one share, with the device's copies in place of its offloaded operands."""
+
+        def host_of(number: int) -> Tensor:
+            return share.pieces[number].host(operands)
+
         tensors: dict[str, Sequence[Tensor]] = {
             name: [operands.tensors[name][source] for source in share.sources]
             for name in self._names
         }
         addresses = {name: operands.addresses[name][share.sources] for name in self._names}
-        with self._transfers.on_device(load, lambda n: share.pieces[n].host(operands)) as memory:
+        with self._transfers.on_device(load, host_of) as memory:
             for number, buffer in enumerate(self._buffers):
                 of_buffer = slice(number, None, len(self._buffers))
-                offsets, hosts = load.offsets[of_buffer], tensors[buffer.name]
+                offsets = load.offsets[of_buffer]
+                hosts = tensors[buffer.name]
                 tensors[buffer.name] = _Views(memory, offsets, share.pieces[of_buffer], hosts)
                 addresses[buffer.name] = memory.data_ptr() + np.array(offsets, dtype=np.int64)
             share.run(Operands(tensors, addresses))
@@ -109,41 +130,54 @@ class OffloadedSweep:
     def _bytes(self, buffer: Buffer, part: Slice) -> int:
         return part.rows * buffer.width(part.row_length) * buffer.item_bytes
 
-    def _divided(self, jobs: JobTable) -> Iterator[dict[int, Slice]]:
-        """For each load, the part of each job that it has."""
-        largest = transfers.BUFFER_BYTES // LOADS_IN_BUFFER
-        block = sum(self._bytes(buffer, Slice.whole((BLOCK,))) for buffer in self._buffers)
-        # Half, since rows that end within a block take more.
-        limit = max(1, largest // block // 2) * BLOCK
-        sized = [
-            (job, part, sum(room_for(self._bytes(buffer, part)) for buffer in self._buffers))
-            for job, fields in enumerate(jobs.slices.tolist())
-            for part in Slice(*fields).split(limit)
-        ]
-        total = sum(size for _, _, size in sized)
-        enough = max(total / _LOADS_OF_SMALL_STATE, largest // _LARGEST_OVER_SMALLEST_LOAD)
+    def _cut(self, jobs: JobTable, largest_load: int) -> list[tuple[int, Slice, int]]:
+        """Cut the jobs into parts that fit a load. Returns the job, slice and bytes of each."""
+        block_bytes = sum(self._bytes(buffer, Slice.whole((BLOCK,))) for buffer in self._buffers)
+        # Take half the blocks that fit, since rows that end within a block need more room.
+        most_elements = max(1, largest_load // block_bytes // 2) * BLOCK
+        sized_parts = []
+        for job, fields in enumerate(jobs.slices.tolist()):
+            for part in Slice(*fields).split(most_elements):
+                size = sum(room_for(self._bytes(buffer, part)) for buffer in self._buffers)
+                sized_parts.append((job, part, size))
+        return sized_parts
+
+    def _divide(self, jobs: JobTable) -> Iterator[dict[int, Slice]]:
+        """Divide the jobs into loads. Yields, for each load, the part that it has of each job.
+
+        A load has at most one part of a job, since two would write the same results.
+        """
+        largest_load = transfers.BUFFER_BYTES // LOADS_IN_BUFFER
+        sized_parts = self._cut(jobs, largest_load)
+        total = sum(size for _, _, size in sized_parts)
+        enough = max(total / _LOADS_OF_SMALL_STATE, largest_load // _LARGEST_OVER_SMALLEST_LOAD)
         parts: dict[int, Slice] = {}
         used = 0
-        for job, part, size in sized:
-            if parts and (job in parts or used >= enough or used + size > largest):
+        for job, part, size in sized_parts:
+            is_full = used >= enough or used + size > largest_load
+            if parts and (job in parts or is_full):
                 yield parts
-                parts, used = {}, 0
-            parts[job], used = part, used + size
+                parts = {}
+                used = 0
+            parts[job] = part
+            used += size
         if parts:
             yield parts
 
-    def _share(
+    def _bind_share(
         self,
         jobs: JobTable,
         parts: dict[int, Slice],
         bind: Callable[[JobTable], Callable[[Operands], object]],
     ) -> _Share:
         table = jobs.parts(self._program, list(parts.items()))
-        sources, pieces = table.sources.tolist(), []
+        sources = table.sources.tolist()
+        pieces = []
         for number, part in enumerate(parts.values()):
             for buffer in self._buffers:
                 start = buffer.width(int(table.starts[buffer.name][number])) * buffer.item_bytes
                 pieces.append(_Piece(buffer, sources[number], start, self._bytes(buffer, part)))
+        # The device's copy of a piece begins at the job's first element, so it needs no start.
         copied = {buffer.name for buffer in self._buffers}
         starts = {name: first for name, first in table.starts.items() if name not in copied}
         run = bind(replace(table, sources=np.arange(len(parts)), starts=starts))
@@ -155,12 +189,18 @@ class OffloadedSweep:
 
 
 class _Views(Sequence[Tensor]):
-    """The device's copies of some pieces, made on demand. Compiled kernels need none."""
+    """Views of the device's copies of some pieces.
+
+    They are made on demand, since compiled kernels need only the addresses.
+    """
 
     def __init__(
         self, memory: Tensor, offsets: list[int], pieces: list[_Piece], hosts: Sequence[Tensor]
     ) -> None:
-        self._memory, self._offsets, self._pieces, self._hosts = memory, offsets, pieces, hosts
+        self._memory = memory
+        self._offsets = offsets
+        self._pieces = pieces
+        self._hosts = hosts
 
     def __len__(self) -> int:
         return len(self._pieces)

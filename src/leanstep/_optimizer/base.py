@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,15 +21,19 @@ from leanstep._checkpoint import (
     loading,
     models,
     naming,
-    resharding,
+    saved_groups,
+    saving,
     templates,
 )
 from leanstep._checkpoint.exporting import exported_groups, exported_state
 from leanstep._checkpoint.foreign import quantized_adam, references
 from leanstep._distributed.sharding import local_part
-from leanstep._formats.versions import VERSION_KEY, as_saved, guarded, saved_keys
-from leanstep._optimizer import options as shared
-from leanstep._optimizer.core import OptimizerCore
+from leanstep._formats.versions import VERSION_KEY
+from leanstep._frameworks import accelerate, dcp
+from leanstep._optimizer.group_config import read_step_state, saved_formats
+from leanstep._optimizer.stepping import SteppingOptimizer
+from leanstep._options import shared
+from leanstep._options.shared import kernel_seed
 from leanstep._schedule.control import INITIAL_COUNTERS
 from leanstep._state.allocate import still_to_pin
 from leanstep._state.blank import is_blank
@@ -38,17 +41,15 @@ from leanstep._state.manager import replace_entry
 from leanstep._state.masters import master_weight
 from leanstep._state.memory import Memory, measure
 from leanstep._state.params import STEP, ParamInfo, declared_keys
-from leanstep._state.parking import OffloadedState, host_copy, on_host
+from leanstep._state.parking import on_host
 from leanstep._step.settings import Group, Settings
 from leanstep._torch import pinned
 from leanstep._torch.modes import Uninterrupted, outside_autograd, untraced
-from leanstep._torch.private import callers_in, load_hooks
+from leanstep._torch.private import load_hooks
 from leanstep._torch.tensors import real_view, why_unreadable
 
-_DCP_STATE_DICTS = "torch.distributed.checkpoint.state_dict"
 
-
-class Optimizer(OptimizerCore):
+class Optimizer(SteppingOptimizer):
     """The base of leanstep's optimizers. A subclass needs only `read_rule`.
 
     Args:
@@ -59,14 +60,15 @@ class Optimizer(OptimizerCore):
 
     _neutral_options: Mapping[str, Any] = {}
     """Own options that torch's matching class lacks, at the values that do what that does."""
+    _continues: tuple[str, ...] = ()
+    """The other families of classes whose checkpoints this class can go on with."""
 
     def _conformed(self) -> Settings:
         """With current counters, and state that fits for every parameter that needs any."""
         self._await_state()
         settings = self._settings()
         indices: Iterable[int] = range(len(settings.params))
-        # Accelerate saves and loads an optimizer to move it, before it shards the model.
-        if self._is_parked or callers_in("accelerate.optimizer", "__init__"):
+        if self._is_parked or accelerate.is_moving_state():
             indices = (
                 n for n in indices if bool(self.state.get(settings.params[n])) != self._is_parked
             )
@@ -101,7 +103,7 @@ class Optimizer(OptimizerCore):
                 return master_weight(info, entry)
             if entry and entry.keys() == self.state[info.param].keys() and not self._is_parked:
                 seed, entry = (
-                    shared.kernel_seed(self.param_groups[0]["seed"]),
+                    kernel_seed(self.param_groups[0]["seed"]),
                     self.state[info.param],
                 )
                 average.settle(info, entry, seed, self._manager)
@@ -164,7 +166,7 @@ class Optimizer(OptimizerCore):
         resized, or replaced in its group. For a DTensor, every rank of its mesh must make the call.
         """
         self._await_state()
-        before, seed = self._indexed_info(param), shared.kernel_seed(self.param_groups[0]["seed"])
+        before, seed = self._indexed_info(param), kernel_seed(self.param_groups[0]["seed"])
         with Uninterrupted(), outside_autograd():
             self._manager.conform(before, self.state, seed)
             decoded = editing.decoded_entry(before, self.state[param])
@@ -240,38 +242,22 @@ class Optimizer(OptimizerCore):
         """
         self._refuse_saving()
         settings = self._conformed()
-        for_dcp = bool(callers_in(_DCP_STATE_DICTS))
-        # For a full state dict, torch takes ours as a template, and wants it all on one device.
-        is_template = bool(callers_in(_DCP_STATE_DICTS, "_load_optim_state_dict"))
 
         def convert(_: object, live: dict[str, Any]) -> dict[str, Any]:
-            state = {key: x for key, x in live["state"].items() if not isinstance(x, dict) or x}
-            saved, held = list(map(groups.saved_group, live["param_groups"])), defaultdict(list)
             with outside_autograd():
-                for info in (info for info in settings.infos if info.index in state):
-                    held[info.group].append((info, entry := state[info.index]))
-                    loading.mark_as_scaled(info, entry)
-                    entry = resharding.saved_entry(
-                        info, self._manager.lent.lend(info, entry), settings.seed
-                    )
-                    state[info.index] = as_saved(entry, saved_keys(info.layout))
-            for index, config in enumerate(settings.configs):
-                saved[index] |= identity.describe(config.rule, (x.rule for x, _ in held[index]))
-                if for_dcp:
-                    saved[index][templates.COUNTS_KEY] = templates.count_keys(held[index])
-                    saved[index] = templates.packed(saved[index], self.param_groups[index])
-                else:
-                    saved[index] |= groups.memory_orders(x for x, _ in held[index])
-                    saved[index] = guarded(saved[index], (x.layout for x, _ in held[index]))
-            if is_template and any(config.offload for config in settings.configs):
-                state |= {
-                    x.index: host_copy(state[x.index]) for own in held.values() for x, _ in own
-                }
-            return {"state": state, "param_groups": saved}
+                return saving.saved_form(self, live, settings)
 
         # First in line, so that the user's hooks see what is saved.
         with self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()
+
+    def _saved_entry(self, info: ParamInfo, entry: dict[str, Any]) -> dict[str, Any]:
+        """For a subclass that saves more of a parameter than its live state."""
+        return entry
+
+    def _float_keys(self, info: ParamInfo) -> frozenset[str]:
+        """The keys of a parameter's saved state under which integers stand for floats."""
+        return declared_keys(info.layout)
 
     def sharded_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """The exact state by the model's names, for ``torch.distributed.checkpoint``.
@@ -282,14 +268,16 @@ class Optimizer(OptimizerCore):
         infos = (settings := self._settings()).infos_of_every_group()
         names = naming.parameter_names(model, infos)
         common = (VERSION_KEY, *shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS)
-        return naming.by_name(self.state_dict(), settings, infos, names, common)
+        return naming.by_name(self, self.state_dict(), settings, infos, names, common)
 
     def load_sharded_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any]) -> None:
         """Load what `sharded_state_dict` gave, as `load_state_dict` does but matching by name."""
         infos = self._settings().infos_of_every_group()
         names = naming.parameter_names(model, infos)
         by_group = naming.by_group(state_dict, infos, names, self.param_groups)
-        self.load_state_dict(by_group | {naming.TEMPLATE: naming.TEMPLATE in state_dict})
+        if naming.TEMPLATE in state_dict:
+            templates.refuse_uncounted(infos, by_group, is_filled=True)
+        self.load_state_dict(by_group)
 
     def load_distributed(
         self, model: nn.Module, directory: str | os.PathLike[str], key: str = "optimizer"
@@ -321,9 +309,7 @@ class Optimizer(OptimizerCore):
         self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
     ) -> dict[str, Any]:
         """Decoded state and its groups, less all that torch does not have."""
-        not_in_torch = {k: v for k, v in shared.DEFAULTS.items() if k not in groups.TORCH_OPTIONS}
-        not_in_torch |= self._neutral_options
-        return {"state": state, "param_groups": exported_groups(saved, ids, not_in_torch)}
+        return {"state": state, "param_groups": exported_groups(saved, ids, self._neutral_options)}
 
     @untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -344,17 +330,16 @@ class Optimizer(OptimizerCore):
             state_dict = state_dict if replacement is None else replacement
         with outside_autograd():
             self._step_state.synchronize(self.param_groups)
-            is_filled = state_dict.get(naming.TEMPLATE) or bool(callers_in(_DCP_STATE_DICTS))
             settings, state_dict = self._read_saved(state_dict)
-            templates.refuse_dropped(settings.infos, state_dict, is_filled, self.state)
-            entries = loading.saved_entries(
-                settings.infos, state_dict, shared.saved_formats(state_dict)
-            )
+            templates.refuse_incomplete(settings.infos, state_dict, self.state)
+            templates.refuse_uncounted(settings.infos, state_dict, dcp.is_loading())
+            state_dict = loading.with_floats(settings.infos, state_dict)
+            entries = loading.saved_entries(settings.infos, state_dict, saved_formats(state_dict))
             groups.warn_of_overrides(self.param_groups, settings.groups, self.defaults)
             with Uninterrupted():
                 self._replace_state(settings, entries, loading.unowned_entries(state_dict))
                 self._ranks.restarts += 1
-        if callers_in("accelerate.accelerator", "_prepare_fsdp2"):
+        if accelerate.is_swapping_parameters():
             self._follow_at_next_forward()
         for post_hook in load_hooks(self, "post"):
             post_hook(self)
@@ -363,18 +348,23 @@ class Optimizer(OptimizerCore):
         """The settings that loading would give, and the state dict in this optimizer's order."""
         state_dict = quantized_adam.with_torchs_groups(state_dict)
         groups.check_groups(self.param_groups, state_dict)
+        unpacked = [
+            self._own_group(saved_groups.unpacked(x, self.defaults))
+            for x in state_dict["param_groups"]
+        ]
+        state_dict = state_dict | {"param_groups": unpacked}
         state_dict = references.translated(state_dict)
         state_dict = groups.in_order_of(self.param_groups, loading.with_live_keys(state_dict))
-        state_dict["param_groups"] = list(map(templates.unpacked, state_dict["param_groups"]))
         merged = groups.merged_groups(self.param_groups, state_dict)
-        family = identity.family_of({identity.CLASS_KEY: identity.class_name(type(self))})
+        class_name = identity.class_name(type(self))
         for group, saved in zip(merged, state_dict["param_groups"], strict=True):
-            # A loop may write anything into a group, but another class's options would be ignored.
-            others = saved.keys() & identity.rule_options() - self.defaults.keys()
-            if others and identity.family_of(saved) != family:
-                raise ValueError(f"{type(self).__name__} has no option {min(others)!r}")
-            shared.read_step_state(group, INITIAL_COUNTERS)
+            groups.refuse_other_class(saved, class_name, self.defaults, self._continues)
+            read_step_state(group, INITIAL_COUNTERS)
         return self._reader.read(merged, self.read_rule), state_dict
+
+    def _own_group(self, saved: Group) -> Group:
+        """For a subclass that `_continues` another's run: that class's saved group as its own."""
+        return saved
 
     def _replace_state(
         self, settings: Settings, entries: list[loading.SavedEntry], unowned: dict[Any, Any]
@@ -387,7 +377,6 @@ class Optimizer(OptimizerCore):
             if any(entry.stored is not None for entry in entries):
                 self._plan.conform(settings, state, range(len(entries)), loaded=True)
             self.state = state
-            self._avert_hidden_step(settings.infos)
             for group, merged in zip(self.param_groups, settings.groups, strict=True):
                 group.update(merged)
             self._step_state.adopt(self.param_groups)
@@ -401,9 +390,8 @@ class Optimizer(OptimizerCore):
         self._plan.forget()
         if not all(isinstance(entry, dict) and is_blank(entry) for entry in self.state.values()):
             self._damage = "load_state_dict() failed after it had freed the old state"
-        kind = OffloadedState if any(config.offload for config in settings.configs) else defaultdict
-        state: defaultdict[Any, Any] = kind(dict, unowned)
-        self.state = defaultdict(dict)
+        state = self._new_state(unowned, any(config.offload for config in settings.configs))
+        self.state = self._new_state({})
         try:
             finish()
         except BaseException as error:

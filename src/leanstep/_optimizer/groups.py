@@ -10,10 +10,10 @@ from typing import Any, cast
 
 from torch import nn
 
-from leanstep._algorithms.lamb import Lamb
+from leanstep._checkpoint.identity import class_name, family_of_class
+from leanstep._frameworks.checks import whole_shapes
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.registry import OptimizerName, find_optimizer, implied_options
-from leanstep._torch.private import whole_shapes
 
 # Modules are recognised by what they declare, since every model library has classes of its own.
 _LINEAR_MAP_ATTRIBUTES = ("in_features", "in1_features", "in_channels", "num_embeddings")
@@ -103,11 +103,16 @@ def create_optimizer(
         options.get("weight_decay", default_decay),
         no_decay,
         layer_decay,
-        separate_biases=issubclass(cast(type, optimizer_class), Lamb),
+        separate_biases=_has_trust_ratio(optimizer_class),
     )
     if "lr_ratio" in options:
         _fold_lr_ratio(groups, options.pop("lr_ratio"))
     return built(name, groups, options, model)
+
+
+def _has_trust_ratio(optimizer_class: Any) -> bool:
+    """Whether the class is LAMB or a subclass of it."""
+    return family_of_class(class_name(optimizer_class)) == "lamb"
 
 
 def built(

@@ -7,19 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint.identity import CLASS_KEY
+from leanstep._checkpoint.saved_groups import live_header
 from leanstep._distributed.partition import Partition
-from leanstep._formats.versions import FORMAT_VERSION, VERSION_KEY
-from leanstep._optimizer.options import (
-    WHOLE_OPTIMIZER,
-    ReadRule,
-    is_sequence,
-    kernel_seed,
-    read_group,
-    read_lr,
-    read_lr_ratios,
-)
+from leanstep._optimizer.group_config import ReadRule, read_group, read_lr
+from leanstep._options.checks import is_sequence
+from leanstep._options.lr_ratio import read_lr_ratios
 from leanstep._options.plain import ATOMS
+from leanstep._options.shared import WHOLE_OPTIMIZER, kernel_seed
 from leanstep._schedule.control import CLIP_SCOPES, INITIAL_COUNTERS, StepConfig
 from leanstep._schedule.stages import Scope
 from leanstep._state.params import GroupConfig
@@ -46,11 +40,16 @@ class SettingsReader:
     def __init__(self, option_names: Sequence[str], partition: Partition, owner: str) -> None:
         self._names = [name for name in option_names if name != "lr"]
         self._values = itemgetter(*self._names)
-        self._partition, self._header = partition, {VERSION_KEY: FORMAT_VERSION, CLASS_KEY: owner}
+        self._partition = partition
+        self._header = live_header(owner)
         self._seen: dict[int, _Seen] = {}
 
     def forget(self) -> None:
         self._seen.clear()
+
+    def last_options(self, index: int) -> dict[str, Any] | None:
+        """A group's options as they were when it was last read."""
+        return self._seen[index].options if index in self._seen else None
 
     def read(
         self, groups: Sequence[Group], read_rule: ReadRule, has_scaler: bool = False

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from leanstep._checkpoint.limits import check_pickle
 
+# Paddle's keys for its table of inner names, and for its table of arrays that it cut into pieces.
 _NAMES = "StructuredToParameterName@@"
 _PIECES = "UnpackBigParamInfor@@"
-_DEEPEST = 8  # a chain of schedulers takes three
+_DEEPEST = 8  # how deep dicts may nest; a chain of schedulers takes three levels
 _PICKLE_HEADS = (b"\x80\x02", b"\x80\x03", b"\x80\x04")
 
 
@@ -30,7 +31,7 @@ class PaddleFile:
             try:
                 if file.peek(2)[:2] not in _PICKLE_HEADS:
                     raise ValueError("it does not begin like one")
-                check_pickle(file, only_keys=True)  # `_plain` reads shared values once
+                check_pickle(file, only_keys=True)  # `_with_tensors` reads shared values once
                 file.seek(0)
                 self._unpack(_Unpickler(file).load())
             except Exception as error:  # a damaged pickle can raise nearly anything
@@ -45,10 +46,12 @@ class PaddleFile:
         self.static_names = dict(saved.pop(_NAMES, {}))
         if not all(isinstance(name, str) for name in self.static_names.values()):
             raise ValueError("an inner name in it is no string")
-        self.static_names |= {key: value[0] for key, value in saved.items() if _is_named(value)}
-        cut = saved.pop(_PIECES, {})
-        self.entries = _plain(saved, {})
-        for key, pieces in cut.items():
+        for key, value in saved.items():
+            if _is_named(value):
+                self.static_names[key] = value[0]
+        cut_arrays = saved.pop(_PIECES, {})
+        self.entries = _with_tensors(saved, {})
+        for key, pieces in cut_arrays.items():
             flat = torch.cat([self.entries.pop(name) for name in pieces["slices"]])
             self.entries[key] = flat.view(pieces["OriginShape"])
 
@@ -57,20 +60,27 @@ class PaddleFile:
 
 
 def _is_named(value: object) -> bool:
+    """Whether the value is a pair of an inner name and an array."""
     return type(value) is tuple and [type(item) for item in value] == [str, _Array]
 
 
-def _plain(value: Any, done: dict[int, Any], depth: int = 0) -> Any:
-    """`done` has each dict and array by its id, since a pickle can name one many times."""
+def _with_tensors(value: Any, converted: dict[int, Any], depth: int = 0) -> Any:
+    """Returns `value` with a tensor in place of each array, at any depth of dicts.
+
+    `converted` has the result for each dict and array by its id, since a pickle can refer to one
+    many times.
+    """
     if _is_named(value):
         value = value[1]
     if isinstance(value, dict) and depth > _DEEPEST:
         raise ValueError(f"its dicts are nested more than {_DEEPEST} deep")
-    if isinstance(value, dict) and id(value) not in done:
-        done[id(value)] = {key: _plain(item, done, depth + 1) for key, item in value.items()}
-    elif isinstance(value, _Array) and id(value) not in done:
-        done[id(value)] = value.tensor()
-    return done.get(id(value), value)
+    if isinstance(value, dict) and id(value) not in converted:
+        converted[id(value)] = {
+            key: _with_tensors(item, converted, depth + 1) for key, item in value.items()
+        }
+    elif isinstance(value, _Array) and id(value) not in converted:
+        converted[id(value)] = value.tensor()
+    return converted.get(id(value), value)
 
 
 # The pickle gets these inert stand-ins for numpy's types. The real ones would let it build an
@@ -79,7 +89,8 @@ class _Dtype:
     def __init__(self, code: str, *_: object) -> None:
         if not re.fullmatch(r"b1|[iu]1|i[248]|u2|f[248]", code):
             raise ValueError(f"it holds an array of dtype {code!r}")
-        self.code, self.byte_order = code, "="
+        self.code = code
+        self.byte_order = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.byte_order = ">" if state[1] == ">" else "<"
@@ -111,7 +122,7 @@ def _scalar(dtype: _Dtype, data: bytes) -> Any:
 
 
 def _bytes(text: str = "", _encoding: str = "latin1") -> bytes:
-    """Protocol 2 writes bytes as text."""
+    """Rebuilds bytes, which pickle's protocol 2 writes as text."""
     return text.encode("latin1")
 
 
@@ -129,7 +140,9 @@ _STAND_INS: dict[str, Any] = {
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        usual = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
-        if f"{usual}.{name}" not in _STAND_INS:
+        usual_module = module.replace("numpy._core", "numpy.core")
+        usual_module = usual_module.replace("__builtin__", "builtins")
+        stand_in = _STAND_INS.get(f"{usual_module}.{name}")
+        if stand_in is None:
             raise ValueError(f"it asks for {module}.{name}, which is not allowed")
-        return _STAND_INS[f"{usual}.{name}"]
+        return stand_in

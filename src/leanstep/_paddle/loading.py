@@ -14,7 +14,7 @@ from leanstep._algorithms.lamb import Lamb
 from leanstep._algorithms.sgd import SGD
 from leanstep._checkpoint.naming import CHECKPOINTED_MODULE
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import kernel_seed
+from leanstep._options.shared import kernel_seed
 from leanstep._paddle.file import PaddleFile
 from leanstep._paddle.state import PaddleState
 from leanstep._state.masters import split_master
@@ -36,7 +36,7 @@ class _Saved:
     transposed: bool
 
     def oriented(self, tensor: Tensor) -> Tensor:
-        """From Paddle's layout of this weight to torch's, or back."""
+        """Turns a tensor from Paddle's layout of this weight to torch's, or back."""
         return tensor.T if self.transposed else tensor
 
 
@@ -77,20 +77,25 @@ def load_paddle(
     with outside_autograd():
         for tensor, source in sources.items():
             master = saved_state.master(source.static_name or "", source.value.shape)
-            sources[tensor] = source if master is None else replace(source, value=master)
+            if master is not None:
+                sources[tensor] = replace(source, value=master)
         values = {tensor: source.oriented(source.value) for tensor, source in sources.items()}
 
-        groups, state, unstepped = optimizer.param_groups, {}, []
+        groups = optimizer.param_groups
+        state = {}
+        unstepped = []
         infos = optimizer._settings().infos
         for info in infos:
             if info.param not in sources:
                 raise ValueError(f"{info.name} is in the optimizer, but not in the model")
-            source, betas = sources[info.param], groups[info.group].get("betas", ())
+            source = sources[info.param]
+            betas = groups[info.group].get("betas", ())
             if source.static_name is None:
                 raise weights_file.error(source.key, "has no inner name to find its state by")
             entry = saved_state.take(source.static_name, source.value.shape, info, betas, steps)
             if not entry and info.rule.moments:
-                unstepped += [source.key] if info.param.requires_grad else []
+                if info.param.requires_grad:
+                    unstepped.append(source.key)
                 continue
             values[info.param], residuals = split_master(
                 info, values[info.param], kernel_seed(groups[0]["seed"])
@@ -107,28 +112,34 @@ def load_paddle(
                 stacklevel=2,
             )
 
-        ids = [[m.index for m in infos if m.group == index] for index in range(len(groups))]
+        saved_groups: list[dict[str, list[int]]] = [{"params": []} for _ in groups]
+        for info in infos:
+            saved_groups[info.group]["params"].append(info.index)
         with Uninterrupted():
-            optimizer.load_state_dict(
-                {"state": state, "param_groups": [{"params": i} for i in ids]}
-            )
+            optimizer.load_state_dict({"state": state, "param_groups": saved_groups})
             for tensor, value in values.items():
                 tensor.copy_(value)
     return saved_state.scheduler
 
 
 def _match(model: nn.Module, file: PaddleFile, names: Mapping[str, str]) -> dict[Tensor, _Saved]:
-    """What the file holds for each of the model's tensors. A tied one needs any of its names."""
+    """Finds what the file holds for each of the model's tensors.
+
+    A tied tensor has several keys, of which the file needs only one.
+    """
     aliases: dict[Tensor, list[tuple[str, bool]]] = defaultdict(list)
     for tensor, key, transposed in _paddle_keys(model, names):
         aliases[tensor].append((key, transposed))
 
     sources: dict[Tensor, _Saved] = {}
-    owners: dict[str, str] = {}
+    owners: dict[str, str] = {}  # for each inner name, the key that has claimed it
     for tensor, keys in aliases.items():
-        found = [_read(file, tensor, *alias) for alias in keys if alias[0] in file.entries]
+        found = [
+            _read(file, tensor, key, transposed) for key, transposed in keys if key in file.entries
+        ]
         if not found:
-            raise file.error(keys[0][0], "is missing; pass names= if Paddle calls it otherwise")
+            first_key, _ = keys[0]
+            raise file.error(first_key, "is missing; pass names= if Paddle calls it otherwise")
         first = sources[tensor] = found[0]
         for other in found[1:]:
             if (other.static_name, other.transposed) != (first.static_name, first.transposed):
@@ -149,7 +160,9 @@ def _match(model: nn.Module, file: PaddleFile, names: Mapping[str, str]) -> dict
 def _paddle_keys(model: nn.Module, names: Mapping[str, str]) -> Iterator[tuple[Tensor, str, bool]]:
     """Each of the model's tensors, Paddle's key for it, and whether Paddle holds it transposed."""
     tensors = model.state_dict(keep_vars=True)
-    for name in names.keys() - tensors.keys():
+    unknown = names.keys() - tensors.keys()
+    if unknown:
+        name = next(iter(unknown))
         raise ValueError(f"names has {name!r}, which is not a key of the model's state dict")
     linear_weights = {
         f"{path}.weight".lstrip(".").replace(f"{CHECKPOINTED_MODULE}.", "")  # as state_dict does
@@ -169,6 +182,7 @@ def _paddle_keys(model: nn.Module, names: Mapping[str, str]) -> Iterator[tuple[T
 
 
 def _read(file: PaddleFile, target: Tensor, key: str, transposed: bool) -> _Saved:
+    """Takes the file's entry for `target`, after checking its shape and its kind of dtype."""
     value = file.entries[key]
     if not isinstance(value, Tensor):
         raise file.error(key, f"is a {type(value).__name__}, not an array")

@@ -19,9 +19,9 @@ _MOMENT_KINDS = {
     "momentum_buffer": "velocity",
 }
 _POWER_KINDS = ("beta1_pow_acc", "beta2_pow_acc")
-_KEY = re.compile(
-    rf"(.+?)(?:_fp32_master_\d+)?_({'|'.join([*_MOMENT_KINDS.values(), *_POWER_KINDS])})_\d+"
-)
+_ANY_KIND = "|".join([*_MOMENT_KINDS.values(), *_POWER_KINDS])
+# The two groups are the parameter's inner name and the kind of state.
+_KEY = re.compile(rf"(.+?)(?:_fp32_master_\d+)?_({_ANY_KIND})_\d+")
 _SCALE = ".SCALE_VALUE"
 _MASTERS = "master_weights"
 _SCHEDULER = "LR_Scheduler"
@@ -41,7 +41,9 @@ class PaddleState:
             match = _KEY.fullmatch(key)
             if match is None:
                 raise file.error(key, "is no state of Paddle's AdamW, Adam, Lamb or Momentum")
-            if (other := self._keys[match[1]].setdefault(match[2], key)) != key:
+            static_name, kind = match.groups()
+            other = self._keys[static_name].setdefault(kind, key)
+            if other != key:
                 raise file.error(key, f"repeats {other!r}")
 
     def _dict(self, key: str) -> dict[str, Any]:
@@ -68,7 +70,9 @@ class PaddleState:
         if keys is None:
             return {}
         moments = {moment.key: _MOMENT_KINDS[moment.key] for moment in info.rule.moments}
-        needed = [*moments.values(), *(_POWER_KINDS if betas else ())]
+        needed = list(moments.values())
+        if betas:
+            needed += _POWER_KINDS
         for kind, key in keys.items():
             if kind not in needed:
                 raise self.file.error(
@@ -87,9 +91,10 @@ class PaddleState:
         return state
 
     def refuse_leftovers(self) -> None:
-        for keys in self._keys.values():
+        if self._keys:
+            keys_by_kind = next(iter(self._keys.values()))
             raise self.file.error(
-                next(iter(keys.values())),
+                next(iter(keys_by_kind.values())),
                 "is the state of a parameter that the optimizer lacks, or of another run's",
             )
 
@@ -113,8 +118,12 @@ class PaddleState:
         return moment.float() / scale if scale > 0 else moment
 
     def _steps(self, keys: Sequence[str], betas: Sequence[float | Tensor]) -> int:
-        """Paddle keeps no count, only each beta to the power of the next step's number."""
-        bases, powers = [], []
+        """Works out how many steps a parameter has taken.
+
+        Paddle keeps no count, only each beta to the power of the next step's number.
+        """
+        bases = []
+        powers = []
         for key, beta in zip(keys, betas, strict=True):
             power = self._checked(key, self.file.entries[key], torch.Size([1]))
             if power.itemsize < 4:
@@ -124,8 +133,11 @@ class PaddleState:
             bases.append(torch.tensor(float(beta), dtype=power.dtype).item())
             # Any count from where the power underflows gives the same correction, which is 1.
             powers.append(max(power.item(), torch.finfo(power.dtype).tiny))
-        base, last = max(zip(bases, powers, strict=True))
-        exponent = max(1, round(math.log(last) / math.log(base))) if 0 < base < 1 else 1
+        # The power of the largest beta is the last to underflow.
+        largest_base, its_power = max(zip(bases, powers, strict=True))
+        exponent = 1
+        if 0 < largest_base < 1:
+            exponent = max(1, round(math.log(its_power) / math.log(largest_base)))
         for key, base, saved in zip(keys, bases, powers, strict=True):
             if not math.isclose(1 - base**exponent, 1 - saved, rel_tol=1e-3):
                 raise self.file.error(

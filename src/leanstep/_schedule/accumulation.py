@@ -12,10 +12,10 @@ from leanstep._ir.values import Buffer, Type, select
 from leanstep._schedule.control import MEASURES, sums_of_squares
 
 SUM = "gradient sum"
-"""The buffer that gets the result. The new gradient is in `GRAD`."""
+"""The name of the buffer that gets the result. The new gradient is in `GRAD`."""
 
 LARGEST = "largest magnitude"
-"""The largest magnitude among the elements that are not NaN."""
+"""The name of the scalar that gets the largest magnitude among the elements that are not NaN."""
 RESULTS = (*MEASURES, LARGEST)
 
 
@@ -29,12 +29,15 @@ class Onto(Enum):
 
 @cache
 def trace_accumulation(dtype: torch.dtype, onto: Onto) -> Program:
-    """It gives the bits of torch's `add_`. Some of the `RESULTS` exist only for fp64."""
+    """Trace the sweep, which gives the same bits as torch's `add_`.
+
+    Some of the `RESULTS` are written only for fp64.
+    """
     total = load_float(GRAD, dtype)
     if onto is Onto.SUM:
         total = load_float(SUM, dtype) + total
     elif onto is Onto.ZERO:
-        total = total + 0.0  # which drops the sign of a zero
+        total = total + 0.0  # turns -0.0 into 0.0, as adding to a zeroed sum would
     stored, total = rounded_to_nearest(total, dtype)
     magnitude = select(total == total, abs(total), 0)
     sums = sums_of_squares(total, total) | {LARGEST: magnitude.to(Type.F64)}

@@ -26,16 +26,22 @@ from leanstep._transforms.gradients import CLIP_NORM, GradTransform
 
 CLIP_SCOPES = {"global": Scope.STEP, "group": Scope.GROUP, "tensor": Scope.TENSOR}
 
-# The scalars that a step is given, and those that it reports. Spaces set them apart from a rule's.
-LOSS_SCALE, FOUND_INF, LR_RATIO = "loss scale", "found inf", "lr ratio"
-SKIP, GRAD_NORM = "skip flag", "grad norm"
+# The names of scalars contain spaces so that they cannot clash with a rule's hyperparameters.
+# A step is given these:
+LOSS_SCALE = "loss scale"
+FOUND_INF = "found inf"
+LR_RATIO = "lr ratio"
+# A step reports these:
+SKIP = "skip flag"
+GRAD_NORM = "grad norm"
 
 RANGE_SHIFT = 2.0**600
-"""fp64 gradients are also summed times and over this, since their squares may leave fp64."""
+"""The squares of fp64 gradients may underflow or overflow fp64. So such gradients are also summed
+after multiplying ("up") and after dividing ("down") them by this factor."""
 SQUARES = ("squares", "squares up", "squares down")
 CLAMPED_SQUARES = tuple(f"clamped {name}" for name in SQUARES)
 FINITE_SUM = "finite sum"
-"""A sum that is finite just if the gradient is."""
+"""The name of a sum that is finite if and only if the gradient is."""
 MEASURES = (*SQUARES, *CLAMPED_SQUARES, FINITE_SUM)
 
 INITIAL_COUNTERS = {
@@ -46,7 +52,8 @@ INITIAL_COUNTERS = {
     "skips_at_lowest_scale": 0,
 }
 GROWTH_INTERVAL = 2000
-LOWEST_SCALE, HIGHEST_SCALE = 1.0, 2.0**24
+LOWEST_SCALE = 1.0
+HIGHEST_SCALE = 2.0**24
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class StepConfig:
     """The options of the whole optimizer that decide the stages."""
 
     clip_scope: Scope | None
-    """None if no group clips."""
+    """The scope of the norm by which gradients are clipped, or None if no group clips."""
     checks: bool
     """Whether a gradient that is not finite skips the step."""
     loss_scale: Literal["fixed", "dynamic", "GradScaler"] | None
@@ -76,7 +83,7 @@ class StepConfig:
 
 @cache
 def trace_decisions(config: StepConfig, scope: Scope) -> Program | None:
-    """What is decided for each tensor, for each group or for the step, if anything."""
+    """The program that makes the decisions of one scope, or None if that scope has none."""
     outputs: dict[str | Variable, Value] = {}
     if scope is config.clip_scope:
         outputs[CLIP_NORM] = _norm(CLAMPED_SQUARES, scope)
@@ -84,36 +91,40 @@ def trace_decisions(config: StepConfig, scope: Scope) -> Program | None:
         outputs[GRAD_NORM] = _norm(SQUARES, scope)
     if scope is Scope.STEP and config.may_skip:
         overflow = ~is_finite(scalar(summed_name(FINITE_SUM, scope)))
-        skip = overflow if config.loss_scale != "GradScaler" else scalar(FOUND_INF) != 0
-        skip = skip | overflow if config.checks else skip
+        skip = scalar(FOUND_INF) != 0 if config.loss_scale == "GradScaler" else overflow
+        if config.checks:
+            skip = skip | overflow
         outputs |= {SKIP: skip, **_next_counters(skip, config.loss_scale == "dynamic")}
     return Program(outputs=outputs) if outputs else None
 
 
 @cache
 def trace_tensor_norm() -> Program:
-    """No step waits for it: it runs when a user asks."""
+    """The program that computes each gradient's norm. It runs when a user asks, not in a step."""
     return Program(outputs={GRAD_NORM: _norm(SQUARES, Scope.TENSOR)})
 
 
 def _norm(names: tuple[str, ...], scope: Scope) -> Value:
+    """The norm from three sums of squares: the plain one, unless it underflowed or overflowed."""
     plain, up, down = (sqrt(scalar(summed_name(name, scope))) for name in names)
-    # Narrower gradients leave the shifted sums at zero: their squares fit fp64.
+    # Gradients of narrower dtypes leave the shifted sums at zero, since their squares fit fp64.
     norm = select(plain < 2.0**-450, up / RANGE_SHIFT, plain)
     return select((plain == math.inf) & (down > 0), down * RANGE_SHIFT, norm)
 
 
 def _next_counters(skip: Value, is_dynamic: bool) -> dict[str | Variable, Value]:
+    """The new values of the loss scale and of the counters of skipped steps."""
     variables = [Variable(name, "float64") for name in INITIAL_COUNTERS]
-    scale, steady, total, in_a_row, at_lowest = (variable.load() for variable in variables)
+    scale, steps_at_scale, skipped, in_a_row, at_lowest = (x.load() for x in variables)
     if is_dynamic:
         at_lowest = select(skip, at_lowest + (scale <= LOWEST_SCALE).to(Type.F64), 0)
-        grows = steady + 1 >= GROWTH_INTERVAL
+        grows = steps_at_scale + 1 >= GROWTH_INTERVAL
         grown = select(grows, minimum(scale * 2, HIGHEST_SCALE), scale)
         scale = select(skip, maximum(scale / 2, LOWEST_SCALE), grown)
-        steady = select(skip | grows, 0, steady + 1)
-    skips = select(skip, total + 1, total), select(skip, in_a_row + 1, 0)
-    return dict(zip(variables, (scale, steady, *skips, at_lowest), strict=True))
+        steps_at_scale = select(skip | grows, 0, steps_at_scale + 1)
+    skipped = select(skip, skipped + 1, skipped)
+    in_a_row = select(skip, in_a_row + 1, 0)
+    return dict(zip(variables, (scale, steps_at_scale, skipped, in_a_row, at_lowest), strict=True))
 
 
 def unscaled_gradient(dtype: torch.dtype, unscales: bool, at_least: Type = Type.F32) -> Value:
@@ -138,6 +149,7 @@ def sums_of_squares(grad: Value, clamped_grad: Value) -> dict[str, Value]:
             return [x.to(Type.F64) ** 2]
         return [x**2, (x * RANGE_SHIFT) ** 2, (x * (1 / RANGE_SHIFT)) ** 2]
 
-    plain, clamped = squares(grad), squares(clamped_grad)
+    plain = squares(grad)
+    clamped = squares(clamped_grad)
     sums = dict(zip(SQUARES, plain, strict=False)) | {FINITE_SUM: plain[-1]}
     return sums | dict(zip(CLAMPED_SQUARES, clamped, strict=False))

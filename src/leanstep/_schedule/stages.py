@@ -1,4 +1,4 @@
-"""The stages that a step is a list of. They pass each other named scalars and operands."""
+"""The stages that make up a step. They pass each other named scalars and operands."""
 
 from collections.abc import Mapping
 from enum import IntEnum
@@ -10,7 +10,7 @@ from leanstep._ir.values import Buffer, Storage
 
 
 class Scope(IntEnum):
-    """What a scalar has one value for."""
+    """Whether a scalar has one value for each tensor, one for each group, or one for the step."""
 
     TENSOR = 0
     GROUP = 1
@@ -18,7 +18,7 @@ class Scope(IntEnum):
 
 
 def summed_name(name: str, scope: Scope) -> str:
-    """The scalar that has a tensor's sum `name`, added up over `scope`."""
+    """The name of the scalar that holds the per-tensor sum `name`, added up over `scope`."""
     return name if scope is Scope.TENSOR else f"{name} of the {scope.name.lower()}"
 
 
@@ -32,7 +32,7 @@ class Action(IntEnum):
     MATRICES = 2
     """Runs a torch function on batches of whole matrices, between two sweeps."""
     LINE_SUMS = 3
-    """A sweep that sums over each row, column and matrix, which is completed over the shards."""
+    """A sweep that sums over each row, column and matrix. The shards' sums are then added up."""
     SWEEP = 4
     """Runs once for each element."""
     FLAT_SWEEP = 5
@@ -43,7 +43,10 @@ class Action(IntEnum):
 
 
 class MatrixWork(NamedTuple):
-    """For a batch of matrices at a time: one sweep fills the scratch, and another reads it back."""
+    """A call of a torch function, which runs on one batch of matrices at a time.
+
+    The sweep `before` fills the scratch, the function changes it, and the sweep `after` reads it.
+    """
 
     before: Program
     function: str
@@ -53,7 +56,7 @@ class MatrixWork(NamedTuple):
 
 
 MATRIX_SCRATCH = Buffer("matrix scratch", Storage.I16)
-"""bf16: it has the range of fp32, and half its bytes to exchange between ranks."""
+"""The scratch holds bf16, which has the range of fp32 and half the bytes to send between ranks."""
 
 
 class Stage(NamedTuple):
@@ -61,15 +64,19 @@ class Stage(NamedTuple):
     work: Mapping[Any, Any]
     """The program, or the `MatrixWork`, for each kernel spec that has any."""
     name: str = ""
-    """That of the sums, for `LINE_SUMS`."""
+    """For `LINE_SUMS`, the name under which later programs read the sums."""
 
 
 class Reduce(NamedTuple):
-    """Completes sums: a tensor's over its shards, and a wider scope's from the one below."""
+    """A stage that adds up partial sums.
+
+    A tensor's sum is added up over its shards, a group's over its tensors, and the step's over its
+    groups.
+    """
 
     names: tuple[str, ...]
     scope: Scope
     spans_partitions: bool = False
-    """Whether the ranks that hold other parameters add theirs."""
+    """Whether to add the sums of the ranks that hold other parameters."""
     only_groups: Mapping[tuple[str, ...], tuple[int, ...]] | None = None
-    """For a run of `names`, the groups that count towards the step's sum if not all do."""
+    """For some consecutive `names`, the groups that count towards the step's sum, if not all do."""

@@ -27,7 +27,10 @@ from leanstep._transforms.gradients import GradTransform
 
 @dataclass(frozen=True, eq=False)
 class KernelSpec:
-    """All that is compiled into a parameter's kernels. Make it with `kernel_spec`."""
+    """Everything that is compiled into a parameter's kernels.
+
+    Make it with `kernel_spec`, so that equal specs are one object.
+    """
 
     rule: Rule | None
     """None for a parameter without a gradient, which only the observer sees."""
@@ -44,7 +47,10 @@ kernel_spec = cache(KernelSpec)
 
 
 class Trace(NamedTuple):
-    """All that a step writes, by extent. Sums and work on matrices are still nodes in it."""
+    """Everything that a step writes, grouped by extent.
+
+    Sums and work on matrices are still nodes here. `Rounds` cuts the trace at them.
+    """
 
     weight: dict[Buffer, Value]
     elements: dict[Buffer, Value]
@@ -52,20 +58,79 @@ class Trace(NamedTuple):
     tensor: dict[Variable, Value]
     step: dict[Variable, Value]
     known: dict[Value, Value]
-    """For a value that the rule assigned to an estimated moment, the estimate to go on with."""
+    """Maps the value that the rule assigned to a factored moment to the estimate used instead."""
 
 
 def step_scalar(key: str) -> str:
-    """The scalar through which programs read state of the whole step."""
+    """The name of the scalar through which programs read state of the whole step."""
     return f"step's {key}"
 
 
 @cache
 def trace(spec: KernelSpec, config: StepConfig) -> Trace:
-    layout, rule, stored = spec.layout.state, spec.rule, _stored(spec)
+    """Trace the rule and the observer, from decoding what is stored to encoding what is new."""
+    layout = spec.layout.state
+    weight_format = spec.layout.weight
+    rule = spec.rule
+
+    stored = _stored(spec)
+    step = _blank_step(spec, config)
+    old_state = {
+        state: value if value.level is Level.TENSOR else value.to(step.weight.type)
+        for state, value in stored.items()
+    }
+    rounding_id = Variable(ROUNDING_ID, "int64").load()
+    noise = NoiseSource(step.count, rounding_id)
+
+    result = Trace({}, {}, {}, {}, {}, {})
+    new_weight = step.weight
+    new_state: dict[State, Value] = {}
+    if rule is not None:
+        for moment in rule.moments:
+            step.moments[moment] = _with_first_value(moment, old_state[moment], step)
+        for state in rule.state:
+            step.state[state] = _with_first_value(state, old_state[state], step)
+        new_weight, new_state = apply_rule(rule, step)
+        result.weight.update(weight_format.encode(new_weight, noise.slot(0)))
+        result.tensor[spec.count] = step.count
+        new_weight = weight_format.rounded(new_weight, noise.slot(0))
+        for factored, codec in layout.estimates.items():
+            assigned = new_state[factored]
+            # `known` replaces the assigned node everywhere, so the parts are computed from a copy.
+            exact = replace(assigned).to(Type.F32)
+            parts = [part.to(Type.F32) for part in codec.reduce(exact, step._wide_total, select)]
+            result.known[assigned] = codec.expand(*parts).to(assigned.type)
+            new_state |= dict(zip(codec.parts(factored), parts, strict=True))
+
+    slots = noise.slots(state for state, _ in layout.codecs)
+    if observer := spec.observer:
+        observed = {state: old_state[state] for state in observer.state}
+        counter = observer.state[0]
+        count = old_state[counter] + 1
+        observed[counter] = count
+        observer.observe(replace(step, state=observed, count=count), new_weight)
+        new_state |= observed
+        # The observer feeds nothing back into training, so it may share a moment's noise slot.
+        slots |= dict.fromkeys(observed, NoiseSource(count, rounding_id).slot(2))
+
+    result.elements.update(layout.only(new_state).encode(new_state, slots))
+    for state, value in new_state.items():
+        extent = layout.geometry.extent(state)
+        if extent in ("row", "column") and value is not old_state[state]:
+            result.lines[stored[state].attribute] = value.to(Type.F32)
+        elif extent == "tensor":
+            result.tensor[Variable(state.key, "float64")] = value.to(Type.F64)
+        elif extent == "step":
+            result.step[Variable(state.key, "float64")] = value.to(Type.F64)
+    return result
+
+
+def _blank_step(spec: KernelSpec, config: StepConfig) -> Step:
+    """The `Step` that the rule is given, with its moments and state still to be filled in."""
+    layout = spec.layout.state
     weight = spec.layout.weight.decode()
     grad = unscaled_gradient(spec.grad_dtype, config.loss_scale is not None, weight.type)
-    step = Step(
+    return Step(
         weight=weight,
         grad=spec.transform.apply(grad).to(weight.type),
         moments={},
@@ -78,59 +143,34 @@ def trace(spec: KernelSpec, config: StepConfig) -> Trace:
         _is_vector=layout.geometry.dims < 2,
         _is_stack=layout.geometry.stack_dims > 0,
         _is_visible=spec.layout.weight.is_visible(),
-        _sample_every=rule.sample_every if rule else 1,
+        _sample_every=spec.rule.sample_every if spec.rule else 1,
     )
-    values = {x: v if v.level is Level.TENSOR else v.to(weight.type) for x, v in stored.items()}
-    rounding_id = Variable(ROUNDING_ID, "int64").load()
-    noise = NoiseSource(step.count, rounding_id)
-    result, new_weight, new = Trace({}, {}, {}, {}, {}, {}), weight, dict[State, Value]()
-    if rule is not None:
-        step.moments.update({x: _from_first(x, values[x], step) for x in rule.moments})
-        step.state.update({x: _from_first(x, values[x], step) for x in rule.state})
-        new_weight, new = apply_rule(rule, step)
-        result.weight.update(spec.layout.weight.encode(new_weight, noise.slot(0)))
-        result.tensor[spec.count] = step.count
-        new_weight = spec.layout.weight.rounded(new_weight, noise.slot(0))
-        for moment, codec in layout.estimates.items():
-            exact = replace(new[moment]).to(Type.F32)  # a copy, which the estimate leaves alone
-            parts = [x.to(Type.F32) for x in codec.reduce(exact, step._wide_total, select)]
-            result.known[new[moment]] = codec.expand(*parts).to(new[moment].type)
-            new |= dict(zip(codec.parts(moment), parts, strict=True))
-    slots = noise.slots(state for state, _ in layout.codecs)
-    if observer := spec.observer:
-        state = {x: values[x] for x in observer.state}
-        state[observer.state[0]] = count = values[observer.state[0]] + 1
-        observer.observe(replace(step, state=state, count=count), new_weight)
-        new |= state
-        # It feeds nothing back, so it can do with a slot that a moment has too.
-        slots |= dict.fromkeys(state, NoiseSource(count, rounding_id).slot(2))
-
-    result.elements.update(layout.only(new).encode(new, slots))
-    for state_, value in new.items():
-        extent, old = layout.geometry.extent(state_), stored[state_]
-        if extent in ("row", "column") and value is not values[state_]:
-            result.lines[old.attribute] = value.to(Type.F32)
-        elif extent in ("tensor", "step"):
-            getattr(result, extent)[Variable(state_.key, "float64")] = value.to(Type.F64)
-    return result
 
 
 def _stored(spec: KernelSpec) -> dict[State, Value]:
     """The value of each declaration, as it was before the step."""
     layout = spec.layout.state
-    values = {x: Lines(x.key, Level[x.per.upper()]).load() for x in layout.lines}
-    values |= {x: Variable(x.key, "float64").load() for x in layout.numbers}
-    own = spec.rule.state if spec.rule else ()
-    values |= {x: scalar(step_scalar(x.key)) for x in own if x.per == "step"}
-    estimates = {
-        state: codec.expand(*(values[part] for part in codec.parts(state)))
-        for state, codec in layout.estimates.items()
-    }
+    values = {}
+    for state in layout.lines:
+        values[state] = Lines(state.key, Level[state.per.upper()]).load()
+    for state in layout.numbers:
+        values[state] = Variable(state.key, "float64").load()
+    if spec.rule:
+        for state in spec.rule.state:
+            if state.per == "step":
+                values[state] = scalar(step_scalar(state.key))
+    estimates = {}
+    for state, codec in layout.estimates.items():
+        parts = [values[part] for part in codec.parts(state)]
+        estimates[state] = codec.expand(*parts)
     return values | layout.decode(estimates)
 
 
-def _from_first(state: State, stored: Value, step: Step) -> Value:
-    """A parameter's state is allocated as zeros, so that it binds nothing before its first step."""
+def _with_first_value(state: State, stored: Value, step: Step) -> Value:
+    """Return `state.first` at a parameter's first step, and the stored value afterwards.
+
+    State is always allocated as zeros, so that nothing about it is fixed before its first step.
+    """
     if not state.first or state.per == "step":
         return stored
     first = step.weight if isinstance(state.first, str) else constant(state.first, stored.type)

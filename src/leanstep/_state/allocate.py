@@ -21,6 +21,10 @@ _HUGE_PAGE = 2 << 20
 def zeros(
     info: ParamInfo, slot: Slot, order: Order, shape: tuple[int, ...] | None = None
 ) -> Tensor:
+    """Zeros for a slot, in the memory order `order`.
+
+    `shape` is that of the elements to keep state for, and by default `info.state_shape`.
+    """
     shape = slot.shape(info.state_shape if shape is None else shape)
     order = order or tuple(range(len(shape)))
     tensor = torch.empty_permuted(shape, order, dtype=slot.dtype, device=info.device_of(slot))
@@ -28,28 +32,26 @@ def zeros(
 
 
 def _like_weight(info: ParamInfo, slot: Slot, tensor: Tensor) -> Tensor:
-    """Complex, if the weight is and the slot holds plain values."""
-    plain = slot.dtype in (torch.float32, torch.float64) and slot.elementwise
-    return torch.view_as_complex(tensor) if plain and info.param.is_complex() else tensor
+    """`tensor`, viewed as complex if the weight is complex and the slot holds plain values."""
+    is_plain = slot.dtype in (torch.float32, torch.float64) and slot.elementwise
+    return torch.view_as_complex(tensor) if is_plain and info.param.is_complex() else tensor
 
 
 def is_usable(info: ParamInfo, slot: Slot, tensor: Tensor) -> bool:
-    """Whether a state tensor of the right format can stay where and as it is."""
-    if (tensor.device, tensor.dtype.to_real()) != (info.device_of(slot), slot.dtype):
+    """Whether a state tensor that has the right format can be used without a copy."""
+    if tensor.device != info.device_of(slot) or tensor.dtype.to_real() != slot.dtype:
         return False
-    if (
-        slot.buffer.name in info.offloaded
-        and tensor.numel()
-        and not (tensor.is_contiguous() and is_pinned(tensor))
-    ):
+    must_be_pinned = slot.buffer.name in info.offloaded and tensor.numel() > 0
+    if must_be_pinned and not (tensor.is_contiguous() and is_pinned(tensor)):
         return False
     return tensor.is_meta or why_unwritable(tensor) is None
 
 
 def copy_of(info: ParamInfo, slot: Slot, old: Tensor | None) -> Tensor:
-    """A new tensor for a slot, with the values of `old` if that has any."""
+    """A new tensor for a slot, with the values of `old` if that has any, and else with zeros."""
     if slot.buffer.name in info.offloaded:
-        shape, kind = torch.Size(slot.shape(info.state_shape)), _pinned_kind(info, slot)
+        shape = torch.Size(slot.shape(info.state_shape))
+        kind = _pinned_kind(info, slot)
         new = _like_weight(info, slot, pinned_zeros(shape, slot.dtype, info.param.device, kind))
     else:
         new = zeros(info, slot, info.order)
@@ -61,12 +63,13 @@ def copy_of(info: ParamInfo, slot: Slot, old: Tensor | None) -> Tensor:
 def still_to_pin(
     infos: Iterable[ParamInfo], state: Mapping[Tensor, Any]
 ) -> list[tuple[Hashable, int]]:
-    """The kind and the size of each offloaded tensor that `state` has yet to pin."""
+    """The kind and the bytes of each offloaded tensor that is not yet pinned in `state`."""
     missing = []
     for info in infos:
         entry = state.get(info.param) or {}
         for key in info.offloaded:
-            slot, held = info.layout.slots[key], entry.get(key)
+            slot = info.layout.slots[key]
+            held = entry.get(key)
             size = math.prod(slot.shape(info.state_shape)) * slot.dtype.itemsize
             if not (isinstance(held, Tensor) and held.nbytes == size and is_pinned(held)):
                 missing.append((_pinned_kind(info, slot), size))
@@ -74,7 +77,10 @@ def still_to_pin(
 
 
 def _pinned_kind(info: ParamInfo, slot: Slot) -> Hashable:
-    """Tensors of one kind take the same sweeps, so they gain by being neighbours."""
+    """The key under which a tensor is placed beside others in pinned memory.
+
+    Tensors of one kind take the same sweeps, so as neighbours they can share their transfers.
+    """
     return info.param.device, info.config, info.rule, info.layout, slot.buffer.name
 
 
@@ -86,9 +92,15 @@ def _madvise() -> Callable[[int, int, int], int]:
 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:
-    """For new memory. A step streams through it, and would spend time translating small pages."""
+    """Ask the system to back a newly allocated CPU tensor with huge pages, and return the tensor.
+
+    A step streams through the memory, and would spend time translating the addresses of small
+    pages.
+    """
     if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
-        length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+        # Only the huge pages that lie wholly within the tensor.
+        address = tensor.data_ptr()
+        start = address + -address % _HUGE_PAGE
+        length = (address + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         _madvise()(start, length, mmap.MADV_HUGEPAGE)  # only a hint, so a refusal is no error
     return tensor

@@ -1,62 +1,79 @@
-"""Blank state: that of a parameter that has taken no step. It binds no shape, device or tensor."""
+"""Blank state is the state of a parameter that has taken no step.
+
+It holds no information, so it may be replaced by other tensors, of any shape and on any device.
+"""
 
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from leanstep._distributed.sharding import local_part
+from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._state.params import STEP, ParamInfo
+from leanstep._torch.private import replace_local
 from leanstep._torch.tensors import why_unreadable
+from leanstep._torch.zeros import untouched_zeros
 
 
 def is_blank(entry: Mapping[str, Any]) -> bool:
-    """Whether dropping the entry loses nothing. It waits for the device."""
+    """Whether dropping the entry would lose nothing. This waits for the device."""
     values = (value for key, value in entry.items() if key not in (STEP, ROUNDING_ID))
     return is_zero(entry.get(STEP)) and all(map(is_zero, values))
 
 
 def is_zero(value: object) -> bool:
-    if isinstance(value, Tensor):
-        return value.is_meta or not (
-            value.is_sparse or why_unreadable(local := local_part(value)) or local.any()
-        )
-    return value is None or (isinstance(value, int | float) and value == 0)
+    """Whether a value is known to be zero throughout. None and meta tensors count as zero."""
+    if not isinstance(value, Tensor):
+        return value is None or (isinstance(value, int | float) and value == 0)
+    if value.is_meta:
+        return True
+    if value.is_sparse:
+        return False
+    local = local_part(value)
+    return not why_unreadable(local) and not local.any()
 
 
 class LentState:
     """Keeps a state dict from before the first step blank, although it shares the live memory.
 
-    torch's would be empty. Ours has tensors, for distributed checkpoints to fill.
+    torch's optimizers would give an empty state dict at that point. Ours has tensors, for
+    distributed checkpoints to fill.
     """
 
     def __init__(self) -> None:
         self._entries: list[tuple[dict[str, weakref.ref[Tensor]], frozenset[str]]] = []
+        """For each lent entry: its aliases by key, and the keys that the optimizer manages."""
 
     def lend(self, info: ParamInfo, entry: dict[str, Any]) -> dict[str, Any]:
-        """`entry`, with aliases if it has taken no step."""
+        """`entry` for a state dict. If it has taken no step, aliases replace its tensors."""
         if not is_zero(entry.get(STEP, 1)):
             return entry
-        aliases = {key: x.detach() for key, x in entry.items() if isinstance(x, Tensor)}
-        refs = {key: weakref.ref(alias) for key, alias in aliases.items()}
+        lent, refs = dict(entry), {}
+        for key, value in entry.items():
+            if isinstance(value, Tensor):
+                alias = local_part(value).detach()
+                refs[key] = weakref.ref(alias)
+                lent[key] = replace_local(value, alias) if is_dtensor(value) else alias
         self._entries.append((refs, info.managed_keys))
-        return entry | aliases
+        return lent
 
     def recall(self) -> None:
-        """Before live state is written. Aliases that nobody has filled get memory of their own."""
+        """Give separate memory to the aliases of each lent entry that nobody has filled.
+
+        Call this before live state is written.
+        """
         while self._entries:
-            refs, keys = self._entries.pop()
-            aliases = {key: x for key, ref in refs.items() if (x := ref()) is not None}
-            if is_blank({key: aliases[key] for key in keys & aliases.keys()}):
+            refs, managed_keys = self._entries.pop()
+            aliases = {}
+            for key, ref in refs.items():
+                alias = ref()
+                if alias is not None:
+                    aliases[key] = alias
+            if is_blank({key: aliases[key] for key in managed_keys & aliases.keys()}):
                 for alias in aliases.values():
-                    is_large = alias.numel() > 1 and not alias.is_meta and is_zero(alias)
-                    alias.data = _untouched_zeros(alias) if is_large else alias.clone()
-
-
-def _untouched_zeros(like: Tensor) -> Tensor:
-    """On the host, where the system gives numpy's zeros no memory until they are written."""
-    return torch.from_numpy(np.zeros(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)
+                    if alias.numel() > 1 and not alias.is_meta and is_zero(alias):
+                        alias.data = untouched_zeros(alias.shape, alias.dtype)
+                    else:
+                        alias.data = alias.clone()

@@ -22,7 +22,7 @@ from leanstep._torch.devices import control_device, upload
 from leanstep._torch.tensors import memory_order, real_view, why_unreadable
 
 _COUNT_DTYPES = (torch.int64, torch.float32, torch.float64)
-"""Ours, and those of a step count that torch or the user made."""
+"""The dtypes that a step count may have: ours, and then those that torch or a user may give it."""
 
 
 def conformed(
@@ -38,42 +38,45 @@ def conformed(
     With `share`, tensors that already fit are used as they are. `entry` is never changed.
     `stored` is what `recognize` gives, if that is known.
     """
-    layout, stored = info.layout, stored or recognize(info, entry)
-    device, held = control_device(info.param.device), dict(stored.codecs)
-    own = [state for state in declared(info.rule) if state.per != "step"]
-    # torch's SGD counts no steps, and only asks whether its momentum has begun.
-    has_begun = any(state in held for state in own)
-    steps = entry.get(STEP, int(has_begun))
-    is_real = isinstance(steps, Tensor) and not steps.is_meta
-    if own and not has_begun and not (is_real and is_zero(steps)):
-        steps = 0
-    for state in (x for x in own if x.first and x not in held and not is_zero(steps)):
-        raise StateError(info, state.key, "is missing, and can only start with the first step")
-    result: Entry = {STEP: _number(steps, device, share, _COUNT_DTYPES)}
+    layout = info.layout
+    stored = stored or recognize(info, entry)
+    device = control_device(info.param.device)
+    held = dict(stored.codecs)
+    result: Entry = {STEP: _number(_steps_taken(info, entry, held), device, share, _COUNT_DTYPES)}
 
+    # State in another format is recoded. One moment may be stored relative to another, so if any
+    # moment changes its format, all of them are involved.
     wanted = layout.state.elements
     changed = {state for state, codec in wanted.codecs if held.get(state, codec) != codec}
-    moments = {*info.rule.moments}
-    involved = changed | moments if changed & moments else changed  # one may divide another
+    moments = set(info.rule.moments)
+    involved = changed | moments if changed & moments else changed
+    rewritten = set(wanted.only(involved).slots) if changed else set()
+
     slots = layout.slots
-    if is_widened(info, entry):  # kept until a step adds them to the weight
-        slots, result[MASTER_DTYPE] = slots | residual_slots(entry), entry[MASTER_DTYPE].clone()
-    rewritten = set(wanted.only(involved).slots if changed else ())
+    if is_widened(info, entry):  # the residuals are kept until a step adds them to the weight
+        slots = slots | residual_slots(entry)
+        result[MASTER_DTYPE] = entry[MASTER_DTYPE].clone()
     for key, slot in slots.items():
         result[key] = copy_of(info, slot, None) if key in rewritten else entry.get(key)
     if layout.stochastic:
-        number = entry.get(ROUNDING_ID, info.index)
-        result[ROUNDING_ID] = _number(number, device, share, (torch.int64,))
+        rounding_id = entry.get(ROUNDING_ID, info.index)
+        result[ROUNDING_ID] = _number(rounding_id, device, share, (torch.int64,))
     if changed and not info.param.is_meta:
         numbers = {key: int(result.get(key, 0)) for key in (STEP, ROUNDING_ID)} | {SEED: seed}
-        source, target = stored.only(involved), wanted.only(involved)
+        source = stored.only(involved)
+        target = wanted.only(involved)
         recode(info, info.state_slice, entry, source, result, target, numbers)
-    for state in involved - changed:  # the same values, in a tensor that its owner may hold
+
+    # An involved moment whose values come out the same keeps its tensor, which a user may hold.
+    for state in involved - changed:
         if state in held and not (held[state].scaled or stored.estimates):
-            result[state.key], rewritten = entry[state.key], rewritten - {state.key}
+            result[state.key] = entry[state.key]
+            rewritten.discard(state.key)
     for key, slot in slots.items():
         old = result[key]
-        if key not in rewritten and not (old is not None and share and is_usable(info, slot, old)):
+        if key in rewritten:
+            continue
+        if old is None or not share or not is_usable(info, slot, old):
             result[key] = copy_of(info, slot, old)
     for state in layout.state.numbers:
         result[state.key] = _number(entry.get(state.key, 0), device, share, (torch.float64,))
@@ -83,27 +86,61 @@ def conformed(
     return result
 
 
+def _steps_taken(info: ParamInfo, entry: Mapping[str, Any], held: Collection[State]) -> Any:
+    """The step count for `entry`, which has the declarations `held`, as a tensor or a number.
+
+    Raises if steps were taken, but state is missing that only the first step can begin.
+    """
+    needed = [state for state in declared(info.rule) if state.per != "step"]
+    # torch's SGD counts no steps, and only asks whether its momentum has begun.
+    has_begun = any(state in held for state in needed)
+    steps = entry.get(STEP, int(has_begun))
+    if needed and not has_begun:
+        # Without any of the rule's state the count starts again. A tensor of 0 can stay.
+        has_values = isinstance(steps, Tensor) and not steps.is_meta
+        if not (has_values and is_zero(steps)):
+            steps = 0
+    for state in needed:
+        if state.first and state not in held and not is_zero(steps):
+            raise StateError(info, state.key, "is missing, and can only start with the first step")
+    return steps
+
+
 def decoded(info: ParamInfo, entry: Mapping[str, Any], which: Collection[State]) -> Entry:
-    """Some declarations as new tensors of float32 or float64, complex if the parameter is."""
+    """The values of the declarations `which`, as new tensors of float32 or float64.
+
+    They are complex if the parameter is.
+    """
     stored = recognize(info, entry).only(which)
     plain = stored.elements.plain(info.layout.weight.master_dtype)
     # torch's fused kernels take it for granted that moments lie in memory as their weight does.
     order = None if info.sharding else memory_order(real_view(info.param))
     values = {key: zeros(info, slot, order) for key, slot in plain.slots.items()}
     recode(info, info.state_slice, entry, stored, values, plain, {})
-    result = {key: info.like_weight(info.own_elements(x)) for key, x in values.items()}
-    for key in (state.key for state, _ in stored.codecs if state.key not in result):
-        slot, result[key] = stored.slots.get(key), entry[key].clone()
+    result = {key: info.like_weight(info.shard_elements(value)) for key, value in values.items()}
+    # The remaining state is not kept for each element, and needs no decoding.
+    for state, _ in stored.codecs:
+        if state.key in result:
+            continue
+        value = entry[state.key].clone()
+        slot = stored.slots.get(state.key)
         if slot and info.sharding:
-            result[key] = info.sharding.for_slot(slot).wrap(result[key])
+            value = info.sharding.for_slot(slot).wrap(value)
+        result[state.key] = value
     return result
 
 
 def _number(
     value: Any, device: torch.device, share: bool, dtypes: tuple[torch.dtype, ...]
 ) -> Tensor:
-    if not isinstance(value, Tensor) or value.is_meta:
-        return upload(0 if isinstance(value, Tensor) else int(value), dtypes[0], device)
+    """`value` as a tensor of one element on `device`, with the first of `dtypes`.
+
+    With `share`, a tensor on that device that has any of `dtypes` is returned as it is.
+    """
+    if not isinstance(value, Tensor):
+        return upload(int(value), dtypes[0], device)
+    if value.is_meta:
+        return upload(0, dtypes[0], device)
     if share and value.dtype in dtypes and value.device == device and not why_unreadable(value):
         return value
     return value.detach().reshape(()).to(device, dtypes[0], copy=True)

@@ -19,6 +19,7 @@ from leanstep._formats.versions import as_live
 from leanstep._formats.weights import MASTER_DTYPE, RESIDUAL_KEYS
 from leanstep._ir.rule import declared, rule_name
 from leanstep._state.allocate import copy_of, with_huge_pages
+from leanstep._state.bits import as_floats
 from leanstep._state.blank import LentState, is_blank, is_zero
 from leanstep._state.codes import Codes, guard_codes
 from leanstep._state.convert import conformed
@@ -80,7 +81,8 @@ class StateManager:
         """A parameter's entry, less what has lost its meaning since its weight or rule changed."""
         if not (entry := state.get(info.param)):
             return {}
-        entry, own = as_live(entry, is_live=True), declared_keys(info.layout)
+        own = declared_keys(info.layout)
+        entry = as_floats(as_live(entry, is_live=True), own)
         active = self._note_classes(info)
         for keys in (keys for name, keys in self.keys_by_class.items() if name not in active):
             if (keys - own) & entry.keys():
@@ -178,7 +180,11 @@ class StateManager:
 
     def adopt_copy(self, info: ParamInfo, entry: Entry) -> None:
         """For the state of an optimizer that was copied or unpickled."""
-        replace_entry({info.param: entry}, info.param, as_live(entry, is_live=True))
+        replace_entry(
+            {info.param: entry},
+            info.param,
+            as_floats(as_live(entry, is_live=True), declared_keys(info.layout)),
+        )
         keys = entry.keys() & {*declared_keys(info.layout), *RESIDUAL_KEYS}
         held = [key for key in keys if type(entry[key]) in (Tensor, Codes)]
         self.adopt(info, entry, [key for key in held if not entry[key].is_inference()])

@@ -1,4 +1,4 @@
-"""Master weights as tensors of their own: decoded from a weight and its residuals, and back."""
+"""Converts between a master weight in one tensor, and the weight and residuals that store it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,36 +26,42 @@ _MASTER = "master"
 
 
 def is_widened(info: ParamInfo, entry: Mapping[str, Any]) -> bool:
-    """Whether `entry` has master bits from when the weight had 16 bits."""
+    """Whether the weight was cast up from 16 bits, and `entry` still has the residuals of those."""
     marker = entry.get(MASTER_DTYPE)
     is_marked = isinstance(marker, Tensor) and marker.dtype in HALVES
     return is_marked and RESIDUAL_KEYS[0] in entry and info.weight_format.dtype not in HALVES
 
 
 def master_weight(info: ParamInfo, entry: Mapping[str, Any]) -> Tensor:
-    """A new tensor with the weight as the rule sees it, where the state lies."""
+    """A new tensor with the weight as the rule sees it, on the device of the state."""
     if entry:
-        recognize(info, entry)
-    weight, visible = info.weight_format, real_view(info.local).to(info.state_device)
+        recognize(info, entry)  # raises if the state is malformed
+    weight_format = info.weight_format
+    visible = real_view(info.local).to(info.state_device)
     if is_widened(info, entry):
-        weight = WeightFormat.choose(entry[MASTER_DTYPE].dtype, 32)
-    weight = replace(weight, residuals=(*takewhile(lambda b: b.name in entry, weight.residuals),))
-    dtype, narrow = weight.master_dtype, visible.to(weight.dtype)
+        weight_format = WeightFormat.choose(entry[MASTER_DTYPE].dtype, 32)
+    residuals = tuple(takewhile(lambda buffer: buffer.name in entry, weight_format.residuals))
+    weight_format = replace(weight_format, residuals=residuals)
+    dtype = weight_format.master_dtype
+    narrow = visible.to(weight_format.dtype)
     slot = Slot(Buffer(_MASTER, FLOAT_STORAGE[dtype]), dtype)
     master = zeros(info, slot, None, real_shape(info.local))
     tensors = {WEIGHT: narrow, _MASTER: master}
-    for buffer in weight.residuals:
-        tensors[buffer.name] = info.own_elements(entry[buffer.name]).to(info.state_device)
-    run(info, info.shard, _decoding(weight), tensors, {})
-    if narrow is not visible:  # values that were written since it was widened stand
-        is_unchanged = (narrow == visible) & (visible != 0)  # zeroing is a change too
+    for buffer in residuals:
+        tensors[buffer.name] = info.shard_elements(entry[buffer.name]).to(info.state_device)
+    run(info, info.shard, _decoding(weight_format), tensors, {})
+    if narrow is not visible:
+        # The weight was widened. Elements that were written since then keep their new value, and
+        # that includes zeros.
+        is_unchanged = (narrow == visible) & (visible != 0)
         master = torch.where(is_unchanged, real_view(master), visible)
-        master = torch.view_as_complex(master.contiguous()) if info.param.is_complex() else master
+        if info.param.is_complex():
+            master = torch.view_as_complex(master.contiguous())
     return info.like_weight(master)
 
 
 def restore_widened(info: ParamInfo, entry: Entry) -> None:
-    """Give a widened weight its master value, from which training then goes on."""
+    """Give a widened weight its master value to go on training from, and drop its residuals."""
     if is_widened(info, entry):
         master = local_part(master_weight(info, entry))
         with torch.inference_mode():
@@ -66,10 +72,11 @@ def restore_widened(info: ParamInfo, entry: Entry) -> None:
 
 def split_master(info: ParamInfo, master: Tensor, seed: int) -> tuple[Tensor, Entry]:
     """The inverse of `master_weight`: a value to copy into the parameter, and its residuals."""
-    weight, slots = info.layout.weight, info.layout.slots
+    weight = info.layout.weight
     if not weight.residuals:
         return master, {}
-    residuals = {b.name: zeros(info, slots[b.name], None) for b in weight.residuals}
+    slots = info.layout.slots
+    residuals = {buffer.name: zeros(info, slots[buffer.name], None) for buffer in weight.residuals}
     visible = torch.empty_like(info.local, device=info.state_device)
     tensors = {_MASTER: master.to(visible.device, torch.float32), WEIGHT: visible, **residuals}
     run(info, info.shard, _encoding(weight), tensors, {SEED: seed, ROUNDING_ID: info.index})
@@ -77,15 +84,17 @@ def split_master(info: ParamInfo, master: Tensor, seed: int) -> tuple[Tensor, En
 
 
 def set_master(info: ParamInfo, entry: Entry, master: Tensor, seed: int) -> None:
-    """Give the weight and its residuals the local value `master`."""
+    """Store `master`, which is this rank's shard of a master weight, in weight and residuals."""
     visible, residuals = split_master(info, master, seed)
     write_weight(info.param, visible)
-    # The ranks that share a block must all keep the same state for it.
-    for key, residual in () if info.has_split_blocks else residuals.items():
+    if info.has_split_blocks:
+        return  # the residuals stay, since ranks that share a block must keep the same state for it
+    for key, residual in residuals.items():
         entry[key].copy_(residual)
 
 
 def write_weight(param: Tensor, local: Tensor) -> None:
+    """Copy `local` into this rank's shard of a parameter, and tell autograd of the change."""
     with torch.inference_mode():
         local_part(param).data.copy_(local)
         torch.autograd.graph.increment_version(param)

@@ -15,11 +15,11 @@ from leanstep._formats.floats import FLOAT_STORAGE
 from leanstep._formats.layout import Layout, Slot, as_rows, choose_layout, keys_of
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.weights import GRAD, MASTER_DTYPE, RESIDUAL_KEYS, WEIGHT, WeightFormat
+from leanstep._frameworks.checks import flattened_by
 from leanstep._ir.rule import Observer, Rule, check_rule
 from leanstep._ir.values import BLOCK
 from leanstep._torch import pinned
 from leanstep._torch.devices import CPU
-from leanstep._torch.private import flattened_by
 from leanstep._torch.tensors import Order, memory_order, real_shape, real_view
 from leanstep._transforms.gradients import GradTransform
 
@@ -101,9 +101,15 @@ class ParamInfo:
             return _for_shape(self.config.rule, real_shape(self.param))
         except ValueError as error:
             reason = str(error)
-            if host := flattened_by([self.param]):
-                reason = f"is a flat piece that {host} cut, and its rule needs whole tensors"
+            if framework := flattened_by([self.param]):
+                reason = f"is a flat piece that {framework} cut, and its rule needs whole tensors"
             raise ValueError(f"{self.name} {reason}") from None
+
+    @property
+    def rule_depends_on_shape(self) -> bool:
+        """Whether the rule would treat this parameter differently if it were a matrix."""
+        has_lines = any(state.per in ("row", "column") for state in self.rule.state)
+        return has_lines or self.config.rule.for_shape((64, 64)) != self.rule
 
     @cached_property
     def layout(self) -> Layout:
@@ -219,7 +225,7 @@ class ParamInfo:
     def state_shape(self) -> tuple[int, ...]:
         return (self.state_slice.row_length,) if self.has_split_blocks else real_shape(self.local)
 
-    def own_elements(self, tensor: Tensor, held: Slice | None = None) -> Tensor:
+    def shard_elements(self, tensor: Tensor, held: Slice | None = None) -> Tensor:
         """The shard's part of a tensor with a value for each element of `held`, or of the state."""
         held, shard = held or self.state_slice, self.shard
         if held == shard:

@@ -1,6 +1,5 @@
-"""Moves state to the host and back, or keeps it there."""
+"""Moves state to the host and back."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,36 +9,41 @@ from torch import Tensor
 
 from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._state.manager import AllState
-from leanstep._torch.pinned import is_pinned
-from leanstep._torch.private import is_moved_by_lightning, make_dtensor, plain_tensors
+from leanstep._torch.private import make_dtensor, plain_tensors
 
 
 def is_on_accelerator(value: object) -> bool:
     return isinstance(value, Tensor) and not (value.is_cpu or value.is_meta)
 
 
-class OffloadedState(defaultdict[Any, Any]):
-    """An `optimizer.state` that does not show Lightning the entries that must stay on the host."""
+def on_one_device(entries: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
+    """Saved entries whose tensors are all on the host if any is, apart from single numbers.
 
-    def items(self) -> Any:
-        if not is_moved_by_lightning():
-            return super().items()
-        return [(key, entry) for key, entry in super().items() if not _is_offloaded(entry)]
+    torch's distributed checkpoints load a full state dict only into an optimizer whose own state
+    dict lies on one device.
+    """
+    tensors = [
+        local_part(value)
+        for entry in entries.values()
+        for value in entry.values()
+        if isinstance(value, Tensor) and value.dim()
+    ]
+    if not (any(tensor.is_cpu for tensor in tensors) and any(map(is_on_accelerator, tensors))):
+        return entries
+    return {
+        index: {key: _host_copy(value) for key, value in entry.items()}
+        for index, entry in entries.items()
+    }
 
 
-def _is_offloaded(entry: object) -> bool:
-    values = entry.values() if isinstance(entry, dict) else ()
-    return any(isinstance(value, Tensor) and is_pinned(value) for value in values)
-
-
-def host_copy(saved: dict[str, Any]) -> dict[str, Any]:
-    """Of a saved entry, in which a DTensor stays one."""
-
-    def copied(x: Any) -> Any:
-        local = local_part(x).cpu()
-        return make_dtensor(local, x.device_mesh, x.placements, x.shape) if is_dtensor(x) else local
-
-    return {key: copied(x) if is_on_accelerator(x) else x for key, x in saved.items()}
+def _host_copy(value: Any) -> Any:
+    """A tensor's copy on the host, unless it is a single number. A DTensor stays one."""
+    if not (is_on_accelerator(value) and value.dim()):
+        return value
+    local = local_part(value).cpu()
+    if not is_dtensor(value):
+        return local
+    return make_dtensor(local, value.device_mesh, value.placements, value.shape)
 
 
 @contextmanager

@@ -27,7 +27,8 @@ from leanstep._torch.tensors import real_shape, real_view
 Entry = dict[str, Any]
 """One parameter's state."""
 
-_SOURCE = "source."
+_SOURCE = "source."  # the prefix that tells the buffers that are read from those that are written
+_CHUNK_ELEMENTS = 1 << 18  # how many are checked at a time, to keep temporary tensors small
 
 
 def recode(
@@ -39,7 +40,10 @@ def recode(
     wanted: StateLayout,
     scalars: Mapping[str, float],
 ) -> None:
-    """Write the state of each element in `source` to the tensors of `target`, over `elements`."""
+    """Convert the state of `elements` from the tensors of `source` into those of `target`.
+
+    `stored` is the layout of `source`, and `wanted` is that of `target`.
+    """
     tensors = {_SOURCE + key: x for key, x in _readable(info, source, stored).items()}
     for state, codec in wanted.estimates.items():
         if state in stored.estimates:
@@ -64,39 +68,56 @@ def recoded(
     wanted: StateLayout | torch.dtype,
     scalars: Mapping[str, float] | None = None,
 ) -> dict[str, Tensor]:
-    """`recode` into new tensors, for part of the state or all. A dtype stands for plain values."""
-    wanted = stored.plain(wanted) if isinstance(wanted, torch.dtype) else wanted
+    """Like `recode`, into new tensors, which it returns.
+
+    `shape` is that of `elements`, or None if they are all that have state here. A dtype for
+    `wanted` asks for plain values of that dtype.
+    """
+    if isinstance(wanted, torch.dtype):
+        wanted = stored.plain(wanted)
     result = {key: zeros(info, slot, None, shape) for key, slot in wanted.slots.items()}
     recode(info, elements, source, stored, result, wanted, scalars or {})
     return result
 
 
 def count_non_finite(info: ParamInfo, entry: Mapping[str, Any], stored: StateLayout) -> Entry:
-    """Among the decoded values of each element's state, and in every other tensor of floats."""
-    stored, counts = stored.elements, {}
+    """For each key of `entry`, how many of its values are inf or NaN.
+
+    State that is kept for each element is decoded first. Other tensors are read as they are.
+    """
+    stored = stored.elements
+    counts = {}
     if stored.codecs:
         counts = run(info, info.state_slice, _counting(stored), _readable(info, entry, stored), {})
     for key, value in entry.items():
         if key not in stored.slots and isinstance(value, Tensor):
-            parts = value.reshape(-1).split(1 << 18)
+            parts = value.reshape(-1).split(_CHUNK_ELEMENTS)
             counts[key] = sum(len(part) - int(part.isfinite().sum()) for part in parts)
     return counts
 
 
 def _readable(info: ParamInfo, entry: Mapping[str, Any], layout: StateLayout) -> dict[str, Tensor]:
-    """The tensors of a layout where conversions run, with each estimate multiplied out."""
-    tensors = {key: entry[key].to(info.state_device) for key in layout.coded.slots}
+    """The tensors of `layout`, on the device where conversions run.
+
+    A factored estimate is multiplied out, to a value for each element.
+    """
+    device = info.state_device
+    tensors = {key: entry[key].to(device) for key in layout.coded.slots}
     for state, codec in layout.estimates.items():
-        parts = (entry[x.key].to(info.state_device, torch.float32) for x in codec.parts(state))
+        parts = (entry[part.key].to(device, torch.float32) for part in codec.parts(state))
         tensors[state.key] = codec.expand(*parts)
     return tensors
 
 
 class _Totals:
-    """What `Step.total` is to traced values, for tensors in the shape of this rank's shard."""
+    """Sums over each row, column or matrix of a whole parameter, given this rank's shard.
+
+    It does for tensors what `Step.total` does for traced values.
+    """
 
     def __init__(self, info: ParamInfo) -> None:
-        self._sharding, self._geometry = info.sharding, info.layout.state.geometry
+        self._sharding = info.sharding
+        self._geometry = info.layout.state.geometry
         self._shape = real_shape(info.param)
 
     def __call__(self, x: Tensor | float, over: str) -> Tensor | float:
@@ -104,9 +125,10 @@ class _Totals:
         if not isinstance(x, Tensor):
             return x * torch.Size(self._shape[dim] for dim in dims).numel()
         total = x.to(control_device(x.device)).sum(dims, keepdim=True, dtype=torch.float64)
-        for mesh_dim, dim in self._sharding.cut_dims.items() if self._sharding else ():
-            if self._sharding and dim in dims:
-                all_reduce(total, self._sharding.mesh.get_group(mesh_dim))
+        if self._sharding:
+            for mesh_dim, dim in self._sharding.cut_dims.items():
+                if dim in dims:
+                    all_reduce(total, self._sharding.mesh.get_group(mesh_dim))
         return total
 
 
@@ -114,23 +136,30 @@ class _Totals:
 def _recoding(
     stored: StateLayout, wanted: StateLayout, rule: Rule, hyperparameters: tuple[str, ...]
 ) -> Program:
+    """The program that decodes the layout `stored` and encodes `wanted`. Missing state is zero."""
     values = replace(stored, prefix=_SOURCE).decode()
     for state, _ in wanted.elements.codecs:
         values.setdefault(state, constant(0, Type.F32))
-    if stored.estimates and not wanted.estimates and values.keys() >= {*rule.moments}:
-        type_ = Type.F64 if any(x.type is Type.F64 for x in values.values()) else Type.F32
-        moments = {x: value.to(type_) for x, value in values.items() if isinstance(x, Moment)}
+    if stored.estimates and not wanted.estimates and values.keys() >= set(rule.moments):
+        # A factored moment becomes a full one, for which the rule may adjust its moments.
+        type_ = Type.F64 if any(value.type is Type.F64 for value in values.values()) else Type.F32
+        moments = {
+            state: value.to(type_) for state, value in values.items() if isinstance(state, Moment)
+        }
         zero = constant(0, type_)
         rule.leave_estimate(Step(zero, zero, moments, {}, zero, scalar(STEP), hyperparameters))
         values.update(moments.items())
     values |= {state: Buffer(state.key, Storage.F32).load() for state in wanted.estimates}
-    noise = NoiseSource(-1 - scalar(STEP), scalar(ROUNDING_ID))  # negative, so it is no step's
-    return Program(wanted.encode(values, noise.slots(x for x, _ in wanted.codecs)))
+    # The step number is negative, so that this noise differs from that of every real step.
+    noise = NoiseSource(-1 - scalar(STEP), scalar(ROUNDING_ID))
+    return Program(wanted.encode(values, noise.slots(state for state, _ in wanted.codecs)))
 
 
 @cache
 def _counting(layout: StateLayout) -> Program:
-    return Program(sums={m.key: (~is_finite(x)).to(Type.F64) for m, x in layout.decode().items()})
+    """The program that counts, for each declaration, the decoded values that are not finite."""
+    values = layout.decode()
+    return Program(sums={state.key: (~is_finite(x)).to(Type.F64) for state, x in values.items()})
 
 
 def run(
@@ -140,12 +169,14 @@ def run(
     tensors: Mapping[str, Tensor],
     scalars: Mapping[str, Any],
 ) -> dict[str, int]:
-    """Returns the program's sums, which count something."""
+    """Run `program` over `elements` of one parameter. Returns its sums, which must be counts."""
     device = info.state_device
-    backend = select_backend(info.config.backend if device == info.param.device else "auto", device)
+    backend_name = info.config.backend if device == info.param.device else "auto"
+    backend = select_backend(backend_name, device)
     jobs = JobTable.of(program, [elements]).flattened(program)
     numbers = [float(scalars[name]) for name in program.scalars] + [0] * len(program.sums)
     values = upload(numbers, torch.float64, control_device(device))
-    operands = Operands({name: [x] for name, x in tensors.items()}, {})
+    operands = Operands({name: [tensor] for name, tensor in tensors.items()}, {})
     StagedLaunch(backend, program, jobs, device).run(operands, values)
-    return {name: int(values[at]) for at, name in enumerate(program.sums, len(program.scalars))}
+    first_sum = len(program.scalars)
+    return {name: int(values[place]) for place, name in enumerate(program.sums, first_sum)}

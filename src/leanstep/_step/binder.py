@@ -1,4 +1,4 @@
-"""Binds programs to the parameters that take a step, and keeps the runs that result in order."""
+"""Binds programs to the parameters that take a step, and keeps the resulting runs in order."""
 
 from __future__ import annotations
 
@@ -36,15 +36,16 @@ from leanstep._torch.devices import control_device, upload
 from leanstep._torch.tensors import Order
 
 Run: TypeAlias = Callable[[Operands], object]
+"""A prepared piece of a step, which is called with the step's operands."""
 
 
 class BatchKey(NamedTuple):
-    """All that a batch is built from. It does not say which parameters take part."""
+    """All that a batch is built from. It says what kinds the parameters are, not which they are."""
 
     config: StepConfig
     group_configs: tuple[GroupConfig, ...]
     alike_groups: tuple[int, ...]
-    """For each group, the first that has the same functions of matrices."""
+    """For each group, the first group that has the same functions of matrices."""
     kinds: tuple[ParamKind, ...]
     groups: tuple[int, ...]
     """The place of each parameter's group among `group_configs`."""
@@ -57,37 +58,47 @@ class BatchKey(NamedTuple):
 
 
 class Binder:
-    """Each parameter has a job, in order. After those come the jobs of split blocks, if any."""
+    """Turns the stages of a step into runs, which it collects in `reading` and `writing`.
+
+    Each parameter has a job, in order. After those come the jobs of split blocks, if any.
+    """
 
     scalars: Scalars
 
     def __init__(
         self, key: BatchKey, control: Site, partition: Partition, agreement: Agreement
     ) -> None:
-        self.key, self.control, self.partition, self.agreement = key, control, partition, agreement
-        places = {kind: place for place, kind in enumerate(dict.fromkeys(key.kinds))}
-        self.distinct = list(places)
+        self.key = key
+        self.control = control
+        """Where the scalars are, and where programs for groups and for the whole step run."""
+        self.partition = partition
+        self.agreement = agreement
+        self.distinct = list(dict.fromkeys(key.kinds))
+        """The kinds of the parameters, without repeats."""
+        places = {kind: place for place, kind in enumerate(self.distinct)}
         self.kind_of = np.fromiter(map(places.__getitem__, key.kinds), np.int64, len(key.kinds))
         """For each parameter, the place of its kind in `distinct`."""
-        is_split = any(kind.has_split_blocks for kind in places)
+        is_split = any(kind.has_split_blocks for kind in self.distinct)
         self.split = SplitBlocks(key.kinds, agreement) if is_split else None
         self.groups = np.array(key.groups, dtype=np.int64)
         tensors = self.split.owners if self.split else np.arange(len(key.kinds))
-        self.owners: Integers = np.array([tensors, self.groups[tensors], tensors * 0]).T
-        """For each job and each `Scope`, which of the scalars' values is the job's."""
+        self.owners: Integers = np.array([tensors, self.groups[tensors], np.zeros_like(tensors)]).T
+        """For each job, its row of the scalars in each `Scope`: its tensor, its group, and 0."""
 
         self.chosen: Sequence[int] = range(len(key.kinds))
         """The parameters, in order, that stages are now being bound to."""
         self.has_waited = False
-        """Whether a run waits until the ranks have compared their steps."""
+        """Whether a run has been added that waits until the ranks have compared their steps."""
         self.hyperparameters: Sequence[Hyperparameters] = ()
-        """Those of each group, in the running step."""
+        """The hyperparameters of each group in the running step."""
         self.scratch: dict[str, list[Any]] = defaultdict(lambda: [None] * len(tensors))
-        """Operands that stages own, for each job."""
+        """The operands that belong to the stages: by name, a tensor or None for each job."""
         self.shared: dict[object, Any] = {}
-        """What one stage leaves for the binding of a later one."""
+        """What the binding of one stage leaves for the binding of a later one."""
         self.reading: list[Run] = []
+        """The first runs of the step, which change no weight and no state."""
         self.writing: list[Run] = []
+        """The remaining runs."""
         self.collectives: list[Collective] = []
         self.shard_sums: ShardSums | None = None
         if any(kind.sharding for kind in self.distinct):
@@ -96,15 +107,25 @@ class Binder:
 
     @cached_property
     def factor_shapes(self) -> Integers:
+        """The `FactorShape` of each job. The stages for rows and columns fill them in."""
         return np.array([FactorShape()] * len(self.owners))
 
     def add(self, run: Run, writes: bool = False, collectives: Iterable[Collective] = ()) -> None:
-        """Runs keep their order, so all from the first that writes belong to `writing`."""
-        (self.writing if writes or self.writing else self.reading).append(run)
+        """Append a run to the step, and note the collectives that it makes.
+
+        Runs keep their order, so the first run that writes and all after it go into `writing`.
+        """
+        if writes or self.writing:
+            self.writing.append(run)
+        else:
+            self.reading.append(run)
         self.collectives += collectives
 
     def meet(self, groups: Iterable[ProcessGroup], same_parameters: bool = True) -> None:
-        """Have ranks compare their steps by now, unless an earlier collective has done that."""
+        """Make sure that the ranks of each group have compared their steps by this point.
+
+        They do so in their first collective, so a group that has had none gets an empty one.
+        """
         for group in groups:
             if all(collective.group is not group for collective in self.collectives):
                 call = partial(self.agreement.all_reduce, self.scalars.values.new_empty(0), group)
@@ -112,45 +133,64 @@ class Binder:
                 self.add(ignoring_operands(call), collectives=[meeting])
 
     def jobs_by(
-        self, key: Callable[[ParamKind], Any], of_all_jobs: bool = False
+        self, key: Callable[[ParamKind], Any], with_split_blocks: bool = False
     ) -> dict[Any, Integers]:
-        """The chosen jobs whose kinds have each key. Those with None are left out."""
-        keys = list(map(key, self.distinct))
-        tensors = self.owners[: None if of_all_jobs else len(self.kind_of), Scope.TENSOR]
-        kinds, is_chosen = self.kind_of[tensors], np.ones(len(tensors), dtype=bool)
-        if len(self.chosen) < len(self.kind_of):
+        """Group the chosen parameters' jobs by the `key` of their kind, unless that is None."""
+        parameter_count = len(self.kind_of)
+        tensors = self.owners[:, Scope.TENSOR]
+        if not with_split_blocks:
+            tensors = tensors[:parameter_count]
+        if len(self.chosen) < parameter_count:
             is_chosen = np.isin(tensors, self.chosen)
-        found = (
-            (own, (np.array([x == own for x in keys])[kinds] & is_chosen).nonzero()[0])
-            for own in dict.fromkeys(keys)
-            if own is not None
-        )
-        return {own: jobs for own, jobs in found if len(jobs)}
+        else:
+            is_chosen = np.ones(len(tensors), dtype=bool)
+        kind_of_job = self.kind_of[tensors]
+        keys = [key(kind) for kind in self.distinct]
+        grouped = {}
+        for wanted in dict.fromkeys(keys):
+            if wanted is None:
+                continue
+            kind_matches = np.array([found == wanted for found in keys])
+            jobs = (kind_matches[kind_of_job] & is_chosen).nonzero()[0]
+            if len(jobs):
+                grouped[wanted] = jobs
+        return grouped
 
     def table(self, program: Program, jobs: Integers, slices: Integers | None = None) -> JobTable:
-        """For a sweep over the whole of these jobs, or over their elements as `slices`."""
-        places, starts = self.scalars.places(program.all_scalars, self.owners[jobs]), {}
-        if slices is None and self.split:  # a split block reads its parameter's scalars
+        """The table for a sweep over all elements of `jobs`, seen as `slices` if given."""
+        places = self.scalars.places(program.all_scalars, self.owners[jobs])
+        starts = {}
+        if slices is None and self.split:
             slices = self.split.slices[jobs]
-            starts = {b.name: self.split.starts(b.name)[jobs] for b in program.buffers}
+            for buffer in program.buffers:
+                starts[buffer.name] = self.split.starts(buffer.name)[jobs]
+            # A split block reads its parameter's scalars, but has a row for its results.
             places[:, len(program.scalars) :] = self.scalars.places(program.results, jobs[:, None])
         elif slices is None:
             slices = np.array([kind.slice for kind in self.distinct])[self.kind_of[jobs]]
         table = JobTable(slices, jobs, places, starts)
-        return replace(table, factor_shapes=self.factor_shapes[jobs]) if program.factors else table
+        if program.factors:
+            table = replace(table, factor_shapes=self.factor_shapes[jobs])
+        return table
 
     def sweep(self, stage: Stage, slices: Integers | None = None) -> None:
-        """Parameters that have a program and a site in common share a launch."""
+        """Bind a stage that runs once for each element of the chosen parameters.
+
+        Parameters that have a program and a site in common share a launch.
+        """
 
         def launch_of(kind: ParamKind) -> tuple[Program, Site] | None:
+            if kind.spec not in stage.work:
+                return None
             site = kind.site.whole if slices is None else kind.site
             if stage.action is Action.FLAT_SWEEP:
                 site = site._replace(route=Route.DIRECT)
-            return (stage.work[kind.spec], site) if kind.spec in stage.work else None
+            return stage.work[kind.spec], site
 
-        for (program, site), jobs in self.jobs_by(launch_of, of_all_jobs=True).items():
+        for (program, site), jobs in self.jobs_by(launch_of, with_split_blocks=True).items():
             table = self.table(program, jobs, None if slices is None else slices[jobs])
-            kinds, orders = self.kind_of[self.owners[jobs, Scope.TENSOR]], []
+            kinds = self.kind_of[self.owners[jobs, Scope.TENSOR]]
+            orders = []
             if site.route is Route.STRIDED:
                 orders = [self.distinct[kind].order for kind in kinds]
             elif site.route is Route.DIRECT and stage.action is not Action.FLAT_SWEEP:
@@ -160,41 +200,54 @@ class Binder:
             self.add(bind_program(program, table, site, self.scalars, orders), writes)
 
     def each_tensor(self, stage: Stage) -> None:
+        """Bind a stage that runs once for each chosen parameter."""
+
         def launch_of(kind: ParamKind) -> tuple[Program, Site] | None:
-            return (stage.work[kind.spec], kind.site.control) if kind.spec in stage.work else None
+            if kind.spec not in stage.work:
+                return None
+            return stage.work[kind.spec], kind.site.control
 
         for (program, site), jobs in self.jobs_by(launch_of).items():
-            self._control(program, site, jobs, self.owners[jobs])
+            self._bind_control(program, site, jobs, self.owners[jobs])
 
     def each_group(self, stage: Stage) -> None:
+        """Bind a stage that runs once for each parameter group."""
         jobs = np.arange(len(self.key.group_configs))
-        self._control(_only(stage.work), self.control, jobs, np.array([jobs, jobs, jobs * 0]).T)
+        owners = np.array([jobs, jobs, np.zeros_like(jobs)]).T
+        self._bind_control(_only_program(stage.work), self.control, jobs, owners)
 
     def once(self, stage: Stage) -> None:
-        """State of the whole step reads the numbers of the groups whose rules keep it."""
-        program, configs = _only(stage.work), self.key.group_configs
-        groups = [group for group, config in enumerate(configs) if config.step_state] or [0]
-        names = [name for name in program.scalars if name in configs[groups[0]].hyperparameters]
+        """Bind a stage that runs once for the whole step.
+
+        It reads hyperparameters from the first group whose rule keeps state of the whole step.
+        Every step checks that the other such groups have the same values.
+        """
+        program = _only_program(stage.work)
+        configs = self.key.group_configs
+        groups = [group for group, config in enumerate(configs) if config.step_state]
+        first = groups[0] if groups else 0
+        names = [name for name in program.scalars if name in configs[first].hyperparameters]
         if names and len(groups) > 1:
             self.reading.insert(0, ignoring_operands(partial(self._check_equal, names, groups)))
-        self._control(program, self.control, np.zeros(1, np.int64), np.array([[0, groups[0], 0]]))
+        self._bind_control(program, self.control, np.zeros(1, np.int64), np.array([[0, first, 0]]))
 
     def _check_equal(self, names: Sequence[str], groups: Sequence[int]) -> None:
         for name in names:
             values = [self.hyperparameters[group][name] for group in groups]
-            if len({x for x in values if not isinstance(x, Tensor)}) > 1:
+            if len({value for value in values if not isinstance(value, Tensor)}) > 1:
                 raise ValueError(
                     f"{name} acts on the whole step, so groups cannot differ in it: {values}"
                 )
 
-    def _control(self, program: Program, site: Site, jobs: Integers, owners: Integers) -> None:
+    def _bind_control(self, program: Program, site: Site, jobs: Integers, owners: Integers) -> None:
+        """Bind a program that computes single numbers for each job, and visits no elements."""
         places = self.scalars.places(program.all_scalars, owners)
         table = JobTable(np.ones((len(jobs), 4), dtype=np.int64), jobs, places)
-        self.add(bind_program(program, table, site, self.scalars), not program.only_reads)
+        self.add(bind_program(program, table, site, self.scalars), writes=not program.only_reads)
 
 
-def _only(work: Mapping[Any, Program]) -> Program:
-    program, *others = {*work.values()}
+def _only_program(work: Mapping[Any, Program]) -> Program:
+    program, *others = set(work.values())
     if others:
         raise ValueError("the rules of all groups must compute state of the whole step alike")
     return program
@@ -207,9 +260,14 @@ def ignoring_operands(call: Callable[[], object]) -> Run:
 def bind_program(
     program: Program, jobs: JobTable, site: Site, scalars: Scalars, orders: Sequence[Order] = ()
 ) -> Run:
-    """Compiles now, so that a failure comes before any weight has changed."""
-    backend, device = select_backend(site.backend, site.device), site.device
-    jobs = jobs if program.outputs else jobs.flattened(program)
+    """Return the run of `program` over `jobs`.
+
+    The program is compiled now, so that a failure comes before any weight has changed.
+    """
+    device = site.device
+    backend = select_backend(site.backend, device)
+    if not program.outputs:
+        jobs = jobs.flattened(program)
     offloaded = site.offloaded & {buffer.name for buffer in program.buffers}
     if offloaded and site.route is not Route.ROWS:
         on_device = site._replace(offloaded=frozenset())
@@ -230,7 +288,10 @@ def bind_program(
 def _run_elsewhere(
     launch: Launch, device: torch.device, scalars: Tensor, results: Tensor, operands: Operands
 ) -> None:
-    """One optimizer can span several devices, but its scalars are on one."""
+    """Run a launch with a copy of the scalars on `device`, and bring its `results` back.
+
+    An optimizer's parameters can lie on several devices, but its scalars are on one.
+    """
     copy = scalars.to(device, non_blocking=True)
     launch.run(operands, copy)
     if results.numel():

@@ -1,4 +1,4 @@
-"""How kernels reach one kind of parameter, once it has been checked."""
+"""Checks a parameter's tensors, and describes how kernels reach parameters of its kind."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ from leanstep._torch.tensors import (
 
 
 class Route(Enum):
+    """How a kernel gets at a parameter's tensors."""
+
     DIRECT = "the kernel reads and writes the tensors where they are"
     TRANSPOSED = "weight and gradient are transposed alike, and the state is not"
     STRIDED = "some tensor has gaps, or another order than the rest"
@@ -53,59 +55,73 @@ class Site(NamedTuple):
 
     @property
     def whole(self) -> Site:
-        """Where whole tensors are swept. Kernels can transpose those, but not parts of them."""
+        """The site for a sweep over whole tensors.
+
+        Kernels can transpose a whole tensor themselves, but not a part of one.
+        """
         is_direct = self.route is Route.TRANSPOSED and not self.offloaded
         return self._replace(route=Route.DIRECT) if is_direct else self
 
     @property
     def control(self) -> Site:
-        """Where their control programs run."""
+        """The site for programs that compute single numbers for these parameters."""
         return Site(self.backend, control_device(self.device), Route.DIRECT)
 
 
 @dataclass(frozen=True, eq=False)
 class ParamKind:
-    """It holds no tensor, and serves every parameter whose tensors have the same fingerprints."""
+    """What a step needs to know of a parameter, apart from its tensors.
+
+    A kind holds no tensor, and serves every parameter whose tensors have the same fingerprints.
+    """
 
     spec: KernelSpec
     site: Site
     slice: Slice
-    """The elements that have state here."""
+    """The elements whose state this rank keeps."""
     shape: tuple[int, ...]
-    """Of the whole parameter."""
+    """The shape of the whole parameter, not of this rank's shard."""
     order: Order
     sharding: Sharding | None
     has_split_blocks: bool
     written_bytes: Mapping[str, int]
-    """For the weight and each state tensor, how far from its address no other may begin."""
+    """For the weight and each state tensor, the bytes in which no other tensor may begin."""
     matrices: tuple[int, int]
     """The height and width of the matrices that weight and gradient hold transposed, if any."""
 
     @classmethod
     def of(cls, info: ParamInfo, entry: Mapping[str, Any], grad: Tensor | None) -> ParamKind:
-        """For checked tensors and conformed state. `grad` is a plain tensor, if there is one."""
-        config, layout = info.config, info.layout
-        rule, grad = (None, info.local) if grad is None else (info.rule, grad)
+        """The kind of a parameter whose tensors were checked, and whose state was conformed.
+
+        `grad` is a plain tensor, or None for a parameter that takes part without a gradient.
+        """
+        config = info.config
+        layout = info.layout
+        rule = None if grad is None else info.rule
+        if grad is None:
+            grad = info.local  # the weight stands in for it
         count = Variable(STEP, str(entry[STEP].dtype).removeprefix("torch."))  # type: ignore[arg-type]
         spec = spec_of(config, rule, layout, info.real_dtype(grad), count)
         needs_matrices = _needs_matrices(info, spec)
         order = None if grad.is_sparse or needs_matrices else info.order
         route = _route(info, entry, grad, order, needs_matrices)
-        is_strided = route is Route.STRIDED and order is None
-        matrices = _transposed_alike(info, entry, grad) if is_strided else None
-        route = Route.TRANSPOSED if matrices else route
+        matrices = None
+        if route is Route.STRIDED and order is None:
+            matrices = _transposed_alike(info, entry, grad)
+        if matrices:
+            route = Route.TRANSPOSED
         keys = (*layout.slots, *(state.key for state in layout.state.numbers))
         written = {WEIGHT: info.local, **{key: entry[key] for key in keys}}
         return cls(
             spec=spec,
             site=Site(config.backend, info.param.device, route, info.offloaded),
-            # Where positions do not matter, the rows may run together.
+            # If positions do not matter, a shard counts as whole, so that its rows can be joined.
             slice=info.state_slice if info.reads_positions else Slice.whole(info.state_shape),
             shape=real_shape(info.param),
             order=order,
             sharding=info.sharding,
             has_split_blocks=info.has_split_blocks,
-            written_bytes={name: _bytes_claimed(real_view(t)) for name, t in written.items()},
+            written_bytes={name: _bytes_claimed(real_view(x)) for name, x in written.items()},
             matrices=matrices or (1, 1),
         )
 
@@ -117,12 +133,21 @@ class ParamKind:
 def spec_of(
     config: GroupConfig, rule: Rule | None, layout: Layout, grad_dtype: torch.dtype, count: Variable
 ) -> KernelSpec:
-    names = config.hyperparameters, config.functions
-    return kernel_spec(rule, config.observer, *names, layout, config.transform, grad_dtype, count)
+    """The kernel spec for a parameter of the group `config`. `count` is its step count."""
+    return kernel_spec(
+        rule,
+        config.observer,
+        config.hyperparameters,
+        config.functions,
+        layout,
+        config.transform,
+        grad_dtype,
+        count,
+    )
 
 
 def _needs_matrices(info: ParamInfo, spec: KernelSpec) -> bool:
-    """Whether the rule tells rows from columns. Raises if the parameter cannot serve it."""
+    """Whether the rule tells rows from columns. Raises if the parameter does not allow that."""
     rounds = rounds_of(spec, StepConfig(None, False, None))
     if rounds.calls_function and info.param.is_complex():
         raise ValueError(f"{info.name} is complex, but its rule takes real matrices")
@@ -134,7 +159,11 @@ def _needs_matrices(info: ParamInfo, spec: KernelSpec) -> bool:
 
 
 def _bytes_claimed(tensor: Tensor) -> int:
-    # Views with gaps may interleave without meeting, and MPS has no byte addresses.
+    """How many bytes from its address on are known to belong to the tensor.
+
+    A view with gaps claims only its first byte, since such views may interleave without
+    overlapping. So does a tensor on a device such as MPS, which has no byte addresses.
+    """
     is_gapless = tensor.is_contiguous() or memory_order(tensor) is not None
     is_one_run = is_gapless and (tensor.is_cpu or tensor.is_cuda)
     return tensor.nbytes if is_one_run else min(1, tensor.numel())
@@ -147,21 +176,27 @@ def _route(
     if not grad.is_sparse:
         tensors = (info.local, grad, *(entry[key] for key in info.layout.offloadable))
         is_dense = all(real_view(tensor.data, order).is_contiguous() for tensor in tensors)
-        return Route.DIRECT if is_dense and not (grad.is_conj() or grad.is_neg()) else Route.STRIDED
+        if is_dense and not (grad.is_conj() or grad.is_neg()):
+            return Route.DIRECT
+        return Route.STRIDED
     if config.lazy and info.layout.state.blocked and info.param.dim() == 1:
         raise ValueError(
             f"lazy=True cannot update single elements of {info.name}: in a 1-D tensor they share "
             "their scales. Give it a second dimension, or moments='bf16' or 'fp32'"
         )
-    visits_all = config.transform.clamps or config.observer or needs_matrices
-    rests = info.rule.rests_without_gradient and not visits_all
-    return Route.ROWS if config.lazy or rests else Route.DENSIFIED
+    visits_all_rows = config.transform.clamps or config.observer or needs_matrices
+    can_skip_absent_rows = info.rule.rests_without_gradient and not visits_all_rows
+    return Route.ROWS if config.lazy or can_skip_absent_rows else Route.DENSIFIED
 
 
 def _transposed_alike(
     info: ParamInfo, entry: Mapping[str, Any], grad: Tensor
 ) -> tuple[int, int] | None:
-    """Autograd lays a gradient out like its weight, but compact state keeps the logical order."""
+    """The height and width of the matrices, if only the weight and gradient hold them transposed.
+
+    That happens because autograd lays a gradient out like its weight, while compact state keeps
+    the logical order. In any other case the result is None.
+    """
     state = (entry[key] for key in info.layout.offloadable)
     if grad.is_conj() or grad.is_neg() or not all(x.is_contiguous() for x in state):
         return None

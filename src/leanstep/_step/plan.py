@@ -18,7 +18,7 @@ from torch.distributed import ProcessGroup
 from leanstep._backends.base import Operands
 from leanstep._distributed.agreement import Agreement
 from leanstep._formats.weights import GRAD, MASTER_DTYPE, WEIGHT
-from leanstep._frameworks.hosts import refuse_flat_pieces
+from leanstep._frameworks.checks import refuse_flat_pieces
 from leanstep._offload.buckets import STAGING, Buckets, Staging, can_reuse_sums
 from leanstep._offload.stand_ins import StandIn
 from leanstep._schedule.step import Closing
@@ -115,7 +115,7 @@ class Plan:
                 params = [settings.params[index] for index in only]
                 return self._prepare(settings, state, only, params, groups, extension)
             grouping, everything = (settings.bounds, settings.configs), range(len(settings.params))
-            if is_new := grouping != self._grouping or not state:
+            if is_new := grouping != self._grouping or len(state) == 0:
                 settings.refuse_duplicates()
                 settings.apply_accum_dtype()
             groups = slice(0, len(settings.groups))
@@ -215,7 +215,7 @@ class Plan:
             grads = self._local_gradients.read(specs, grads, infos)
         staging = None
         if settings.offloads_gradients or StandIn in {*map(type, grads)}:
-            has_sums = can_reuse_sums(settings, self._step_state.last_given)
+            has_sums = can_reuse_sums(settings, self._step_state.last_loaded_scale)
             grads = (staging := Staging(params, grads, has_sums)).grads
         buckets = staging.buckets if staging else None
 

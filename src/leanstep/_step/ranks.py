@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from leanstep._backward.autograd import is_under_ddp
 from leanstep._distributed.agreement import Agreement, Collective, Facts, first_seed
 from leanstep._distributed.sharding import Sharding, has_dtensors, is_dtensor
 from leanstep._distributed.sums import ShardSums
+from leanstep._frameworks import ddp
+from leanstep._options.shared import OPTIONS
 from leanstep._step.batch import Batch
 from leanstep._step.settings import Settings
 from leanstep._torch.tensors import real_shape
 
-_LOCAL_OPTIONS = ("backend", "offload", "foreach", "fused", "capturable", "differentiable")
+_LOCAL_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.may_differ_by_rank)
 
 
 class RankCheck:
@@ -37,7 +38,7 @@ class RankCheck:
             if rounds and not (has_dtensors(settings.params) or batch.binder.collectives):
                 shapes = [None if is_lazy(p) else p.shape for p in settings.params]
                 first = first_seed(settings.seed, shapes)
-                if first != settings.seed and is_under_ddp(settings.params):
+                if first != settings.seed and ddp.averages_any(settings.params):
                     self._replicas_seed = first
                 elif first != settings.seed:  # the loop may average gradients by itself
                     warnings.warn(

@@ -16,29 +16,41 @@ from leanstep._torch.devices import CPU
 
 
 class StepResult(NamedTuple):
-    """Views of a batch's scalars, so a graph's replay renews them. None if not computed."""
+    """The results of a step. A tensor is None if the step did not compute it.
+
+    The tensors are views of a batch's scalars, so the replay of a CUDA graph renews them.
+    """
 
     skipped: Tensor | None = None
     grad_norm: Tensor | None = None
     squares: Tensor | None = None
     """A row of `SQUARES` for each parameter that took the step."""
     is_measured: Sequence[bool] = ()
+    """For each of those parameters, whether its gradient was measured."""
     indices: Sequence[int] = ()
-    """Those parameters' indices."""
+    """The indices of those parameters."""
 
     @classmethod
     def combined(cls, results: Collection[StepResult]) -> StepResult:
-        """Of the updates of one backward pass, none of which can skip."""
-        found = [(x, x.grad_norm, x.squares) for x in results]
-        parts = [(x, norm, own) for x, norm, own in found if norm is not None and own is not None]
-        if not parts:
+        """Merge the results of the updates in one backward pass. No such update can be skipped."""
+        norms: list[Tensor] = []
+        squares: list[Tensor] = []
+        is_measured: list[bool] = []
+        indices: list[int] = []
+        for result in results:
+            if result.grad_norm is not None and result.squares is not None:
+                norms.append(result.grad_norm)
+                squares.append(result.squares)
+                is_measured += result.is_measured
+                indices += result.indices
+        if not norms:
             return cls()
-        device = parts[0][1].device
+        device = norms[0].device
         return cls(
-            grad_norm=torch.stack([norm.to(device) for _, norm, _ in parts]).norm(),
-            squares=torch.cat([squares.to(device) for _, _, squares in parts]),
-            is_measured=[flag for x, _, _ in parts for flag in x.is_measured],
-            indices=[index for x, _, _ in parts for index in x.indices],
+            grad_norm=torch.stack([norm.to(device) for norm in norms]).norm(),
+            squares=torch.cat([rows.to(device) for rows in squares]),
+            is_measured=is_measured,
+            indices=indices,
         )
 
 
@@ -46,12 +58,13 @@ class LastStep:
     """What the latest step did. Reading a field waits for the device, if there is one."""
 
     def __init__(self, result: StepResult, groups: Sequence[Group]) -> None:
+        # The next step overwrites the result's tensors.
         self._result = StepResult._make(x.clone() if isinstance(x, Tensor) else x for x in result)
         self._names = [name for group in groups for name in group.get("param_names", ())]
 
     @property
     def skipped(self) -> bool:
-        """Whether it was skipped for an inf or NaN gradient."""
+        """Whether the step was skipped for an inf or NaN gradient."""
         return self._result.skipped is not None and bool(self._result.skipped)
 
     @property
@@ -61,17 +74,22 @@ class LastStep:
 
     @property
     def grad_norms(self) -> dict[str | int, float] | None:
-        """Likewise for each tensor that was measured, by its own name or else by its index."""
-        result, program = self._result, trace_tensor_norm()
+        """Like `grad_norm`, for each parameter whose gradient was measured.
+
+        The keys are the parameters' names if they have distinct names, and otherwise their indices.
+        """
+        result = self._result
         if result.squares is None:
             return None
+        program = trace_tensor_norm()
         sums = dict(zip(SQUARES, result.squares.cpu().T, strict=True))
-        leaves = {x: sums[x.attribute] for x in program.nodes if x.op == "scalar"}
+        leaves = {node: sums[node.attribute] for node in program.nodes if node.op == "scalar"}
         tensors = torch.arange(len(result.squares), device=CPU)
         norms = evaluate(program, leaves | constants_of(program, CPU), tensors)[GRAD_NORM].tolist()
-        names = self._names if len({*self._names}) == len(self._names) else []
-        measured = sorted(compress(zip(result.indices, norms, strict=True), result.is_measured))
-        return {names[index] if index < len(names) else index: norm for index, norm in measured}
+        measured = compress(zip(result.indices, norms, strict=True), result.is_measured)
+        are_distinct = len(set(self._names)) == len(self._names)
+        names = dict(enumerate(self._names)) if are_distinct else {}
+        return {names.get(index, index): norm for index, norm in sorted(measured)}
 
     def __repr__(self) -> str:
         return f"LastStep(skipped={self.skipped}, grad_norm={self.grad_norm})"

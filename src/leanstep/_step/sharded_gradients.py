@@ -21,23 +21,31 @@ if TYPE_CHECKING:
 
 
 class LocalGradients:
-    """Runs at every step, so the usual case takes only loops that run in C."""
+    """Finds the local part of each gradient.
+
+    This runs at every step, so the usual case takes only loops that run in C.
+    """
 
     def __init__(self) -> None:
         self._matching: object = None
+        """The specs of the parameters and gradients at the last step, if they matched."""
 
     def read(
         self, specs: list[Any], grads: Sequence[Tensor], infos: Iterable[ParamInfo]
     ) -> list[Tensor]:
-        """A collective if any gradient is placed otherwise than its parameter, of `specs`."""
-        local, placing = local_tensors(grads), (specs, dtensor_specs(grads))
-        if placing == self._matching:
+        """The local part of each of `grads`. `specs` are the DTensor specs of their parameters.
+
+        A gradient with other placements than its parameter is redistributed, by a collective.
+        """
+        local = local_tensors(grads)
+        all_specs = specs, dtensor_specs(grads)
+        if all_specs == self._matching:
             return local
         owners = list(infos)
         misplaced: dict[int, Any] = {
             place: grad for place, grad in enumerate(grads) if _is_misplaced(owners[place], grad)
         }
-        self._matching = None if misplaced else placing
+        self._matching = None if misplaced else all_specs
         for place, grad in _with_partials_summed(misplaced).items():
             moved = grad.redistribute(placements=owners[place].param.placements)  # type: ignore[attr-defined]
             local[place] = local_part(moved).to(local[place].device)
@@ -45,6 +53,7 @@ class LocalGradients:
 
 
 def _is_misplaced(info: ParamInfo, grad: Tensor) -> bool:
+    """Whether `grad` has other placements than its parameter. Any other mismatch raises."""
     sharding = info.sharding
     if sharding is None:
         if is_dtensor(grad):
@@ -58,30 +67,36 @@ def _is_misplaced(info: ParamInfo, grad: Tensor) -> bool:
 
 
 def _with_partials_summed(grads: dict[int, DTensor]) -> dict[int, DTensor]:
-    """Sequence parallelism leaves each norm's gradient a partial sum. All travel together."""
+    """`grads`, with the partial sums and averages among them completed over their ranks.
+
+    Sequence parallelism leaves the gradient of every normalization layer a partial sum, so
+    gradients that are alike share their collectives.
+    """
     from torch.distributed.tensor import Partial, Replicate
 
     batches: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for number, grad in grads.items():
+    for place, grad in grads.items():
         reductions = tuple(
             (mesh_dim, placement.reduce_op)
             for mesh_dim, placement in enumerate(grad.placements)
             if type(placement) is Partial and placement.reduce_op in ("sum", "avg")
         )
         if reductions:
-            batches[grad.device_mesh, reductions, grad.dtype, grad.device].append(number)
+            batches[grad.device_mesh, reductions, grad.dtype, grad.device].append(place)
 
     summed = dict(grads)
-    for (mesh, reductions, *_), numbers in batches.items():
-        parts = [local_part(grads[number]) for number in numbers]
+    for (mesh, reductions, *_), places in batches.items():
+        parts = [local_part(grads[place]) for place in places]
         flat = torch.cat([part.reshape(-1) for part in parts])
         for mesh_dim, _ in reductions:
             all_reduce(flat, mesh.get_group(mesh_dim))
         flat /= math.prod(mesh.size(mesh_dim) for mesh_dim, op in reductions if op == "avg")
         totals = flat.split([part.numel() for part in parts])
-        for number, part, total in zip(numbers, parts, totals, strict=True):
-            grad, done = grads[number], dict(reductions)
-            placements = (Replicate() if d in done else p for d, p in enumerate(grad.placements))
+        for place, part, total in zip(places, parts, totals, strict=True):
+            grad = grads[place]
+            placements = list(grad.placements)
+            for mesh_dim, _ in reductions:
+                placements[mesh_dim] = Replicate()
             sharding = Sharding(mesh, tuple(placements), real_shape(grad))
-            summed[number] = sharding.wrap(total.view(part.shape))
+            summed[place] = sharding.wrap(total.view(part.shape))
     return summed

@@ -12,46 +12,56 @@ from leanstep._schedule.control import INITIAL_COUNTERS, LOWEST_SCALE
 from leanstep._step.settings import Group, Settings
 from leanstep._torch.devices import CPU, HostCopy, is_capturing, refuse_capture, upload, upload_into
 
-_WARN_AFTER, _RAISE_AFTER = 10, 100
-_NOTHING = Operands({}, {})
+_WARN_AFTER = 10  # skipped steps in a row
+_RAISE_AFTER = 100
+_NO_OPERANDS = Operands({}, {})
 
 
 class StepState:
-    """Keeps the numbers in a tensor where the step runs, and mirrors them into every group.
+    """Keeps the state of the whole step in a tensor where the step runs, and mirrors it to groups.
 
     Groups are the one place besides `state` that all checkpoint tools save. On a GPU the mirror
-    lags a little, so that no step waits. Numbers in the groups that were not written from here
-    were loaded or edited, and replace its own. `read` checks and returns those of a group.
+    lags a little, so that no step waits for it. If the groups hold other numbers than were last
+    mirrored, those were loaded or edited, and they replace the numbers in the tensor.
+
+    `read` is a function that checks some named numbers of a group, and returns them.
     """
 
     def __init__(
         self, partition: Partition, read: Callable[[Group, Iterable[str]], list[float]]
     ) -> None:
-        self._partition, self._read = partition, read
-        self._first: dict[str, float] = INITIAL_COUNTERS
+        self._partition = partition
+        self._read = read
+        self._initial: dict[str, float] = INITIAL_COUNTERS
+        """The name and the first value of each number, in the order of the tensor."""
         self._mirrored: list[float] | None = None
+        """The numbers that were last written to the groups, or taken from them."""
         self._in_flight: HostCopy | None = None
-        self._keep(torch.zeros(len(INITIAL_COUNTERS), dtype=torch.float64, device=CPU))
-        self.was_read = False
-        self.last_given = INITIAL_COUNTERS["dynamic_scale"]
+        self._set_counters(torch.zeros(len(INITIAL_COUNTERS), dtype=torch.float64, device=CPU))
+        self.scale_was_read = False
+        """Whether the user has asked for the loss scale, or has been warned for not asking."""
+        self.last_loaded_scale = INITIAL_COUNTERS["dynamic_scale"]
         """The dynamic scale as it was last loaded or edited."""
 
     def operands(self, settings: Settings, device: torch.device) -> Operands:
-        """The variables of the programs that run once in a step."""
+        """The numbers on `device`, as operands for the programs that run once in a step."""
         if not (settings.step.may_skip or settings.step_state):
-            return _NOTHING
-        if list(first := INITIAL_COUNTERS | settings.step_state) != list(self._first):
+            return _NO_OPERANDS
+        initial = INITIAL_COUNTERS | settings.step_state
+        if list(initial) != list(self._initial):
             refuse_capture(device, "set up the state of its whole step")
             self.synchronize(settings.groups)
-            self._first, self._mirrored = first, None
-            self._keep(self._counters.new_zeros(len(first)))
+            self._initial = initial
+            self._mirrored = None
+            self._set_counters(self._counters.new_zeros(len(initial)))
         if self._counters.device != device:
             refuse_capture(device, "set up its loss scale and skip counts")
-            self._keep(upload(self._counters.tolist(), torch.float64, device))
+            self._set_counters(upload(self._counters.tolist(), torch.float64, device))
         self._adopt_edits(settings.groups)
         return self._operands
 
     def scale(self, groups: Sequence[Group]) -> Tensor | float | None:
+        """The loss scale: None if there is none, a float if it is fixed, and a tensor otherwise."""
         setting = groups[0]["loss_scale"]
         if setting != "dynamic":
             return None if setting is None else float(setting)
@@ -59,48 +69,55 @@ class StepState:
         return self._counters[0]
 
     def warn_if_unread(self, groups: Sequence[Group]) -> None:
-        """Only a warning, since a loop may multiply by a scale that it knows."""
-        # In a pipeline, only the last stage has a loss.
-        if (scale := groups[0]["loss_scale"]) not in (None, 1) and not (
-            self.was_read or self._partition.is_partial
-        ):
-            self.was_read = True
-            warnings.warn(
-                f"loss_scale={scale!r}, from the constructor or a checkpoint, divides gradients "
-                "by a scale that the loss never got: use optimizer.scale(loss).backward()",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        """Warn once if there is a loss scale, but the user has never asked for it.
+
+        This is no error, since a loop may multiply the loss by a scale that it knows.
+        """
+        scale = groups[0]["loss_scale"]
+        # In a pipeline, only the last stage has a loss to scale.
+        if scale in (None, 1) or self.scale_was_read or self._partition.is_partial:
+            return
+        self.scale_was_read = True
+        warnings.warn(
+            f"loss_scale={scale!r}, from the constructor or a checkpoint, divides gradients "
+            "by a scale that the loss never got: use optimizer.scale(loss).backward()",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
     def after_step(self, groups: Sequence[Group]) -> None:
-        """Mirror what has arrived of the counters, and complain of too many skipped steps."""
-        if (numbers := self._latest_known()) is not None:
-            before = groups[0]["skips_in_a_row"]
+        """Mirror the numbers if they have reached the host, and report too many skipped steps."""
+        numbers = self._latest_known()
+        if numbers is not None:
+            skips_before = groups[0]["skips_in_a_row"]
             self._mirror(groups, numbers)
-            _complain(groups[0], before)
+            _report_skips(groups[0], skips_before)
 
     def synchronize(self, groups: Sequence[Group]) -> None:
-        """Bring the groups fully up to date."""
+        """Wait for the device, and bring the groups fully up to date."""
         self._adopt_edits(groups)
         self._mirror(groups, self._counters.tolist())
         self._in_flight = None
 
     def adopt(self, groups: Sequence[Group]) -> None:
-        """Take the groups' numbers. In place, since a captured graph may hold the tensor."""
+        """Copy the groups' numbers into the tensor, in place, since a CUDA graph may use it."""
         refuse_capture(self._counters.device, "take up an edited loss scale or skip count")
-        self._mirrored, self._in_flight = self._read(groups[0], self._first), None
+        self._mirrored = self._read(groups[0], self._initial)
+        self._in_flight = None
         upload_into(self._counters, self._mirrored)
-        self.last_given = self._mirrored[0]
+        self.last_loaded_scale = self._mirrored[0]
 
     def _adopt_edits(self, groups: Sequence[Group]) -> None:
-        if [groups[0][name] for name in self._first] != self._mirrored:
+        if [groups[0][name] for name in self._initial] != self._mirrored:
             self.adopt(groups)
 
-    def _keep(self, counters: Tensor) -> None:
-        views = {name: [x] for name, x in zip(self._first, counters, strict=True)}
-        self._counters, self._operands = counters, Operands.of(views)
+    def _set_counters(self, counters: Tensor) -> None:
+        views = {name: [view] for name, view in zip(self._initial, counters, strict=True)}
+        self._operands = Operands.of(views)
+        self._counters = counters
 
     def _latest_known(self) -> list[float] | None:
+        """The newest numbers that can be had without waiting for the device, if there are any."""
         counters = self._counters
         if is_capturing(counters.device):
             return None
@@ -112,15 +129,18 @@ class StepState:
         return None if arrived is None else arrived.tolist()
 
     def _mirror(self, groups: Sequence[Group], numbers: list[float]) -> None:
+        """Write `numbers` to every group, each as an int or a float like its first value."""
         self._mirrored = numbers
-        pairs = zip(self._first.items(), numbers, strict=True)
+        pairs = zip(self._initial.items(), numbers, strict=True)
         counters = {name: type(initial)(value) for (name, initial), value in pairs}
-        # ZeRO copies its own groups over ours before each step, which would look like an edit.
+        # ZeRO's groups get them too. It copies those over ours before each step, and old numbers
+        # in them would look like an edit.
         for group in (*groups, *self._partition.whole_groups()):
             group.update(counters)
 
 
-def _complain(group: Group, skips_before: int) -> None:
+def _report_skips(group: Group, skips_before: int) -> None:
+    """Warn or raise if too many steps in a row were skipped."""
     skips = group["skips_in_a_row"]
     message = f"{skips} steps in a row were skipped for inf or NaN gradients"
     if group["skips_at_lowest_scale"]:

@@ -15,15 +15,18 @@ def control_device(device: torch.device) -> torch.device:
 
 
 def slice_elements(device: torch.device, on_cpu: int) -> int:
-    """How many to take at a time through scratch memory. An accelerator pays for each launch."""
+    """How many elements to pass through scratch memory at a time.
+
+    An accelerator takes more than a CPU, since each launch costs it time.
+    """
     return on_cpu if device.type == "cpu" else 1 << 22
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A copy of host numbers on a device, without waiting for the work queued there.
+    """Copy numbers from the host to a device, without waiting for the work queued there.
 
-    A graph that captures this repeats the transfer at each replay. Its source lasts: torch never
-    recycles pinned memory that was both allocated and read during a capture.
+    A CUDA graph that captures this repeats the transfer at each replay. The source stays valid,
+    since torch never recycles pinned memory that was both allocated and read during a capture.
     """
     tensor = torch.tensor(values, dtype=dtype, device="cpu")
     if device.type != "cuda":
@@ -51,7 +54,7 @@ def current_stream(device: torch.device) -> Any:
 
 
 def on_stream(stream: Any) -> AbstractContextManager[object]:
-    """Makes a result of `current_stream` current again."""
+    """A context in which a stream that `current_stream` returned is current again."""
     return nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
@@ -70,7 +73,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def refuse_capture(device: torch.device, work: str) -> None:
-    """For work that must happen once, and not again at every replay."""
+    """Raise during a CUDA graph's capture, since `work` must happen once and not at each replay."""
     if is_capturing(device):
         raise RuntimeError(
             f"the optimizer must first {work}, which cannot be part of a CUDA graph. Take an "
@@ -79,15 +82,19 @@ def refuse_capture(device: torch.device, work: str) -> None:
 
 
 class HostCopy:
-    """Numbers on their way from a device, which nothing waits for."""
+    """A copy from a device to the host that is polled, so that nothing waits for it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._copy, self._event = tensor.to("cpu", non_blocking=tensor.is_cuda), None
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+        self._event = None
         self._device = tensor.device
         if tensor.is_cuda:
             self._event = torch.cuda.current_stream(tensor.device).record_event()
 
     def arrived(self) -> Tensor | None:
-        if self._event is not None and is_capturing(self._device):  # a query would end the capture
+        """Return the copy if it is known to be complete, and otherwise None."""
+        if self._event is None:
+            return self._copy
+        if is_capturing(self._device):  # querying the event would end the capture
             return None
-        return self._copy if self._event is None or self._event.query() else None
+        return self._copy if self._event.query() else None

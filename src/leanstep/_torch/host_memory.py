@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import psutil
 
-_MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 class _Files(NamedTuple):
-    """What one version of cgroups calls its figures."""
+    """The names of the files in which one version of cgroups reports on memory."""
 
     folder: str
     limit: str
@@ -44,17 +45,20 @@ def _room_in_cgroups() -> Iterator[int]:
         _, controllers, name = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        files, group = _VERSION_1 if controllers else _VERSION_2, Path(name.lstrip("/"))
+        files = _VERSION_1 if controllers else _VERSION_2
+        group = Path(name.lstrip("/"))
         # A container sees its own group as the root, so the folders of its name may be missing.
         for level in (group, *group.parents):
-            if (room := _room_in(_CGROUPS / files.folder / level, files)) is not None:
+            room = _room_in(_CGROUPS / files.folder / level, files)
+            if room is not None:
                 yield room
 
 
 def _room_in(folder: Path, files: _Files) -> int | None:
-    """None if the group does not exist or has no limit."""
+    """The bytes that a cgroup still allows, or None if it does not exist or has no limit."""
     try:
-        limit, usage = (int((folder / name).read_text()) for name in (files.limit, files.usage))
+        limit = int((folder / files.limit).read_text())
+        usage = int((folder / files.usage).read_text())
         counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
     except (OSError, ValueError):  # a group without a limit says "max"
         return None

@@ -1,6 +1,7 @@
 """The modes of torch and Python in which state is read and written."""
 
-import _signal  # type: ignore[import-not-found]  # `signal` takes ten times as long, for its enums
+# The functions of `signal` take ten times as long as those of `_signal`, because they make enums.
+import _signal  # type: ignore[import-not-found]
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -13,25 +14,28 @@ from leanstep._torch.private import plain_tensors
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-# Ctrl-C, and those by which schedulers ask for a last checkpoint.
+# Ctrl-C, and the signals by which job schedulers ask for a last checkpoint.
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 
 
 @contextmanager
 def outside_autograd() -> Iterator[None]:
-    """State made in inference mode could not be updated outside it."""
+    """A context in which tensors are plain and autograd records nothing.
+
+    It also leaves inference mode, since state made in that mode could not be updated outside it.
+    """
     with torch.inference_mode(False), torch.no_grad(), plain_tensors():
         yield
 
 
 class Uninterrupted:
-    """Python's signal handlers wait until the block ends, so that none sees half of a change."""
+    """Delays Python's signal handlers until the block ends, so that none sees half of a change."""
 
     def __enter__(self) -> None:
         self._arrived: list[tuple[int, object]] = []
         self._handlers: dict[int, Any] = {}
-        if threading.current_thread() is threading.main_thread():  # where handlers run
+        if threading.current_thread() is threading.main_thread():  # handlers run only there
             for number in _SIGNALS:
                 if callable(_signal.getsignal(number)):
                     self._handlers[number] = _signal.signal(number, self._note)
@@ -49,5 +53,8 @@ class Uninterrupted:
 
 
 def untraced(function: _F) -> _F:
-    """A step is compiled already. `torch.compile` would compile it again for each learning rate."""
+    """Hide a function from `torch.compile`.
+
+    A step is compiled already, and `torch.compile` would compile it again for each learning rate.
+    """
     return cast(_F, torch.compiler.disable(function))

@@ -1,8 +1,9 @@
-"""Pinned host memory, in slabs. torch's own is rounded up to a power of two.
+"""Allocates pinned host memory in slabs, since torch rounds each request up to a power of two.
 
-A mapping for each tensor would reach Linux's limit of 65,530, and would need a copy for each
-tensor too. So small tensors share slabs. Those of a `Reservation` get slabs of the exact size.
-Otherwise slabs grow with the total, so that only a few percent of the memory is unused.
+A separate mapping for each tensor would reach Linux's limit of 65,530 mappings, and would need a
+separate copy for each tensor too. So small tensors share slabs. The tensors of a `Reservation` get
+slabs of exactly their total size. Other slabs grow with the memory pinned so far, so that only a
+few percent of it is unused.
 """
 
 from __future__ import annotations
@@ -25,12 +26,16 @@ from leanstep._torch import host_memory
 ALIGNMENT = 128
 """Each tensor of a slab begins at the next multiple of this after the one before it."""
 
-_PORTABLE = 1  # pinned for every device of the process
-_LEFT_FREE = 256 << 20  # for the rest of the process, which would be killed without any
-_SMALLEST_SLAB, _LARGEST_RESERVED_SLAB = 64 << 10, 128 << 20
-_LARGE_TENSOR = 4 << 20  # it gets a slab of its own, since it is worth a copy of its own
-_TOTAL_OVER_SLAB, _SLAB_OVER_TENSOR = 64, 16
-_SINGLE_TENSORS = 64  # outside a reservation, the first get exactly their own size
+_PORTABLE = 1  # the driver's flag for memory that is pinned for every device of the process
+_LEFT_FREE = 256 << 20  # bytes for the rest of the process, which would be killed without any
+_LARGEST_RESERVED_SLAB = 128 << 20
+_LARGE_TENSOR = 4 << 20  # a tensor of this size is worth a separate copy, so it gets its own slab
+
+# These apply outside a reservation.
+_SMALLEST_SLAB = 64 << 10
+_TOTAL_OVER_SLAB = 64  # a shared slab is this many times smaller than all slabs together
+_SLAB_OVER_TENSOR = 16  # a new shared slab must have room for this many tensors of the size asked
+_SINGLE_TENSORS = 64  # until there are this many slabs, each tensor gets one of its exact size
 
 _SIZES: dict[int, int] = {}
 """The size of the slab at each address."""
@@ -43,14 +48,18 @@ _LOCK = threading.Lock()
 
 
 class Slab(mmap.mmap):
-    """Its tensors' storages own it. No part of it is handed out twice."""
+    """A pinned mapping, which lives as long as the storage of any tensor in it.
 
-    address = used = 0
+    No part of it is handed out twice.
+    """
+
+    address = 0
+    used = 0
     is_registered = False
     device: torch.device
 
     def bytes_at(self, address: int, size: int) -> Tensor:
-        """A view, which may span several of its tensors."""
+        """A view of `size` bytes at `address`, which may span several of the slab's tensors."""
         return torch.frombuffer(self, dtype=torch.uint8).narrow(0, address - self.address, size)
 
     def __del__(self) -> None:
@@ -109,7 +118,7 @@ def aligned(size: int) -> int:
 
 
 def has_own_memory(device: torch.device) -> bool:
-    """Whether there is anything to offload from."""
+    """Whether the device has memory apart from the host's, so that offloading makes sense."""
     return device.type not in ("cpu", "meta")
 
 
@@ -119,31 +128,35 @@ def slab_of(tensor: Tensor) -> Slab | None:
 
 
 def is_pinned(tensor: Tensor) -> bool:
-    """Whether a tensor is as pinned as it can be: our own count even if the driver refused them."""
+    """Whether a tensor is pinned. One in a slab counts even if the driver refused to pin it."""
     return tensor.is_cpu and (tensor.data_ptr() in _SLABS or tensor.is_pinned())
 
 
 def require_room(size: int) -> None:
-    """Raise unless the host can give so many more bytes."""
-    if size > 0 and size > (room := max(0, host_memory.available_bytes() - _LEFT_FREE)):
+    """Raise unless the host has room for `size` more bytes."""
+    if size <= 0:
+        return
+    room = max(0, host_memory.available_bytes() - _LEFT_FREE)
+    if size > room:
         raise _out_of_memory(size, f"the host has only {room:,} to spare")
 
 
 def pinned_zeros(
     shape: torch.Size, dtype: torch.dtype, device: torch.device, kind: Hashable = None
 ) -> Tensor:
-    """Host memory that `device` can copy to and from while it computes.
+    """Allocate zeros in host memory that `device` can copy to and from while it computes.
 
-    `kind` is that under which the active `Reservation` knows the tensor.
+    `kind` is the kind under which the tensor was announced to the active `Reservation`.
     """
-    size, reservation = shape.numel() * dtype.itemsize, _RESERVATION.get()
+    size = shape.numel() * dtype.itemsize
+    reservation = _RESERVATION.get()
     if not size:
         return torch.zeros(shape, dtype=dtype, device="cpu")
     with _LOCK:
         slab = reservation.slab_for(kind, size, device) if reservation else None
         if slab is None:
             slab = _unreserved_slab(size, device)
-        # Each has a storage of its own, so that saving one does not write the whole slab.
+        # Each tensor has its own storage, so that saving one does not write the whole slab.
         tensor = torch.frombuffer(slab, dtype=dtype, count=shape.numel(), offset=slab.used)
         slab.used += aligned(size)
         _SLABS[tensor.data_ptr()] = slab
@@ -154,22 +167,24 @@ def _unreserved_slab(size: int, device: torch.device) -> Slab:
     slab = _OPEN.get(device)
     if slab is not None and slab.used + size <= len(slab):
         return slab
-    usual = max(_SMALLEST_SLAB, sum(_SIZES.values()) // _TOTAL_OVER_SLAB)
-    if len(_SIZES) < _SINGLE_TENSORS or size * _SLAB_OVER_TENSOR > usual:
+    shared_size = max(_SMALLEST_SLAB, sum(_SIZES.values()) // _TOTAL_OVER_SLAB)
+    if len(_SIZES) < _SINGLE_TENSORS or size * _SLAB_OVER_TENSOR > shared_size:
         return _new_slab(size, device)
-    _OPEN[device] = slab = _new_slab(usual, device)
+    slab = _new_slab(shared_size, device)
+    _OPEN[device] = slab
     return slab
 
 
 def _new_slab(size: int, device: torch.device) -> Slab:
     if device.type != "cuda":
         raise ValueError(f"offloading works with CUDA and ROCm devices, not with {device}")
-    require_room(size)  # again, since other ranks on this host may be pinning too
+    require_room(size)  # checked again, since other ranks on this machine may be pinning too
     try:
         slab = Slab(-1, size)
     except OSError as error:
         raise _out_of_memory(size, f"the host refused them ({error})") from error
-    slab.address, slab.device = torch.frombuffer(slab, dtype=torch.uint8).data_ptr(), device
+    slab.address = torch.frombuffer(slab, dtype=torch.uint8).data_ptr()
+    slab.device = device
     _SIZES[slab.address] = size
     slab.is_registered = _register(slab)
     if not slab.is_registered:
@@ -180,9 +195,11 @@ def _new_slab(size: int, device: torch.device) -> Slab:
 def _register(slab: Slab) -> bool:
     """Have the driver pin a slab, and return whether it did."""
     with torch.cuda.device(slab.device):
-        if not int(torch.cuda.cudart().cudaHostRegister(slab.address, len(slab), _PORTABLE)):
+        error = int(torch.cuda.cudart().cudaHostRegister(slab.address, len(slab), _PORTABLE))
+        if not error:
             return True
-        with suppress(RuntimeError):  # the next launch reports the error once more
+        # The next launch would report the same error again, so a dummy launch absorbs it.
+        with suppress(RuntimeError):
             torch.ones(1, device=slab.device)
     return False
 

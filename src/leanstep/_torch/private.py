@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import gc
-import inspect
-import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
-from itertools import dropwhile, repeat
-from types import FrameType
-from typing import Any, NamedTuple, TypeVar, cast
+from itertools import repeat
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
@@ -181,42 +174,6 @@ def replace_local(dtensor: Any, local: Tensor) -> Any:
     return type(dtensor)(local, dtensor._spec, requires_grad=False)
 
 
-FIRST_FSDP, DEEPSPEED = "FullyShardedDataParallel", "DeepSpeed"
-_DEEPSPEED_FLATTENS = tuple(
-    f"deepspeed.runtime.{name}" for name in ("zero.", "bf16_optimizer", "fp16.fused_optimizer")
-)
-
-
-def flattened_by(params: Sequence[Tensor]) -> str | None:
-    """The host whose flat pieces of tensors these are. Without this, they pass for whole ones."""
-    if any(hasattr(param, "_fsdp_flattened") for param in params):
-        return FIRST_FSDP
-    if "deepspeed" not in sys.modules:
-        return None
-    is_cut = any(hasattr(param, "ds_shape") for param in params)
-    return DEEPSPEED if is_cut or any(map(callers_in, _DEEPSPEED_FLATTENS)) else None
-
-
-def whole_shapes(model: torch.nn.Module) -> dict[Tensor, Sequence[int]]:
-    """The shape that each parameter has in the forward pass, whatever a host has made of it."""
-    shapes: dict[Tensor, Sequence[int]] = {}
-    for name, param in model.named_parameters():
-        if torch.nn.parameter.is_lazy(param):
-            raise ValueError(
-                f"{name!r} has no shape to be grouped by yet; run one forward pass first"
-            )
-        if hasattr(param, "_shapes"):
-            raise ValueError(
-                f"{FIRST_FSDP} has joined several weights in {name!r}, so they cannot be grouped. "
-                "Give it use_orig_params=True"
-            )
-        shapes[param] = getattr(param, "ds_shape", param.shape)
-    for module in model.modules():
-        if (flat := getattr(vars(module).get("_handle"), "flat_param", None)) is not None:
-            shapes.update(zip(flat._params, flat._shapes, strict=True))
-    return shapes
-
-
 # Optimizers and wrappers
 
 
@@ -225,43 +182,29 @@ def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> Iterable[Callable
     return [*getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", {}).values()]
 
 
-def hooked_on_demand(step: _F) -> _F:
-    """`step` with torch's wrapper for hooks and the profiler, but only while one of them is on.
+def hook_step(kind: type[torch.optim.Optimizer]) -> None:
+    """Give a class's `step` torch's wrapper for hooks and the profiler, unless it has it.
 
-    That wrapper takes a twentieth of a small model's step.
+    torch goes by a flag on the function, which `functools.wraps` copies to a subclass's `step`. It
+    also runs the hooks twice when one wrapped `step` calls another. Here only the outermost does.
     """
-    wrapped, module = (
-        torch.optim.Optimizer.profile_hook_step(step),
-        sys.modules["torch.optim.optimizer"],
-    )
+    step = kind.step
+    if getattr(step, "hooked", None) is step:
+        return
+    with_hooks = torch.optim.Optimizer.profile_hook_step(step)
 
     @functools.wraps(step)
-    def choose(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_watched = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or module._global_optimizer_pre_hooks
-            or module._global_optimizer_post_hooks
-            or torch.compiler.is_compiling()
-            or torch._C._autograd._profiler_enabled()
-        )
-        # For a subclass that overrides `step`, torch has run the hooks already.
-        is_outermost = getattr(type(self).step, "__code__", None) is choose.__code__  # type: ignore[attr-defined]
-        return (wrapped if is_watched and is_outermost else step)(self, *args, **kwargs)
+    def once(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_in_step:
+            return step(self, *args, **kwargs)
+        self._is_in_step = True
+        try:
+            return with_hooks(self, *args, **kwargs)
+        finally:
+            self._is_in_step = False
 
-    choose.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it again
-    return cast(_F, choose)
-
-
-def has_step_hooks(optimizer: Any) -> bool:
-    """Whether code of others runs around a step, where it might read the gradients."""
-    module = sys.modules["torch.optim.optimizer"]
-    found = [
-        *(getattr(optimizer, f"_optimizer_step_{x}_hooks") for x in ("pre", "post")),
-        *(getattr(module, f"_global_optimizer_{x}_hooks") for x in ("pre", "post")),
-    ]
-    owners = (getattr(hook, "__module__", "") for hooks in found for hook in hooks.values())
-    return not all(owner.startswith("leanstep.") for owner in owners)
+    once.hooked = once  # type: ignore[attr-defined]  # torch leaves a true flag's function alone
+    kind.step = once  # type: ignore[method-assign]
 
 
 def mark_stepped(optimizer: Any) -> None:
@@ -284,6 +227,26 @@ def ddp_parameters(model: Any) -> list[Tensor]:
     return [
         p for bucket in model.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()
     ]
+
+
+def is_fsdp_piece(param: Tensor) -> bool:
+    """Whether the first FSDP has made the parameter a flat piece of a tensor."""
+    return hasattr(param, "_fsdp_flattened")
+
+
+def joins_weights(param: Tensor) -> bool:
+    """Whether it is the first FSDP's one parameter for all of a module's weights."""
+    return hasattr(param, "_shapes")
+
+
+def shapes_before_fsdp(model: torch.nn.Module) -> dict[Tensor, Sequence[int]]:
+    """The shapes of the parameters that the first FSDP has flattened."""
+    shapes: dict[Tensor, Sequence[int]] = {}
+    for module in model.modules():
+        flat = getattr(vars(module).get("_handle"), "flat_param", None)
+        if flat is not None:
+            shapes.update(zip(flat._params, flat._shapes, strict=True))
+    return shapes
 
 
 def fsdp_modules() -> list[Any]:
@@ -345,105 +308,7 @@ def ddp_uses_python_reducer(model: Any) -> bool:
     return bool(getattr(model, "_use_python_reducer", False))
 
 
-# The call stack, for callers that leave no other mark. An unknown caller counts as absent.
-
-
-_RUNS_BACKWARD = "_engine_run_backward"
-
-
-def _frames(tops: Iterable[FrameType]) -> Iterator[FrameType]:
-    return (frame for top in tops for frame, _ in traceback.walk_stack(top))
-
-
-def _variables(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13 a frame keeps the copy that it makes, and with it all that they hold."""
-    code, variables = frame.f_code, dict(kept := frame.f_locals)
-    if code.co_flags & inspect.CO_OPTIMIZED and isinstance(kept, dict):
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            kept.pop(name, None)
-    return variables
-
-
-def _first_argument(frame: FrameType) -> Any:
-    return _variables(frame).get(next(iter(frame.f_code.co_varnames), ""))
-
-
-def callers_in(
-    package: str | tuple[str, ...], function: str | None = None, in_all_threads: bool = False
-) -> list[Any]:
-    """The first argument of each running function of `package`, from the innermost outwards."""
-    tops = sys._current_frames().values() if in_all_threads else [sys._getframe()]
-    frames = (f for f in _frames(tops) if function in (None, f.f_code.co_name))
-    del tops
-    return [
-        _first_argument(f) for f in frames if f.f_globals.get("__name__", "").startswith(package)
-    ]
-
-
-def clipping_limit() -> float | None:
-    """The `max_norm` of torch's clip, if that is running."""
-    frames = (f for f in _frames([sys._getframe()]) if f.f_code.co_name == "_clip_grads_with_norm_")
-    return next((_variables(f).get("max_norm") for f in frames), None)
-
-
-def is_called_by_stock_trainer(trainer: Any) -> bool:
-    """Whether leanstep's caller is Trainer's own loop, which reads a norm only after the step."""
-    names = ("_run_epoch", "_clip_grad_norm", "_get_grad_norm")
-    methods = (getattr(trainer, name) for name in names if hasattr(trainer, name))
-    outer = (f.f_globals.get("__name__", "") for f in _frames([sys._getframe()]))
-    caller = next(name for name in outer if not name.startswith("leanstep."))
-    return {caller, *(x.__module__ for x in methods)} == {"transformers.trainer"}
-
-
-def is_state_broadcast() -> bool:
-    """Whether torch's `set_state_dict` is loading a state dict that only rank 0 was given."""
-    frames = (f for f in _frames([sys._getframe()]) if f.f_code.co_name == "_load_optim_state_dict")
-    return any(getattr(_variables(f).get("info"), "broadcast_from_rank0", False) for f in frames)
-
-
-def is_moved_by_lightning() -> bool:
-    """Whether Lightning is taking all state to a device, as it does after it has loaded any."""
-    return bool(callers_in("lightning", "_optimizer_to_device"))
-
-
-def running_custom_backwards() -> list[Any]:
-    """The nodes whose Python `backward` began the running pass, as reentrant checkpoints do."""
-    frames = dropwhile(lambda f: f.f_code.co_name != _RUNS_BACKWARD, _frames([sys._getframe()]))
-    found = (f for f in frames if f.f_globals.get("__name__") == "torch.autograd.function")
-    return [x for x in map(_first_argument, found) if isinstance(x, BackwardCFunction)]
-
-
-def backward_roots() -> set[Node]:
-    """Where the running backward passes began. An accelerator's hooks run on another thread."""
-    frames = _frames(sys._current_frames().values())
-    calls = [_first_argument(f) for f in frames if f.f_code.co_name == _RUNS_BACKWARD]
-    roots = (x.grad_fn if isinstance(x, Tensor) else x.node for losses in calls for x in losses)
-    return {root for root in roots if root is not None}
-
-
-def reachable(kind: type) -> list[Any]:
-    """The instances that running code can reach, for wrappers that leave no mark on parameters.
-
-    The collector's own list would have garbage too, and would lack what `gc.freeze` has put away.
-    """
-    frames = _frames([sys._getframe(1), *sys._current_frames().values()])
-    own = sys._getframe()
-    new: list[Any] = [sys.modules, *((f.f_globals, _variables(f)) for f in frames if f is not own)]
-    del own
-    seen: dict[int, Any] = {}
-    while new:
-        found = {id(x): x for x in filter(gc.is_tracked, new) if id(x) not in seen}
-        seen |= found
-        new = gc.get_referents(*found.values())
-    instances = [x for x in seen.values() if issubclass(type(x), kind)]
-    seen.clear()
-    return instances
-
-
-def grad_scaler_in_use() -> bool:
-    """A GradScaler leaves no mark before its `step`."""
-    scalers = reachable(torch.amp.GradScaler)
-    return any(x.is_enabled() and getattr(x, "_scale", True) is not None for x in scalers)
+# Autograd and process groups
 
 
 class AutogradEngine(NamedTuple):

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 Order = tuple[int, ...] | None
-"""A permutation of dimensions, or None for the tensor's own."""
+"""A permutation of dimensions, or None to leave them as they are."""
 
 
 def real_shape(tensor: Tensor) -> tuple[int, ...]:
-    """A complex tensor counts as pairs of reals."""
+    """The tensor's shape, with a last dimension of 2 added if it is complex."""
     return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
 
 
 def real_view(tensor: Tensor, order: Order = None) -> Tensor:
-    """A plain real tensor on the same memory, which it keeps alive whatever `.data` becomes."""
+    """A plain real tensor on the same memory.
+
+    The view keeps that memory alive, even if `tensor.data` is replaced later.
+    """
     tensor = tensor.detach()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
@@ -25,7 +28,10 @@ def real_view(tensor: Tensor, order: Order = None) -> Tensor:
 
 
 def memory_order(tensor: Tensor) -> Order:
-    """The order of dimensions that makes a permuted, gapless tensor contiguous."""
+    """The order of dimensions that makes a permuted, gapless tensor contiguous.
+
+    It is None if the tensor is contiguous already, or if no order makes it so.
+    """
     if tensor.is_contiguous():
         return None
     strides = tensor.stride()
@@ -34,17 +40,21 @@ def memory_order(tensor: Tensor) -> Order:
 
 
 def may_be_channels_last(shape: Sequence[int]) -> bool:
-    """Whether that format would put a tensor's elements in another order."""
+    """Whether the channels-last format would change the order of such a tensor's elements."""
     return len(shape) in (4, 5) and min(shape[1], math.prod(shape[2:])) > 1
 
 
 def transposed_matrices(tensor: Tensor) -> tuple[int, int] | None:
-    """Height and width, if a gapless tensor's elements form matrices that lie column after column.
+    """If a gapless tensor is a run of column-major matrices, return their height and width.
 
-    A channels-last convolution has one of (input channels, positions) for each output channel.
+    A channels-last convolution has one matrix of (input channels, positions) for each output
+    channel.
     """
-    sizes, dims = tensor.shape, range(tensor.dim())
-    for first, middle in () if tensor.is_contiguous() else combinations(dims, 2):
+    if tensor.is_contiguous():
+        return None
+    sizes = tensor.shape
+    dims = range(tensor.dim())
+    for first, middle in combinations(dims, 2):
         if tensor.permute(*dims[:first], *dims[middle:], *dims[first:middle]).is_contiguous():
             sides = math.prod(sizes[first:middle]), math.prod(sizes[middle:])
             return sides if max(sides) < 2**31 else None  # kernels divide by them in 32 bits
@@ -52,7 +62,7 @@ def transposed_matrices(tensor: Tensor) -> tuple[int, int] | None:
 
 
 def why_unreadable(tensor: Tensor) -> str | None:
-    """What keeps a kernel from reading a dense tensor's memory, if anything."""
+    """The reason why a kernel cannot read a tensor's memory as dense, or None if it can."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         return f"has layout {tensor.layout}, where a dense tensor is needed"
     if tensor.is_meta:
@@ -65,6 +75,7 @@ def why_unreadable(tensor: Tensor) -> str | None:
 
 
 def why_unwritable(tensor: Tensor) -> str | None:
+    """The reason why a kernel cannot update a tensor in place, or None if it can."""
     if reason := why_unreadable(tensor):
         return reason
     if tensor.is_conj() or tensor.is_neg():
@@ -89,6 +100,6 @@ def bytes_needed(tensor: Tensor) -> int:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """False for a tensor whose storage was freed or shrunk under it, or that never had any."""
+    """Whether the storage covers the tensor. It may have been freed, shrunk or never allocated."""
     needed = bytes_needed(tensor)
     return not needed or (tensor.untyped_storage().nbytes() >= needed and tensor.data_ptr() != 0)

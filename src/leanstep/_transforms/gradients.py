@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from leanstep._ir.values import Type, Value, clamp, constant, maximum, scalar, select
 
 CLIP_NORM = "clip norm"
-"""The scalar with the norm that a gradient is clipped by."""
+"""The name of the scalar that holds the norm by which a gradient is clipped."""
 
 
 @dataclass(frozen=True)
 class GradTransform:
-    """A group's steps, in this order."""
+    """Whether a group clamps its gradients, clips their norm and rescales them, in that order."""
 
     clamps: bool = False
     clips: bool = False
@@ -28,7 +28,9 @@ class GradTransform:
             factor = clip_factor()
             part = select(factor < 2.0**-100, 2.0**-64, constant(1, Type.F64))
             grad = grad * part * (factor / part)
-        return grad * scalar("rescale_grad") if self.rescales else grad
+        if self.rescales:
+            grad = grad * scalar("rescale_grad")
+        return grad
 
 
 def clip_factor() -> Value:

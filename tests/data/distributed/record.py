@@ -33,7 +33,12 @@ CASES = {
     "1-named": LEAN,
     "2-flat": AVERAGED,
     "2-named": AVERAGED,
+    "3-flat": LEAN,
     "3-grouped": AVERAGED,
+    "3-named": LEAN,
+    "4-flat": LEAN,
+    "4-grouped": AVERAGED,
+    "4-named": LEAN,
 }
 """By format version and form."""
 

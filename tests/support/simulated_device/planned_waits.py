@@ -4,8 +4,8 @@ Outside the loop, as in saving and loading, it may wait anywhere.
 """
 
 _IN_THE_LOOP = {
-    "_optimizer.core._take_step",
-    "_optimizer.core.scale",
+    "_optimizer.stepping._take_step",
+    "_optimizer.stepping.scale",
     "_algorithms.qadam.hook._exchange",
     "_backward.stepping._end",
     "_backward.hooks.__call__",
@@ -23,7 +23,6 @@ _PLANNED = {
     "the end of a step with offloaded state": ["_offload.transfers.finish"],
     "growing the ring": ["_offload.transfers.reserve"],
     "freeing pinned memory": ["_torch.pinned.__del__"],
-    "a first step at lr 0": ["_optimizer.core._only_initializes"],
     "an option in a tensor": ["_optimizer.reader.read_group"],
     "moving the loss scale": ["_step.step_state.operands"],
     "sparse gradients": [

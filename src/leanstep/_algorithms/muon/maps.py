@@ -10,7 +10,8 @@ from typing import NamedTuple
 from torch import nn
 
 _STACKS = (nn.ModuleList, nn.Sequential)
-_WIDTHS = (
+_CONTAINERS = (*_STACKS, nn.ModuleDict)
+_WIDTH_ATTRIBUTES = (
     ("in_features", "out_features"),
     ("in1_features", "out_features"),
     ("in_channels", "out_channels"),
@@ -20,16 +21,21 @@ _WEIGHT = re.compile(r"(\w+_)?weight(_\w+)?")
 
 
 class Map(NamedTuple):
-    """A module whose weights multiply its input. PEFT's adapters count as part of theirs."""
+    """A linear map: a module whose weights multiply its input.
+
+    PEFT's adapters count as part of the map that they adapt.
+    """
 
     module: nn.Module
-    takes: int
-    gives: int
+    input_width: int
+    output_width: int
 
     def may_feed(self, other: Map) -> bool:
-        """A convolution's positions may be flattened on the way."""
-        is_flattened = is_convolution(self.module) and not is_convolution(other.module)
-        return other.takes % max(1, self.gives) == 0 if is_flattened else other.takes == self.gives
+        """Whether this map's output has a width that `other` could take as its input."""
+        if is_convolution(self.module) and not is_convolution(other.module):
+            # The convolution's positions may be flattened on the way.
+            return other.input_width % max(1, self.output_width) == 0
+        return other.input_width == self.output_width
 
 
 def is_convolution(module: nn.Module) -> bool:
@@ -45,98 +51,126 @@ def holds_experts(name: str, module: nn.Module) -> bool:
 
 
 def widths(module: nn.Module) -> tuple[int, int] | None:
-    """Those of its input and output, if it is a linear map."""
-    own = vars(module)  # wrappers pass other attributes on to what they wrap
-    if isinstance(base := own["_modules"].get("base_layer"), nn.Module):
-        return widths(base)
+    """The widths of the module's input and output, or None if it is no linear map."""
+    attributes = vars(module)  # not getattr, which wrappers pass on to the module that they wrap
+    base_layer = attributes["_modules"].get("base_layer")
+    if isinstance(base_layer, nn.Module):
+        return widths(base_layer)
     if isinstance(module, nn.MultiheadAttention):
         return module.embed_dim, module.embed_dim
     if isinstance(module, nn.RNNBase | nn.RNNCellBase):
-        gives = own.get("proj_size") or module.hidden_size
-        return module.input_size, gives * (1 + own.get("bidirectional", False))
+        output_width = attributes.get("proj_size") or module.hidden_size
+        directions = 1 + attributes.get("bidirectional", False)
+        return module.input_size, output_width * directions
     names = [
-        *own,
-        *own["_parameters"],
-        *own["_buffers"],
-        *own["_modules"].get("parametrizations", ()),
+        *attributes,
+        *attributes["_parameters"],
+        *attributes["_buffers"],
+        *attributes["_modules"].get("parametrizations", ()),
     ]
-    for pair in _WIDTHS if any(map(is_weight, names)) or "qweight" in names else ():
-        if all(isinstance(own.get(name), int) for name in pair):
-            return own[pair[0]], own[pair[1]]
-    weight = own["_parameters"].get("weight")
+    if any(map(is_weight, names)) or "qweight" in names:
+        for input_name, output_name in _WIDTH_ATTRIBUTES:
+            if all(isinstance(attributes.get(name), int) for name in (input_name, output_name)):
+                return attributes[input_name], attributes[output_name]
+    weight = attributes["_parameters"].get("weight")
     if type(module).__name__.endswith("Linear") and weight is not None and weight.dim() == 2:
         return weight.shape[1], weight.shape[0]
     return None
 
 
 class Structure:
-    """`maps` has those within each module, in the order of their declaration."""
+    """Where a model's linear maps are, and which of its modules are blocks."""
 
     def __init__(self, model: nn.Module) -> None:
         self.maps: dict[nn.Module, list[Map]] = {}
+        """The maps within each module, in the order of their declaration."""
         self.chained: set[nn.Module] = set()
-        """The maps that a Sequential runs before a further one."""
+        """The maps that a Sequential runs before a further map."""
         self._collect(model)
-        self.widths_taken = {map_.takes for map_ in self.maps[model]}
-        # A wrapper, whatever its kind, must not make the whole network look like one block.
-        while len(parts := self.parts(model)) == 1 and not self._is_only_block(parts[0], model):
-            model = parts[0]
-        self.network = model
+        self.input_widths = {map_.input_width for map_ in self.maps[model]}
+        self.network = self._unwrapped(model)
+        """The model without its wrappers."""
+
+    def _unwrapped(self, model: nn.Module) -> nn.Module:
+        """Descend while a single child holds all the maps.
+
+        Otherwise a wrapper, whatever its kind, would make the whole network look like one block.
+        """
+        parts = self.parts(model)
+        if len(parts) == 1 and not self._is_only_block(parts[0], model):
+            return self._unwrapped(parts[0])
+        return model
 
     def _is_only_block(self, part: nn.Module, parent: nn.Module) -> bool:
+        """Whether the only part of `parent` is a block or a map, and not a wrapped network."""
         is_layer = isinstance(part, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer)
         is_listed = isinstance(parent, nn.ModuleList) and not self.has_stack(part)
         return is_layer or is_listed or self.is_map(part)
 
     def _collect(self, module: nn.Module) -> list[Map]:
-        if module not in self.maps:
-            own = widths(module)
-            inner = [] if own else [self._collect(child) for child in module.children()]
-            self.maps[module] = [Map(module, *own)] if own else [x for maps in inner for x in maps]
-            if isinstance(module, nn.Sequential):
-                self.chained |= {
-                    x.module for part in self.parts(module)[:-1] for x in self.maps[part]
-                }
-        return self.maps[module]
+        """Fill in `maps` and `chained` for a module and all below it, and return its maps."""
+        if module in self.maps:
+            return self.maps[module]
+        maps = []
+        if module_widths := widths(module):
+            maps.append(Map(module, *module_widths))
+        else:
+            for child in module.children():
+                maps += self._collect(child)
+        self.maps[module] = maps
+        if isinstance(module, nn.Sequential):
+            for part in self.parts(module)[:-1]:
+                self.chained.update(map_.module for map_ in self.maps[part])
+        return maps
 
     def is_map(self, module: nn.Module) -> bool:
-        return any(x.module is module for x in self.maps[module][:1])
+        maps = self.maps[module]
+        return bool(maps) and maps[0].module is module
 
     def parts(self, module: nn.Module) -> list[nn.Module]:
-        """Its children that hold a map."""
-        return [] if self.is_map(module) else [x for x in module.children() if self.maps[x]]
+        """The module's children that are or hold a map. A map itself has no parts."""
+        if self.is_map(module):
+            return []
+        return [child for child in module.children() if self.maps[child]]
 
     def blocks(self, module: nn.Module) -> Iterator[nn.Module]:
-        """The outermost composite modules below it that are repeated, or could be."""
+        """Yield the outermost composite modules below `module` that are repeated, or could be."""
         parts = self.parts(module)
-        kinds = Counter(map(type, parts))
+        type_counts = Counter(map(type, parts))
         is_stack = isinstance(module, _STACKS) and not any(map(self.is_map, parts))
         for part in parts:
-            is_repeated = kinds[type(part)] > 1
             if self.is_map(part):
-                yield from [part] * isinstance(part, nn.MultiheadAttention | nn.RNNBase)
-            elif (
-                is_stack
-                or (is_repeated and isinstance(module, (*_STACKS, nn.ModuleDict)))
-                or (
-                    not self.has_stack(part)
-                    and (is_repeated or self._keeps_width(part, part is parts[-1]))
-                )
-            ):
+                if isinstance(part, nn.MultiheadAttention | nn.RNNBase):  # each is a whole layer
+                    yield part
+                continue
+            is_repeated = type_counts[type(part)] > 1
+            if is_stack or (is_repeated and isinstance(module, _CONTAINERS)):
+                is_block = True
+            elif self.has_stack(part):
+                is_block = False
+            else:
+                is_block = is_repeated or self._looks_residual(part, is_last=part is parts[-1])
+            if is_block:
                 yield part
             else:
                 yield from self.blocks(part)
 
     def has_stack(self, module: nn.Module) -> bool:
+        """Whether the module is or holds a container whose parts are all composite modules."""
         parts = self.parts(module)
-        is_stack = isinstance(module, (*_STACKS, nn.ModuleDict)) and not any(
-            map(self.is_map, parts)
-        )
-        return bool(parts) and (is_stack or any(map(self.has_stack, parts)))
+        if not parts:
+            return False
+        if isinstance(module, _CONTAINERS) and not any(map(self.is_map, parts)):
+            return True
+        return any(map(self.has_stack, parts))
 
-    def _keeps_width(self, part: nn.Module, is_last: bool) -> bool:
-        """As a residual layer does. A pair of maps that is square, or comes last, may be a head."""
+    def _looks_residual(self, part: nn.Module, is_last: bool) -> bool:
+        """Whether `part` looks like an attention or feed-forward layer that keeps its width.
+
+        A pair of maps that is square, or that comes last, does not count, since it may be a head.
+        """
         maps = self.maps[part]
-        attends = len(maps) > 3 or isinstance(maps[0].module, nn.MultiheadAttention)
-        is_layer = attends or (maps[0].gives > maps[0].takes and not is_last)
-        return is_layer and maps[0].takes == maps[-1].gives
+        first = maps[0]
+        is_attention = len(maps) > 3 or isinstance(first.module, nn.MultiheadAttention)
+        is_feed_forward = first.output_width > first.input_width and not is_last
+        return (is_attention or is_feed_forward) and first.input_width == maps[-1].output_width

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from leanstep._algorithms.adam import EXP_AVG, EXP_AVG_SQ, AdamRule
+from leanstep import _legacy as legacy
+from leanstep._algorithms.adam import AdamRule
 from leanstep._algorithms.muon import rule
 from leanstep._algorithms.muon.iteration import (
     LR_ADJUSTMENTS,
@@ -20,24 +21,22 @@ from leanstep._algorithms.muon.iteration import (
     Orthogonalize,
 )
 from leanstep._algorithms.muon.routing import Route, find_routes, rerouted
-from leanstep._checkpoint.groups import check_groups
 from leanstep._checkpoint.identity import Family
 from leanstep._checkpoint.loading import saved_ids
 from leanstep._checkpoint.naming import names_in
-from leanstep._formats.layout import keys_of
 from leanstep._ir.rule import Rule
-from leanstep._optimizer import options as shared
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.groups import divided
-from leanstep._optimizer.options import Betas, Options, flag, is_on, is_sequence, number, one_of
 from leanstep._optimizer.registry import register
+from leanstep._options import checks
+from leanstep._options.checks import Betas, flag, is_on, is_sequence, number, one_of
 from leanstep._options.plain import is_same
+from leanstep._options.shared import TORCH_SWITCHES, Options
 from leanstep._state.params import ParamInfo
 from leanstep._step.settings import Group, Hyperparameters, Settings
 
 _OF_MUON = ("momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
 _MOST_STEPS = 99
-_MOMENT_KEYS = {key for x in (rule.MOMENTUM_BUFFER, EXP_AVG, EXP_AVG_SQ) for key in keys_of(x)}
 
 
 @register(
@@ -89,7 +88,7 @@ class Muon(Optimizer):
     """
 
     _routes: Mapping[Any, Route] = {}
-    _added_options = {"muon_beta2": 0.95}  # noqa: RUF012
+    _continues = ("adam",)
 
     def __init__(
         self,
@@ -204,8 +203,8 @@ class Muon(Optimizer):
         return super()._settings()
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
-        of_adamw = shared.read_adam_numbers({**group, "eps": group["adam_eps"]})
-        momentum = shared.scheduled(group["momentum"], "momentum", "momentum value")
+        of_adamw = checks.read_adam_numbers({**group, "eps": group["adam_eps"]})
+        momentum = checks.scheduled(group["momentum"], "momentum", "momentum value")
         decays = is_on(of_adamw["weight_decay"])
         stacked = None if group["stacked"] is None else flag(group, "stacked")
         function = _read_iteration(group)
@@ -215,7 +214,7 @@ class Muon(Optimizer):
         if algorithm == "adamw":
             adamw = AdamRule(is_l2=False, amsgrad=False, bias_correction=True, decays=decays)
             return adamw, of_adamw
-        return muon, shared.read_decay(group) | {"momentum": momentum, "orthogonalize": function}
+        return muon, checks.read_decay(group) | {"momentum": momentum, "orthogonalize": function}
 
     def _checked_group(self, group: Group) -> list[ParamInfo]:
         is_adamw = group.get("algorithm", self.defaults["algorithm"]) == "adamw"
@@ -224,16 +223,15 @@ class Muon(Optimizer):
         return super()._checked_group(group)
 
     def _read_saved(self, state_dict: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
-        check_groups(self.param_groups, state_dict)
-        groups = list(map(_as_muon_group, state_dict["param_groups"]))
-        settings, state_dict = super()._read_saved(state_dict | {"param_groups": groups})
-        # Earlier versions kept the moments of an algorithm that a group had left.
+        settings, state_dict = super()._read_saved(state_dict)
         for info, saved_id in zip(settings.infos, saved_ids(state_dict), strict=True):
             entry = state_dict["state"].get(saved_id)
-            if isinstance(entry, dict) and entry.keys() >= {"momentum_buffer", "exp_avg"}:
-                for key in (entry.keys() & _MOMENT_KEYS) - info.managed_keys:
-                    del entry[key]
+            if isinstance(entry, dict) and "momentum_buffer" in entry and "exp_avg" in entry:
+                legacy.drop_abandoned_moments(entry, info.managed_keys)
         return settings, state_dict
+
+    def _own_group(self, saved: Group) -> Group:
+        return _as_muon_group(saved)
 
     def _for_torch(
         self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
@@ -254,7 +252,7 @@ class Muon(Optimizer):
                         "torch's Muon has no NorMuon, stacked, split, maximize or coefficients for "
                         "each step"
                     )
-                unknown = ["betas", "adam_eps", "maximize", *shared.TORCH_SWITCHES]
+                unknown = ["betas", "adam_eps", "maximize", *TORCH_SWITCHES]
                 for entry in filter(None, map(state.get, group["params"])):
                     del entry["step"]
             for name in unknown:

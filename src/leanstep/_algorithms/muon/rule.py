@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from leanstep.rules import Decaying, Moment, Rule, State, Step, Value, select
 
-# "factored" is meant for an optimizer's AdamW groups, and leaves a first moment as it is.
+# moments="factored" is accepted for the sake of the optimizer's AdamW groups. It leaves a first
+# moment such as this one as it is.
 MOMENTUM_BUFFER = Moment("momentum_buffer", formats=(*Moment.formats, "factored"))
 ROW_SQUARES = State("row_squares", per="row")
 
@@ -28,7 +29,8 @@ class Muon(Decaying):
             raise ValueError(
                 "may be a stack of matrices or a convolution: set stacked=True or stacked=False"
             )
-        if self.split and sum(self.split) != (rows := shape[self.stack_dims(shape)]):
+        rows = shape[self.stack_dims(shape)]
+        if self.split and sum(self.split) != rows:
             raise ValueError(f"has {rows} rows, but split={self.split} does not add up to it")
         return self
 
@@ -37,10 +39,12 @@ class Muon(Decaying):
 
     def update(self, step: Step) -> Value:
         momentum = step["momentum"]
-        push = (1 - momentum) * step.grad
-        buffer = step.moments[MOMENTUM_BUFFER] = momentum * step.moments[MOMENTUM_BUFFER] + push
-        x = push + momentum * buffer if self.nesterov else buffer
-        # One inf or NaN would spread over the matrix. As under any rule, it costs its own weight.
+        grad_term = (1 - momentum) * step.grad
+        buffer = momentum * step.moments[MOMENTUM_BUFFER] + grad_term
+        step.moments[MOMENTUM_BUFFER] = buffer
+        x = grad_term + momentum * buffer if self.nesterov else buffer
+        # One inf or NaN would spread over the whole matrix, so the iteration gets 0 in its place.
+        # As under any other rule, only the weight that has that gradient becomes NaN.
         direction = step.on_matrices("orthogonalize", select(abs(x) < 1e38, x, 0), *self.state)
         direction = select(abs(step.grad) < math.inf, direction, math.nan)
         return self.decayed(step, step.lr, direction) - step.lr * direction
@@ -48,6 +52,6 @@ class Muon(Decaying):
 
 @dataclass(frozen=True)
 class NorMuon(Muon):
-    """Li et al., 2025: the function also evens out the rows, by their average squares."""
+    """NorMuon (Li et al., 2025) also evens out the rows of the update, by their average squares."""
 
     state = (ROW_SQUARES,)

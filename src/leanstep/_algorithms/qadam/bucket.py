@@ -40,17 +40,18 @@ class _Share(NamedTuple):
     """The elements of one parameter that one rank owns."""
 
     place: int
-    """Of the parameter in the bucket."""
+    """The parameter's position in the bucket."""
     elements: range
     owner: int
     start: int
-    """Its first element in the owner's message."""
+    """Where the share begins in the owner's message, in elements."""
 
 
 class CompressedBucket:
-    """It keeps its messages and other scratch, and is given the state anew for each exchange.
+    """The messages and kernels with which one of DDP's buckets is averaged.
 
-    `grads` and `pending` lie in the order of each weight's memory, as DDP's buckets do.
+    It keeps its messages and other scratch, and is given the state anew for each exchange. `grads`
+    and `pending` lie in the order of each weight's memory, as DDP's buckets do.
     """
 
     def __init__(
@@ -61,30 +62,40 @@ class CompressedBucket:
         wire: WireFormat,
         group: dist.ProcessGroup,
     ) -> None:
-        rank, ranks, device = group.rank(), group.size(), grads[0].device
-        self._wire, self._site = wire, Site(infos[0].config.backend, device, Route.DIRECT)
+        rank = group.rank()
+        ranks = group.size()
+        device = grads[0].device
+        self._wire = wire
+        self._site = Site(infos[0].config.backend, device, Route.DIRECT)
         self._scalars = Scalars([(Scope.STEP, _INPUTS)], (0, 0, 1), control_device(device))
         shares, elements = _share_out(infos, ranks)
         self._code_bytes = elements * wire.storage.bits // 8
-        size = self._code_bytes + 2 * elements // BLOCK
+        size = self._code_bytes + 2 * elements // BLOCK  # the codes, then a bf16 scale per block
         shape = (2 * ranks, max(size + -size % _ALIGNMENT, _ALIGNMENT))
         self._messages = torch.zeros(shape, dtype=torch.uint8, device=device)
         outgoing, incoming = self._messages.split(ranks)
-        octaves = [shaped_like(i.param, outgoing.new_empty(i.param.numel())) for i in infos]
+        octaves = [
+            shaped_like(info.param, outgoing.new_empty(info.param.numel())) for info in infos
+        ]
         self._scratch = {GRAD: grads, programs.PENDING: pending, programs.OCTAVE.name: octaves}
 
         # Which row of the messages a share's job finds under each name. Once the first leg is
         # over, its rows are free for the second.
         peers = [peer for peer in range(ranks) if peer != rank]
         to_average = {programs.incoming(n): ranks + peer for n, peer in enumerate(peers)}
-        sent = {s: {programs.OUTGOING: s.owner} for s in shares if s.owner != rank}
-        owned = {s: to_average | {programs.AVERAGE: rank} for s in shares if s.owner == rank}
+        sent = {}
+        owned = {}
+        for share in shares:
+            if share.owner == rank:
+                owned[share] = to_average | {programs.AVERAGE: rank}
+            else:
+                sent[share] = {programs.OUTGOING: share.owner}
         received = {share: {programs.AVERAGE: ranks + share.owner} for share in shares}
         traced = programs.trace_exchange(wire, grads[0].dtype, ranks)
         self._sweeps = [
             [*self._bind_octaves(infos), *self._bind(traced.send, sent)],
-            [*self._bind(traced.average, owned)],
-            [*self._bind(traced.receive, received)],
+            self._bind(traced.average, owned),
+            self._bind(traced.receive, received),
         ]
         self._exchanges: list[Callable[[], Any]] = [
             lambda: dist.all_to_all_single(incoming, outgoing, group=group, async_op=True),
@@ -93,7 +104,7 @@ class CompressedBucket:
         self._operands = Operands.of(self._scratch)
 
     def legs(self, state: Snapshot, loss_scale: float | Tensor, is_chained: bool) -> Legs:
-        """`state` has each parameter's count, second moment and feedback."""
+        """Averages the bucket. `state` has each parameter's count, second moment and feedback."""
         self._scalars.fill(_INPUTS, [[loss_scale, float(is_chained)]])
         addresses = dict(zip(state.tensors, state.addresses, strict=True))
         operands = self._operands.beside(Operands(state.tensors, addresses))
@@ -103,13 +114,18 @@ class CompressedBucket:
             if exchange is not None:
                 yield exchange()  # other work goes on while it runs
 
-    def _bind(self, program: Program, rows: dict[_Share, dict[str, int]]) -> Iterator[Run]:
+    def _bind(self, program: Program, rows: dict[_Share, dict[str, int]]) -> list[Run]:
+        """Prepares a run of `program` with a job for each share, or none if there is no share.
+
+        `rows` gives for each share the row of the messages that goes under each name.
+        """
         if not rows:
-            return
+            return []
         firsts = np.array([share.elements.start for share in rows])
         starts = {buffer.name: firsts for buffer in program.buffers}
         for name in next(iter(rows.values())):
-            offsets = np.array([own[name] for own in rows.values()]) * self._messages.shape[1]
+            row_numbers = np.array([by_name[name] for by_name in rows.values()])
+            offsets = row_numbers * self._messages.shape[1]
             codes, scale = programs.message_buffers(name, self._wire)
             for buffer, at in ((codes, offsets), (scale, offsets + self._code_bytes)):
                 first = at // buffer.item_bytes * buffer.elements_per_item
@@ -118,15 +134,15 @@ class CompressedBucket:
         slices = [Slice.whole((len(share.elements),)) for share in rows]
         sources = np.array([share.place for share in rows])
         places = self._scalars.places(program.all_scalars, np.zeros((len(rows), 3), dtype=np.int64))
-        yield bind_program(
-            program,
-            JobTable(np.array(slices), sources, places, starts),
-            self._site,
-            self._scalars,
-        )
+        jobs = JobTable(np.array(slices), sources, places, starts)
+        return [bind_program(program, jobs, self._site, self._scalars)]
 
     def _bind_octaves(self, infos: Sequence[ParamInfo]) -> Iterator[Run]:
-        """Second moments lie in rows, in any format and order; the wire wants them as DDP's."""
+        """Prepares the runs that turn second moments into octaves.
+
+        Second moments lie in rows, in any format and order, but the wire needs them in the order of
+        DDP's buckets.
+        """
         alike: dict[tuple[Program, Site], list[int]] = defaultdict(list)
         for place, info in enumerate(infos):
             second = info.layout.state.only([EXP_AVG_SQ])
@@ -145,12 +161,14 @@ def _share_out(infos: Sequence[ParamInfo], ranks: int) -> tuple[list[_Share], in
     The cuts depend on the parameter alone: DDP regroups its buckets after the first step of every
     run, and a resumed run must not notice.
     """
-    shares, filled = [], [0] * ranks
+    shares = []
+    filled = [0] * ranks
     for place, info in enumerate(infos):
         elements = range(info.param.numel())
         blocks = -(-len(elements) // BLOCK)
         for part in range(ranks):
-            first, stop = (blocks * end // ranks * BLOCK for end in (part, part + 1))
+            first = blocks * part // ranks * BLOCK
+            stop = blocks * (part + 1) // ranks * BLOCK
             if first < stop:
                 owner = (part + info.index) % ranks  # spreads the one-block tensors
                 shares.append(_Share(place, elements[first:stop], owner, filled[owner]))

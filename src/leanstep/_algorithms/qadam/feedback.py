@@ -12,12 +12,17 @@ from leanstep._state.params import STEP, ParamInfo
 from leanstep._state.recognize import StateError
 from leanstep._torch.tensors import memory_order, real_view, why_unreadable, why_unwritable
 
-_PREFIX, _STAMP_PREFIX = "error_feedback_", "feedback_step_"
+_PREFIX = "error_feedback_"
+_STAMP_PREFIX = "feedback_step_"
 RANKS = "exchange_ranks"
 
 
 def feedback_key(rank: int) -> str:
-    """Checkpoint tools take tensors under one key for replicas, and would keep only one rank's."""
+    """The key of a rank's feedback in a parameter's state.
+
+    Each rank has its own, since checkpoint tools take tensors under one key for replicas and would
+    keep only one rank's.
+    """
     return f"{_PREFIX}{rank}"
 
 
@@ -30,7 +35,10 @@ def feedback_keys(entry: Mapping[str, Any]) -> list[str]:
 
 
 def _saved_shape(info: ParamInfo) -> torch.Size:
-    """Never 0-d: torch fails to load such an entry on a rank that lacks its key."""
+    """The shape of the parameter's feedback.
+
+    It is never 0-d, since torch fails to load such an entry on a rank that lacks its key.
+    """
     return info.param.shape or torch.Size([1])
 
 
@@ -50,16 +58,17 @@ def check_saved_feedback(info: ParamInfo, entry: Mapping[str, Any]) -> None:
 
 
 def claim_feedback(info: ParamInfo, entry: MutableMapping[str, Any], rank: int, ranks: int) -> bool:
-    """Leave in `entry` just this rank's feedback. Returns whether it had to start from zero."""
+    """Removes all feedback from `entry` but this rank's. Returns whether that starts from zero.
+
+    It does if it is missing, or was saved at another step or with another number of ranks.
+    """
     kept = entry.get(feedback_key(rank))
     stamp = entry.get(f"{_STAMP_PREFIX}{rank}", -1)
     if kept is not None and (int(entry[RANKS]), int(stamp)) != (ranks, int(entry[STEP])):
         kept = None
     drop_feedback(entry)
-    entry[feedback_key(rank)], entry[RANKS] = (
-        usable_feedback(info, kept),
-        torch.tensor(ranks, device="cpu"),
-    )
+    entry[feedback_key(rank)] = usable_feedback(info, kept)
+    entry[RANKS] = torch.tensor(ranks, device="cpu")
     stamp_feedback(entry, rank)
     return kept is None
 
@@ -81,7 +90,10 @@ def usable_feedback(info: ParamInfo, feedback: Tensor | None) -> Tensor:
 
 
 def shaped_like(weight: Tensor, flat: Tensor) -> Tensor:
-    """A flat tensor seen as DDP sees its buckets: with the weight's strides, unless it has gaps."""
+    """Views a flat tensor as DDP views a weight's part of a bucket.
+
+    The view has the weight's strides, unless the weight has gaps.
+    """
     if memory_order(weight) is None:
         return flat.view(weight.shape)
     return flat.as_strided(weight.shape, weight.stride())
@@ -102,10 +114,11 @@ def drop_feedback(entry: MutableMapping[str, Any]) -> None:
 
 
 class Unsettled:
-    """Whether an exchange's result is still in ``.grad``, waiting for a step.
+    """Tracks whether an exchange's result is still in ``.grad``, waiting for a step.
 
     If no step comes before the next exchange, the gradients were either thrown away, as by a
-    GradScaler, or are being added to. Only a look at them as the next backward pass begins tells.
+    GradScaler, or are being added to. The only way to tell which is to look at them when the next
+    backward pass begins.
     """
 
     def __init__(self) -> None:
@@ -117,6 +130,8 @@ class Unsettled:
         self._stop_watching()
 
     def watch(self, params: Sequence[Tensor]) -> None:
+        """Makes the next backward pass begin by checking whether any gradient is left."""
+
         def look(_grad: Tensor) -> None:
             self._stop_watching()
             self.is_set = any(param.grad is not None and bool(param.grad.any()) for param in params)

@@ -43,23 +43,26 @@ class ExchangeStep(NamedTuple):
     state: AllState
     manager: StateManager
     steps: Callable[[], int]
-    """How many the run has taken. It waits for the device."""
+    """Returns how many steps the run has taken. Calling it waits for the device."""
     warmup_steps: int
     bits: int
     loss_scale: Tensor | float | None
 
 
 class Exchange:
-    """Hooks itself into `model`, and calls `begin` once in each backward pass that communicates.
+    """Takes over the communication of a DDP model's gradients.
 
+    It hooks itself into `model`, and calls `begin` once in each backward pass that communicates.
     It is also the `Extension` by which a step compares the replicas and keeps the error feedback.
-    The optimizer owns it. It holds the optimizer weakly, and the model holds it weakly.
+    The optimizer owns the exchange. The exchange refers to the optimizer weakly, and the model
+    refers to the exchange weakly.
     """
 
     def __init__(self, model: DistributedDataParallel, begin: Callable[[], ExchangeStep]) -> None:
         self._model = weakref.ref(model)  # a cycle through DDP's reducer could not be collected
         self.replicas: dist.ProcessGroup = model.process_group
-        self.rank, self.ranks = self.replicas.rank(), self.replicas.size()
+        self.rank = self.replicas.rank()
+        self.ranks = self.replicas.size()
         self.params = ddp_parameters(model)
         self._finds_unused = model.find_unused_parameters or model.static_graph
         self._begin = weakref.WeakMethod(begin)
@@ -68,16 +71,19 @@ class Exchange:
         self._ranks_agree = False
         self._indices: dict[int, int] = {}
         self.forget()
-        exchange, group = weakref.ref(self), self.replicas
+        weak_self = weakref.ref(self)
+        group = self.replicas
 
-        def qadam_hook(_state, bucket):  # type: ignore[no-untyped-def]  # DDP refuses strings
-            if (alive := exchange()) is None:  # the model is plain DDP again
+        # The hook has no annotations, since DDP refuses those that are strings.
+        def qadam_hook(_state, bucket):  # type: ignore[no-untyped-def]
+            exchange = weak_self()
+            if exchange is None:  # the optimizer is gone, so the model is plain DDP again
                 return allreduce_hook(group, bucket)
             with outside_autograd():
-                return alive._exchange(bucket)
+                return exchange._exchange(bucket)
 
         model.register_comm_hook(None, qadam_hook)
-        model.register_forward_pre_hook(_ForwardHook(exchange))
+        model.register_forward_pre_hook(_ForwardHook(weak_self))
 
     def forget(self) -> None:
         """Drop all that was derived from the optimizer's state."""
@@ -85,11 +91,15 @@ class Exchange:
         self._buckets: dict[int, tuple[object, CompressedBucket]] = {}
         self.unsettled.clear()
         self._pipeline = Pipeline()
-        self._round: ExchangeStep | None = None
+        self._compressing: ExchangeStep | None = None
+        """The step of the current backward pass, if that pass compresses its gradients."""
 
     @property
     def closing(self) -> Closing | None:
-        """Keeps what rounding has left of the gradients, if they were compressed."""
+        """The program that ends a step by keeping the gradients' rounding errors as feedback.
+
+        It is None unless the gradients were compressed.
+        """
         if not self.unsettled.is_set:
             return None
         return programs.settle_used if self._finds_unused else programs.settle
@@ -98,25 +108,29 @@ class Exchange:
         if not self.unsettled.is_set:
             return {}
         params = [settings.params[index] for index in indices]
-        for index, param in zip(indices, params, strict=True) if check else ():
-            if param.grad is not None:
-                self._make_usable(settings.info(index), state)
-        operands = self._feedback(params, state) | {
-            programs.PENDING: [*map(self._pending.get, params)]
-        }
+        if check:
+            for index, param in zip(indices, params, strict=True):
+                if param.grad is not None:
+                    self._make_usable(settings.info(index), state)
+        operands = self._feedback(params, state)
+        # This runs at every step, and `map` avoids a Python loop over the parameters.
+        operands[programs.PENDING] = list(map(self._pending.get, params))
         # DDP throws away the average of a parameter that no rank has used, and leaves zeros.
         if self._finds_unused:
-            used = (p.grad if p.grad is None else p.grad.any().double() for p in params)
-            operands[programs.IS_USED.name] = list(used)
+            operands[programs.IS_USED.name] = [
+                None if param.grad is None else param.grad.any().double() for param in params
+            ]
         return operands
 
     def _feedback(self, params: list[Tensor], state: AllState) -> dict[str, list[Any]]:
-        """This rank's, under the name that programs know it by."""
+        """This rank's feedback for each parameter, under the name that programs know it by."""
         key = feedback_key(self.rank)
         return {programs.FEEDBACK: [state.get(param, {}).get(key) for param in params]}
 
     def _make_usable(self, info: ParamInfo, state: AllState) -> None:
-        entry, key = state[info.param], feedback_key(self.rank)
+        """Makes sure that the parameter has feedback and a pending buffer that kernels can take."""
+        entry = state[info.param]
+        key = feedback_key(self.rank)
         entry[key] = usable_feedback(info, entry.get(key))
         if info.param not in self._pending:
             self._pending[info.param] = usable_feedback(info, None)
@@ -127,8 +141,12 @@ class Exchange:
         future = self._pipeline.add(self._legs(bucket), bucket.buffer())
         if bucket.is_last():
             self._pipeline.finish()
-            self._buckets = {i: own for i, own in self._buckets.items() if i <= bucket.index()}
-            self.unsettled.is_set, self._round = self._round is not None, None
+            # DDP may have regrouped the parameters into fewer buckets.
+            self._buckets = {
+                index: built for index, built in self._buckets.items() if index <= bucket.index()
+            }
+            self.unsettled.is_set = self._compressing is not None
+            self._compressing = None
         return future
 
     def _start(self) -> None:
@@ -139,17 +157,23 @@ class Exchange:
             )
         begin = self._begin()
         assert begin is not None
-        self._pipeline, round = Pipeline(), begin()
+        step = begin()
+        self._pipeline = Pipeline()
         if not self._ranks_agree:
-            self._check_agreement(round)
-        if self._steps_seen < round.warmup_steps:  # so that later steps need not wait
-            self._steps_seen = round.steps()
-        self._round = round if self._steps_seen >= round.warmup_steps else None
-        self._indices = {id(param): index for index, param in enumerate(round.settings.params)}
+            self._check_agreement(step)
+        if (
+            self._steps_seen < step.warmup_steps
+        ):  # asking waits for the device, so stop after warm-up
+            self._steps_seen = step.steps()
+        self._compressing = step if self._steps_seen >= step.warmup_steps else None
+        self._indices = {id(param): index for index, param in enumerate(step.settings.params)}
 
-    def _check_agreement(self, round: ExchangeStep) -> None:
-        """Ranks in different phases would send messages of unequal size, which gloo aborts on."""
-        numbers = [round.steps(), round.warmup_steps, round.bits]
+    def _check_agreement(self, step: ExchangeStep) -> None:
+        """Raises unless all ranks agree on the steps taken, the warm-up's length and the bits.
+
+        Ranks in different phases would send messages of unequal size, which gloo aborts on.
+        """
+        numbers = [step.steps(), step.warmup_steps, step.bits]
         ours = torch.tensor(numbers, device=self.params[0].device)
         everyone = [torch.empty_like(ours) for _ in range(self.ranks)]
         dist.all_gather(everyone, ours, group=self.replicas)
@@ -164,51 +188,59 @@ class Exchange:
     def _legs(self, bucket: GradBucket) -> Legs:
         if bucket.buffer().is_sparse:
             raise ValueError("QAdam cannot exchange sparse gradients; use sparse=False")
-        if self._round is None:
+        if self._compressing is None:
             return exact_legs(bucket.buffer(), self.replicas)
-        round, params = self._round, bucket.parameters()
+        step = self._compressing
+        params = bucket.parameters()
         indices = [self._indices[id(param)] for param in params]
         situation = (
-            round.bits,
-            round.settings.configs[0].backend,
+            step.bits,
+            step.settings.configs[0].backend,
             bucket.buffer().data_ptr(),
             indices,
         )
 
-        def take() -> tuple[Snapshot, object]:
-            given = {WEIGHT: params, **self._feedback(params, round.state)}
-            snapshot = Snapshot.of(given, params, round.state, (STEP, *keys_of(EXP_AVG_SQ)))
-            return snapshot, (situation, snapshot.fingerprints.tobytes())
+        def take_snapshot() -> Snapshot:
+            given = {WEIGHT: params, **self._feedback(params, step.state)}
+            return Snapshot.of(given, params, step.state, (STEP, *keys_of(EXP_AVG_SQ)))
+
+        def signature() -> object:
+            """All that a compressed bucket is built for. If it changes, the bucket is rebuilt."""
+            return situation, take_snapshot().fingerprints.tobytes()
 
         built_for, compressed = self._buckets.get(bucket.index(), (None, None))
-        if compressed is None or built_for != take()[1]:
-            compressed = self._compress(bucket, list(map(round.settings.info, indices)), round)
-            self._buckets[bucket.index()] = take()[1], compressed
-        scale = 1.0 if round.loss_scale is None else round.loss_scale
-        return compressed.legs(take()[0], scale, self.unsettled.is_set)
+        if compressed is None or built_for != signature():
+            compressed = self._compress(bucket, list(map(step.settings.info, indices)), step)
+            self._buckets[bucket.index()] = signature(), compressed
+        scale = 1.0 if step.loss_scale is None else step.loss_scale
+        return compressed.legs(take_snapshot(), scale, self.unsettled.is_set)
 
     def _compress(
-        self, bucket: GradBucket, infos: list[ParamInfo], round: ExchangeStep
+        self, bucket: GradBucket, infos: list[ParamInfo], step: ExchangeStep
     ) -> CompressedBucket:
         for info in infos:
-            round.manager.conform(info, round.state, round.settings.seed)
-            round.state[info.param][STEP] = round.state[info.param][STEP].to(torch.int64)
-            self._make_usable(info, round.state)
+            step.manager.conform(info, step.state, step.settings.seed)
+            step.state[info.param][STEP] = step.state[info.param][STEP].to(torch.int64)
+            self._make_usable(info, step.state)
         pending = [self._pending[info.param] for info in infos]
         return CompressedBucket(
-            infos, bucket.gradients(), pending, WIRE_FORMATS[round.bits], self.replicas
+            infos, bucket.gradients(), pending, WIRE_FORMATS[step.bits], self.replicas
         )
 
 
 class _ForwardHook:
-    """A copy of the model does not take the optimizer along."""
+    """Before each forward pass, has the exchange watch for gradients that no step has used.
+
+    A copy of the model gets an inert hook, and so does not take the optimizer along.
+    """
 
     def __init__(self, exchange: weakref.ref[Exchange] | None = None) -> None:
         self._exchange = exchange
 
     @untraced
     def __call__(self, _model: object, _inputs: object) -> None:
-        if self._exchange and (exchange := self._exchange()):
+        exchange = None if self._exchange is None else self._exchange()
+        if exchange is not None:
             exchange.unsettled.watch(exchange.params)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

@@ -19,24 +19,18 @@ from leanstep._checkpoint import loading
 from leanstep._checkpoint.groups import check_groups
 from leanstep._checkpoint.identity import Family
 from leanstep._distributed.sharding import is_dtensor
+from leanstep._frameworks.checks import flattened_by
 from leanstep._ir.rule import Rule
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import (
-    Betas,
-    Options,
-    flag,
-    is_on,
-    number,
-    one_of,
-    read_adam_numbers,
-)
 from leanstep._optimizer.reader import check_agreement
 from leanstep._optimizer.registry import register
+from leanstep._options.checks import Betas, flag, is_on, number, one_of, read_adam_numbers
+from leanstep._options.shared import Options
 from leanstep._state.params import STEP, ParamInfo
 from leanstep._step.plan import Part
 from leanstep._step.settings import Group, Hyperparameters, Settings
 from leanstep._torch.modes import Uninterrupted, outside_autograd, untraced
-from leanstep._torch.private import ddp_parameters, flattened_by, uncompiled
+from leanstep._torch.private import ddp_parameters, uncompiled
 
 _OF_THE_EXCHANGE = ("warmup_steps", "bits")
 _OF_ADAMW = {"amsgrad": False, "lazy": False, "bias_correction": True}
@@ -77,6 +71,8 @@ class QAdam(Optimizer):
         >>> opt.step()
     """
 
+    _continues = ("adam",)
+
     def __init__(
         self,
         params: ParamsT,
@@ -112,7 +108,7 @@ class QAdam(Optimizer):
             )
         lag = 0 if self._exchange is None else WIRE_FORMATS[group["bits"]].lag
         numbers = read_adam_numbers(group) | {"warmup_steps": group["warmup_steps"], "lag": lag}
-        return rule.QAdam(decays=is_on(numbers["weight_decay"])), numbers
+        return rule.QAdamRule(decays=is_on(numbers["weight_decay"])), numbers
 
     def _checked_group(self, group: Group) -> list[ParamInfo]:
         for name in _OF_THE_EXCHANGE:
@@ -145,7 +141,7 @@ class QAdam(Optimizer):
         check_model(model)
         _check_coverage(settings, ddp_parameters(model))
         _check_skipping(self.param_groups)
-        self._exchange = self._extension = Exchange(model, self._begin_round)
+        self._exchange = self._extension = Exchange(model, self._begin_exchange)
         self._reader.forget()  # it remembers a rule without lag
         self._claim_feedback()
 
@@ -186,7 +182,7 @@ class QAdam(Optimizer):
         counts = [entry[STEP].reshape(()) for entry in entries if STEP in entry]
         return int(torch.stack([x.to(counts[0].device) for x in counts]).max()) if counts else 0
 
-    def _begin_round(self) -> ExchangeStep:
+    def _begin_exchange(self) -> ExchangeStep:
         assert self._exchange is not None
         settings, key = self._settings_for_step(), feedback.feedback_key(self._exchange.rank)
         if any(key not in self.state.get(param, ()) for param in self._exchange.params):

@@ -12,13 +12,18 @@ from torch.futures import Future
 from torch.nn.functional import pad
 
 Legs: TypeAlias = Iterator["dist.Work"]
-"""Starts a collective, yields it, and goes on once that has ended."""
+"""A generator that starts a collective, yields it, and is resumed once that has ended."""
 
 
 def exact_legs(buffer: Tensor, group: dist.ProcessGroup) -> Legs:
-    """As many bytes as a ring all-reduce, whose rounding would depend on the bucket's layout."""
+    """Averages a bucket without compression.
+
+    This sends as many bytes as a ring all-reduce would, but the ring's rounding would depend on the
+    bucket's layout.
+    """
     ranks = group.size()
-    outgoing = pad(buffer.mul_(1 / ranks), (0, -len(buffer) % ranks)).view(ranks, -1)
+    buffer.mul_(1 / ranks)
+    outgoing = pad(buffer, (0, -len(buffer) % ranks)).view(ranks, -1)
     incoming = torch.empty_like(outgoing)
     yield dist.all_to_all_single(incoming, outgoing, group=group, async_op=True)
     total = incoming[0].to(torch.promote_types(buffer.dtype, torch.float32))
@@ -40,7 +45,8 @@ class Pipeline:
 
     def add(self, legs: Legs, buffer: Tensor) -> Future[Tensor]:
         future: Future[Tensor] = Future(devices=None if buffer.is_cpu else [buffer.device])
-        newest = (next(legs), legs, future, buffer)  # first, so that the link never idles
+        # The new bucket starts before the wait for the others, so that the link never idles.
+        newest = (next(legs), legs, future, buffer)
         self._advance()
         self._under_way.append(newest)
         return future
@@ -50,10 +56,12 @@ class Pipeline:
             self._advance()
 
     def _advance(self) -> None:
-        waiting, self._under_way = self._under_way, []
+        waiting = self._under_way
+        self._under_way = []
         for work, legs, future, buffer in waiting:
             work.wait()
-            if (following := next(legs, None)) is None:
+            following = next(legs, None)
+            if following is None:
                 future.set_result(buffer)
             else:
                 self._under_way.append((following, legs, future, buffer))

@@ -40,10 +40,14 @@ PENDING = "pending"
 """The feedback as it will be if the step is taken."""
 
 CHAINED = "chained"
-"""A scalar: whether the gradient holds an earlier exchange's result, with its remainder pending."""
+"""The scalar that says whether the gradient still holds an earlier exchange's result.
+
+If so, that exchange's remainder is in `PENDING`, and is used in place of `FEEDBACK`.
+"""
 IS_USED = Variable("is used", "float64")
 
-OUTGOING, AVERAGE = "outgoing", "average"
+OUTGOING = "outgoing"
+AVERAGE = "average"
 
 
 def incoming(peer: int) -> str:
@@ -62,30 +66,34 @@ class ExchangePrograms(NamedTuple):
 
 @cache
 def trace_exchange(wire: WireFormat, dtype: torch.dtype, ranks: int) -> ExchangePrograms:
-    # By each parameter's own count: one used in every other step must see both signs too.
+    # Each parameter's own count decides, so that one used in every other step sees both signs too.
     is_odd = minimum(Variable(STEP, "int64").load(), 2**31 - 1).to(Type.I32) & 1
     context = Context(OCTAVE.load(), (1 - 2 * is_odd).to(Type.F32))
-    unit, loss_scale = wire.unit(context), scalar(LOSS_SCALE)
+    unit = wire.unit(context)
+    loss_scale = scalar(LOSS_SCALE)
 
     def read(name: str) -> Value:
         packet = Packet(*(buffer.load() for buffer in message_buffers(name, wire)))
         return wire.decode(packet, context)
 
     def write(name: str, x: Value, weight: int) -> Program:
+        """A program that encodes `x` as a message, and keeps `weight` times the error pending."""
         packet = wire.encode(x, context)
         remainder = (x - wire.decode(packet, context)) * unit * (weight / loss_scale)
         stores = dict(zip(message_buffers(name, wire), packet, strict=True))
         return Program(stores | _store(PENDING, FEEDBACK_DTYPE, remainder))
 
-    pending, settled = (load_float(name, FEEDBACK_DTYPE) for name in (PENDING, FEEDBACK))
+    pending = load_float(PENDING, FEEDBACK_DTYPE)
+    settled = load_float(FEEDBACK, FEEDBACK_DTYPE)
     feedback = select(scalar(CHAINED) > 0, pending, settled) * loss_scale
-    own = (load_float(GRAD, dtype).to(Type.F32) + feedback) / unit
-    total = _sum([own, *(read(incoming(peer)) for peer in range(ranks - 1))])
+    local = (load_float(GRAD, dtype).to(Type.F32) + feedback) / unit
+    received = [read(incoming(peer)) for peer in range(ranks - 1)]
+    total = _sum([local, *received])
     average = read(AVERAGE) * unit
     if dtype == torch.float16:  # rounding must not make an overflow of finite gradients
         average = clamp(average, torch.finfo(dtype).min, torch.finfo(dtype).max)
     return ExchangePrograms(
-        send=write(OUTGOING, own, 1),
+        send=write(OUTGOING, local, 1),
         # What the average loses comes back as one rank's share of the next one.
         average=write(AVERAGE, total * (1 / ranks), ranks),
         receive=Program(_store(GRAD, dtype, average)),
@@ -108,13 +116,17 @@ def settle_used(spec: KernelSpec) -> Program:
 
 @cache
 def trace_settling(clips: bool, finds_unused: bool) -> Program:
-    """Turns pending feedback into state. Unclipped, a spike's remainder would come back."""
-    feedback, skip = load_float(PENDING, FEEDBACK_DTYPE), scalar(SKIP) > 0
+    """A program that turns pending feedback into state, unless the step is skipped.
+
+    The feedback is clipped like the gradient, or else a spike's remainder would come back.
+    """
+    feedback = load_float(PENDING, FEEDBACK_DTYPE)
+    skip = scalar(SKIP) > 0
     if finds_unused:
         skip = skip | (IS_USED.load() == 0)
-    return Program(
-        _store(FEEDBACK, FEEDBACK_DTYPE, feedback * clip_factor() if clips else feedback), skip=skip
-    )
+    if clips:
+        feedback = feedback * clip_factor()
+    return Program(_store(FEEDBACK, FEEDBACK_DTYPE, feedback), skip=skip)
 
 
 def _store(name: str, dtype: torch.dtype, x: Value) -> dict[Buffer, Value]:
@@ -125,6 +137,8 @@ def _store(name: str, dtype: torch.dtype, x: Value) -> dict[Buffer, Value]:
 
 
 def _sum(terms: Sequence[Value]) -> Value:
-    """Pairwise, which keeps the trace shallow on any number of ranks."""
+    """Adds the terms pairwise, which keeps the trace shallow on any number of ranks."""
+    if len(terms) == 1:
+        return terms[0]
     half = len(terms) // 2
-    return _sum(terms[:half]) + _sum(terms[half:]) if half else terms[0]
+    return _sum(terms[:half]) + _sum(terms[half:])

@@ -9,7 +9,10 @@ EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
 EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
 
 LARGEST_STEP = 2.0
-"""In multiples of the learning rate. A steady gradient gives 1, so the variance stays frozen."""
+"""In multiples of the learning rate. The variance is raised where a step would be larger.
+
+A steady gradient gives a step of 1, and so leaves the variance frozen.
+"""
 
 _SHORTEST_INTERVAL = 4
 _REFRESHES_PER_DOUBLING = 32
@@ -17,7 +20,7 @@ _LARGEST_SHARE = 1 / 16  # one gradient is too noisy to replace more of the vari
 
 
 @dataclass(frozen=True)
-class QAdam(Decaying):
+class QAdamRule(Decaying):
     """During warm-up this does AdamW's operations in AdamW's order, so the bits are equal.
 
     Afterwards the variance keeps the bias correction of the last warm-up step.
@@ -29,7 +32,8 @@ class QAdam(Decaying):
         beta1, beta2, grad = step["beta1"], step["beta2"], step.grad
         is_frozen = step.count > step["warmup_steps"]
         correction = 1 - beta2 ** minimum(step.count, step["warmup_steps"])
-        root_correction, momentum_correction = sqrt(correction), 1 - beta1**step.count
+        root_correction = sqrt(correction)
+        momentum_correction = 1 - beta1**step.count
 
         before = step.moments[EXP_AVG]
         m = step.moments[EXP_AVG] = beta1 * before + (1 - beta1) * grad
@@ -51,11 +55,14 @@ class QAdam(Decaying):
 
 
 def _refreshed_share(step: Step) -> Value:
-    """The weight that Adam would have given to all gradients since the last refresh; or 0."""
-    latest, previous = (
-        maximum(_latest_refresh(count), step["warmup_steps"])
-        for count in (step.count, step.count - 1)
-    )
+    """The share of the frozen variance that this step's gradient replaces.
+
+    At a refresh it is the weight that Adam would have given to all gradients since the last one,
+    up to `_LARGEST_SHARE`. In other steps it is 0.
+    """
+    count_before = step.count - 1
+    latest = maximum(_latest_refresh(step.count), step["warmup_steps"])
+    previous = maximum(_latest_refresh(count_before), step["warmup_steps"])
     beta2 = step["beta2"]
     return minimum((1 - beta2 ** (latest - previous)) / (1 - beta2**latest), _LARGEST_SHARE)
 

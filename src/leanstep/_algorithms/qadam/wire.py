@@ -26,7 +26,10 @@ _BF16_NAN = 0x7FC0
 
 
 def octave_of(second_moment: Value) -> Value:
-    """All that the wire needs of a second moment, in a byte. Only zero gives 0."""
+    """The exponent of a second moment as a byte, which is all that the wire needs of it.
+
+    Only a second moment of zero gives 0.
+    """
     exponent = (second_moment.to(Type.F32).bits() & MAGNITUDE) >> 23
     return select(second_moment > 0, maximum(exponent, 1), 0)
 
@@ -51,14 +54,20 @@ class Packet(NamedTuple):
 
 @dataclass(frozen=True)
 class WireFormat(ABC):
-    """A block with an inf or NaN arrives as NaN, which is how other ranks learn to skip."""
+    """How a block of gradients is coded.
+
+    A block with an inf or NaN arrives as NaN, which is how other ranks learn to skip the step.
+    """
 
     storage: Storage
     lag: float
     """By how many steps, roughly, two legs of error feedback delay a gradient."""
     unit_octaves: int
-    """How far below its block's largest a unit can be. If an element with a small unit gets an
-    ordinary gradient, it raises the block's scale, and the noise of all the others with it."""
+    """How many octaves a unit can lie below the largest in its block.
+
+    Without a limit, an element with a tiny unit that got an ordinary gradient would raise the
+    block's scale, and with it the noise of all the other elements.
+    """
 
     @abstractmethod
     def _quantize(self, x: Value, top: Value, context: Context) -> Packet: ...
@@ -68,7 +77,10 @@ class WireFormat(ABC):
         """What a code stands for, in multiples of the scale."""
 
     def unit(self, context: Context) -> Value:
-        """The root of the second moment over the block's largest, roughly; 1 where dormant."""
+        """Each element's unit, which is 1 for a dormant element.
+
+        It is roughly the root of the element's second moment over that of the block's largest.
+        """
         below = minimum(block_max(context.octave) - context.octave, 2 * self.unit_octaves)
         return ((2 * 127 - select(context.dormant, 0, below)) << 22).as_float()
 
@@ -78,7 +90,8 @@ class WireFormat(ABC):
         is_finite = top < F32_INFINITY
         bound = maximum(select(is_finite, top, 0).as_float(), _SMALLEST)
         codes, scale = self._quantize(select(is_finite, x, 0), bound, context)
-        return Packet(codes, select(is_finite, select(bound > _SMALLEST, scale, 0), _BF16_NAN))
+        finite_scale = select(bound > _SMALLEST, scale, 0)
+        return Packet(codes, select(is_finite, finite_scale, _BF16_NAN))
 
     def decode(self, packet: Packet, context: Context) -> Value:
         return self._level(packet.codes, context) * BF16.to_float(packet.scale)
@@ -88,7 +101,8 @@ class Bytes(WireFormat):
     """The nearest of 255 even levels, of which one is zero."""
 
     def _quantize(self, x: Value, top: Value, context: Context) -> Packet:
-        scale = ((top * (1 / 127)).bits() + 0xFFFF) >> 16  # up, so that the top stays in range
+        # The scale is rounded up to bf16, so that the largest element stays in range.
+        scale = ((top * (1 / 127)).bits() + 0xFFFF) >> 16
         levels = x * (1 / BF16.to_float(scale))
         return Packet((levels + 128.5).to(Type.I32) - 128, scale)
 

@@ -6,10 +6,15 @@ from leanstep._ir.values import Storage, Type
 
 
 class Access:
-    """Loads and stores of `lanes` elements; if `valid` is given, only so many of them exist."""
+    """Loads and stores vectors of `lanes` elements.
+
+    If `valid` is given, only that many elements exist, and memory beyond them is not touched.
+    """
 
     def __init__(self, code: Assembler, lanes: int, valid: str | None = None) -> None:
-        self._code, self._lanes, self._valid = code, lanes, valid
+        self._code = code
+        self._lanes = lanes
+        self._valid = valid
 
     @property
     def order(self) -> list[int]:
@@ -17,9 +22,11 @@ class Access:
         return list(range(self._lanes))
 
     def keep_valid(self, element: str, value: str, filler: str | int) -> str:
+        """Returns `value` with `filler` in the lanes that hold no element."""
         if self._valid is None:
             return value
-        code, type = self._code, vector(element, self._lanes)
+        code = self._code
+        type = vector(element, self._lanes)
         mask = f"{vector('i1', self._lanes)} {self._mask(self.order)}"
         padding = code.splat(element, filler, self._lanes)
         return code.let(f"select {mask}, {type} {value}, {type} {padding}")
@@ -31,17 +38,17 @@ class Access:
         return self._widen(storage, items, shift)
 
     def load_fp16(self, pointer: str) -> str:
-        code, bits, halves = self._code, vector("i16", self._lanes), vector("half", self._lanes)
+        code = self._code
+        bits = vector("i16", self._lanes)
+        halves = vector("half", self._lanes)
         items = code.cast(bits, self._read(Storage.I16, pointer), halves)
-        return self._widen(
-            Storage.F32, code.let(f"fpext {halves} {items} to {vector('float', self._lanes)}"), 0
-        )
+        floats = code.let(f"fpext {halves} {items} to {vector('float', self._lanes)}")
+        return self._widen(Storage.F32, floats, 0)
 
     def store(self, storage: Storage, value: str, pointer: str, shift: int = 0) -> None:
         if storage.bits < 8:
-            items = self._pack(
-                storage, self._narrow(Storage.U8, self.keep_valid("i32", value, 0), 0)
-            )
+            fields = self._narrow(Storage.U8, self.keep_valid("i32", value, 0), 0)
+            items = self._pack(storage, fields)
         else:
             items = self._narrow(storage, value, shift)
         self._write(storage, items, pointer)
@@ -51,7 +58,8 @@ class Access:
         type = vector(item, count)
         if self._valid is None:
             return self._code.load(type, pointer)
-        function, filler = f"llvm.masked.load.{suffix(item, count)}.p0", (type, "zeroinitializer")
+        function = f"llvm.masked.load.{suffix(item, count)}.p0"
+        filler = (type, "zeroinitializer")
         return self._code.call(type, function, *self._masked(pointer, count), filler)
 
     def _write(self, storage: Storage, items: str, pointer: str) -> None:
@@ -64,25 +72,29 @@ class Access:
             self._code.call("void", function, (type, items), *self._masked(pointer, count))
 
     def _items(self, storage: Storage) -> tuple[str, int]:
-        """The type of what memory holds, and how many of them fill the lanes."""
+        """The type of the items in memory, and how many of them hold one vector's elements."""
         if storage.loads_as is not Type.I32:
             return ELEMENT[storage.loads_as], self._lanes
         return f"i{max(8, storage.bits)}", self._lanes // max(1, 8 // storage.bits)
 
     def _masked(self, pointer: str, count: int) -> list[tuple[str, str]]:
+        """The pointer, alignment and mask that a masked load or store of `count` items takes."""
         mask = self._mask(list(range(0, self._lanes, self._lanes // count)))
         return [("ptr", pointer), ("i32", "1"), (vector("i1", count), mask)]
 
     def _mask(self, elements: list[int]) -> str:
-        code, count = self._code, len(elements)
+        """A vector that says of each of these elements whether it exists."""
+        code = self._code
+        count = len(elements)
         valid = code.splat("i32", code.let(f"trunc i64 {self._valid} to i32"), count)
         return code.let(f"icmp slt {vector('i32', count)} {literal('i32', elements)}, {valid}")
 
     def _widen(self, storage: Storage, items: str, shift: int) -> str:
-        """From the order of memory, and whole bytes, to lanes."""
+        """Turns whole-byte items in the order of memory into lanes, shifted `shift` bits up."""
         if storage.loads_as is not Type.I32:
             return items
-        code, lanes, bits = self._code, self._lanes, max(8, storage.bits)
+        code, lanes = self._code, self._lanes
+        bits = max(8, storage.bits)
         if shift + bits == 32:
             return self._spread(bits, lanes, items, self.order, shift)
         widen = "sext" if storage.signed else "zext"
@@ -93,7 +105,8 @@ class Access:
         """The inverse of `_widen`."""
         if storage.loads_as is not Type.I32:
             return value
-        code, lanes, item = self._code, self._lanes, f"i{storage.bits}"
+        code, lanes = self._code, self._lanes
+        item = f"i{storage.bits}"
         if not shift:
             return code.let(f"trunc {vector('i32', lanes)} {value} to {vector(item, lanes)}")
         count = 32 // storage.bits
@@ -102,49 +115,66 @@ class Access:
         return code.shuffle(item, count * lanes, parts, picks)
 
     def _spread(self, bits: int, count: int, items: str, chosen: list[int], shift: int) -> str:
-        """Each of the `chosen` among `count` items in a lane, `shift` bits up, among zeros."""
-        code, item = self._code, f"i{bits}"
-        picks = [at if place == shift else count for at in chosen for place in range(0, 32, bits)]
+        """Puts each of the `chosen` among `count` items into an i32 lane, `shift` bits up.
+
+        The other bits of the lanes are zero.
+        """
+        code = self._code
+        item = f"i{bits}"
+        zero = count  # a pick beyond the last item gives zero
+        picks = []
+        for index in chosen:
+            picks += [index if place == shift else zero for place in range(0, 32, bits)]
         spread = code.shuffle(item, count, items, picks)
         return code.cast(vector(item, len(picks)), spread, vector("i32", len(chosen)))
 
     # LLVM takes vectors of i4 apart lane by lane, so a byte's halves are moved by shifts.
 
     def _unpack(self, storage: Storage, packed: str) -> str:
-        """A byte for each field."""
-        code, half, fields = self._code, self._lanes // 2, vector("i8", self._lanes)
+        """Gives each field of 1 or 4 bits a byte of its own."""
+        code = self._code
+        half = self._lanes // 2
+        fields = vector("i8", self._lanes)
         if storage is Storage.U1:
             bits = vector("i1", self._lanes)
-            x = code.cast(vector(*self._items(storage)), packed, bits)
-            return code.let(f"zext {bits} {x} to {fields}")
+            flags = code.cast(vector(*self._items(storage)), packed, bits)
+            return code.let(f"zext {bits} {flags} to {fields}")
         pairs = vector("i16", half)
-        x = code.let(f"zext {vector('i8', half)} {packed} to {pairs}")
-        x = code.let(f"or {pairs} {x}, {code.with_constant('shl', 'i16', half, x, 4)}")
-        return code.cast(pairs, code.with_constant("and", "i16", half, x, 0x0F0F), fields)
+        words = code.let(f"zext {vector('i8', half)} {packed} to {pairs}")
+        words = code.let(f"or {pairs} {words}, {code.with_constant('shl', 'i16', half, words, 4)}")
+        return code.cast(pairs, code.with_constant("and", "i16", half, words, 0x0F0F), fields)
 
     def _pack(self, storage: Storage, value: str) -> str:
         """The inverse of `_unpack`."""
-        code, half, fields = self._code, self._lanes // 2, vector("i8", self._lanes)
+        code = self._code
+        half = self._lanes // 2
+        fields = vector("i8", self._lanes)
         if storage is Storage.U1:
             bits = vector("i1", self._lanes)
-            x = code.let(f"trunc {fields} {value} to {bits}")
-            return code.cast(bits, x, vector(*self._items(storage)))
+            flags = code.let(f"trunc {fields} {value} to {bits}")
+            return code.cast(bits, flags, vector(*self._items(storage)))
         pairs = vector("i16", half)
-        x = code.with_constant("and", "i16", half, code.cast(fields, value, pairs), 0x0F0F)
-        x = code.let(f"or {pairs} {x}, {code.with_constant('lshr', 'i16', half, x, 4)}")
-        return code.let(f"trunc {pairs} {x} to {vector('i8', half)}")
+        words = code.with_constant("and", "i16", half, code.cast(fields, value, pairs), 0x0F0F)
+        words = code.let(f"or {pairs} {words}, {code.with_constant('lshr', 'i16', half, words, 4)}")
+        return code.let(f"trunc {pairs} {words} to {vector('i8', half)}")
 
 
 class VbmiAccess(Access):
-    """One permutation takes the bytes of two registers, where LLVM would use four instructions."""
+    """Narrows to bytes with AVX-512 VBMI.
+
+    One permutation takes the bytes of two registers, where LLVM would use four instructions.
+    """
 
     def _narrow(self, storage: Storage, value: str, shift: int) -> str:
         if storage.bits != 8 or self._lanes < 32:
             return super()._narrow(storage, value, shift)
-        code, words, type = self._code, vector("i32", 16), vector("i8", 64)
+        code = self._code
+        words = vector("i32", 16)
+        type = vector("i8", 64)
         picks = literal("i8", [4 * lane + shift // 8 for lane in range(32)] * 2)
         picks = code.opaque(words, code.cast(type, picks, words))
-        registers, parts = code.split("i32", self._lanes, value, 16), []
+        registers = code.split("i32", self._lanes, value, 16)
+        parts = []
         for first, second in zip(registers[::2], registers[1::2], strict=True):
             arguments = ((type, code.cast(words, x, type)) for x in (first, picks, second))
             both = code.call(type, "llvm.x86.avx512.vpermi2var.qi.512", *arguments)
@@ -153,10 +183,11 @@ class VbmiAccess(Access):
 
 
 class Avx2Access(Access):
-    """The first half of the elements is in the low halves of the registers, the rest in the high.
+    """Keeps the elements in the order in which AVX2 widens and narrows them.
 
-    That is the order in which AVX2 widens and narrows, and crossing a register's halves is slow.
-    `lanes` of the narrowest items must fill one register.
+    The first half of the elements is in the low halves of the registers, and the rest is in the
+    high halves. That avoids crossing a register's halves, which is slow. `lanes` of the narrowest
+    items must fill one register.
     """
 
     @property
@@ -165,19 +196,22 @@ class Avx2Access(Access):
 
     @staticmethod
     def _by_halves(count: int, run: int) -> list[int]:
-        """Runs from the first and the second half in turn."""
-        starts = range(0, count // 2, run)
-        return [
-            start + half + n for start in starts for half in (0, count // 2) for n in range(run)
-        ]
+        """The numbers below `count`, in runs taken from the first and the second half in turn."""
+        order: list[int] = []
+        for start in range(0, count // 2, run):
+            for half in (0, count // 2):
+                order.extend(range(start + half, start + half + run))
+        return order
 
     # AVX2 cannot mask narrow items, so a short vector goes through a copy.
 
     def _read(self, storage: Storage, pointer: str) -> str:
-        code, type = self._code, vector(*self._items(storage))
+        code = self._code
+        type = vector(*self._items(storage))
         if self._valid is not None:
-            source, pointer = pointer, code.variable(type, "zeroinitializer")
-            self._copy(storage, source, pointer)
+            padded = code.variable(type, "zeroinitializer")
+            self._copy(storage, pointer, padded)
+            pointer = padded
         return code.load(type, pointer)
 
     def _write(self, storage: Storage, items: str, pointer: str) -> None:
@@ -189,43 +223,45 @@ class Avx2Access(Access):
 
     def _copy(self, storage: Storage, source: str, target: str) -> None:
         code = self._code
-        size = code.i64(
-            "udiv", code.i64("add", code.i64("mul", str(self._valid), storage.bits), 7), 8
-        )
+        bits = code.i64("mul", str(self._valid), storage.bits)
+        size = code.i64("udiv", code.i64("add", bits, 7), 8)
         code.copy(source, target, size)
 
     def _widen(self, storage: Storage, items: str, shift: int) -> str:
-        code, lanes, bits = self._code, self._lanes, max(8, storage.bits)
+        code, lanes = self._code, self._lanes
+        bits = max(8, storage.bits)
         if storage.loads_as is not Type.I32:
             return code.shuffle("float", lanes, items, self.order)
-        item, count, place = f"i{bits}", 256 // bits, 32 - bits if storage.signed else shift
+        item = f"i{bits}"
+        count = 256 // bits
+        # Signed items go to the top of a lane, so that shifting them down extends the sign.
+        place = 32 - bits if storage.signed else shift
         items = code.shuffle(item, lanes, items, self._by_halves(lanes, count // 2))
         order = self._by_halves(count, 4)
         # Unless they are hidden, LLVM merges these shuffles with others, and crosses halves again.
-        parts = [
-            code.opaque(
-                vector("i32", 8),
-                self._spread(bits, count, register, order[start : start + 8], place),
-            )
-            for register in code.split(item, lanes, items, count)
-            for start in range(0, count, 8)
-        ]
+        parts = []
+        for register in code.split(item, lanes, items, count):
+            for start in range(0, count, 8):
+                spread = self._spread(bits, count, register, order[start : start + 8], place)
+                parts.append(code.opaque(vector("i32", 8), spread))
         return code.with_constant("ashr", "i32", lanes, code.join("i32", 8, parts), place - shift)
 
     def _narrow(self, storage: Storage, value: str, shift: int) -> str:
-        code, lanes, bits = self._code, self._lanes, storage.bits
+        code, lanes = self._code, self._lanes
+        bits = storage.bits
         if storage.loads_as is Type.I32:
             value = code.with_constant("lshr", "i32", lanes, value, shift)
             value = code.with_constant("and", "i32", lanes, value, (1 << bits) - 1)
             registers = code.split("i32", lanes, value, 8)
-            for name, width in (("packusdw", 32), ("packuswb", 16))[: 16 // bits]:
-                wide, narrow = (vector(f"i{w}", 256 // w) for w in (width, width // 2))
+            packings = [("packusdw", 32), ("packuswb", 16)]  # each halves the width of the items
+            for name, width in packings[: 16 // bits]:
+                wide = vector(f"i{width}", 256 // width)
+                narrow = vector(f"i{width // 2}", 512 // width)
                 registers = [
                     code.call(narrow, f"llvm.x86.avx2.{name}", (wide, a), (wide, b))
                     for a, b in zip(registers[::2], registers[1::2], strict=True)
                 ]
             value = code.join(f"i{bits}", 256 // bits, registers)
         order = self._by_halves(lanes, 128 // bits)
-        return code.shuffle(
-            self._items(storage)[0], lanes, value, [*map(order.index, range(lanes))]
-        )
+        item, _ = self._items(storage)
+        return code.shuffle(item, lanes, value, [order.index(element) for element in range(lanes)])

@@ -21,6 +21,8 @@ def literal(element: str, values: list[int]) -> str:
 
 
 class Assembler:
+    """Collects instructions. Types and values are strings of IR, such as `i64` and `%v12`."""
+
     def __init__(self) -> None:
         self._numbers = count()
         self._declarations: set[str] = set()
@@ -36,6 +38,7 @@ class Assembler:
         self._lines.append(instruction)
 
     def let(self, instruction: str) -> str:
+        """Writes an instruction, and returns the name of its result."""
         name = f"%v{next(self._numbers)}"
         self.do(f"{name} = {instruction}")
         return name
@@ -52,15 +55,18 @@ class Assembler:
         return self.let(f"select i1 {condition}, i64 {if_true}, i64 {if_false}")
 
     def call(self, returns: str, function: str, *args: tuple[str, str]) -> str:
-        self._declarations.add(f"declare {returns} @{function}({', '.join(t for t, _ in args)})")
-        text = f"call {returns} @{function}({', '.join(f'{t} {v}' for t, v in args)})"
+        """Declares and calls a function. Each argument is a pair of a type and a value."""
+        types = ", ".join(type for type, _ in args)
+        arguments = ", ".join(f"{type} {value}" for type, value in args)
+        self._declarations.add(f"declare {returns} @{function}({types})")
+        text = f"call {returns} @{function}({arguments})"
         if returns == "void":
             self.do(text)
             return ""
         return self.let(text)
 
     def reserve(self, type: str) -> str:
-        """Stack memory; LLVM keeps what it can of it in registers."""
+        """Returns a pointer to new stack memory. LLVM keeps what it can of it in registers."""
         name = f"%s{next(self._numbers)}"
         self._stack.append(f"{name} = alloca {type}, align 64")
         return name
@@ -99,23 +105,25 @@ class Assembler:
         return self.let(f"shufflevector {type} {first}, {type} poison, {everywhere}")
 
     def with_constant(self, op: str, element: str, lanes: int, value: str, number: int) -> str:
-        return self.let(
-            f"{op} {vector(element, lanes)} {value}, {self.splat(element, number, lanes)}"
-        )
+        """Applies `op` to each lane of `value` and to `number`."""
+        constant = self.splat(element, number, lanes)
+        return self.let(f"{op} {vector(element, lanes)} {value}, {constant}")
 
     def shuffle(
         self, element: str, lanes: int, value: str, picks: list[int], more: str = "zeroinitializer"
     ) -> str:
-        """The lanes of `value` that `picks` names; picks beyond its last go on into `more`."""
-        type, mask = vector(element, lanes), f"{vector('i32', len(picks))} {literal('i32', picks)}"
+        """A vector of the lanes that `picks` names. The lanes of `more` follow those of `value`."""
+        type = vector(element, lanes)
+        mask = f"{vector('i32', len(picks))} {literal('i32', picks)}"
         return self.let(f"shufflevector {type} {value}, {type} {more}, {mask}")
 
     def split(self, element: str, lanes: int, value: str, width: int) -> list[str]:
+        """Cuts a vector into vectors of `width` lanes."""
         starts = range(0, lanes, width)
         return [self.shuffle(element, lanes, value, list(range(s, s + width))) for s in starts]
 
     def join(self, element: str, width: int, parts: list[str]) -> str:
-        """The inverse of `split`, for a power of two of parts."""
+        """The inverse of `split`. The number of parts must be a power of two."""
         if len(parts) == 1:
             return parts[0]
         pairs = zip(parts[::2], parts[1::2], strict=True)
@@ -126,12 +134,13 @@ class Assembler:
         return self.let(f"bitcast {type} {value} to {to}")
 
     def opaque(self, type: str, register: str) -> str:
-        """The same value, but LLVM no longer knows where it came from."""
+        """Returns the same value, but hides from LLVM's optimizer where it came from."""
         return self.let(f'call {type} asm "", "=v,0"({type} {register})')
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:
-        body, after = self._label(), self._label()
+        body = self._label()
+        after = self._label()
         self.do(f"br i1 {condition}, label %{body}, label %{after}\n{body}:")
         yield
         self.do(f"br label %{after}\n{after}:")
@@ -146,7 +155,8 @@ class Assembler:
     @contextmanager
     def loop(self, stop: str | int, stride: str | int = 1) -> Iterator[str]:
         """Count from 0 up to, but not including, `stop`."""
-        counter, head = self.variable("i64", 0), self._label()
+        counter = self.variable("i64", 0)
+        head = self._label()
         self.do(f"br label %{head}\n{head}:")
         position = self.load("i64", counter)
         with self.when(self.i64("icmp slt", position, stop)):
@@ -157,9 +167,12 @@ class Assembler:
     @contextmanager
     def loop_until(self, done: str) -> Iterator[str]:
         """Count from 0 until the body has set the i1 variable `done`."""
-        counter, head, after = self.variable("i64", 0), self._label(), self._label()
+        counter = self.variable("i64", 0)
+        head = self._label()
+        after = self._label()
         self.do(f"br label %{head}\n{head}:")
-        yield (position := self.load("i64", counter))
+        position = self.load("i64", counter)
+        yield position
         self.store("i64", self.i64("add", position, 1), counter)
         self.do(f"br i1 {self.load('i1', done)}, label %{after}, label %{head}\n{after}:")
 

@@ -11,14 +11,23 @@ from leanstep._ir.values import Level, Type, Value
 ELEMENT = {Type.BOOL: "i1", Type.I32: "i32", Type.F32: "float", Type.F64: "double"}
 
 _INTEGER = {
-    **{op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")},
+    "add": "add",
+    "sub": "sub",
+    "mul": "mul",
+    "and": "and",
+    "or": "or",
+    "xor": "xor",
+    "shl": "shl",
     "shr": "lshr",
     "sar": "ashr",
     "lt": "icmp slt",
     "eq": "icmp eq",
 }
 _FLOAT = {
-    **{op: f"f{op}" for op in ("add", "sub", "mul", "div")},
+    "add": "fadd",
+    "sub": "fsub",
+    "mul": "fmul",
+    "div": "fdiv",
     "lt": "fcmp olt",
     "eq": "fcmp oeq",
 }
@@ -36,6 +45,7 @@ _CASTS = {
 
 
 def spell_constant(node: Value) -> str:
+    """A constant as an LLVM literal. LLVM spells floats of any width by the bits of a double."""
     if node.type is Type.I32:
         return str(node.attribute)
     number = float(np.float32(node.attribute)) if node.type is Type.F32 else node.attribute
@@ -44,17 +54,19 @@ def spell_constant(node: Value) -> str:
 
 def compute(code: Assembler, node: Value, args: list[str], lanes: int) -> str:
     """Emit one operation that works lane by lane."""
-    element, source = ELEMENT[node.type], node.args[-1].type
-    result, operand = vector(element, lanes), vector(ELEMENT[source], lanes)
+    element = ELEMENT[node.type]
+    source = node.args[-1].type
+    result = vector(element, lanes)
+    operand = vector(ELEMENT[source], lanes)
     if node.op == "select":
         condition, if_true, if_false = args
         mask = vector("i1", lanes)
         return code.let(f"select {mask} {condition}, {result} {if_true}, {result} {if_false}")
     if node.op == "from_fp16":
-        bits, halves = vector("i16", lanes), vector("half", lanes)
-        value = code.let(
-            f"bitcast {bits} {code.let(f'trunc {operand} {args[0]} to {bits}')} to {halves}"
-        )
+        bits = vector("i16", lanes)
+        halves = vector("half", lanes)
+        truncated = code.let(f"trunc {operand} {args[0]} to {bits}")
+        value = code.cast(bits, truncated, halves)
         return code.let(f"fpext {halves} {value} to {result}")
     if node.op in ("cast", "bitcast"):
         op = _CASTS[source, node.type] if node.op == "cast" else "bitcast"
@@ -63,18 +75,22 @@ def compute(code: Assembler, node: Value, args: list[str], lanes: int) -> str:
     if node.op in _INTRINSICS:
         function = f"{_INTRINSICS[node.op]}.{suffix(element, lanes)}"
         return code.call(result, function, *((result, arg) for arg in args))
-    op = (_FLOAT if source in (Type.F32, Type.F64) else _INTEGER)[node.op]
-    return code.let(f"{op} {operand} {args[0]}, {args[1]}")
+    instructions = _FLOAT if source in (Type.F32, Type.F64) else _INTEGER
+    return code.let(f"{instructions[node.op]} {operand} {args[0]}, {args[1]}")
 
 
-def shifts_all_alike(node: Value) -> bool:
-    """Whether it shifts by a count that is known only at run time, but the same in every lane."""
+def is_uniform_shift(node: Value) -> bool:
+    """Whether the node shifts all lanes by one count, which is known only at run time."""
     return node.op in _AVX2_SHIFTS and node.args[1].level in (Level.TENSOR, Level.BLOCK)
 
 
 def shift_in_avx2(code: Assembler, node: Value, args: list[str], lanes: int) -> str:
-    """LLVM would give each lane a count of its own, which takes Zen 2 twice as long."""
-    function, register = f"llvm.x86.avx2.{_AVX2_SHIFTS[node.op]}.d", vector("i32", 8)
+    """Writes a uniform shift with AVX2's instruction that takes one count for all lanes.
+
+    LLVM would give each lane a count of its own, which takes Zen 2 twice as long.
+    """
+    function = f"llvm.x86.avx2.{_AVX2_SHIFTS[node.op]}.d"
+    register = vector("i32", 8)
     count = code.let(f"extractelement {vector('i32', lanes)} {args[1]}, i32 0")
     parts = [
         code.call(register, function, (register, part), ("i32", count))
@@ -85,20 +101,24 @@ def shift_in_avx2(code: Assembler, node: Value, args: list[str], lanes: int) -> 
 
 def combine(code: Assembler, op: str, lanes: int, pair: Iterable[str]) -> str:
     """The `smax` or the `add` of two vectors of integers."""
-    type, (left, right) = vector("i32", lanes), pair
+    type = vector("i32", lanes)
+    left, right = pair
     if op != "smax":
         return code.let(f"{op} {type} {left}, {right}")
     return code.call(type, f"llvm.{op}.{suffix('i32', lanes)}", (type, left), (type, right))
 
 
 def reduce_each(code: Assembler, op: str, parts: list[str]) -> str:
-    """Eight vectors of eight integers, each reduced to one lane of the result."""
+    """Reduces each of eight vectors of eight integers to one lane of the result."""
     # Only the last round crosses the halves of a register.
     neighbours = [0, 2, 8, 10, 4, 6, 12, 14]
-    for picks, apart in ((neighbours, 1), (neighbours, 1), ([0, 1, 2, 3, 8, 9, 10, 11], 4)):
-        sides = picks, [pick + apart for pick in picks]
-        parts = [
-            combine(code, op, 8, (code.shuffle("i32", 8, a, side, b) for side in sides))
-            for a, b in zip(parts[::2], parts[1::2], strict=True)
-        ]
+    low_halves = [0, 1, 2, 3, 8, 9, 10, 11]
+    for picks, distance in ((neighbours, 1), (neighbours, 1), (low_halves, 4)):
+        partners = [pick + distance for pick in picks]
+        combined = []
+        for first, second in zip(parts[::2], parts[1::2], strict=True):
+            left = code.shuffle("i32", 8, first, picks, second)
+            right = code.shuffle("i32", 8, first, partners, second)
+            combined.append(combine(code, op, 8, (left, right)))
+        parts = combined
     return parts[0]

@@ -29,19 +29,22 @@ _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def optimized_module(text: str, target: Target) -> tuple[Any, Any]:
-    """IR as an LLVM module, and the machine that turns it into code for `target`."""
+    """Returns the IR as an optimized LLVM module, and the machine that compiles it for `target`."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True
     )
     module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.triple = target.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
-    # The code is already vectors; these would only lengthen it and the wait for it.
+    # The code is already vectorized. These passes would only make it longer and slower to compile.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = options.loop_interleaving = False
+    options.loop_vectorization = False
+    options.slp_vectorization = False
+    options.loop_unrolling = False
+    options.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)
     return module, machine

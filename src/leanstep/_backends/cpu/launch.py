@@ -7,7 +7,7 @@ from torch import Tensor
 from leanstep._backends.base import Integers, JobTable, Launch, Operands
 from leanstep._backends.cpu.codegen import Argument, scratch_bytes
 from leanstep._backends.cpu.jit import Kernel, compile_kernel
-from leanstep._backends.cpu.target import Target, host_target
+from leanstep._backends.cpu.target import Target, native_target
 from leanstep._backends.cpu.threads import run_on_threads
 from leanstep._backends.cpu.tile import CACHE_LINE
 from leanstep._backends.cpu.transpose import CHUNK, chunk_sizes
@@ -16,7 +16,10 @@ from leanstep._backends.table import Column, Tables
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK
 
-_SHARES, _SMALLEST_SHARE, _LARGEST_SHARE = 256, CHUNK // 4, 4 * CHUNK
+# A launch is cut into about this many batches, within these limits on their elements.
+_BATCHES = 256
+_SMALLEST_BATCH = CHUNK // 4
+_LARGEST_BATCH = 4 * CHUNK
 _FEWEST_CHUNKS = 32  # so that the workers of a small model end together
 _STRIP_SIDES = 256, 512
 _PARALLEL_FROM = 1 << 15  # fewer elements do not repay waking the other threads
@@ -26,33 +29,34 @@ class CpuBackend:
     name = "cpu"
 
     def __init__(self, target: Target | None = None) -> None:
-        self._target = target or host_target()
+        self._target = target or native_target()
 
     def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
         return _Launch(program, compile_kernel(program, jobs.addressing, self._target), jobs)
 
 
 def _batch_bounds(tables: Tables, elements: int) -> Integers:
-    """Where each worker's share of chunks begins, and the last one ends.
+    """The first chunk of each batch that a worker takes at once, and then the number of chunks.
 
     Neighbouring chunks are usually neighbours in memory, so what one prefetches the next can use.
     """
-    owners, _, segments = tables.chunks.T
+    job_numbers, _, segments = tables.chunks.T
     if elements < _PARALLEL_FROM:
-        return np.array([0, len(owners)], dtype=np.int64)
-    sizes = segments * np.minimum(tables.jobs[owners, Column.ROW_LENGTH], BLOCK)
-    share = min(max(elements // _SHARES, _SMALLEST_SHARE), _LARGEST_SHARE)
-    shares = (sizes.cumsum() - sizes) // share
-    return np.concatenate([[True], shares[1:] != shares[:-1], [True]]).nonzero()[0]
+        return np.array([0, len(job_numbers)], dtype=np.int64)
+    sizes = segments * np.minimum(tables.jobs[job_numbers, Column.ROW_LENGTH], BLOCK)
+    batch_size = min(max(elements // _BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH)
+    batches = (sizes.cumsum() - sizes) // batch_size
+    return np.concatenate([[True], batches[1:] != batches[:-1], [True]]).nonzero()[0]
 
 
 class _Launch:
     def __init__(self, program: Program, kernel: Kernel, jobs: JobTable) -> None:
-        self._kernel, self._scratch_bytes = kernel, scratch_bytes(program, jobs.addressing)
+        self._kernel = kernel
+        self._scratch_bytes = scratch_bytes(program, jobs.addressing)
         self._elements = int(jobs.slices[:, 0] @ jobs.slices[:, 1])
         sizes = chunk_sizes(jobs) if jobs.transposed else CHUNK
-        if not program.sums:  # whose order follows the chunks
-            sizes = np.minimum(sizes, max(self._elements // _FEWEST_CHUNKS, _SMALLEST_SHARE))
+        if not program.sums:  # with sums, other chunks would change the order of the additions
+            sizes = np.minimum(sizes, max(self._elements // _FEWEST_CHUNKS, _SMALLEST_BATCH))
         self._tables = tables = Tables(program, jobs, sizes)
         self._chunk_sums = np.zeros((len(tables.chunks), len(program.sums)))
         self._maxima = [program.results.index(name) for name in program.maxima]
@@ -77,15 +81,17 @@ class _Launch:
         tables.bind(operands)
         self._arguments[Argument.NEXT_BATCH] = 0
         self._arguments[Argument.SCALARS] = scalars.data_ptr()
-        # Always the whole team: OpenMP would end and restart threads to fit a smaller one.
+        # Use all threads or one. OpenMP would end and restart threads to fit any other number.
         threads = torch.get_num_threads() if self._elements >= _PARALLEL_FROM else 1
         if self._scratch_bytes:
             scratch = np.empty(threads * self._scratch_bytes + CACHE_LINE, dtype=np.uint8)
-            self._arguments[Argument.NEXT_SCRATCH] = (scratch.ctypes.data | CACHE_LINE - 1) + 1
+            aligned = (scratch.ctypes.data | (CACHE_LINE - 1)) + 1
+            self._arguments[Argument.NEXT_SCRATCH] = aligned
         run_on_threads(self._kernel, self._arguments_address, threads)
 
         if self._chunk_sums.shape[1]:
-            sums, has_chunks = np.zeros(tables.result_places.shape), tables.chunk_counts > 0
+            sums = np.zeros(tables.result_places.shape)
+            has_chunks = tables.chunk_counts > 0
             firsts = tables.first_chunks[has_chunks]
             with np.errstate(all="ignore"):  # an overflow is a result like any other
                 sums[has_chunks] = np.add.reduceat(self._chunk_sums, firsts)

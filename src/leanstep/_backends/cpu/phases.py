@@ -10,44 +10,61 @@ class Phases:
     """Says in which phase each value is computed, and which must be carried to a later one."""
 
     def __init__(self, program: Program, selects_cheaply: bool) -> None:
-        self._cheap = ("bitcast", "and", "lt", *["select"] * selects_cheaply)
+        self._cheap_ops = {"bitcast", "and", "lt"}
+        if selects_cheaply:
+            self._cheap_ops.add("select")
         self._nodes = program.nodes
         self.of = dict(program.phases)
+        """The phase in which each value is computed."""
         self.last = max(self.of.values())
-        self._put_off(program, dict.fromkeys(program.stores, self.last))
+        self._postpone(program, dict.fromkeys(program.stores, self.last))
 
-        # What has all its inputs loaded early anyway is stored then, and need not be carried.
-        loaded: dict[Value, int] = {}
+        # A value whose inputs are all loaded early anyway is stored then, and need not be carried.
+        ready_in: dict[Value, int] = {}
         for node in program.nodes:
-            own = self.of[node] if node.op == "load" else program.phases[node]
-            loaded[node] = max([own, *(loaded[arg] for arg in node.args)])
-        loads = {node.attribute: self.of[node] for node in program.nodes if node.op == "load"}
-        self.of_store = {b: max(loaded[x], loads.get(b, 0)) for b, x in program.stores.items()}
-        """None comes before its buffer's load. Sums are in the last phase."""
-        self.carried = self._put_off(program, self.of_store)
+            earliest = self.of[node] if node.op == "load" else program.phases[node]
+            ready_in[node] = max([earliest, *(ready_in[arg] for arg in node.args)])
+        loaded_in = {node.attribute: self.of[node] for node in program.nodes if node.op == "load"}
+        self.of_store = {
+            buffer: max(ready_in[node], loaded_in.get(buffer, 0))
+            for buffer, node in program.stores.items()
+        }
+        """The phase in which each buffer is stored, which is never before the buffer's load.
+
+        Sums are taken in the last phase.
+        """
+        self.carried = self._postpone(program, self.of_store)
+        """The per-element values that are kept in memory for a later phase."""
         for node in program.nodes:
             if node in self.carried and self._is_cheap(node):
                 self.carried.remove(node)
 
     def _is_cheap(self, node: Value) -> bool:
-        """Whether to compute it again from what is carried anyway."""
-        args = (arg for arg in node.args if arg.level is Level.ELEMENT)
-        return node.op in self._cheap and all(
-            arg in self.carried or self._is_cheap(arg) for arg in args
-        )
+        """Whether the node is cheap to compute again from values that are carried anyway."""
+        if node.op not in self._cheap_ops:
+            return False
+        args = [arg for arg in node.args if arg.level is Level.ELEMENT]
+        return all(arg in self.carried or self._is_cheap(arg) for arg in args)
 
-    def _put_off(self, program: Program, of_store: dict[Buffer, int]) -> set[Value]:
-        """Work that waits until it is needed leaves fewer values to carry. Returns those."""
-        uses = [(x, of_store[buffer]) for buffer, x in program.stores.items()]
-        uses += [(x, self.last) for x in program.elementwise_results[len(uses) :]]
+    def _postpone(self, program: Program, of_store: dict[Buffer, int]) -> set[Value]:
+        """Moves each per-element value to the first phase that needs it, so that fewer are carried.
+
+        Returns the values that a later phase needs too, which must still be carried.
+        """
+        uses = [(node, of_store[buffer]) for buffer, node in program.stores.items()]
+        summed = program.elementwise_results[len(program.stores) :]
+        uses += [(node, self.last) for node in summed]
         needed_in: dict[Value, list[int]] = defaultdict(list)
         for node, phase in uses:
             needed_in[node].append(phase)
         for node in reversed(program.nodes):
             if node.level is Level.ELEMENT:
                 self.of[node] = min(needed_in[node])
+            phase = self.of[node]
+            if node.op in REDUCTION_IDENTITY:  # its terms are gathered in the phase before
+                phase -= 1
             for arg in node.args:
-                needed_in[arg].append(self.of[node] - (node.op in REDUCTION_IDENTITY))
+                needed_in[arg].append(phase)
         return {
             node
             for node in program.nodes
@@ -61,12 +78,14 @@ class Phases:
         return [n for n in self.nodes(phase + 1, Level.BLOCK) if n.op in REDUCTION_IDENTITY]
 
     def conditions(self, phase: int) -> list[Value]:
-        """If there are any, the phase's pass is needed only where one of them holds for a block."""
+        """Per-block conditions of which one must hold for the phase's pass to be needed.
+
+        The list is empty if the pass is always needed.
+        """
         reductions = self.reductions_fed_by(phase)
-        stored = (at for buffer, at in self.of_store.items() if not buffer.per_block)
-        has_other_work = phase in (self.last, *stored) or any(
-            self.of[node] == phase for node in self.carried
-        )
+        storing_phases = [at for buffer, at in self.of_store.items() if not buffer.per_block]
+        carries_values = any(self.of[node] == phase for node in self.carried)
+        has_other_work = phase == self.last or phase in storing_phases or carries_values
         if has_other_work or any(len(node.args) == 1 for node in reductions):
             return []
         return list(dict.fromkeys(node.args[1] for node in reductions))

@@ -13,7 +13,11 @@ class Target(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        """Several registers' worth, so that one's square root overlaps another's other work."""
+        """How many elements a loop takes at once.
+
+        They fill several registers, so that one register's square root overlaps another's other
+        work.
+        """
         return 32 if "+avx512bw" in self.features else 16
 
     @property
@@ -26,12 +30,15 @@ class Target(NamedTuple):
 
     @property
     def converts_fp16(self) -> bool:
-        """Elsewhere LLVM would call a library that may not be loaded."""
+        """Whether the processor has an instruction that converts from fp16.
+
+        Without one, LLVM would call a library that may not be loaded.
+        """
         return "+f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
 
 @cache
-def host_target() -> Target:
+def native_target() -> Target:
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then implies them

@@ -11,9 +11,17 @@ from leanstep._torch.private import native_symbol
 
 @cache
 def openmp_parallel() -> Callable[[int, int, int, int], None] | None:
-    """The entry to torch's own thread pool, whose workers would otherwise spin beside ours."""
-    address, pointer, count = native_symbol("GOMP_parallel"), ctypes.c_void_p, ctypes.c_uint
-    return ctypes.CFUNCTYPE(None, pointer, pointer, count, count)(address) if address else None
+    """OpenMP's function that runs a kernel on torch's thread pool, or None if it is not loaded.
+
+    If we started other threads, the pool's idle workers would spin beside them.
+    """
+    address = native_symbol("GOMP_parallel")
+    if not address:
+        return None
+    signature = ctypes.CFUNCTYPE(
+        None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+    )
+    return signature(address)
 
 
 def run_on_threads(kernel: Kernel, arguments: int, threads: int) -> None:

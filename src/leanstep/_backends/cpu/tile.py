@@ -11,33 +11,41 @@ from leanstep._ir.values import BLOCK, Buffer
 CACHE_LINE = 64
 TILE_ELEMENTS = 1024
 BLOCK_LANES = 8
-"""Blocks whose values are computed side by side."""
+"""How many blocks have their per-block values computed side by side."""
 SHORTEST_ROW = 16
 MOST_BLOCKS = TILE_ELEMENTS // SHORTEST_ROW
 
-_ROWS_AHEAD, _ELEMENTS_AHEAD = 4, 64
+# With listed rows, the first so many elements of a row are prefetched so many rows ahead.
+_ELEMENTS_AHEAD = 64
+_ROWS_AHEAD = 4
 
 
 class _Spacing(NamedTuple):
-    """Buffers that agree in this hold an element at the same item."""
+    """How a buffer's items are laid out. Buffers of equal spacing share their offsets."""
 
     elements_per_item: int
     is_compact: bool
 
 
 class Vector(NamedTuple):
+    """The elements that one turn of a loop over a tile takes."""
+
     slot: str
+    """The vector's position in the tile's lists."""
     block: str
     lanes: int
-    """A multiple of a slot's, if it goes on into the next slots."""
+    """A multiple of a slot's lanes, if the vector goes on into the next slots."""
     valid: str | None = None
     """How many of its lanes hold an element, if not all do."""
     blocks: int = 1
-    """If several, it holds the whole of so many rows of `SHORTEST_ROW` elements."""
+    """If above 1, the vector holds this many whole rows of `SHORTEST_ROW` elements."""
 
 
 def slot_count(lanes: int) -> int:
-    """The most vectors that a tile has, and room for `Tile` to list a block's all at once."""
+    """The length of a tile's lists.
+
+    It is the most vectors that a tile has, plus room to write all of a block's entries at once.
+    """
     return (TILE_ELEMENTS + BLOCK) // lanes
 
 
@@ -54,80 +62,98 @@ class Tile:
         code: Assembler,
         job: str,
         bases: Mapping[Buffer, str],
-        of_tile: Mapping[Buffer, str],
+        tile_arrays: Mapping[Buffer, str],
         compact: frozenset[str],
         lanes: int,
         blocked: bool,
     ) -> None:
-        """`bases` point to the job's first element, and `of_tile` to the tile's."""
-        self._code, self._bases, self._of_tile, self._lanes = code, bases, of_tile, lanes
+        """`bases` point to the job's first element, and `tile_arrays` to the tile's."""
+        self._code = code
+        self._bases = bases
+        self._tile_arrays = tile_arrays
+        self._lanes = lanes
         self._spacings = {
-            b: _Spacing(b.elements_per_item, b.name in compact) for b in (*bases, *of_tile)
+            buffer: _Spacing(buffer.elements_per_item, buffer.name in compact)
+            for buffer in (*bases, *tile_arrays)
         }
-        self._row_length, self._first_index, self._pitch = (
-            code.load_at("i64", job, field.value)
-            for field in (Column.ROW_LENGTH, Column.FIRST_INDEX, Column.INDEX_PITCH)
-        )
+        self._row_length = code.load_at("i64", job, Column.ROW_LENGTH.value)
+        self._first_index = code.load_at("i64", job, Column.FIRST_INDEX.value)
+        self._pitch = code.load_at("i64", job, Column.INDEX_PITCH.value)
         self._rows = code.load_at("i64", job, Column.ROWS.value)
         self._row_ids = code.load_at("ptr", job, Column.ROW_IDS.value) if compact else None
-        self._per_row = self._divide_up(self._row_length, BLOCK)
-        vectors = self._divide_up(code.i64("min", self._row_length, BLOCK), lanes)
-        fitting = code.i64("udiv", TILE_ELEMENTS // lanes, vectors)
-        self._capacity = code.i64("and", fitting, -BLOCK_LANES)
+        self._blocks_per_row = self._divide_up(self._row_length, BLOCK)
+        vectors_per_block = self._divide_up(code.i64("min", self._row_length, BLOCK), lanes)
+        fitting_blocks = code.i64("udiv", TILE_ELEMENTS // lanes, vectors_per_block)
+        self._capacity = code.i64("and", fitting_blocks, -BLOCK_LANES)
         self._joins_rows = None
+        """The run-time condition under which two rows share a vector, if they ever can."""
         if blocked and lanes == 2 * SHORTEST_ROW and not compact:
-            are_short = (
-                code.i64("icmp eq", x, SHORTEST_ROW) for x in (self._row_length, self._pitch)
-            )
-            self._joins_rows = code.let(f"and i1 {', '.join(are_short)}")
+            is_short = code.i64("icmp eq", self._row_length, SHORTEST_ROW)
+            is_gapless = code.i64("icmp eq", self._pitch, SHORTEST_ROW)
+            self._joins_rows = code.let(f"and i1 {is_short}, {is_gapless}")
             self._capacity = code.select(self._joins_rows, MOST_BLOCKS, self._capacity)
 
         def per_slot() -> str:
             return code.reserve(f"[{slot_count(lanes)} x i64]")
 
-        self._blocks, self._indices, self._valid = per_slot(), per_slot(), per_slot()
+        # The lists have each vector's block, first index, valid lanes, and item in each spacing.
+        self._blocks = per_slot()
+        self._indices = per_slot()
+        self._valid = per_slot()
         self._items = {spacing: per_slot() for spacing in dict.fromkeys(self._spacings.values())}
-        self._whole, self._short, self._listed = (code.variable("i64", 0) for _ in range(3))
+        self._whole_count = code.variable("i64", 0)
+        self._short_count = code.variable("i64", 0)
+        self._listed_shape = code.variable("i64", 0)
 
     @contextmanager
     def walk(self, first: str, count: str) -> Iterator[str]:
-        """Loop over the tiles of `count` segments from `first` on. Gives the number of blocks."""
+        """Loops over the tiles of `count` segments from `first` on. Yields a tile's block count."""
         code = self._code
         with code.loop(count, self._capacity) as done:
             size = code.i64("min", code.i64("sub", count, done), self._capacity)
-            row, column = code.divmod(code.i64("add", first, done), self._per_row)
+            row, column = code.divmod(code.i64("add", first, done), self._blocks_per_row)
             column = code.i64("mul", column, BLOCK)
-            self._first_items = {s: self._item(s, row, column) for s in self._items}
+            self._first_items = {
+                spacing: self._item(spacing, row, column) for spacing in self._items
+            }
             self._starts = {
                 buffer: self._address(buffer, base, self._first_items[self._spacings[buffer]])
                 for buffer, base in self._bases.items()
-            } | dict(self._of_tile)
+            }
+            self._starts.update(self._tile_arrays)
             self._segments = code.i64("add", first, done), size
             self._start_index = self._index(row, column)
 
             end = code.i64("add", column, code.i64("mul", size, BLOCK))
             in_one_row = code.i64("icmp sle", end, self._row_length)
-            self._is_full, self.joined = in_one_row, "0"
+            self._is_full = in_one_row
+            self.joined = "0"
             """How many of the first blocks share their vectors."""
             if self._joins_rows:
                 self.joined = code.select(self._joins_rows, code.i64("and", size, -BLOCK_LANES), 0)
-            is_regular = code.let(f"or i1 {in_one_row}, {code.i64('icmp eq', self._per_row, 1)}")
+            has_one_block_per_row = code.i64("icmp eq", self._blocks_per_row, 1)
+            is_regular = code.let(f"or i1 {in_one_row}, {has_one_block_per_row}")
+            # Regular tiles of one size share their lists. A shape of 0 is always listed anew.
             shape = "0" if self._row_ids else code.select(is_regular, size, 0)
-            is_new = code.i64("icmp ne", shape, code.load("i64", self._listed))
+            is_new = code.i64("icmp ne", shape, code.load("i64", self._listed_shape))
             with code.when(code.let(f"or i1 {is_new}, {code.i64('icmp eq', shape, 0)}")):
                 self._list(row, column, size)
-                code.store("i64", shape, self._listed)
+                code.store("i64", shape, self._listed_shape)
             yield size
 
     def vectors(self, widest: int) -> Iterator[Vector]:
-        """Writes a loop for each kind of vector. What the caller writes meanwhile is its body."""
+        """Writes a loop for each kind of vector, and yields the vector of that loop.
+
+        What the caller writes before it asks for the next vector becomes the loop's body.
+        """
         code, lanes = self._code, self._lanes
-        whole, short = (code.load("i64", count) for count in (self._whole, self._short))
+        whole = code.load("i64", self._whole_count)
+        short = code.load("i64", self._short_count)
         if self._joins_rows:
-            with code.loop(self.joined, rows := widest // SHORTEST_ROW) as block:
-                yield Vector(
-                    code.i64("udiv", block, lanes // SHORTEST_ROW), block, widest, blocks=rows
-                )
+            rows = widest // SHORTEST_ROW
+            with code.loop(self.joined, rows) as block:
+                slot = code.i64("udiv", block, lanes // SHORTEST_ROW)
+                yield Vector(slot, block, widest, blocks=rows)
             whole = code.select(self._joins_rows, 0, whole)
         if widest > lanes:
             with code.loop(code.select(self._is_full, whole, 0), widest // lanes) as slot:
@@ -137,21 +163,25 @@ class Tile:
             yield Vector(slot, code.load_at("i64", self._blocks, slot), lanes)
         with code.loop(short) as number:
             slot = self._short_slot(number)
-            block, valid = (code.load_at("i64", x, slot) for x in (self._blocks, self._valid))
+            block = code.load_at("i64", self._blocks, slot)
+            valid = code.load_at("i64", self._valid, slot)
             yield Vector(slot, block, lanes, valid)
 
     @property
     def span(self) -> tuple[str, str]:
         """The positions in the job of the tile's first element, and of the one after its last."""
-        code, (first, size) = self._code, self._segments
-        ends = (code.divmod(x, self._per_row) for x in (first, code.i64("add", first, size)))
-        start, stop = (
-            self._item(_Spacing(1, False), row, code.i64("mul", n, BLOCK)) for row, n in ends
-        )
-        return start, stop
+        code = self._code
+        first, size = self._segments
+
+        def position(segment: str) -> str:
+            row, block = code.divmod(segment, self._blocks_per_row)
+            return self._item(_Spacing(1, False), row, code.i64("mul", block, BLOCK))
+
+        end = code.i64("add", first, size)
+        return position(first), position(end)
 
     def pointer(self, buffer: Buffer, slot: str) -> str:
-        """For a per-block buffer, `slot` is the block."""
+        """The address of a slot's vector in a buffer. In a per-block buffer, `slot` is a block."""
         item = self._code.load_at("i64", self._items[self._spacings[buffer]], slot)
         return self._address(buffer, self._starts[buffer], item)
 
@@ -161,12 +191,15 @@ class Tile:
         return code.let(f"trunc i64 {index} to i32")
 
     def _list(self, first_row: str, first_column: str, size: str) -> None:
+        """Fills the lists for a tile of `size` blocks that begins at this row and column."""
         code = self._code
-        rows, columns = code.variable("i64", first_row), code.variable("i64", first_column)
-        for count in (self._whole, self._short):
+        next_row = code.variable("i64", first_row)
+        next_column = code.variable("i64", first_column)
+        for count in (self._whole_count, self._short_count):
             code.store("i64", 0, count)
         with code.loop(size) as block:
-            row, column = code.load("i64", rows), code.load("i64", columns)
+            row = code.load("i64", next_row)
+            column = code.load("i64", next_column)
             listed_row = row if self._row_ids is None else code.load_at("i64", self._row_ids, row)
             index = code.i64("sub", self._index(listed_row, column), self._start_index)
             ramps = {self._blocks: (block, 0), self._indices: (index, self._lanes)}
@@ -178,7 +211,7 @@ class Tile:
                 else:
                     ramps[items] = item, self._lanes // spacing.elements_per_item
             length = code.i64("min", code.i64("sub", self._row_length, column), BLOCK)
-            if self._joins_rows:  # the first of two brings the other along
+            if self._joins_rows:  # the first row of a pair lists the vector for both
                 paired = code.select(code.let(f"trunc i64 {block} to i1"), 0, self._lanes)
                 length = code.select(code.i64("icmp slt", block, self.joined), paired, length)
             self._append(ramps, *code.divmod(length, self._lanes))
@@ -186,26 +219,31 @@ class Tile:
             if self._row_ids is not None:
                 self._prefetch_listed_row(self._row_ids, code.i64("add", row, _ROWS_AHEAD))
             following = code.i64("add", column, BLOCK)
-            code.store("i64", following, columns)
+            code.store("i64", following, next_column)
             with code.when(code.i64("icmp sge", following, self._row_length)):
-                code.store("i64", 0, columns)
-                code.store("i64", code.i64("add", row, 1), rows)
+                code.store("i64", 0, next_column)
+                code.store("i64", code.i64("add", row, 1), next_row)
 
     def _append(self, ramps: Mapping[str, tuple[str, int]], whole: str, rest: str) -> None:
-        """List a block's vectors. `ramps` has, for each list, the first entry and the increment."""
-        code, most = self._code, BLOCK // self._lanes
-        slot, type = code.load("i64", self._whole), vector("i64", most)
+        """Lists a block's `whole` vectors, and a short one if `rest` elements remain.
+
+        `ramps` maps each list to its first entry and to the increment from one vector to the next.
+        """
+        code = self._code
+        most = BLOCK // self._lanes
+        slot = code.load("i64", self._whole_count)
+        type = vector("i64", most)
         for entries, (first, increment) in ramps.items():
             ramp = literal("i64", [n * increment for n in range(most)])
             values = code.let(f"add {type} {code.splat('i64', first, most)}, {ramp}")
             code.store(type, values, code.offset("i64", entries, slot))
-        code.store("i64", code.i64("add", slot, whole), self._whole)
+        code.store("i64", code.i64("add", slot, whole), self._whole_count)
         with code.when(code.i64("icmp ne", rest, 0)):
-            number = code.load("i64", self._short)
+            number = code.load("i64", self._short_count)
             for entries, (first, increment) in {**ramps, self._valid: (rest, 0)}.items():
                 value = code.i64("add", first, code.i64("mul", whole, increment))
                 code.store("i64", value, code.offset("i64", entries, self._short_slot(number)))
-            code.store("i64", code.i64("add", number, 1), self._short)
+            code.store("i64", code.i64("add", number, 1), self._short_count)
 
     def _short_slot(self, number: str) -> str:
         return self._code.i64("sub", slot_count(self._lanes) - 1, number)
@@ -216,7 +254,8 @@ class Tile:
         return code.i64("add", start, column)
 
     def _item(self, spacing: _Spacing, row: str, column: str) -> str:
-        code, per_item = self._code, spacing.elements_per_item
+        code = self._code
+        per_item = spacing.elements_per_item
         start = code.i64("mul", row, self._divide_up(self._row_length, per_item))
         return code.i64("add", start, code.i64("udiv", column, per_item))
 
@@ -224,7 +263,10 @@ class Tile:
         return self._code.offset(f"[{buffer.item_bytes} x i8]", base, item)
 
     def _prefetch_listed_row(self, row_ids: str, row: str) -> None:
-        """The hardware cannot guess where a row begins, but follows it from there."""
+        """Prefetches the start of a listed row.
+
+        The hardware cannot guess where such a row begins, but follows it from there.
+        """
         code = self._code
         row = code.load_at("i64", row_ids, code.i64("min", row, code.i64("sub", self._rows, 1)))
         for buffer, spacing in self._spacings.items():

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -41,40 +39,46 @@ def through_scratch(
     scratch: Mapping[Buffer, str],
     written: Collection[Buffer],
 ) -> Iterator[tuple[dict[Buffer, str], dict[Buffer, str]]]:
-    """Gives the bases to use for `count` segments from `first` on, in place of `bases`.
+    """Copies `count` segments from `first` on into scratch, and the `written` buffers back after.
 
-    For each buffer in scratch it also gives the bytes from there to what is worth prefetching.
+    Yields the pointers to use in place of `bases`, and for each buffer in scratch how many bytes
+    ahead it is worth prefetching.
     """
-    fields = Column.ROW_LENGTH, Column.HEIGHT, Column.WIDTH
-    length, height, width = (code.load_at("i64", job, field.value) for field in fields)
+    length = code.load_at("i64", job, Column.ROW_LENGTH.value)
+    height = code.load_at("i64", job, Column.HEIGHT.value)
+    width = code.load_at("i64", job, Column.WIDTH.value)
 
     def element(segment: str) -> str:
         per_row = code.i64("udiv", code.i64("add", length, BLOCK - 1), BLOCK)
         row, number = code.divmod(segment, per_row)
         return code.i64("add", code.i64("mul", row, length), code.i64("mul", number, BLOCK))
 
-    start, stop = element(first), element(code.i64("add", first, count))
+    start = element(first)
+    stop = element(code.i64("add", first, count))
     is_transposed = code.i64("icmp sgt", height, 1)
     is_small = code.i64("icmp sle", code.i64("mul", height, width), _SMALL)
-    copies, chosen, ahead = {}, dict(bases), {}
+    copiers = {}
+    chosen = dict(bases)
+    ahead = {}
     for buffer, memory in scratch.items():
         item = f"i{buffer.storage.bits}"
         plain = code.offset(item, memory, code.i64("sub", 0, start))
-        copies[buffer] = _Copier(code, item, plain, bases[buffer], height, width)
+        copiers[buffer] = _Copier(code, item, plain, bases[buffer], height, width)
         chosen[buffer] = code.let(f"select i1 {is_transposed}, ptr {plain}, ptr {bases[buffer]}")
         following = code.offset(item, bases[buffer], code.i64("sub", stop, start))
-        distance = code.i64(
-            "sub", *(code.let(f"ptrtoint ptr {x} to i64") for x in (following, plain))
-        )
+        following_address = code.let(f"ptrtoint ptr {following} to i64")
+        plain_address = code.let(f"ptrtoint ptr {plain} to i64")
+        distance = code.i64("sub", following_address, plain_address)
         in_place = TILE_ELEMENTS * buffer.item_bytes
         ahead[buffer] = code.select(is_transposed, code.select(is_small, distance, 0), in_place)
     with code.when(is_transposed):
-        for copy in copies.values():
-            copy.span(start, stop, back=False)
+        for copier in copiers.values():
+            copier.span(start, stop, back=False)
     yield chosen, ahead
     with code.when(is_transposed):
-        for buffer in (buffer for buffer in copies if buffer in written):
-            copies[buffer].span(start, stop, back=True)
+        for buffer, copier in copiers.items():
+            if buffer in written:
+                copier.span(start, stop, back=True)
 
 
 class _Copier(NamedTuple):
@@ -88,42 +92,45 @@ class _Copier(NamedTuple):
     width: str
 
     def span(self, start: str, stop: str, *, back: bool) -> None:
-        """Row-major positions `start` to `stop`, as rectangles: whole rows, or part of one."""
+        """Copies the row-major positions from `start` to `stop`.
+
+        It cuts them into rectangles, each of which is some whole rows or a part of one row.
+        """
         code, width = self.code, self.width
-        position, done = code.variable("i64", start), code.variable("i1", "false")
+        position = code.variable("i64", start)
+        done = code.variable("i1", "false")
         with code.loop_until(done):
-            left = code.i64("sub", stop, at := code.load("i64", position))
+            at = code.load("i64", position)
+            left = code.i64("sub", stop, at)
             rows_before, column = code.divmod(at, width)
             row = code.i64("urem", rows_before, self.height)
             columns = code.i64("min", code.i64("sub", width, column), left)
             rows = code.i64("min", code.i64("sub", self.height, row), code.i64("udiv", left, width))
             rows = code.select(code.i64("icmp eq", columns, width), rows, 1)
             matrix = code.i64("mul", code.i64("sub", rows_before, row), width)
-            corner = self._replace(
-                plain=code.offset(self.item, self.plain, at),
-                transposed=self._at(
-                    code.offset(self.item, self.transposed, matrix), column, self.height, row
-                ),
-            )
-            corner._rectangle(rows, columns, back)
-            code.store("i64", end := code.i64("add", at, code.i64("mul", rows, columns)), position)
+            plain = code.offset(self.item, self.plain, at)
+            matrix_start = code.offset(self.item, self.transposed, matrix)
+            transposed = self._at(matrix_start, column, self.height, row)
+            self._replace(plain=plain, transposed=transposed)._rectangle(rows, columns, back)
+            end = code.i64("add", at, code.i64("mul", rows, columns))
+            code.store("i64", end, position)
             code.store("i1", code.i64("icmp sge", end, stop), done)
 
     def _rectangle(self, rows: str, columns: str, back: bool) -> None:
-        """In the largest pieces that fit. The last piece of each side overlaps the one before."""
-        code, done = self.code, "0"
+        """Copies a rectangle in the largest pieces that fit.
+
+        The last piece along each side overlaps the one before.
+        """
+        code = self.code
+        done = "0"  # columns copied so far
         # The ninth column of a 3 x 3 convolution does not repay a piece of eight.
-        most = code.i64(
-            "sub",
-            columns,
-            code.let(
-                f"zext i1 {code.i64('icmp eq', code.i64('urem', columns, _SQUARE), 1)} to i64"
-            ),
-        )
+        has_lone_column = code.i64("icmp eq", code.i64("urem", columns, _SQUARE), 1)
+        wide_columns = code.i64("sub", columns, code.let(f"zext i1 {has_lone_column} to i64"))
         for high, wide in ((2 * _SQUARE, _SQUARE), (_SQUARE, _SQUARE), (_SQUARE, 1), (1, 1)):
-            stop = most if wide > 1 else columns
-            sides = code.i64("icmp sge", rows, high), code.i64("icmp sge", stop, wide)
-            stop = code.select(code.let(f"and i1 {', '.join(sides)}"), stop, done)
+            stop = wide_columns if wide > 1 else columns
+            fits_down = code.i64("icmp sge", rows, high)
+            fits_across = code.i64("icmp sge", stop, wide)
+            stop = code.select(code.let(f"and i1 {fits_down}, {fits_across}"), stop, done)
             with code.loop(code.i64("sub", stop, done), wide) as n, code.loop(rows, high) as row:
                 row = code.i64("min", row, code.i64("sub", rows, high))
                 column = code.i64("min", code.i64("add", done, n), code.i64("sub", stop, wide))
@@ -131,45 +138,68 @@ class _Copier(NamedTuple):
             done = stop
 
     def _piece(self, row: str, column: str, high: int, wide: int, back: bool) -> None:
-        """A register holds one column, or else one row of each of the piece's squares."""
+        """Copies a piece of `high` rows and `wide` columns, which it transposes in registers.
+
+        On the transposed side a register holds one column. On the plain side it holds one row of
+        each of the piece's squares.
+        """
         code, item = self.code, self.item
-        long, short = vector(item, high), vector(item, wide)
-        corners = (
-            self._at(self.transposed, column, self.height, row),
-            self._at(self.plain, row, self.width, column),
-        )
-        columns, rows = (
-            list(accumulate([pitch] * (count - 1), partial(code.offset, item), initial=corner))
-            for corner, pitch, count in zip(
-                corners, (self.height, self.width), (wide, high), strict=True
-            )
-        )
+        first_column = self._at(self.transposed, column, self.height, row)
+        first_row = self._at(self.plain, row, self.width, column)
+        columns = self._spaced(first_column, self.height, wide)
+        rows = self._spaced(first_row, self.width, high)
         if wide == 1:
-            for n, in_row in enumerate(rows):
-                ends = code.offset(item, columns[0], n), in_row
-                source, target = reversed(ends) if back else ends
-                code.store(item, code.load(item, source), target)
-            return
-        if back:
-            loaded = [code.load(short, pointer) for pointer in rows]
-            values = [code.join(item, wide, loaded[n::wide]) for n in range(wide)]
+            for number, in_row in enumerate(rows):
+                in_column = code.offset(item, columns[0], number)
+                if back:
+                    code.store(item, code.load(item, in_row), in_column)
+                else:
+                    code.store(item, code.load(item, in_column), in_row)
+        elif back:
+            self._rows_to_columns(rows, columns)
         else:
-            values = [code.load(long, pointer) for pointer in columns]
-            for pointer in columns:
-                code.prefetch(self._at(pointer, str(_COLUMNS_AHEAD), self.height, "0"))
-        for _ in range(wide.bit_length() - 1):  # each round interleaves the first and second half
-            values = [
-                code.shuffle(item, high, a, _interleaving(high, half), b)
-                for a, b in zip(values[: wide // 2], values[wide // 2 :], strict=True)
-                for half in range(2)
-            ]
-        if back:
-            for value, pointer in zip(values, columns, strict=True):
-                code.store(long, value, pointer)
-            return
-        parts = [code.split(item, high, x, wide) if high > wide else [x] for x in values]
+            self._columns_to_rows(columns, rows)
+
+    def _rows_to_columns(self, rows: list[str], columns: list[str]) -> None:
+        code, item = self.code, self.item
+        high, wide = len(rows), len(columns)
+        loaded = [code.load(vector(item, wide), pointer) for pointer in rows]
+        registers = [code.join(item, wide, loaded[n::wide]) for n in range(wide)]
+        for register, pointer in zip(self._transpose(registers, high), columns, strict=True):
+            code.store(vector(item, high), register, pointer)
+
+    def _columns_to_rows(self, columns: list[str], rows: list[str]) -> None:
+        code, item = self.code, self.item
+        high, wide = len(rows), len(columns)
+        registers = [code.load(vector(item, high), pointer) for pointer in columns]
+        for pointer in columns:
+            code.prefetch(self._at(pointer, str(_COLUMNS_AHEAD), self.height, "0"))
+        parts = [
+            code.split(item, high, register, wide) if high > wide else [register]
+            for register in self._transpose(registers, high)
+        ]
         for number, pointer in enumerate(rows):
-            code.store(short, parts[number % wide][number // wide], pointer)
+            code.store(vector(item, wide), parts[number % wide][number // wide], pointer)
+
+    def _transpose(self, registers: list[str], lanes: int) -> list[str]:
+        """Transposes each of the squares that lie side by side in the registers."""
+        middle = len(registers) // 2
+        # Each round interleaves the first half of the registers with the second.
+        for _ in range(len(registers).bit_length() - 1):
+            interleaved = []
+            for first, second in zip(registers[:middle], registers[middle:], strict=True):
+                for half in range(2):
+                    picks = _interleaving(lanes, half)
+                    interleaved.append(self.code.shuffle(self.item, lanes, first, picks, second))
+            registers = interleaved
+        return registers
+
+    def _spaced(self, first: str, pitch: str, count: int) -> list[str]:
+        """`count` pointers from `first` on, `pitch` items apart."""
+        pointers = [first]
+        for _ in range(count - 1):
+            pointers.append(self.code.offset(self.item, pointers[-1], pitch))
+        return pointers
 
     def _at(self, base: str, major: str, pitch: str, minor: str) -> str:
         code = self.code
@@ -178,7 +208,8 @@ class _Copier(NamedTuple):
 
 def _interleaving(lanes: int, half: int) -> list[int]:
     """Picks that take one half of each square's lanes from two registers in turn."""
-    starts = range(half * _SQUARE // 2, lanes, _SQUARE)
-    return [
-        start + n + side for start in starts for n in range(_SQUARE // 2) for side in (0, lanes)
-    ]
+    picks = []
+    for start in range(half * _SQUARE // 2, lanes, _SQUARE):
+        for lane in range(start, start + _SQUARE // 2):
+            picks += [lane, lanes + lane]
+    return picks

@@ -28,14 +28,14 @@ _ANY_TYPE = {
     "cast": "{}.to({type})",
     "bitcast": "{}.to({type}, bitcast=True)",
 }
-# In fp32 the plain forms are approximations.
+# In fp32 Triton's plain division and root are approximations, and a plain product may be fused.
 _F32 = _ANY_TYPE | {"div": "tl.div_rn({}, {})", "sqrt": "root({})", "mul": "product({}, {})"}
 
 COMBINER = {"block_max": "larger", "block_sum": "plus"}
 
 
 def expression(node: Value, args: list[str]) -> str:
-    """A constant, or an operation that works element by element."""
+    """The expression for a constant, or for an operation that works element by element."""
     if node.op == "constant":
         return _constant(node)
     forms = _F32 if node.type is Type.F32 else _ANY_TYPE
@@ -45,17 +45,18 @@ def expression(node: Value, args: list[str]) -> str:
 def _constant(node: Value) -> str:
     if node.type is Type.I32:
         return f"tl.full((), {node.attribute}, tl.int32)"
-    # By their bits, since Triton has no literal for an infinity and drops the sign of a zero.
+    # Floats go by their bits. Triton has no literal for an infinity, and drops the sign of a zero.
     width = 32 if node.type is Type.F32 else 64
     bits = np.array(node.attribute, dtype=f"float{width}").view(f"int{width}")
     return f"tl.full((), {bits}, tl.int{width}).to({DTYPE[node.type]}, bitcast=True)"
 
 
 def item_dtype(storage: Storage) -> str:
-    """The type of what memory holds."""
+    """The Triton dtype of a buffer's items in memory."""
     if storage.loads_as is not Type.I32:
         return DTYPE[storage.loads_as]
-    return f"tl.{'' if storage.signed else 'u'}int{max(8, storage.bits)}"
+    kind = "int" if storage.signed else "uint"
+    return f"tl.{kind}{max(8, storage.bits)}"
 
 
 def pointer(address: str, dtype: str) -> str:

@@ -29,12 +29,16 @@ from leanstep._torch.devices import is_capturing, keep_for_current_stream, uploa
 
 
 class TritonBackend:
-    """With `checks`, a kernel must agree with the torch back end before it sees a real tensor."""
+    """Builds each program's kernels once for each device.
+
+    With `checks`, a kernel must agree with the torch back end before it sees a real tensor.
+    """
 
     name = "triton"
 
     def __init__(self, runtime: Runtime, *, checks: bool) -> None:
-        self._runtime, self._checks = runtime, checks
+        self._runtime = runtime
+        self._checks = checks
         self._kernels = cache(self._build)
 
     def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
@@ -58,15 +62,15 @@ class Kernels:
     name = "triton"
 
     def __init__(self, runtime: Runtime, program: Program, addressing: Addressing) -> None:
-        self.runtime, self.program = runtime, program
+        self.runtime = runtime
+        self.program = program
         self.slot_count = len(source.uniform_values(program))
         with runtime.active():
             self.uniforms = runtime.kernel("uniforms", source.uniforms_source(program))
-            text = (
-                sweep_source(program, addressing, runtime.takes_ptx())
-                if program.marginals is None
-                else marginals_source(program)
-            )
+            if program.marginals is None:
+                text = sweep_source(program, addressing, runtime.takes_ptx())
+            else:
+                text = marginals_source(program)
             self.sweep = runtime.kernel("sweep", text)
             self.add_chunks = runtime.kernel("add_chunks", source.ADD_CHUNKS)
 
@@ -78,22 +82,26 @@ class Kernels:
 class _Launch:
     def __init__(self, kernels: Kernels, jobs: JobTable, device: torch.device) -> None:
         program, runtime = kernels.program, kernels.runtime
-        self._kernels, self._device, self._defers_sums = kernels, device, jobs.defers_sums
+        self._kernels = kernels
+        self._device = device
+        self._defers_sums = jobs.defers_sums
         tables = Tables(program, jobs, runtime.chunk)
         self._jobs = _JobsOnDevice(tables, len(program.buffers), device)
         self._slots = self._empty(len(tables.jobs), kernels.slot_count)
         if not program.outputs:
-            self._tiles = runtime.tiles(int(tables.chunks[:, 2].max(initial=1)), parts(program))
-            self._chunks = self._upload(
-                tables.chunks if program.marginals is None else strips(jobs, *STRIP_SIDES)
-            )
+            most_segments = int(tables.chunks[:, 2].max(initial=1))
+            self._tiles = runtime.tiles(most_segments, parts(program))
+            chunks = tables.chunks if program.marginals is None else strips(jobs, *STRIP_SIDES)
+            self._chunks = self._upload(chunks)
             self._chunk_sums = self._empty(len(tables.chunks), len(program.sums))
         if program.sums:
             self._bounds = self._upload(np.append(tables.first_chunks, len(tables.chunks)))
             self._places = self._upload(tables.result_places.copy())
 
     def run(self, operands: Operands, scalars: Tensor) -> Callable[[], None] | None:
-        kernels, program, job_count = self._kernels, self._kernels.program, len(self._slots)
+        kernels = self._kernels
+        program = kernels.program
+        job_count = len(self._slots)
         assert scalars.dtype == torch.float64 and scalars.device == self._device
         jobs, moves = self._jobs.bound_to(operands)
         with kernels.runtime.active():
@@ -115,13 +123,14 @@ class _Launch:
         return None
 
     def _finish_deferred_sums(self, chunk_sums: Tensor, scalars: Tensor) -> None:
-        """The caller may be on another stream than the run was."""
+        """Adds up the sums of an earlier run, which may have been on another stream."""
         for tensor in (chunk_sums, self._bounds, self._places):
             keep_for_current_stream(tensor)
         self._add_chunks(chunk_sums, scalars)
 
     def _add_chunks(self, chunk_sums: Tensor, scalars: Tensor) -> None:
-        kernels, program = self._kernels, self._kernels.program
+        kernels = self._kernels
+        program = kernels.program
         maxima = sum(1 << program.results.index(name) for name in program.maxima)
         arguments = (chunk_sums, self._bounds, self._places, scalars, maxima)
         with kernels.runtime.active():
@@ -142,7 +151,8 @@ class _JobsOnDevice:
     """
 
     def __init__(self, tables: Tables, buffer_count: int, device: torch.device) -> None:
-        self._tables, self._device = tables, device
+        self._tables = tables
+        self._device = device
         self._buffers = slice(len(Column), len(Column) + buffer_count)
         self._unmoved = [0] * buffer_count
         self._table = torch.empty(tables.jobs.shape, dtype=torch.int64, device=device)
@@ -150,22 +160,24 @@ class _JobsOnDevice:
         self._moves: list[int] | None = None
 
     def bound_to(self, operands: Operands) -> tuple[Tensor, list[int]]:
-        """The table, and the bytes to add to each buffer's addresses in it."""
+        """Returns the device's table, and the bytes to add to each buffer's addresses in it."""
         if self._tables.bind(operands):
             self._moves = None
         jobs = self._tables.jobs
-        if is_capturing(self._device):  # a table of its own, since ordinary steps may come between
+        # A CUDA graph gets a table of its own, since ordinary steps may come between its replays.
+        if is_capturing(self._device):
             return upload(jobs, torch.int64, self._device), self._unmoved
         if self._moves is None:
             self._moves = self._common_moves()
         if self._moves is None:
             self._uploaded = None  # until the upload is queued
             upload_into(self._table, jobs)
-            self._uploaded, self._moves = jobs.copy(), self._unmoved
+            self._uploaded = jobs.copy()
+            self._moves = self._unmoved
         return self._table, self._moves
 
     def _common_moves(self) -> list[int] | None:
-        """How far each buffer has moved since the upload, if that is all that has changed."""
+        """How far each buffer has moved since the upload, or None if anything else has changed."""
         if self._uploaded is None or not len(self._uploaded):
             return None
         changes = self._tables.jobs - self._uploaded

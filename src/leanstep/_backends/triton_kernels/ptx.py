@@ -11,17 +11,20 @@ from typing import NamedTuple
 from leanstep._backends.triton_kernels.expressions import item_dtype
 from leanstep._ir.values import Storage
 
-_ZERO_BYTE, _SIGN_OF = 4, 8  # selectors of `prmt`
+# Selectors of `prmt`, which picks four bytes from two words.
+_ZERO_BYTE = 4  # the first byte of the second word, for which we pass 0
+_SIGN_OF = 8  # added to a selector, it gives that byte's sign in all eight bits
 
 
 class _Rounded(NamedTuple):
     """PTX for one element, with `{a}` and `{b}` as operands and `{y}` as the result."""
 
     steps: tuple[str, ...]
-    """They clear `sound` unless the result is correctly rounded."""
+    """The fast path. It clears the predicate `sound` unless the result is correctly rounded."""
     for_zeros: tuple[str, ...]
-    """They set `sound` anew, after giving a zero in `{a}` its result."""
+    """The second try. It gives a zero in `{a}` its result, and then works out `sound` anew."""
     instruction: str
+    """The slow path, which is right for all operands."""
 
 
 # From 2^-100 up, the remainder is exact. A divisor out of range, an infinity or an overflow leaves
@@ -77,24 +80,35 @@ ROUNDED = {"div": _DIVIDE, "sqrt": _ROOT}
 
 
 def rounded(op: str, args: list[str], count: int) -> str:
-    """One of `ROUNDED`, whose branches serve `count` elements."""
+    """An expression for one of the operations in `ROUNDED`.
+
+    Each branch in its PTX serves `count` elements at once.
+    """
     steps, for_zeros, instruction = ROUNDED[op]
     # Triton numbers the results first, and then each operand's elements.
     names = [{"y": f"y{n}", "a": f"${count + n}", "b": f"${2 * count + n}"} for n in range(count)]
+
+    def for_each_element(*templates: str) -> list[str]:
+        lines = []
+        for registers in names:
+            lines += [template.format(**registers) for template in templates]
+        return lines
+
     lines = [
         f".reg .f32 r, t, e, y<{count}>",
         ".reg .pred sound, zero, known",
         "mov.pred sound, 1",
-        *(step.format(**own) for own in names for step in steps),
+        *for_each_element(*steps),
         "@sound bra DONE",
         "mov.pred sound, 1",
-        *(step.format(**own) for own in names for step in for_zeros),
+        *for_each_element(*for_zeros),
         "@sound bra DONE",
-        *(instruction.format(**own) for own in names),
-        # Only now, since a result may share its register with an operand.
+        *for_each_element(instruction),
+        # The results are written last, since one may share its register with an operand.
         "DONE: " + "; ".join(f"mov.f32 ${n}, y{n}" for n in range(count)),
     ]
-    return _call(lines, "=f," * count + "f," * count * len(args), args, "tl.float32", count)
+    constraints = "=f," * count + "f," * count * len(args)
+    return _call(lines, constraints, args, "tl.float32", count)
 
 
 def plus_square(total: str, value: str) -> str:
@@ -124,21 +138,24 @@ def plus_square(total: str, value: str) -> str:
 
 
 def widened(items: str, storage: Storage, shift: int) -> str:
-    """Items of 8 or 16 bits as I32, `shift` bits up."""
-    size, count = storage.bits // 8, 32 // storage.bits
+    """An expression that widens items of 8 or 16 bits to I32, and shifts them `shift` bits up."""
+    size = storage.bits // 8
+    count = 32 // storage.bits
     lines = [".reg .b32 word", f"mov.b32 word, ${count}"]
     for n in range(count):
-        own = range(n * size, (n + 1) * size)
-        above = own[-1] + _SIGN_OF if storage.signed else _ZERO_BYTE
-        picks = [*[_ZERO_BYTE] * (shift // 8), *own, *[above] * 3]
+        item_bytes = range(n * size, (n + 1) * size)
+        above = item_bytes[-1] + _SIGN_OF if storage.signed else _ZERO_BYTE
+        picks = [_ZERO_BYTE] * (shift // 8) + list(item_bytes) + [above] * 3
         lines.append(f"prmt.b32 ${n}, word, 0, {_selector(picks)}")
-    # As a side effect it stays in place. LLVM would widen everything first, in far more registers.
+    # Code that is declared impure stays in place. Otherwise LLVM would widen everything first,
+    # which takes far more registers.
     return _call(lines, "=r," * count + "r,", [items], "tl.int32", count, is_pure=False)
 
 
 def narrowed(value: str, storage: Storage, shift: int) -> str:
     """The inverse of `widened`."""
-    size, count = storage.bits // 8, 32 // storage.bits
+    size = storage.bits // 8
+    count = 32 // storage.bits
     picks = [side + shift // 8 + n for side in (0, 4) for n in range(size)] * 2
     lines = [f"prmt.b32 $0, $1, $2, {_selector(picks)}"]
     if count == 4:
@@ -148,7 +165,7 @@ def narrowed(value: str, storage: Storage, shift: int) -> str:
 
 
 def pinned(value: str) -> str:
-    """The same I32, which LLVM must compute at this point and cannot reuse."""
+    """An expression for the same I32, which LLVM must compute at this point and cannot reuse."""
     return _call(["mov.b32 $0, $1"], "=r,r,", [value], "tl.int32", 1, is_pure=False)
 
 
@@ -159,6 +176,7 @@ def _selector(picks: list[int]) -> str:
 def _call(
     lines: list[str], constraints: str, args: list[str], dtype: str, pack: int, is_pure: bool = True
 ) -> str:
-    text, operands = "{ " + "; ".join(lines) + "; }", ", ".join(args)
+    text = "{ " + "; ".join(lines) + "; }"
+    operands = ", ".join(args)
     arguments = f"{text!r}, {constraints.rstrip(',')!r}, [{operands}], {dtype}, {is_pure}, {pack}"
     return f"tl.inline_asm_elementwise({arguments})"

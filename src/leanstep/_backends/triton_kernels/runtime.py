@@ -19,11 +19,14 @@ from leanstep._backends.base import UnavailableError
 
 _OLDEST_TRITON = (3, 6)
 THREADS = 128
-_REGISTERS = (80, 96, 128)  # with so many, 24, 20 and 16 warps fit a multiprocessor
-_INTERPRETER_LOCK = threading.Lock()  # it keeps the running program in global variables
+# Limits on a thread's registers, with which 24, 20 and 16 warps fit a multiprocessor.
+_REGISTERS = (80, 96, 128)
+# Triton's interpreter keeps the running program in global variables.
+_INTERPRETER_LOCK = threading.Lock()
 
-# What printed source calls besides `tl`. `triton.jit`, and so `tl.sum` and `tl.max`, fix on import
-# whether they are compiled or interpreted; without them, one process can have both kinds.
+# The functions that printed source calls besides those of `tl`. Functions under `triton.jit`, such
+# as `tl.sum` and `tl.max`, decide on import whether they are compiled or interpreted. By avoiding
+# them, one process can have both kinds of kernel.
 _HELPERS = {
     "plus": "(a, b): return tl.add(a, b, sanitize_overflow=False)",
     "mul": "(a, b): return tl.mul(a, b, sanitize_overflow=False)",
@@ -49,7 +52,7 @@ class Runtime(Protocol):
         """The context in which to compile and launch."""
 
     def kernel(self, name: str, source: str) -> Callable[..., Any]:
-        """A call `(grid, *arguments, **tiles)`, which compiles when it is first made.
+        """Returns a function of `(grid, *arguments, **tiles)`, which compiles at its first call.
 
         Later calls must have the same tiles, and arguments of the same types.
         """
@@ -58,11 +61,14 @@ class Runtime(Protocol):
         """Whether source may hold inline PTX."""
 
     def tiles(self, most_segments: int, parts: int) -> tuple[int, int]:
-        """Segments in a tile, with vectors and without, if no chunk has over `most_segments`."""
+        """How many segments a tile has in the vector form, and how many in the scalar form.
+
+        No chunk of the launch has more than `most_segments`.
+        """
 
 
 class Compiled:
-    """Nothing is tuned by trial, since a trial would repeat an update."""
+    """Compiles kernels for a GPU. Nothing is autotuned, since a trial would repeat an update."""
 
     chunk = 1 << 13
 
@@ -78,7 +84,8 @@ class Compiled:
         options = {"num_warps": THREADS // target.warp_size, "enable_fp_fusion": False}
         if target.backend == "cuda":
             options["enable_reflect_ftz"] = False  # or square roots would lose subnormals
-        return _Launcher(function, options, _REGISTERS if target.backend == "cuda" else ())
+            return _Launcher(function, options, _REGISTERS)
+        return _Launcher(function, options, ())
 
     def takes_ptx(self) -> bool:
         return bool(triton.runtime.driver.active.get_current_target().backend == "cuda")
@@ -92,17 +99,28 @@ class _Launcher:
     """Compiles at the first call. Later ones skip Triton's search for a kernel that fits them."""
 
     def __init__(self, function: Any, options: dict[str, Any], limits: tuple[int, ...]) -> None:
-        self._function, self._options, self._limits = function, options, limits
+        self._function = function
+        self._options = options
+        self._limits = limits
         self.binary: Any = None
 
     def __call__(self, grid: tuple[int, ...], *arguments: Any, **tiles: int) -> None:
         if self.binary is None:
-            binary = self._load(arguments, tiles)
-            # Without a limit the assembler may take too many registers, or spill to save one.
-            limits = (limit for limit in self._limits if limit < binary.n_regs or binary.n_spills)
-            limited = (self._load(arguments, tiles | {"maxnreg": limit}) for limit in limits)
-            self.binary = next((x for x in limited if not x.n_spills), binary)
+            self.binary = self._compile(arguments, tiles)
         self.binary[(*grid, 1, 1)[:3]](*arguments, *tiles.values())
+
+    def _compile(self, arguments: tuple[Any, ...], tiles: dict[str, int]) -> Any:
+        """Compiles under the lowest limit on registers that helps and makes nothing spill.
+
+        Without a limit the assembler may take too many registers, or spill to save one.
+        """
+        unlimited = self._load(arguments, tiles)
+        for limit in self._limits:
+            if limit < unlimited.n_regs or unlimited.n_spills:
+                limited = self._load(arguments, tiles | {"maxnreg": limit})
+                if not limited.n_spills:
+                    return limited
+        return unlimited
 
     def _load(self, arguments: tuple[Any, ...], named: dict[str, int]) -> Any:
         binary = self._function.warmup(*arguments, grid=(1,), **named, **self._options)
@@ -111,9 +129,12 @@ class _Launcher:
 
 
 class Interpreted:
-    """Each operation is a call into numpy, so a program takes its whole chunk in one tile."""
+    """Runs kernels in Triton's interpreter.
 
-    chunk = 1 << 15  # it keeps every value of a tile, so this bounds its memory
+    Each operation is a call into numpy, so a program takes its whole chunk in one tile.
+    """
+
+    chunk = 1 << 15  # bounds the memory of the interpreter, which keeps every value of a tile
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -156,7 +177,9 @@ def _define(name: str, source: str, helpers: dict[str, Any]) -> Any:
 def _helpers_for(target: Any) -> dict[str, str]:
     if target.backend == "hip":
         return _HIP_HELPERS
-    return _UNPAIRED_HELPERS if target.arch >= 100 and _version() < (3, 8) else _HELPERS
+    if target.arch >= 100 and _version() < (3, 8):
+        return _UNPAIRED_HELPERS
+    return _HELPERS
 
 
 def _version() -> tuple[int, ...]:
@@ -170,11 +193,10 @@ def _compiled_function(name: str, source: str, *definitions: tuple[str, str]) ->
         for helper, rest in definitions
     }
     function = _define(name, source, {**helpers, "power": libdevice.pow})
-    # So that one compilation serves every size and address.
+    # No argument is specialized, so that one compilation serves every size and address.
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
     arguments = [
-        argument
-        for argument in function.__code__.co_varnames[: function.__code__.co_argcount]
-        if function.__annotations__.get(argument) is not tl.constexpr
+        argument for argument in names if function.__annotations__.get(argument) is not tl.constexpr
     ]
     return JITFunction(function, do_not_specialize=arguments)
 
@@ -188,10 +210,15 @@ def _interpreted_function(name: str, source: str) -> Any:
         handle = interpreter_builder.binary_op(base.handle, exponent.handle, np.float_power)
         return tl.tensor(handle, base.type if base.shape else exponent.type)
 
-    # The interpreter knows these two by identity, and takes any other an element at a time.
-    helpers = {"plus": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
-    helpers["add"] = lambda a, b: tl.add(a, b, sanitize_overflow=False)
-    helpers["mul"] = lambda a, b: tl.mul(a, b, sanitize_overflow=False)
-    helpers["product"] = lambda a, b: a * b
-    helpers |= {"power": power, "root": lambda x: tl.sqrt_rn(x)}  # `tl` is patched for each launch
+    helpers = {
+        # The interpreter knows these two by identity, and takes any other an element at a time.
+        "plus": tl.standard._sum_combine,
+        "larger": tl.standard._elementwise_max,
+        # It patches `tl` for each launch, so these must look their functions up when called.
+        "add": lambda a, b: tl.add(a, b, sanitize_overflow=False),
+        "mul": lambda a, b: tl.mul(a, b, sanitize_overflow=False),
+        "root": lambda x: tl.sqrt_rn(x),
+        "product": lambda a, b: a * b,
+        "power": power,
+    }
     return InterpretedFunction(_define(name, source, helpers))

@@ -1,7 +1,8 @@
 """Prints the small kernels around a sweep as Triton source.
 
-`uniforms` computes what is the same for a whole job: that is float64 work, done once and not in
-every thread. It is all of a control program. `add_chunks` adds up each job's sums in a fixed order.
+`uniforms` computes the values that are the same for a whole job. That is float64 work, so it is
+done once and not in every thread. A control program needs no other kernel. `add_chunks` adds up
+each job's sums in a fixed order.
 """
 
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ def add_chunks(chunk_sums, bounds, places, scalars, maxima):
     result = tl.where(is_maximum, tl.reduce(total, 0, larger), tl.reduce(total, 0, plus))
     tl.store(scalars + place, result)
 """
-"""`maxima` has a bit for each position among the sums, which is set for `Program.maxima`."""
+"""The kernel's `maxima` has one bit for each of the sums, which is set if that one is a maximum."""
 
 
 def uniform_values(program: Program) -> list[Value]:
@@ -48,10 +49,15 @@ def uniform_values(program: Program) -> list[Value]:
 
 
 def sweep_heading(program: Program) -> str:
-    """`movedN` is the number of bytes by which buffer N has moved since the table was written."""
+    """The `def` line of a sweep.
+
+    Its argument `movedN` is the number of bytes by which buffer N has moved since the table was
+    written.
+    """
     moves = [f"moved{number}: tl.int64" for number in range(len(program.buffers))]
     tiles = ["TILE: tl.constexpr", "SCALAR_TILE: tl.constexpr"]
-    return f"def sweep({', '.join(['chunks', 'jobs', 'slots', 'chunk_sums', *moves, *tiles])}):"
+    arguments = ["chunks", "jobs", "slots", "chunk_sums", *moves, *tiles]
+    return f"def sweep({', '.join(arguments)}):"
 
 
 def uniforms_source(program: Program) -> str:
@@ -72,7 +78,8 @@ def uniforms_source(program: Program) -> str:
             place = pointer(f"slots + job * {len(values)} + {slot}", dtype)
             text.add(f"tl.store({place}, {text.names[node]}.to({dtype}), mask=exists)")
         for key, node in program.outputs.items():
-            value = f"{text.names[node]}.to(tl.{'float64' if isinstance(key, str) else key.dtype})"
+            dtype = "float64" if isinstance(key, str) else key.dtype
+            value = f"{text.names[node]}.to(tl.{dtype})"
             text.add(f"tl.store({_pointer_to(program, key)}, {value}, mask=exists)")
     return str(text)
 
@@ -84,6 +91,8 @@ def _pointer_to(program: Program, key: str | Variable) -> str:
 
 
 class Text:
+    """The indented lines of a kernel's source, and a name for each of the program's values."""
+
     def __init__(self, program: Program) -> None:
         self.names = {node: f"v{number}" for number, node in enumerate(program.nodes)}
         self._lines: list[str] = []
@@ -109,7 +118,7 @@ class Text:
         self.assign(node, expression(node, [self.names[arg] for arg in node.args]))
 
     def read_uniforms(self, program: Program) -> None:
-        """Constants, and what `uniforms` has left for `job`."""
+        """Prints the constants, and loads of the values that `uniforms` has left for `job`."""
         for node in program.nodes:
             if node.level is Level.CONSTANT:
                 self.compute(node)

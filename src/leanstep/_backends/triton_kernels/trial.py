@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,17 +16,32 @@ from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Factors, Storage, Value
 from leanstep._torch.devices import CPU
 
-# Rows, row length, items by which each buffer is out of line, and the matrices of transposed ones.
+
+class _Geometry(NamedTuple):
+    """The shape of one job of the trial."""
+
+    rows: int
+    row_length: int
+    misalignment: int = 0
+    """By how many items each buffer is out of line."""
+    matrix: tuple[int, int] = (1, 1)
+    """The height and width of the matrices in transposed buffers."""
+
+
 _GEOMETRIES = [
-    (5, 2000, 0, (1, 1)),  # vectors, over several chunks
-    *((67, length, 0, (1, 1)) for length in (16, 24, 64)),  # several rows to a block's lanes
-    (3, 131, 0, (1, 1)),  # vectors would hang over the rows' ends
-    (2, 256, 1, (1, 1)),
-    (60, 144, 0, (16, 9)),  # channels-last
-    (70, 130, 0, (70, 130)),
-    (1, 128, 0, (1, 1)),  # skipped, if the program can skip
+    _Geometry(5, 2000),  # vectors, over several chunks
+    # In these three, several rows share a block's lanes.
+    _Geometry(67, 16),
+    _Geometry(67, 24),
+    _Geometry(67, 64),
+    _Geometry(3, 131),  # vectors would hang over the rows' ends
+    _Geometry(2, 256, misalignment=1),
+    _Geometry(60, 144, matrix=(16, 9)),  # channels-last
+    _Geometry(70, 130, matrix=(70, 130)),
+    _Geometry(1, 128),  # skipped, if the program can skip
 ]
-_ROWS_WITH_ZEROS = 67  # which take a division or a root off its short path
+# Jobs with this many rows get zeros, which take a division or a root off its fast path.
+_ROWS_WITH_ZEROS = 67
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MARGIN = 16  # items after a buffer, which must stay as they are
 
@@ -52,55 +68,87 @@ def check_against_torch(
 def _outcome(
     backend: Backend, program: Program, addressing: Addressing, device: torch.device
 ) -> dict[str, Tensor]:
-    """All memory in and around the buffers after a run on seeded values, and the scalars."""
+    """Runs the program on seeded values.
+
+    Returns all memory in and around its operands, by their names, and the scalars as "result".
+    """
     generator = torch.Generator().manual_seed(0)
     memory: dict[str, list[Tensor]] = defaultdict(list)
-    operands, slices, shapes = [], [], []
-    for rows, row_length, offset, _ in _GEOMETRIES:
-        tensors = {ROW_IDS: torch.arange(rows, device=device).flip(0)}
-        for number, buffer in enumerate(program.buffers):
-            items = rows * buffer.width(row_length)
-            whole = _tame_values(buffer, offset + items + _MARGIN, generator).to(device)
-            if rows == _ROWS_WITH_ZEROS and not buffer.per_block:
-                # Zeros of different buffers meet in every combination.
-                whole[: items // 2] *= (torch.arange(items // 2, device=device) >> number & 1) > 0
-                # The least number above zero, which only the long path takes.
-                whole.view(_INTEGERS[whole.itemsize])[: items // 4 : 5] = 1
-            memory[buffer.name].append(whole)
-            tensors[buffer.name] = whole[offset : offset + items]
-        for variable in program.variables:
-            dtype = getattr(torch, variable.dtype)
-            tensors[variable.name] = torch.full((1,), rows, dtype=dtype, device=device)
-            memory[variable.name].append(tensors[variable.name])
-        # Two matrices, whose rows end within the job's unless it sums them.
-        width = row_length if program.marginals is not None else row_length * 3 // 4
-        lines = -(-rows * row_length // width) + 1
-        factor_shape = FactorShape(lines + -lines % 4, lines // 2 + 1, width, width)
-        for factors in program.factors:
-            items = factor_shape.items_reached(rows * row_length)[1]
-            memory[factors.name].append(
-                _tame_values(factors, items + _MARGIN, generator).to(device)
-            )
-            tensors[factors.name] = memory[factors.name][-1][:items]
+    operands = []
+    slices = []
+    shapes = []
+    for geometry in _GEOMETRIES:
+        factor_shape = _factor_shape(program, geometry)
+        tensors, allocations = _job_operands(program, geometry, factor_shape, generator, device)
+        for name, allocation in allocations.items():
+            memory[name].append(allocation)
         operands.append(tensors)
-        slices.append(Slice(rows, row_length, 2**31 - 99, row_length + 7))
+        slices.append(
+            Slice(geometry.rows, geometry.row_length, 2**31 - 99, geometry.row_length + 7)
+        )
         shapes.append(factor_shape)
 
-    matrices = np.array([matrix if addressing.transposed else (1, 1) for *_, matrix in _GEOMETRIES])
+    matrices = np.array(
+        [geometry.matrix if addressing.transposed else (1, 1) for geometry in _GEOMETRIES]
+    )
     jobs = JobTable.of(program, slices, matrices=matrices, factor_shapes=np.array(shapes))
     jobs = replace(jobs, compact=addressing.compact, transposed=addressing.transposed)
     shape = jobs.places.shape
     scalars = torch.randint(32, 64, shape, generator=generator, device=CPU).double() / 64
     for name in _scalars_behind(program.skip):
-        scalars[:-1, program.scalars.index(name)] = 0
-    scalars, checked = scalars.to(device), checked_operands(program, jobs, operands, device)
+        scalars[:-1, program.scalars.index(name)] = 0  # so that only the last job is skipped
+    scalars = scalars.to(device)
+    checked = checked_operands(program, jobs, operands, device)
     backend.prepare(program, jobs, device).run(checked, scalars.view(-1))
     outcome = {name: torch.cat(tensors).cpu() for name, tensors in memory.items()}
     return outcome | {"result": scalars.cpu()}
 
 
+def _factor_shape(program: Program, geometry: _Geometry) -> FactorShape:
+    """Two matrices, whose rows end within the job's rows unless the program sums over them."""
+    rows, row_length = geometry.rows, geometry.row_length
+    width = row_length if program.marginals is not None else row_length * 3 // 4
+    lines = -(-rows * row_length // width) + 1
+    return FactorShape(
+        columns_at=lines + -lines % 4, height=lines // 2 + 1, width=width, origin=width
+    )
+
+
+def _job_operands(
+    program: Program,
+    geometry: _Geometry,
+    factor_shape: FactorShape,
+    generator: torch.Generator,
+    device: torch.device,
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Makes one job's operands. Returns them, and the allocations that they are views of."""
+    rows, row_length, offset, _ = geometry
+    operands = {ROW_IDS: torch.arange(rows, device=device).flip(0)}
+    allocations = {}
+    for number, buffer in enumerate(program.buffers):
+        items = rows * buffer.width(row_length)
+        whole = _tame_values(buffer, offset + items + _MARGIN, generator).to(device)
+        if rows == _ROWS_WITH_ZEROS and not buffer.per_block:
+            # Zeros of different buffers meet in every combination.
+            whole[: items // 2] *= (torch.arange(items // 2, device=device) >> number & 1) > 0
+            # This is the least number above zero, which only the slow path takes.
+            whole.view(_INTEGERS[whole.itemsize])[: items // 4 : 5] = 1
+        allocations[buffer.name] = whole
+        operands[buffer.name] = whole[offset : offset + items]
+    for variable in program.variables:
+        whole = torch.full((1,), rows, dtype=getattr(torch, variable.dtype), device=device)
+        allocations[variable.name] = whole
+        operands[variable.name] = whole
+    for factors in program.factors:
+        _, items = factor_shape.items_reached(rows * row_length)
+        whole = _tame_values(factors, items + _MARGIN, generator).to(device)
+        allocations[factors.name] = whole
+        operands[factors.name] = whole[:items]
+    return operands, allocations
+
+
 def _tame_values(buffer: Buffer | Factors, count: int, generator: torch.Generator) -> Tensor:
-    """Values that no format reads as an infinity or a NaN, whose bits may differ by device."""
+    """Random values that no format reads as inf or NaN, whose bits may differ between devices."""
 
     def integers(low: int, high: int, dtype: torch.dtype) -> Tensor:
         return torch.randint(low, high, (count,), generator=generator, dtype=dtype, device=CPU)
@@ -115,6 +163,7 @@ def _tame_values(buffer: Buffer | Factors, count: int, generator: torch.Generato
 
 
 def _scalars_behind(value: Value | None) -> set[str]:
+    """The names of the scalars from which `value` is computed."""
     if value is None:
         return set()
     if value.op == "scalar":

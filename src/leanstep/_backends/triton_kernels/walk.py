@@ -29,27 +29,32 @@ class Form(NamedTuple):
     """The shape of a walk's tiles."""
 
     parts: int
-    """A thread takes a piece from each of so many equal parts of a segment."""
+    """A segment is cut into this many equal parts, and a thread takes a piece from each."""
     pieces: str
+    """An expression for the number of pieces in a tile."""
     piece: int
+    """The number of elements in a piece."""
     is_aligned: bool = False
-    """Whether each piece is one vector, which lies in its row as a whole or not at all."""
+    """Whether each piece is one vector, which is either all inside its row or all outside."""
     takes_ptx: bool = False
 
     def start(self, part: int, elements_per_item: int = 1) -> str:
-        """How many items a part lies after the first."""
+        """An expression for how many items lie between the first part and this one."""
         return f"({part * self.piece // elements_per_item} << shift)" if part else "0"
 
     def vector_bytes(self, buffer: Buffer) -> int:
         return min(self.piece * buffer.storage.bits, VECTOR_BITS) // 8
 
     def pinned(self, value: str) -> str:
-        """Left to choose, LLVM would hold the values of all parts in registers at once."""
+        """Makes LLVM compute `value` at this point, if the form has several parts.
+
+        Left to choose, LLVM would hold the values of all parts in registers at once.
+        """
         return ptx.pinned(value) if self.takes_ptx and self.parts > 1 else value
 
 
 def read_tables(text: Text, program: Program) -> None:
-    """Name the fields of the chunk and of its job."""
+    """Prints code that loads the fields of the chunk and of its job into variables."""
     text.add("chunk = tl.program_id(0).to(tl.int64)")
     text.add("entry = chunks + chunk * 3")
     text.add("job, first = tl.load(entry), tl.load(entry + 1)")
@@ -65,7 +70,8 @@ def read_tables(text: Text, program: Program) -> None:
     text.add("first_row = first // per_row")
     text.add("first_segment = (first - first_row * per_row).to(tl.int32)")
     text.add(f"first_column = first_segment.to(tl.int64) * {BLOCK}")
-    # A chunk meets only the end of a very long row. So a product can stand for the division.
+    # A chunk reaches only the last segments of a very long row, so the divisor can be capped. A
+    # multiplication by its reciprocal then replaces the division of segments into rows.
     text.add(f"divisor = tl.minimum(per_row, {_MOST_SEGMENTS})")
     text.add("lead = first_segment - (per_row - divisor).to(tl.int32)")
     text.add(f"reciprocal = (({2**31 - 1} + divisor) // divisor).to(tl.uint32)")
@@ -74,21 +80,27 @@ def read_tables(text: Text, program: Program) -> None:
 
 
 class Walk:
+    """Prints the loop over a chunk's tiles in one form, and the loads and stores within it."""
+
     def __init__(self, text: Text, program: Program, addressing: Addressing, form: Form) -> None:
-        self.form, self._add, self._under, self._program = form, text.add, text.under, program
+        self.form = form
+        self._add = text.add
+        self._under = text.under
+        self._program = program
         self._compact = addressing.compact
         self._transposed = addressing.transposed_buffers(program)
         self._numbers = {buffer: number for number, buffer in enumerate(program.buffers)}
         self._streamed = [buffer for buffer in program.buffers if not buffer.per_block]
 
     def is_aligned(self) -> str:
-        """Whether every vector of the chunk is aligned, and none hangs over the end of a row."""
+        """A condition: every vector of the chunk is aligned, and none hangs over a row's end."""
         vector = self.form.piece
         stray = [
             f"(address{self._numbers[buffer]} & {self.form.vector_bytes(buffer) - 1})"
             for buffer in self._streamed
         ]
-        stray += ["(height - 1)"] * bool(self._transposed)
+        if self._transposed:
+            stray.append("(height - 1)")
         if self._program.factors:  # a vector must lie in one row of the matrices, too
             stray += [f"(factors{n} & 15)" for n in range(len(self._program.factors))]
             stray += ["(columns_at & 3)", f"((factor_width | origin) & {max(4, vector) - 1})"]
@@ -97,18 +109,24 @@ class Walk:
             fits = even_rows
         else:  # so that in a long vector of odd length only the last chunk is slow
             fits = f"({even_rows}) | ((first + count) * {BLOCK} <= row_length)"
-        return f"(({' | '.join(stray) or 0}) == 0) & ({fits})"
+        stray_bits = " | ".join(stray) if stray else "0"
+        return f"(({stray_bits}) == 0) & ({fits})"
 
     @contextmanager
     def tiles(self) -> Iterator[None]:
-        """Loop over them. `shift` is the logarithm of the pieces in a part of a segment."""
+        """Prints the loop over the tiles. What the caller prints meanwhile is the loop's body.
+
+        In the kernel, `shift` is the base-2 logarithm of the number of pieces in a part of a
+        segment.
+        """
         add, form = self._add, self.form
         taken = form.parts * form.piece
         add(f"shift = log_span - {log2(taken)}" if taken < BLOCK else "shift = 0")
         add(f"last_length = (row_length - (per_row - 1) * {BLOCK}).to(tl.int32)")
         for buffer, number in self._numbers.items():
             base = pointer(f"address{number}", item_dtype(buffer.storage))
-            width, column = (_in_items(x, buffer) for x in ("row_length", "first_column"))
+            width = _in_items("row_length", buffer)
+            column = _in_items("first_column", buffer)
             start = f"first_row * {width} + {column}"
             if buffer in self._transposed and not form.is_aligned:
                 self._start_transposed(start)
@@ -126,12 +144,15 @@ class Walk:
     def load(self, buffer: Buffer, part: int) -> str:
         mask = "exists" if buffer.per_block else f"inside{buffer.elements_per_item}_{part}"
         at = self._address(buffer, part, f"offset{self._numbers[buffer]}")
-        # An ordinary gradient keeps the lanes beyond a row on the short path of division and root.
-        other = (0x3C00 if buffer.storage.bits == 16 else 1) * (buffer.name == GRAD)
+        other = 0
+        if buffer.name == GRAD:
+            # An ordinary gradient keeps lanes beyond a row on the fast path of division and root.
+            other = 0x3C00 if buffer.storage.bits == 16 else 1
         return f"tl.load({at}, mask={mask}, other={other})"
 
     def store(self, buffer: Buffer, part: int, items: str) -> None:
-        offset, count = f"offset{self._numbers[buffer]}", buffer.elements_per_item
+        offset = f"offset{self._numbers[buffer]}"
+        count = buffer.elements_per_item
         if not self._is_listed(buffer):  # computing an address again saves its two registers
             offset = self.form.pinned(offset)
         mask = "exists & (within == 0)" if buffer.per_block else f"inside{count}_{part}"
@@ -141,10 +162,15 @@ class Walk:
         return f"add(add({self.form.pinned('index')}, {self.form.start(part)}), items1)"
 
     def product(self, factors: Factors, part: int) -> str:
-        """Finds the row and column of each element, or of each vector's first."""
+        """An expression for each element's row factor times its column factor.
+
+        It first prints code that finds the row and column of each element, or of each vector's
+        first.
+        """
         add, form = self._add, self.form
         offset = f"add(mul(rows_on, row_length.to(tl.int32)), columns_on + {form.start(part)})"
-        offset += "" if form.is_aligned else " + items1"
+        if not form.is_aligned:
+            offset += " + items1"
         add(f"column_on = factor_column + ({offset}).to(tl.uint32)")
         add("row_on = column_on // factor_width.to(tl.uint32)")
         add("matrix_on = (row_in_matrix + row_on) // factor_height.to(tl.uint32)")
@@ -160,12 +186,14 @@ class Walk:
         return " * ".join(f"tl.load({at}, mask=inside1_{part}, other=0)" for at in places)
 
     def _is_listed(self, buffer: Buffer) -> bool:
+        """Whether the buffer holds all rows, of which the job visits those that `row_ids` lists."""
         return bool(self._compact) and buffer.name not in self._compact
 
     def _locate(self) -> None:
-        """Name where the tile's first part lies. `insideN_P` is for items of N elements in part P.
+        """Prints the masks of the tile's parts, and the offsets of its first part.
 
-        Offsets count from the chunk's start, in 32 bits. Their terms may wrap, but they do not.
+        The mask `insideN_P` is for items of N elements in part P. Offsets count from the chunk's
+        start, in 32 bits. The terms of an offset may overflow, but their sum fits.
         """
         add, form = self._add, self.form
         add(f"piece = {form.pinned(f'done + tl.arange(0, {form.pieces})[:, None]')}")
@@ -191,22 +219,29 @@ class Walk:
                 first = form.start(part) if form.is_aligned else f"items{count} * {count}"
                 add(f"inside{count}_{part} = {first} < left")
         for buffer, number in self._numbers.items():
-            count, width = buffer.elements_per_item, _in_items("row_length", buffer)
-            if self._is_listed(buffer):
-                column = f"((first_segment + segments_on).to(tl.int64) * {BLOCK} + within)"
-                offset = f"listed_row * {width} + ({column} >> {log2(count)})"
-            elif buffer.per_block:
-                offset = "number"
-            else:
-                column = f"add(mul(segments_on, {BLOCK // count}), within >> {log2(count)})"
-                offset = f"add(mul(rows_on, {width}.to(tl.int32)), {column})"
-            if not (buffer.per_block or form.is_aligned):
-                offset = f"{offset} + items{count}"
-                offset = self._transpose(offset) if buffer in self._transposed else offset
-            add(f"offset{number} = {offset}")
+            add(f"offset{number} = {self._offset(buffer)}")
+
+    def _offset(self, buffer: Buffer) -> str:
+        """An expression for where the tile's first part lies in a buffer, in items."""
+        count = buffer.elements_per_item
+        width = _in_items("row_length", buffer)
+        if self._is_listed(buffer):
+            column = f"((first_segment + segments_on).to(tl.int64) * {BLOCK} + within)"
+            offset = f"listed_row * {width} + ({column} >> {log2(count)})"
+        elif buffer.per_block:
+            offset = "number"
+        else:
+            column = f"add(mul(segments_on, {BLOCK // count}), within >> {log2(count)})"
+            offset = f"add(mul(rows_on, {width}.to(tl.int32)), {column})"
+        if buffer.per_block or self.form.is_aligned:
+            return offset
+        offset = f"{offset} + items{count}"
+        return self._transpose(offset) if buffer in self._transposed else offset
 
     def _address(self, buffer: Buffer, part: int, offset: str) -> str:
-        form, base, count = self.form, f"base{self._numbers[buffer]}", buffer.elements_per_item
+        form = self.form
+        base = f"base{self._numbers[buffer]}"
+        count = buffer.elements_per_item
         if form.is_aligned and not self._is_listed(buffer):
             offset = f"{offset}.to(tl.uint32)"
         if buffer.per_block or not form.is_aligned:
@@ -220,7 +255,10 @@ class Walk:
         self._add("first_down = (first_line % height).to(tl.uint32)")
 
     def _transpose(self, offset: str) -> str:
-        """Where an element is, from the job's start, in matrices that lie column after column."""
+        """Turns a row-major offset from the chunk's start into a transposed one from the job's.
+
+        A transposed buffer holds its matrices column after column.
+        """
         self._add(f"across = first_across + ({offset}).to(tl.uint32)")
         self._add("lines_on = across // width.to(tl.uint32)")
         self._add("down = (first_down + lines_on) % height.to(tl.uint32)")
@@ -236,7 +274,7 @@ class Walk:
 
 
 def _in_items(elements: str, buffer: Buffer) -> str:
-    """How many of a buffer's items hold so many elements."""
+    """An expression for how many of a buffer's items hold this many elements."""
     count = buffer.elements_per_item
     return elements if count == 1 else f"(({elements} + {count - 1}) >> {log2(count)})"
 

@@ -8,17 +8,20 @@ from typing import Any
 
 import torch
 
-from leanstep._checkpoint import forms, identity, templates
+from leanstep._checkpoint import forms, identity
 from leanstep._checkpoint.exporting import exported_step
 from leanstep._checkpoint.groups import merged_groups
 from leanstep._checkpoint.loading import saved_ids
+from leanstep._checkpoint.saved_groups import COUNTS_KEY, HEADER_KEYS, count_state, packed
 from leanstep._cli.checkpoints import files, model_files, writing
 from leanstep._cli.checkpoints.orders import lay_out_like_weights, orders_by_shape
 from leanstep._cli.checkpoints.saved import SavedOptimizer, blaming, saved_optimizers
-from leanstep._cli.output import Refusal, printable, size
-from leanstep._formats.versions import FORMAT_VERSION, VERSION_KEY, as_saved, guarded, saved_keys
+from leanstep._formats.versions import FORMAT_VERSION, VERSION_KEY, as_saved, saved_keys
 from leanstep._formats.weights import RESIDUAL_KEYS
-from leanstep._optimizer.options import read_group, read_moments
+from leanstep._optimizer.group_config import read_group
+from leanstep._options.shared import read_moments
+from leanstep._printing import Refusal, printable, size
+from leanstep._state.bits import as_integers
 from leanstep._state.params import STEP, ParamInfo
 from leanstep._transforms.average import AVERAGE
 
@@ -56,7 +59,7 @@ def convert(
                     own = [checkpoint] * source.is_file()
                     with_strides = model_files.with_strides(weights) if weights else own
                     lay_out_like_weights(optimizer, orders_by_shape(with_strides))
-                new = _for_torch(optimizer) if for_torch else _as_saved(optimizer, infos, as_folder)
+                new = _for_torch(optimizer) if for_torch else _as_saved(optimizer, infos)
             for key in (
                 [*optimizer.original] if forms.form_of(optimizer.original) != "grouped" else ()
             ):
@@ -120,26 +123,37 @@ def _for_torch(saved: SavedOptimizer) -> dict[str, Any]:
     return forms.as_flat(exported) if forms.form_of(saved.original) == "flat" else exported
 
 
-def _as_saved(saved: SavedOptimizer, infos: dict[Any, ParamInfo], is_distributed: bool) -> Any:
-    """In the form that it came in, with the keys that an optimizer's template will ask for."""
+def _as_saved(saved: SavedOptimizer, infos: dict[Any, ParamInfo]) -> Any:
+    """The state in the form that it came in, with the keys that a template will ask for."""
+    form, optimizer = forms.form_of(saved.original), saved.optimizer
     state, groups = dict(saved.state_dict["state"]), saved.state_dict["param_groups"]
-    if (form := forms.form_of(saved.original)) == "named":
-        named = forms.as_named(saved.state_dict)
+    for key, info in infos.items():
+        state[key] = optimizer._saved_entry(info, state[key])
+    if form == "named":
+        named = forms.as_named({"state": state, "param_groups": groups})
         for name, info in infos.items():
-            counts = templates.count_keys([(info, state[name])])
-            named["options"][name] += ((templates.COUNTS_KEY, counts),)
+            named["options"][name] += ((COUNTS_KEY, count_state([(info, state[name])])),)
         return named
+    for key, info in infos.items():
+        state[key] = as_integers(state[key], optimizer._float_keys(info))
     for index, group in enumerate(groups):
-        held = [(infos[key], state[key]) for key in group["params"] if key in infos]
-        if is_distributed:
-            groups[index] = templates.packed(
-                group | {templates.COUNTS_KEY: templates.count_keys(held)}, ()
-            )
-        else:
-            groups[index] = guarded(group, (info.layout for info, _ in held))
+        counts = count_state((infos[key], state[key]) for key in group["params"] if key in infos)
+        groups[index] = packed(group | {COUNTS_KEY: counts}, optimizer._later_options)
     state |= {key: as_saved(state[key], saved_keys(info.layout)) for key, info in infos.items()}
     result = {"state": state, "param_groups": groups}
     return forms.as_flat(result) if form == "flat" else result
+
+
+def _add_later_options(saved: SavedOptimizer) -> None:
+    """Give a leanstep checkpoint the options that its release lacked, at their defaults.
+
+    None is added to another library's checkpoint, where loading would let it replace the user's.
+    """
+    live_groups = saved.optimizer.param_groups
+    for group, live in zip(saved.state_dict["param_groups"], live_groups, strict=True):
+        if VERSION_KEY in group and identity.DECLARED_KEY not in group:
+            for key in live.keys() - group.keys() - {*HEADER_KEYS}:
+                group[key] = live[key]
 
 
 def _recode(
@@ -149,12 +163,13 @@ def _recode(
 ) -> dict[Any, ParamInfo]:
     """Without `formats`, each group keeps its own. Returns the parameters as they now are."""
     groups, infos = saved.state_dict["param_groups"], {}
-    # No other option is added to a torch checkpoint: on loading, it would replace the user's own.
+    _add_later_options(saved)
     for group in groups:
         own = formats or read_moments(group.get("moments", "fp32"))
         group |= {"moments": own[0] if own[0] == own[1] else own, VERSION_KEY: FORMAT_VERSION}
-        if saved.rule.isidentifier():
-            group.setdefault(identity.CLASS_KEY, f"leanstep.{saved.rule}")
+        name = saved.rule if saved.rule.isidentifier() else type(saved.optimizer).__name__
+        if identity.DECLARED_KEY not in group:
+            group.setdefault(identity.CLASS_KEY, f"leanstep.{name}")
     for group, new in zip(
         merged_groups(saved.optimizer.param_groups, saved.state_dict), groups, strict=True
     ):

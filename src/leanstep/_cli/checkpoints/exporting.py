@@ -18,9 +18,9 @@ from leanstep._cli.checkpoints.copies import parts_of, refuse_rearranged
 from leanstep._cli.checkpoints.matching import has_names, matched, tied_names
 from leanstep._cli.checkpoints.renamed import TrainingForm
 from leanstep._cli.checkpoints.saved import SavedParameter, blaming, saved_optimizers
-from leanstep._cli.output import Refusal, size
 from leanstep._formats.floats import HALVES
 from leanstep._formats.weights import RESIDUAL_HIGH
+from leanstep._printing import Refusal, size
 from leanstep._state.masters import is_widened, master_weight
 from leanstep._transforms.average import AVERAGE
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from leanstep._checkpoint import limits
 from leanstep._checkpoint.foreign.quantized_adam import TORCHAO_CLASSES
 from leanstep._checkpoint.forms import form_of
-from leanstep._cli.output import Refusal, is_out_of_memory
+from leanstep._printing import Refusal, is_out_of_memory
 from leanstep._torch.tensors import real_shape
 
 Shape = tuple[int, ...]

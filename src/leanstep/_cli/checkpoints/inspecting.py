@@ -13,8 +13,8 @@ from leanstep._cli.checkpoints.saved import (
     blaming,
     saved_optimizers,
 )
-from leanstep._cli.output import printable, size, table
 from leanstep._formats.versions import VERSION_KEY
+from leanstep._printing import printable, size, table
 from leanstep._state.params import STEP
 from leanstep._torch.tensors import real_view
 

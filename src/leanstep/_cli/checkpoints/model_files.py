@@ -11,7 +11,7 @@ from torch import Tensor
 
 from leanstep._cli.checkpoints import files
 from leanstep._cli.checkpoints.writing import is_one_of
-from leanstep._cli.output import Refusal
+from leanstep._printing import Refusal
 
 _IN_A_FOLDER = (
     *("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin"),

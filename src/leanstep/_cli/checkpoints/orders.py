@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint.groups import ORDERS_KEY
+from leanstep._checkpoint.saved_groups import described_at
 from leanstep._cli.checkpoints import files
 from leanstep._cli.checkpoints.saved import SavedOptimizer, SavedParameter
+from leanstep._legacy import ORDERS_KEY
 from leanstep._state.recognize import recognize
 from leanstep._torch.tensors import Order, may_be_channels_last, memory_order
 
@@ -25,7 +26,11 @@ def lay_out_like_weights(saved: SavedOptimizer, of_shape: dict[files.Shape, set[
     """torch's fused steps misread moments that lie in another order than their weight."""
     for parameter in saved.parameters:
         info, entry = parameter.info, saved.state_dict["state"][parameter.key]
-        known = dict(saved.state_dict["param_groups"][info.group].get(ORDERS_KEY, ()))
+        group = saved.state_dict["param_groups"][info.group]
+        known = dict(group.get(ORDERS_KEY, ()))
+        described = described_at(group, info.position)
+        if described is not None and described.shape == info.param.shape:
+            known[info.position] = described.order
         for key in (moment.key for moment in info.rule.moments):
             shape, old = tuple(entry[key].shape), parameter.stored.get(key)
             if info.position in known:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._cli.output import Refusal, first_sentence
 from leanstep._formats.floats import HALVES
+from leanstep._printing import Refusal, first_sentence
 
 
 class TrainingForm:

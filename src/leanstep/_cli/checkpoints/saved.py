@@ -19,8 +19,8 @@ from leanstep._checkpoint import identity, loading
 from leanstep._checkpoint.foreign import quantized_adam, references
 from leanstep._checkpoint.forms import grouped
 from leanstep._checkpoint.resharding import saved_entry
+from leanstep._checkpoint.saved_groups import Described, described_at
 from leanstep._cli.checkpoints.files import Shape, contents, is_optimizer_state
-from leanstep._cli.output import Refusal, first_sentence
 from leanstep._formats.layout import keys_of
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.versions import check_version
@@ -29,8 +29,11 @@ from leanstep._ir.rule import Rule, Step, declared
 from leanstep._ir.state import Moment
 from leanstep._ir.values import Value
 from leanstep._optimizer.base import Optimizer
-from leanstep._optimizer.options import saved_formats
+from leanstep._optimizer.group_config import saved_formats
 from leanstep._optimizer.registry import OPTIMIZERS
+from leanstep._options.plain import named_dtype
+from leanstep._printing import Refusal, first_sentence
+from leanstep._state.bits import as_floats
 from leanstep._state.convert import conformed
 from leanstep._state.params import ParamInfo
 from leanstep._state.recode import count_non_finite
@@ -180,13 +183,16 @@ def _read_optimizer(place: str, original: dict[str, Any]) -> SavedOptimizer:
     parameters = []
     for key, info in zip(loading.saved_ids(state_dict), settings.infos, strict=True):
         entry = stored = state_dict["state"].get(key, {})
+        if stored and isinstance(stored, Mapping):
+            entry = stored = state_dict["state"][key] = as_floats(stored, _state_keys(info))
         if isinstance(stored, Mapping) and quantized_adam.library_of(stored):
             entry = quantized_adam.outline(stored, f"parameter {key!r}")
         info = replace(info, label=key if isinstance(key, str) else info.label)
         if isinstance(rule := info.config.rule, _SavedRule) and isinstance(entry, Mapping):
             held = tuple(x for x in rule.moments if not entry.keys().isdisjoint(keys_of(x)))
             info = replace(info, config=replace(info.config, rule=_SavedRule(held)))
-        info, knows_shape = _stand_in(info, entry if isinstance(entry, Mapping) else {})
+        described = described_at(saved_groups[info.group], info.position)
+        info, knows_shape = _stand_in(info, entry if isinstance(entry, Mapping) else {}, described)
         parameters.append(SavedParameter(key, info, entry, stored, settings.seed, knows_shape))
     infos = [parameter.info for parameter in parameters]
     anonymous = [{k: x for k, x in g.items() if k != identity.RULE_KEY} for g in saved_groups]
@@ -218,8 +224,28 @@ def _optimizer_class(groups: Sequence[Mapping[str, Any]]) -> tuple[Any, str]:
     return OPTIMIZERS[family], name or OPTIMIZERS[family].__name__
 
 
-def _stand_in(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[ParamInfo, bool]:
-    """`info` with a parameter that `entry` could belong to, and whether its shape is certain."""
+def _state_keys(info: ParamInfo) -> set[str]:
+    """The keys of all state that the group's rule and average may keep, whatever the shape."""
+    rule, observer = info.config.rule, info.config.observer
+    states = [state for form in (rule, *_vector_form(rule)) for state in declared(form)]
+    states += observer.state if observer else ()
+    return {key for state in states for key in keys_of(state)}
+
+
+def _stand_in(
+    info: ParamInfo, entry: Mapping[str, Any], described: Described | None
+) -> tuple[ParamInfo, bool]:
+    """`info` with a parameter that `entry` belongs to, and whether its shape is certain."""
+    if described is not None and entry:
+        param = torch.empty((), dtype=named_dtype(described.dtype)).expand(described.shape)
+        recorded = replace(info, param=param)
+        if _fits(recorded, entry):  # it does not if the user has resized the saved state
+            return recorded, True
+    return _guessed_stand_in(info, entry)
+
+
+def _guessed_stand_in(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[ParamInfo, bool]:
+    """The same for a file that does not describe its parameters, from the state's shapes."""
     residuals = [buffer.name for buffer in RESIDUAL_DTYPES if buffer.name in entry]
     rule = info.config.rule
     own = [x for form in (rule, *_vector_form(rule)) for x in declared(form)]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from leanstep._cli.output import Refusal, first_sentence
+from leanstep._printing import Refusal, first_sentence
 
 
 def is_one_of(path: Path, others: Iterable[Path]) -> bool:

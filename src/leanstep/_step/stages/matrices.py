@@ -1,4 +1,7 @@
-"""Runs work on whole matrices: those of one shape go together, as many as the scratch holds."""
+"""Runs a rule's function of whole matrices, such as Muon's iteration.
+
+Matrices of one shape go to the function together, in batches of as many as the scratch holds.
+"""
 
 from __future__ import annotations
 
@@ -29,142 +32,208 @@ class _Part(NamedTuple):
 
     job: int
     rows: range
-    """Along the parameter's first dimension."""
+    """The part's indices along the parameter's first dimension."""
     start: int
-    """Its first element in the scratch."""
+    """The element of the scratch at which the part begins."""
 
 
 def bind_matrices(binder: Binder, stage: Stage) -> None:
-    """The batches follow from what all ranks know, so that their collectives match."""
-    alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for job in binder.chosen:
-        kind, group = binder.key.kinds[job], binder.key.groups[job]
-        if (work := stage.work.get(kind.spec)) and math.prod(kind.shape):
-            function = binder.key.alike_groups[group], work.function, work.state
-            matrices = kind.shape, kind.spec.layout.state.geometry, kind.sharding
-            alike[function, matrices, kind.site.device].append(job)
-    # Ranks that disagree would hang in an all-to-all, so they must have met before it.
-    binder.meet(binder.shard_sums.groups if binder.shard_sums else ())
-    batches = [
-        _MatrixBatch(binder, stage, parts)
-        for jobs in alike.values()
-        for parts in _batches(binder.key.kinds[jobs[0]], jobs)
-    ]
+    """Bind a stage that calls a function on whole matrices.
+
+    The batches depend only on what all ranks know, so that their collectives match.
+    """
+    # Ranks that disagree would hang in an all-to-all, so they must compare their steps before it.
+    if binder.shard_sums:
+        binder.meet(binder.shard_sums.groups)
+    batches = []
+    for jobs in _alike_jobs(binder, stage):
+        for parts in _divide(binder.key.kinds[jobs[0]], jobs):
+            batches.append(_MatrixBatch(binder, stage, parts))
     if any(batch.levels for batch in batches) and not binder.has_waited:
         binder.has_waited = True
         binder.add(ignoring_operands(binder.agreement.wait))
-    kinds = {(batch.device, batch.whole_shape, batch.function_key): batch for batch in batches}
-    binder.reading.append(ignoring_operands(partial(_try_scratch, list(kinds.values()))))
+    distinct = {(batch.device, batch.whole_shape, batch.function_key): batch for batch in batches}
+    binder.reading.append(ignoring_operands(partial(_try_scratch, list(distinct.values()))))
     for batch in batches:
         binder.add(batch, writes=True)
 
 
+def _alike_jobs(binder: Binder, stage: Stage) -> list[list[int]]:
+    """The chosen jobs that have matrices for this stage, grouped by which can share a batch."""
+    alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for job in binder.chosen:
+        kind = binder.key.kinds[job]
+        work = stage.work.get(kind.spec)
+        if work and math.prod(kind.shape):
+            group = binder.key.groups[job]
+            function = binder.key.alike_groups[group], work.function, work.state
+            matrices = kind.shape, kind.spec.layout.state.geometry, kind.sharding
+            alike[function, matrices, kind.site.device].append(job)
+    return list(alike.values())
+
+
 def _try_scratch(batches: list[_MatrixBatch]) -> None:
-    """A lack of memory must show before the step writes. Unwritten pages cost nothing."""
+    """Allocate and free the most scratch that any batch needs on each device.
+
+    So a lack of memory shows before the step writes anything. Pages that are never written cost
+    nothing.
+    """
     for device in {batch.device for batch in batches}:
         needed = max(batch.scratch_bytes() for batch in batches if batch.device == device)
         torch.empty(needed, dtype=torch.uint8, device=device)
 
 
-def _batches(kind: ParamKind, jobs: list[int]) -> Iterator[list[_Part]]:
-    """A stack is cut between the rows of its first dimension."""
+def _divide(kind: ParamKind, jobs: list[int]) -> Iterator[list[_Part]]:
+    """Divide the matrices of some jobs like `kind` into batches, and yield the parts of each.
+
+    A batch is made of whole *units*. A unit is one index of a stack's first dimension, or all of a
+    parameter that is no stack.
+    """
     stack_dims = kind.spec.layout.state.geometry.stack_dims
+    if stack_dims:
+        rows_in_unit = 1
+        units_in_tensor = kind.slice.rows
+        unit_elements = math.prod(kind.shape[1:])
+    else:
+        rows_in_unit = kind.slice.rows
+        units_in_tensor = 1
+        unit_elements = math.prod(kind.shape)
     ranks = math.prod(level.group.size() for level in levels_of(kind.sharding, stack_dims))
     limit = BUCKET_ELEMENTS["cpu" if kind.site.device.type == "cpu" else "other"]
-    rows_in_unit = 1 if stack_dims else kind.slice.rows
-    units_in_tensor = kind.slice.rows if stack_dims else 1
-    units = ranks * max(1, limit // math.prod(kind.shape[bool(stack_dims) :]))
-    for first in range(0, len(jobs) * units_in_tensor, units):
-        parts, at = [], first
-        while at < (stop := min(first + units, len(jobs) * units_in_tensor)):
-            tensor, unit = divmod(at, units_in_tensor)
-            count = min(units_in_tensor - unit, stop - at)
-            own = range(unit * rows_in_unit, (unit + count) * rows_in_unit)
-            start = (at - first) * rows_in_unit * kind.slice.row_length
-            parts.append(_Part(jobs[tensor], own, start))
-            at += count
+    units_in_batch = ranks * max(1, limit // unit_elements)
+    all_units = len(jobs) * units_in_tensor
+    for first in range(0, all_units, units_in_batch):
+        stop = min(first + units_in_batch, all_units)
+        parts = []
+        position = first
+        while position < stop:
+            tensor, unit = divmod(position, units_in_tensor)
+            count = min(units_in_tensor - unit, stop - position)
+            rows = range(unit * rows_in_unit, (unit + count) * rows_in_unit)
+            start = (position - first) * rows_in_unit * kind.slice.row_length
+            parts.append(_Part(jobs[tensor], rows, start))
+            position += count
         yield parts
 
 
 class _MatrixBatch:
-    """Its scratch lasts for one run, so that all batches together take the memory of one.
+    """Fills a scratch with some matrices, calls the rule's function on it, and reads it back.
 
-    The function's state stays with the shards that it belongs to, and travels with the matrices.
+    The scratch lasts for one run, so that all batches together take the memory of one. The
+    function's state is kept with the shards that it belongs to, and travels with the matrices.
     """
 
     def __init__(self, binder: Binder, stage: Stage, parts: list[_Part]) -> None:
-        kind, self._parts, self._binder = binder.key.kinds[parts[0].job], parts, binder
+        kind = binder.key.kinds[parts[0].job]
+        geometry = kind.spec.layout.state.geometry
+        stack_dims = geometry.stack_dims
+        self._parts = parts
+        self._binder = binder
         self._work: MatrixWork = stage.work[kind.spec]
-        self._group, self.device = binder.key.groups[parts[0].job], kind.site.device
-        stack_dims, local = kind.spec.layout.state.geometry.stack_dims, kind.local_shape
-        self.levels, self._stack_dims = levels_of(kind.sharding, stack_dims), stack_dims
-        count = sum(len(part.rows) for part in parts) if stack_dims else len(parts)
-        self._shape = (count * math.prod(local[1:stack_dims]), *local[stack_dims:])
+        self._group = binder.key.groups[parts[0].job]
+        self._stack_dims = stack_dims
+        self.device = kind.site.device
+        self.levels = levels_of(kind.sharding, stack_dims)
+
+        units = sum(len(part.rows) for part in parts) if stack_dims else len(parts)
+        matrices = units * math.prod(kind.local_shape[1:stack_dims])
+        self._shape = (matrices, *kind.local_shape[stack_dims:])
+        """The shape of the scratch, which holds this rank's shard of each matrix."""
         ranks = math.prod(level.group.size() for level in self.levels)
-        _, *sides = kind.spec.layout.state.geometry.matrices(kind.shape)
-        self.whole_shape = (-(-self._shape[0] // ranks), *sides)
-        """Of what the function gets on this rank, at most."""
+        _, height, width = geometry.matrices(kind.shape)
+        self.whole_shape = (math.ceil(matrices / ranks), height, width)
+        """The shape of the most whole matrices that the function gets on this rank."""
         self.function_key = self._group, self._work.function
-        self._before, self._after = (list(self._bind(stage, x)) for x in ("before", "after"))
+        self._before = list(self._bind_sweeps(stage, "before"))
+        self._after = list(self._bind_sweeps(stage, "after"))
 
     def scratch_bytes(self) -> int:
-        """A function that does not state its needs is taken to make two copies in fp32."""
-        function = self._binder.hyperparameters[self._group][self._work.function]
-        elements, stated = math.prod(self.whole_shape), getattr(function, "scratch_bytes", None)
-        own = stated(*self.whole_shape, self.device) if stated else 8 * elements
-        return own + 2 * math.prod(self._shape) + 6 * elements * len(self.levels)
+        """The memory that a run takes.
 
-    def _bind(self, stage: Stage, side: str) -> Iterator[Run]:
-        binder, by_kind = self._binder, defaultdict[ParamKind, list[_Part]](list)
+        A function that does not state its needs is assumed to make two copies in fp32.
+        """
+        function = self._binder.hyperparameters[self._group][self._work.function]
+        elements = math.prod(self.whole_shape)
+        stated_bytes = getattr(function, "scratch_bytes", None)
+        for_function: int
+        if stated_bytes:
+            for_function = stated_bytes(*self.whole_shape, self.device)
+        else:
+            for_function = 8 * elements
+        for_scratch = 2 * math.prod(self._shape)
+        for_exchanges = 6 * elements * len(self.levels)
+        return for_function + for_scratch + for_exchanges
+
+    def _bind_sweeps(self, stage: Stage, side: str) -> Iterator[Run]:
+        """Yield the sweeps that run "before" or "after" the function, one for each kind."""
+        binder = self._binder
+        by_kind: dict[ParamKind, list[_Part]] = defaultdict(list)
         for part in self._parts:
             by_kind[binder.key.kinds[part.job]].append(part)
-        for kind, own in by_kind.items():
-            if kind.slice.elements:
-                program, length = getattr(stage.work[kind.spec], side), kind.slice.row_length
-                cuts = [Slice(len(p.rows), length, p.rows.start * length, length) for p in own]
-                whole = binder.table(program, np.array([part.job for part in own]))
-                table = whole.parts(program, list(enumerate(cuts)))
-                table.starts[MATRIX_SCRATCH.name][:] = [part.start for part in own]
-                yield bind_program(program, table, kind.site, binder.scalars)
+        for kind, parts in by_kind.items():
+            if not kind.slice.elements:
+                continue
+            program = getattr(stage.work[kind.spec], side)
+            length = kind.slice.row_length
+            cuts = [
+                Slice(len(part.rows), length, part.rows.start * length, length) for part in parts
+            ]
+            whole = binder.table(program, np.array([part.job for part in parts]))
+            table = whole.parts(program, list(enumerate(cuts)))
+            table.starts[MATRIX_SCRATCH.name][:] = [part.start for part in parts]
+            yield bind_program(program, table, kind.site, binder.scalars)
 
     def __call__(self, operands: Operands) -> None:
-        binder, name, count = self._binder, MATRIX_SCRATCH.name, len(self._binder.owners)
+        name = MATRIX_SCRATCH.name
+        job_count = len(self._binder.owners)
         scratch = torch.empty(self._shape, dtype=torch.bfloat16, device=self.device)
         operands = operands.beside(
-            Operands({name: [scratch] * count}, {name: np.full(count, scratch.data_ptr())})
+            Operands({name: [scratch] * job_count}, {name: np.full(job_count, scratch.data_ptr())})
         )
         for run in self._before:
             run(operands)
-        kept = [self._views(operands, state.key) for state in self._work.state]
-        state = [
-            torch.cat([x.flatten(0, max(0, self._stack_dims - 1)) for x in own]) for own in kept
-        ]
-        lines: list[str] = [x.per for x in self._work.state]
-        function = binder.hyperparameters[self._group][self._work.function]
-        counts = [self._counts(operands)] if self._work.counted else []
-        lines += ["matrix"] * len(counts)
-        on_whole_matrices(function, [scratch, *state, *counts], ["", *lines], self.levels)
-        skip = binder.scalars.of_step(SKIP)
-        for own, new in zip(kept, state, strict=True):
-            parts = new.view(-1).split([x.numel() for x in own])
-            values = [part.view(x.shape) for part, x in zip(parts, own, strict=True)]
-            if skip is not None:
-                values = [
-                    x.where(skip.to(x.device) > 0, y) for x, y in zip(own, values, strict=True)
-                ]
-            copy_all(own, values)
+        self._call_function(scratch, operands)
         for run in self._after:
             run(operands)
 
-    def _counts(self, operands: Operands) -> Tensor:
-        """The number of the running step for each matrix."""
-        units = [len(rows) if self._stack_dims else 1 for _, rows, _ in self._parts]
-        each = self._shape[0] // sum(units)
-        own = (operands.tensors[STEP][part.job].view(1).float() for part in self._parts)
-        counts = torch.cat([x.expand(n * each) for x, n in zip(own, units, strict=True)])
-        return (counts + 1).to(self.device).view(-1, 1, 1)
+    def _call_function(self, scratch: Tensor, operands: Operands) -> None:
+        """Call the function on the scratch and on a copy of its state, and store the new state."""
+        views = [self._state_views(operands, state.key) for state in self._work.state]
+        last_stack_dim = max(0, self._stack_dims - 1)
+        copies = [torch.cat([x.flatten(0, last_stack_dim) for x in parts]) for parts in views]
+        arguments = [scratch, *copies]
+        # For each argument, what it has one value for. The scratch has one for each element.
+        extents = ["", *[state.per for state in self._work.state]]
+        if self._work.counted:
+            arguments.append(self._step_numbers(operands))
+            extents.append("matrix")
+        function = self._binder.hyperparameters[self._group][self._work.function]
+        on_whole_matrices(function, arguments, extents, self.levels)
 
-    def _views(self, operands: Operands, key: str) -> list[Tensor]:
-        """Each part's state, with at least one dimension that counts matrices."""
-        tensors = ((operands.tensors[key][job], rows) for job, rows, _ in self._parts)
-        return [x[rows.start : rows.stop] if self._stack_dims else x[None] for x, rows in tensors]
+        skip = self._binder.scalars.of_step(SKIP)
+        for parts, copy in zip(views, copies, strict=True):
+            pieces = copy.view(-1).split([part.numel() for part in parts])
+            values = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
+            if skip is not None:  # a skipped step must leave the state as it was
+                values = [
+                    old.where(skip.to(old.device) > 0, new)
+                    for old, new in zip(parts, values, strict=True)
+                ]
+            copy_all(parts, values)
+
+    def _step_numbers(self, operands: Operands) -> Tensor:
+        """The number of the running step for each matrix."""
+        units = [len(part.rows) if self._stack_dims else 1 for part in self._parts]
+        matrices_in_unit = self._shape[0] // sum(units)
+        steps_taken = [
+            operands.tensors[STEP][part.job].view(1).float().expand(count * matrices_in_unit)
+            for part, count in zip(self._parts, units, strict=True)
+        ]
+        return (torch.cat(steps_taken) + 1).to(self.device).view(-1, 1, 1)
+
+    def _state_views(self, operands: Operands, key: str) -> list[Tensor]:
+        """Each part's state under `key`, with at least one dimension that counts matrices."""
+        tensors = operands.tensors[key]
+        if self._stack_dims:
+            return [tensors[job][rows.start : rows.stop] for job, rows, _ in self._parts]
+        return [tensors[job][None] for job, _, _ in self._parts]

@@ -1,0 +1,201 @@
+"""A parameter group as a state dict holds it. There is one form, whoever asks.
+
+A distributed checkpoint loads by the keys of the fresh optimizer's state dict, and fails on one
+that the files lack. So the keys of a saved group are fixed. All else travels in the *record*, one
+JSON string: what the group's parameters are, what state they have, and every later option.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep import _legacy as legacy
+from leanstep._checkpoint.identity import CLASS_KEY, DECLARED_KEY, RULE_KEY
+from leanstep._formats.noise import ROUNDING_ID
+from leanstep._formats.versions import FORMAT_VERSION, VERSION_KEY, as_live, is_placeholder
+from leanstep._options.plain import named_dtype, plain_options
+from leanstep._options.shared import OPTIONS
+from leanstep._state.bits import FLOAT_OF
+from leanstep._state.params import STEP, ParamInfo
+from leanstep._step.settings import Group
+from leanstep._torch.tensors import memory_order
+
+RECORD_KEY = "format_record"
+UPGRADE_KEY = "if this key is missing, upgrade the checkpoint with: leanstep convert OLD NEW"
+"""torch names the first key that a distributed checkpoint lacks, so this one says what to do."""
+
+# The entries of the record. A group that has been `unpacked` has them as keys.
+COUNTS_KEY = "state_counts"
+"""Triples of a state key, a dtype's name, and how many parameters were saved with such a tensor."""
+PARAMETERS_KEY = "saved_parameters"
+"""A `Described` for each parameter, or None for one that has no state."""
+
+HEADER_KEYS = (
+    *(VERSION_KEY, CLASS_KEY, RULE_KEY, DECLARED_KEY, RECORD_KEY, UPGRADE_KEY),
+    *(COUNTS_KEY, PARAMETERS_KEY, legacy.ORDERS_KEY),
+)
+"""The keys that describe a saved group, and are no options."""
+UNSAVED = tuple(name for name, option in OPTIONS.items() if option.saved == "never")
+_IN_RECORD = tuple(name for name, option in OPTIONS.items() if option.saved == "in record")
+
+
+class Described(NamedTuple):
+    """A parameter, as far as the commands need it to read its state without the model."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    order: tuple[int, ...] | None
+    """Of its dimensions in memory, or None if it is contiguous. Compact state does not show it."""
+
+    @classmethod
+    def of(cls, info: ParamInfo) -> "Described":
+        order = None if info.sharding else memory_order(info.local)
+        return cls(tuple(info.param.shape), _name_of(info.param.dtype), order and tuple(order))
+
+    @classmethod
+    def read(cls, saved: Sequence[Any]) -> "Described":
+        shape, dtype, order = saved
+        if not isinstance(named_dtype(dtype), torch.dtype):
+            raise ValueError(f"{dtype!r} is no dtype")
+        return cls(tuple(map(int, shape)), dtype, order and tuple(map(int, order)))
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def described_at(group: Mapping[str, Any], position: int) -> Described | None:
+    """What an `unpacked` group says of one of its parameters, unless it has changed size since."""
+    described = group.get(PARAMETERS_KEY, ())
+    return described[position] if len(described) == len(group["params"]) else None
+
+
+def live_header(class_name: str) -> Group:
+    """What every live group carries. ZeRO saves live groups, and torch looks their keys up."""
+    return {VERSION_KEY: FORMAT_VERSION, CLASS_KEY: class_name, RECORD_KEY: None}
+
+
+def state_kinds(entry: Mapping[str, Any], keys: Collection[str]) -> list[tuple[str, str]]:
+    """The key and the dtype's name of each of an entry's tensors that has one of `keys`."""
+    return [
+        (key, _name_of(value.dtype) if isinstance(value, Tensor) else "")
+        for key, value in entry.items()
+        if key in keys and key != ROUNDING_ID
+    ]
+
+
+def count_state(entries: Iterable[tuple[ParamInfo, Mapping[str, Any]]]) -> tuple[Any, ...]:
+    """The value for `COUNTS_KEY`. State that is not the rule's may differ from rank to rank."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for info, entry in entries:
+        counts.update(state_kinds(entry, info.managed_keys))
+    return tuple((key, dtype, count) for (key, dtype), count in sorted(counts.items()))
+
+
+def packed(group: Mapping[str, Any], later_options: Collection[str] = ()) -> Group:
+    """A group in its saved form. It is a live one with the record's entries, or an `unpacked` one.
+
+    `later_options` are the options of its class that belong in the record.
+    """
+    saved = {UPGRADE_KEY: True} | plain_options(
+        {key: value for key, value in group.items() if key != PARAMETERS_KEY}
+    )
+    if saved.get("accum_dtype"):  # torch gathers and offloads only tensors, numbers and strings
+        saved["accum_dtype"] = str(saved["accum_dtype"])
+    record = {key: saved.pop(key) for key in (COUNTS_KEY, DECLARED_KEY) if key in saved}
+    if RULE_KEY in saved:  # torch's flattened form hands over only the keys of a live group
+        record[RULE_KEY] = saved[RULE_KEY]
+    if PARAMETERS_KEY in group:
+        # The flattened form repeats the record for each parameter, so it is kept short.
+        kinds: dict[Described | None, int] = {}
+        numbers = [kinds.setdefault(kind, len(kinds)) for kind in group[PARAMETERS_KEY]]
+        record[PARAMETERS_KEY] = {"kinds": list(kinds), "kind_of_each": numbers}
+    # torch's flattened form looks up every key of the live group, so each keeps a placeholder.
+    for name in (*_IN_RECORD, *later_options):
+        if name in saved:
+            record[name], saved[name] = saved[name], {}
+    saved |= {name: {} for name in UNSAVED}
+    return saved | {RECORD_KEY: json.dumps(record, separators=(",", ":"), default=float)}
+
+
+def unpacked(saved: Mapping[str, Any], options: Collection[str] = OPTIONS) -> Group:
+    """A saved group of any version or library, with all that it says under plain keys.
+
+    The placeholders of `options` are left out. Any other empty dict is the loop's own.
+    """
+    refuse_partly_filled(saved, saved.get(VERSION_KEY))
+    group = legacy.live_group(saved)
+    group.pop(UPGRADE_KEY, None)
+    record = _read_record(group.pop(RECORD_KEY, None))
+    # A value that the user has put in a placeholder's place wins over the record's.
+    given = {
+        key: value
+        for key, value in group.items()
+        if not (is_placeholder(value) and (key in record or key in options))
+    }
+    return record | given
+
+
+def _read_record(text: object) -> Group:
+    if text is None or is_placeholder(text):
+        return {}
+    try:
+        record: Group = dict(json.loads(text))  # type: ignore[arg-type]
+        if COUNTS_KEY in record:
+            record[COUNTS_KEY] = tuple((str(k), str(d), int(n)) for k, d, n in record[COUNTS_KEY])
+        if table := record.get(PARAMETERS_KEY):
+            kinds = [kind and Described.read(kind) for kind in table["kinds"]]
+            record[PARAMETERS_KEY] = tuple(kinds[number] for number in table["kind_of_each"])
+    except (TypeError, ValueError, LookupError, OverflowError, RecursionError) as error:
+        raise ValueError(f"the {RECORD_KEY!r} of a saved group is damaged: {error}") from error
+    return record
+
+
+def refuse_partly_filled(saved: Mapping[str, Any], version: object) -> None:
+    """With ``allow_partial_load``, torch casts an earlier version's floats into our integers."""
+    if UPGRADE_KEY in saved and isinstance(version, int) and version < 4:
+        raise ValueError(
+            f"torch has read a distributed checkpoint of format version {version} into a state "
+            "dict of a later one, which spoils it. Upgrade it with `leanstep convert OLD NEW`, or "
+            "load it with optimizer.load_distributed(model, directory)"
+        )
+
+
+def is_saved(group: Mapping[str, Any]) -> bool:
+    """Whether a group that should be live is still in its saved form."""
+    return group.get(RECORD_KEY) is not None
+
+
+def make_live(group: Group, options: Mapping[str, Any], state: Mapping[Any, Any]) -> None:
+    """Unpack a saved group in place, for a wrapper that has put it among the live ones.
+
+    `options` supplies the values that are never saved. Raises if the group's `state` has been cast.
+    """
+    live = unpacked(group, options)
+    _refuse_cast_integers(live, state)
+    live |= {name: options[name] for name in options if name in group and name not in live}
+    for key in (COUNTS_KEY, PARAMETERS_KEY, DECLARED_KEY, RULE_KEY):
+        live.pop(key, None)
+    group.clear()
+    group.update(live)
+
+
+def _refuse_cast_integers(group: Group, state: Mapping[Any, Any]) -> None:
+    """torch's own `load_state_dict` casts all state to the weight's dtype, bit patterns too."""
+    integers = set(map(_name_of, FLOAT_OF))
+    keys = {key for key, dtype, _ in group.get(COUNTS_KEY, ()) if dtype in integers} - {STEP}
+    if not keys or len(state) == 0:
+        return
+    for param in group["params"]:
+        entry = as_live(state.get(param) or {}, is_live=True)
+        for key in sorted(keys & entry.keys()):
+            if entry[key].is_floating_point() and not entry[key].is_meta:
+                raise ValueError(
+                    f"the groups come from a state dict, but {key!r} in optimizer.state is not as "
+                    "it was saved. torch.optim.Optimizer.load_state_dict casts state to the "
+                    "weight's dtype, so a wrapper must call this optimizer's own load_state_dict()"
+                )

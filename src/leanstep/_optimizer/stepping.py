@@ -1,0 +1,405 @@
+"""The part of every optimizer that keeps its groups and takes its steps."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import ParamsT
+
+from leanstep import _legacy as legacy
+from leanstep._backward.offloading import GradientOffload
+from leanstep._backward.stepping import BackwardSteps, StepInBackward
+from leanstep._checkpoint import saved_groups
+from leanstep._checkpoint.identity import class_name, rule_options
+from leanstep._distributed.partition import Partition
+from leanstep._frameworks import ddp, zero
+from leanstep._frameworks.dcp import OptimizerState
+from leanstep._frameworks.lightning import OffloadedState
+from leanstep._ir.rule import Rule
+from leanstep._offload.transfers import finish_transfers
+from leanstep._optimizer.group_config import read_group, read_lr, read_step_state
+from leanstep._optimizer.reader import SettingsReader
+from leanstep._options import keywords, shared
+from leanstep._options.checks import scheduled
+from leanstep._options.lr_ratio import RatioFunction
+from leanstep._options.plain import named_dtype
+from leanstep._schedule.control import INITIAL_COUNTERS
+from leanstep._state.manager import StateManager
+from leanstep._state.params import ELSEWHERE, ParamInfo, apply_accum_dtype
+from leanstep._step.plan import Extension, Part, Plan
+from leanstep._step.ranks import RankCheck
+from leanstep._step.results import LastStep, StepResult
+from leanstep._step.settings import Group, Hyperparameters, Settings, param_info, refuse_duplicates
+from leanstep._step.step_state import StepState
+from leanstep._torch.modes import Uninterrupted, outside_autograd, untraced
+from leanstep._torch.private import hook_step, plain_tensors
+
+
+class SteppingOptimizer(torch.optim.Optimizer):
+    _later_options: Mapping[str, Any] = {}
+    """The class's options that came after format version 4, with their defaults.
+
+    Earlier pickles lack them, and a saved group holds them in its record.
+    """
+    _is_in_step = False
+
+    def __init__(self, params: ParamsT, own: Group, options: Mapping[str, Any]) -> None:
+        defaults = {**own, "maximize": own.get("maximize", False), **shared.DEFAULTS}
+        owner = type(self).__name__
+        if "lr" not in own or own.keys() & shared.DEFAULTS:
+            raise TypeError(f"{owner}'s own options must have 'lr', and none of leanstep.Options")
+        keywords.refuse_unknown_keywords(owner, options, [*defaults, shared.PROCESS_GROUP])
+        defaults |= options
+        self._partition = zero.find_partition(owner, defaults.pop(shared.PROCESS_GROUP, None))
+        if defaults["lr"] is not None:
+            scheduled(defaults["lr"], "lr", "learning rate")
+        self.defaults = defaults = keywords.as_typed(defaults)
+        defaults["accum_dtype"] = named_dtype(defaults["accum_dtype"])
+        self._reset_runtime()
+        # Checked even if every group overrides them. Ratios can only be checked against a group.
+        self._reader.read([{**defaults, "params": [], "lr_ratio": 1.0}], self.read_rule)
+        super().__init__(params, defaults)
+        self.state = self._new_state({})
+        self._follow_options()
+
+    def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
+        """For a subclass: a group's rule, and the numbers that the rule reads by name.
+
+        It is called before every step, and may refuse the group by raising. Among the numbers may
+        be functions for `Step.on_matrices`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define read_rule(self, group)")
+
+    def _reset_runtime(self) -> None:
+        """Make all that is derived from the groups and the state, and so is never saved."""
+        self._reader = SettingsReader(list(self.defaults), self._partition, class_name(type(self)))
+        self._manager, self._ranks = StateManager(), RankCheck()
+        with outside_autograd():
+            self._step_state = StepState(self._partition, read_step_state)
+        self._plan = Plan(self._manager, self._ranks.agreement, self._step_state)
+        self._extension: Extension | None = None
+        self._damage: str | None = None
+        """What has left the state unfit to step or to save."""
+        self._is_parked = False
+        self._set_aside: dict[Tensor, Tensor] = {}
+        """The model's own weights, while it holds their average."""
+        self._result = StepResult()
+        self._in_backward: BackwardSteps | None = None
+        self._gradient_offload: GradientOffload | None = None
+        self._ddp = ddp.DdpWatch(self._place_of)
+        self._places: dict[int, tuple[int, int]] = {}
+
+    def _new_state(self, entries: Mapping[Any, Any], is_offloaded: bool = False) -> OptimizerState:
+        state = (OffloadedState if is_offloaded else OptimizerState)(dict, entries)
+        state.owner = weakref.ref(self)
+        return state
+
+    def _patch_step_function(self) -> None:
+        hook_step(type(self))
+        super()._patch_step_function()
+
+    def _follow_options(self) -> None:
+        """Hook the parameters that the groups now have, for the options that act in backward."""
+        groups, steps = self.param_groups, self._in_backward
+        if self._gradient_offload or any(group["offload_gradients"] for group in groups):
+            self._gradient_offload = self._gradient_offload or GradientOffload(self)
+            self._gradient_offload.follow(groups)
+        if groups[0]["step_in_backward"] and steps is None:
+            self._in_backward = BackwardSteps(self, is_from_option=True)
+        elif steps and steps.is_from_option and not groups[0]["step_in_backward"]:
+            StepInBackward(self).remove()
+
+    def _follow_at_next_forward(self) -> None:
+        """For a wrapper that is about to swap the parameters, and tells nobody when it has."""
+        own = weakref.ref(self)
+
+        @untraced
+        def follow(*_: object) -> None:
+            hook.remove()
+            if (optimizer := own()) is not None:
+                optimizer._follow_options()
+                if optimizer._in_backward:
+                    optimizer._in_backward.hooks.watch(optimizer._settings().params)
+
+        if self._gradient_offload or self._in_backward:
+            self._gradient_offload = None  # hooks would keep the old parameters alive
+            if self._in_backward:
+                self._in_backward.hooks.watch_only(())
+            hook = register_module_forward_pre_hook(follow)
+
+    def _await_state(self) -> None:
+        """Before anything but a step reads the state, as a hook in a backward pass might."""
+        if self._in_backward is not None:
+            self._in_backward.finish_updates()
+        self._refuse_damage()
+
+    def _refuse_damage(self) -> None:
+        if self._damage:
+            raise RuntimeError(
+                f"{self._damage}, so the optimizer's state is not whole. Load a checkpoint of the "
+                "model and the optimizer before stepping or saving"
+            )
+
+    def _refuse_saving(self) -> None:
+        if self._in_backward is not None:
+            self._in_backward.refuse_half_step()
+        if self._set_aside:
+            raise RuntimeError(
+                "inside `with optimizer.ema_weights():` the model holds the average, so a "
+                "checkpoint of both would resume from the wrong weights; save after the block"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._refuse_saving()
+        self._await_state()
+        self._step_state.synchronize(self.param_groups)
+        self._settings()  # which turns each group's `lr_ratio` into numbers
+        defaults = self.defaults
+        if callable(ratio := defaults["lr_ratio"]) and not isinstance(ratio, RatioFunction):
+            defaults = defaults | {"lr_ratio": RatioFunction(ratio)}
+        own = {"_half_dtypes": self._manager.half_dtypes, "_keys": self._manager.keys_by_class}
+        partition = {"_partition": self._partition} if self._partition.is_partial else {}
+        return (
+            super().__getstate__()
+            | {"defaults": defaults, "state": defaultdict(dict, self.state)}
+            | own
+            | partition
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(legacy.pickled_attributes(state))
+        self.state = self._new_state(self.state)
+        added = {**shared.DEFAULTS, **legacy.added_options(self.defaults), **self._later_options}
+        for group in (self.defaults, *self.param_groups):
+            group.update({name: value for name, value in added.items() if name not in group})
+        self.__dict__.setdefault("_partition", Partition())
+        self._reset_runtime()
+        self._manager.half_dtypes |= self.__dict__.pop("_half_dtypes", set())
+        self._manager.keys_by_class |= self.__dict__.pop("_keys", {})
+        (settings := self._settings()).apply_accum_dtype()
+        with outside_autograd():
+            for info in (info for info in settings.infos if self.state.get(info.param)):
+                self._manager.adopt_copy(info, self.state[info.param])
+        self._ddp.look_for_wrapper(settings.params)
+        self._follow_options()
+
+    def _settings(self) -> Settings:
+        for index, group in enumerate(self.param_groups):
+            if saved_groups.is_saved(group):  # a wrapper has loaded a checkpoint on its own
+                options = self._reader.last_options(index) or self.defaults
+                saved_groups.make_live(group, options, self.state)
+        # A GradScaler sets `found_inf` and `grad_scale` around its call of step().
+        return self._reader.read(self.param_groups, self.read_rule, "found_inf" in self.__dict__)
+
+    def _settings_for_step(self) -> Settings:
+        """For a subclass that has more to check."""
+        return self._settings()
+
+    def _place_of(self, param: Tensor) -> tuple[int, int] | None:
+        """A parameter's group and position. A guess that has gone stale is looked up again."""
+        groups, (index, position) = self.param_groups, self._places.get(id(param), (0, 0))
+        guess = groups[index]["params"][position : position + 1] if index < len(groups) else []
+        if not (guess and guess[0] is param):
+            self._places = {
+                id(p): (i, n) for i, g in enumerate(groups) for n, p in enumerate(g["params"])
+            }
+            return self._places.get(id(param))
+        return index, position
+
+    def _info(self, param: Tensor, caller: str) -> ParamInfo:
+        """In constant time, and so without the parameter's index."""
+        if (place := self._place_of(param)) is None:
+            raise ValueError(f"{caller}() was given a tensor that is not in this optimizer")
+        group = self.param_groups[place[0]]
+        return param_info(group, *place, ELSEWHERE, *read_group(group, self.read_rule))
+
+    @untraced
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group of parameters, with options of its own. A refused group leaves no trace."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
+        groups, given = self.param_groups, dict(param_group)
+        try:
+            infos = self._checked_group(param_group)
+        except Exception:
+            param_group.clear()
+            param_group.update(given)
+            raise
+        finally:
+            self.param_groups = groups
+        groups.append(param_group)
+        apply_accum_dtype(param_group["params"], param_group["accum_dtype"])
+        for info in infos:
+            self._places[id(info.param)] = info.group, info.position
+            self._manager.note_dtype(info.param)
+        self._ddp.look_for_wrapper(param_group["params"])
+        if self._in_backward is not None:
+            self._in_backward.hooks.watch(param_group["params"])
+        if param_group["offload_gradients"]:
+            self._gradient_offload = self._gradient_offload or GradientOffload(self)
+            self._gradient_offload.watch(param_group["params"])
+
+    def _checked_group(self, group: Group) -> list[ParamInfo]:
+        """Fill in and check a new group, in a time that does not grow with the earlier ones."""
+        groups = self.param_groups
+        if saved_groups.is_saved(group):
+            saved_groups.make_live(group, self.defaults, {})
+        known = [
+            *self.defaults,
+            *INITIAL_COUNTERS,
+            *saved_groups.HEADER_KEYS,
+            "params",
+            "param_names",
+        ]
+        keywords.check_stray_keys(type(self).__name__, group, known, rule_options())
+        options = group.keys() & {*self.defaults, "param_names"}  # the loop's own keys stay its own
+        group.update(keywords.as_typed({name: group[name] for name in options}))
+        common = groups[0] if groups else self.defaults | INITIAL_COUNTERS
+        for name in (*shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS):
+            group.setdefault(name, common[name])
+        # torch would walk all parameters, so it sees only whether the first group has names.
+        self.param_groups = [{**first, "params": []} for first in groups[:1]]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "optimizer contains a parameter group with dupl")
+            super().add_param_group(group)
+        self.param_groups = groups
+
+        first = groups[0] if groups else group
+        seen = self._reader.read_group(len(groups), group, first, self.read_rule)
+        read_lr(group, seen.config.rule)
+        self._reader.read_step(group, seen.config.transform.clips)
+        infos = [
+            param_info(group, len(groups), position, ELSEWHERE, seen.config, seen.numbers)
+            for position in range(len(group["params"]))
+        ]
+        refuse_duplicates(infos)
+        for info in infos:
+            if id(info.param) in self._places and self._place_of(info.param):
+                raise ValueError(
+                    f"some parameters appear in more than one parameter group: {info.name}"
+                )
+            if info.param.requires_grad:  # a frozen one may be anything, such as integer codes
+                info.real_dtype(info.param)
+                if not is_lazy(info.param):
+                    info.rule  # noqa: B018  # which may refuse the shape
+        if wider := [x.param for x in infos if x.config.accum_dtype not in (None, x.param.dtype)]:
+            ddp.refuse_accum_dtype(wider)
+        return infos
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient, and return what `closure` returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._take_step()
+        return loss
+
+    def step_in_backward(self) -> StepInBackward:
+        """From now on, ``backward()`` updates weights as their gradients arrive, and frees those.
+
+        The results are those of `step`, which may still be called. The handle has ``remove()``, and
+        ``accumulate()`` for micro-batches. Options that need all gradients at once raise.
+        """
+        return StepInBackward(self)
+
+    @untraced
+    def _take_step(self) -> None:
+        # As `outside_autograd`, whose generator a small model's step would notice.
+        with torch.inference_mode(False), torch.no_grad(), plain_tensors():
+            settings = self._settings_for_step()
+            self._follow_options()
+            (self._in_backward.step if self._in_backward else self._step)(settings)
+
+    def _step(self, settings: Settings, part: Part | None = None) -> None:
+        """Step all parameters, or one part of a step in backward."""
+        self._refuse_damage()
+        if self._is_parked:
+            raise RuntimeError("the optimizer cannot step inside `with optimizer.parked():`")
+        if self._set_aside:
+            raise RuntimeError("the optimizer cannot step inside `with optimizer.ema_weights():`")
+        with Uninterrupted():
+            step_state, groups = self._step_state, settings.groups
+            self._manager.lent.recall()
+            step = self._plan.prepare(settings, self.state, part and part.indices, self._extension)
+            if part is None or part.is_first:
+                self._ddp.stop_looking()
+                self._ranks.before(step.batch, settings, step.present, step_state.last_loaded_scale)
+            step_state.warn_if_unread(groups)
+            scale, found_inf = step_state.scale(groups), vars(self).get("found_inf", 0)
+            if settings.step.loss_scale == "GradScaler":
+                scale = 1.0 if vars(self).get("grad_scale") is None else vars(self)["grad_scale"]
+            inputs = () if scale is None else (scale, found_inf)
+            try:
+                with torch.inference_mode():  # no other mode can write tensors that were made in it
+                    operands = step.batch.read(
+                        step.operands, settings.hyperparameters[step.groups], inputs
+                    )
+                    self._damage = "a step failed after it had begun to write"
+                    torch.autograd.graph.increment_version(step.written)
+                    step.batch.write(operands)
+                self._damage, self._result = None, step.batch.result._replace(indices=step.indices)
+            finally:
+                if part is None and step.batch.offloads:
+                    finish_transfers()
+            if settings.step.may_skip or settings.step_state:
+                step_state.after_step(groups)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler takes fp16 gradients no other way, but this makes Lightning refuse to clip.
+
+        With a loss scale of our own, it is how a step learns of the scaler and can refuse it.
+        """
+        return self.param_groups[0]["loss_scale"] is not None or any(
+            (param.grad_dtype if param.is_leaf else param.dtype) == torch.float16
+            for group in self.param_groups
+            for param in group["params"]
+            if param.requires_grad or param.grad is not None
+        )
+
+    @untraced
+    def scale(self, loss: Tensor) -> Tensor:
+        """`loss` times the loss scale, to call ``backward()`` on; with no scale, `loss` itself."""
+        self._step_state.scale_was_read = True
+        if (scale := self._step_state.scale(self.param_groups)) is None:
+            return loss
+        dtype = torch.promote_types(loss.dtype, torch.float32)
+        if isinstance(scale, Tensor):
+            scale = scale.to(scale.device if scale.is_cpu else loss.device, dtype, copy=True)
+        return loss.to(dtype) * scale
+
+    @property
+    def loss_scale(self) -> float:
+        """The number that `scale` multiplies by."""
+        self._step_state.scale_was_read = True
+        self._step_state.synchronize(self.param_groups)
+        group = self.param_groups[0]
+        return float(
+            group["dynamic_scale"] if group["loss_scale"] == "dynamic" else group["loss_scale"] or 1
+        )
+
+    @property
+    def last_step(self) -> LastStep:
+        """Whether the latest step was skipped, and its gradient norms."""
+        return LastStep(self._result, self.param_groups)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps have been skipped for inf or NaN gradients."""
+        self._step_state.synchronize(self.param_groups)
+        return int(self.param_groups[0]["skipped_steps"])
