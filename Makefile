@@ -3,13 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check -c constraints.txt
 
-.PHONY: help demo test test-slow coverage lint docs bench overhead drift study peers
+.PHONY: help demo test test-quick test-slow coverage lint docs bench overhead drift study peers
 .SILENT:
 .NOTPARALLEL:
 
 help:
 	echo "make demo       train a small GPT with torch and with leanstep (TEXT=file for your own text)"
 	echo "make test       run the tests"
+	echo "make test-quick run the tests of the core, in under two minutes"
 	echo "make test-slow  run the tests that need many gigabytes or minutes"
 	echo "make coverage   list the lines that the tests on the simulated GPU leave out"
 	echo "make lint       check style, format and types"
@@ -26,6 +27,12 @@ demo: .venv/.has-demo
 # One thread for each worker: OpenMP teams that share cores spend their time waiting.
 test: .venv/.has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+CORE_TESTS := tests/ir tests/schedule tests/optimizers tests/rules/test_torch_equality.py \
+	tests/checkpoint/test_one_form.py tests/test_digests.py tests/test_layers.py tests/test_pickles.py
+
+test-quick: .venv/.has-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -k 'not triton' $(CORE_TESTS) $(ARGS)
 
 test-slow: .venv/.has-test
 	$(BIN)/python -m pytest -q -m slow $(ARGS)

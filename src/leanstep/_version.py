@@ -1,3 +1,3 @@
 """The release, for the build, the package and the command."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
