@@ -8,7 +8,10 @@ class Refusal(Exception):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's allocator and its mmap raise plain RuntimeErrors."""
+    """Whether the error means that the host's memory ran out.
+
+    It reads the message too, since torch's allocator and its mmap raise plain RuntimeErrors.
+    """
     return (
         isinstance(error, MemoryError)
         or "allocate memory" in str(error)
@@ -17,18 +20,23 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def first_sentence(error: BaseException) -> str:
-    """torch's errors go on with advice for programmers."""
+    """The start of an error's message. In torch's errors, the rest is advice for programmers."""
     if is_out_of_memory(error):
         return "there is not enough memory"
-    return str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line.partition(". ")[0] or type(error).__name__
 
 
 def printable(text: str) -> str:
-    """A name from a file must not start a line of its own, or steer the terminal."""
+    """The text with its unprintable characters escaped.
+
+    A name that comes from a file must not be able to start a new line or control the terminal.
+    """
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def size(count: float) -> str:
+    """A number of bytes in decimal units, such as "1.5 GB"."""
     for unit, power in (("GB", 9), ("MB", 6), ("kB", 3)):
         if count >= 10**power:
             return f"{count / 10**power:.1f} {unit}"
@@ -36,11 +44,16 @@ def size(count: float) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
-    """The first columns are text, and go to the left; the rest are numbers."""
-    rows = [[*map(printable, row)] for row in rows]
+    """Lay out rows in columns.
+
+    The first `text_columns` columns are aligned left. The rest hold numbers, and are aligned right.
+    """
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    sides = [str.ljust if index < text_columns else str.rjust for index in range(len(widths))]
-    return "\n".join(
-        "  ".join(side(cell, width) for side, cell, width in zip(sides, row, widths, strict=True))
-        for row in rows
-    )
+    lines = []
+    for row in rows:
+        cells = []
+        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            cells.append(cell.ljust(width) if index < text_columns else cell.rjust(width))
+        lines.append("  ".join(cells))
+    return "\n".join(lines)

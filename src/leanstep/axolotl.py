@@ -18,10 +18,13 @@ class Plugin(BasePlugin):  # type: ignore[misc]
         return "leanstep.axolotl.LeanstepArgs"
 
     def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
-        configure_trainer(trainer, **cfg.leanstep or {})
-        # With that attribute set, axolotl would make other groups than it does for its own choice.
-        (made, options), trainer.optimizer_cls_and_kwargs = trainer.optimizer_cls_and_kwargs, None
-        trainer.get_optimizer_cls_and_kwargs = lambda args, model=None: (
-            made,
-            options | {"lr": args.learning_rate},
-        )
+        configure_trainer(trainer, **(cfg.leanstep or {}))
+        # While `optimizer_cls_and_kwargs` is set, axolotl makes other parameter groups than it does
+        # for its own optimizers. So clear it, and give the same answer through the method.
+        optimizer_class, options = trainer.optimizer_cls_and_kwargs
+        trainer.optimizer_cls_and_kwargs = None
+
+        def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
+            return optimizer_class, options | {"lr": args.learning_rate}
+
+        trainer.get_optimizer_cls_and_kwargs = get_optimizer_cls_and_kwargs

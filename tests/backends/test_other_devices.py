@@ -1,6 +1,5 @@
 """The logic for devices that are not here, with fake tensors and stand-ins."""
 
-import gc
 import os
 import shutil
 import subprocess
@@ -110,18 +109,6 @@ def test_zero_does_not_roll_back_a_loss_scale_that_was_looked_at():
     on_ranks(2, check_lagging_counters_under_zero)
 
 
-def test_a_grad_scaler_is_found_among_frozen_objects():
-    scaler, (weight,) = torch.amp.GradScaler("cpu"), make_weights([(4,)])
-    optimizer = leanstep.SGD([weight])
-    gc.freeze()
-    try:
-        with optimizer.step_in_backward(), pytest.raises(RuntimeError, match="GradScaler"):
-            scaler.scale(weight.sum()).backward()
-        assert gc.get_freeze_count()
-    finally:
-        gc.unfreeze()
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads a library")
 def test_a_preloaded_openmp_runtime_is_the_one_that_kernels_use(tmp_path):
     """A copy of torch's own runtime under another name stands in for Intel's."""
@@ -130,7 +117,7 @@ def test_a_preloaded_openmp_runtime_is_the_one_that_kernels_use(tmp_path):
     content = Path(other).read_bytes()
     Path(other).write_bytes(content.replace(b"libgomp", b"libxomp"))  # its name to the linker
     code = (
-        "import ctypes; from leanstep._compat import native_symbol\n"
+        "import ctypes; from leanstep._torch.private import native_symbol\n"
         f"address = ctypes.cast(ctypes.CDLL({str(other)!r}).GOMP_parallel, ctypes.c_void_p).value\n"
         "assert native_symbol('GOMP_parallel') == address"
     )

@@ -21,6 +21,7 @@ from torch.optim import AdamW
 import leanstep
 from leanstep._cli.main import main
 from leanstep._launcher.session import Request, Session
+from leanstep._launcher.startup.sitecustomize import why_unreached
 
 reference("AdEMAMix")  # which keeps bitsandbytes offline
 import bitsandbytes.optim as bnb  # noqa: E402
@@ -177,6 +178,23 @@ def test_muon_finds_the_model():
     )
     assert sorted(next(routes)) == sorted(next(routes))
     assert (optimizer.defaults["lr"], optimizer.defaults["adam_eps"]) == (0.01, 1e-5)
+
+
+def test_muon_takes_groups_of_generators_and_of_single_tensors():
+    with running("muon"):
+        model = TinyGPT()
+        others = list(model.children())
+        groups = [{"params": child.parameters()} for child in others[:1]]
+        rest = [p for p in model.parameters() if all(p is not q for q in others[0].parameters())]
+        optimizer = AdamW([*groups, *({"params": param} for param in rest)])
+    held = [param for group in optimizer.param_groups for param in group["params"]]
+    assert sorted(map(id, held)) == sorted(map(id, model.parameters()))
+
+
+@pytest.mark.parametrize("flags", ["-W ignore -I", "-X dev -E", "-u -S"])
+def test_a_python_that_skips_the_start_up_code_is_noticed(flags):
+    assert flags[-2:] in why_unreached(f"python {flags} train.py")
+    assert why_unreached(f"python {flags[:-2]} train.py -I") is None
 
 
 OWN_CLASS = """

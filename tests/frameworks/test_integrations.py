@@ -284,7 +284,6 @@ def test_trainer_routes_muon_as_create_optimizer_does(tmp_path):
     assert_same_run(trained(gpt2(), args, setting, str(tmp_path / "checkpoint-2")), whole)
 
     numbers = {"lr": 0.01, "betas": (0.5, 0.6), "adam_eps": 1e-3, "weight_decay": 0.5}
-    numbers["max_grad_norm"], args.max_grad_norm = 0.3, 0
     by_hand = leanstep.create_optimizer(theirs := gpt2(), "muon", momentum=0.8, eps=1e-6, **numbers)
     examples = [{"input_ids": row, "labels": row} for row in TOKENS]
     Trainer(theirs, args, train_dataset=examples, optimizers=(by_hand, None)).train()

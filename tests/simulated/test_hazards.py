@@ -141,7 +141,7 @@ def test_a_driver_that_limits_pinning_leaves_pageable_memory_and_one_warning(gpu
     )
     with (
         mock.patch.object(memory.DRIVER, "pinnable_bytes", limit),
-        mock.patch("simulated_device.timeline.is_planned", return_value=True),
+        mock.patch("support.simulated_device.timeline.is_planned", return_value=True),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")

@@ -467,6 +467,15 @@ def test_an_unrelated_grad_scaler_and_the_callers_variables_are_left_alone():
     compare(loop=loop)
 
 
+def test_a_frozen_parameter_may_leave_its_group_between_passes():
+    frozen, first, second = (nn.Parameter(torch.zeros(3), index > 0) for index in range(3))
+    optimizer = leanstep.SGD([frozen, first, second], lr=1.0, step_in_backward=True)
+    (first + 2 * second).sum().backward()
+    optimizer.param_groups[0]["params"].pop(0)
+    (first + 2 * second).sum().backward()
+    assert (first.tolist(), second.tolist()) == ([-2] * 3, [-4] * 3)
+
+
 def test_a_disabled_grad_scaler_is_harmless():
     def loop(model, optimizer):
         scaler = torch.amp.GradScaler("cpu", enabled=False)

@@ -1,4 +1,8 @@
-"""Schedule-free AdamW (Defazio et al., 2024). The weight is y, between z and z's average x."""
+"""Schedule-free AdamW (Defazio et al., 2024).
+
+It has three sequences of weights: the iterates z, their average x, and y, which lies between the
+two. The model holds y for training and x for evaluation, and the state holds z.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +49,8 @@ from leanstep.rules import (
 
 EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
 Z = State("z", first="weight", formats=("int16", "fp32"))
-LARGEST_RATE, WEIGHT_SUM = State("lr_max", per="tensor"), State("weight_sum", per="tensor")
+LARGEST_RATE = State("lr_max", per="tensor")
+WEIGHT_SUM = State("weight_sum", per="tensor")
 Y = State("y")
 """The master weight of training, while the model holds x. Computing it back would round."""
 
@@ -57,26 +62,40 @@ class ScheduleFreeRule(Decaying):
 
     @property
     def state(self) -> tuple[State, ...]:
-        return (Z, LARGEST_RATE, WEIGHT_SUM, *[Y] * (not self.is_training))
+        if self.is_training:
+            return (Z, LARGEST_RATE, WEIGHT_SUM)
+        return (Z, LARGEST_RATE, WEIGHT_SUM, Y)
 
     def update(self, step: Step) -> Value:
-        state, beta2, grad, y = step.state, step["beta2"], step.grad, step.weight
-        rate = step.lr * minimum(step.count / step["warmup_steps"], 1)
-        largest = state[LARGEST_RATE] = maximum(state[LARGEST_RATE], rate)
-        weighting = step.count ** step["r"] * largest ** step["weight_lr_power"]
-        total = state[WEIGHT_SUM] = state[WEIGHT_SUM] + weighting
-        share = select(total > 0, weighting / total, 0)
+        state = step.state
+        beta2 = step["beta2"]
+        grad = step.grad
+        y = step.weight
 
-        v = step.moments[EXP_AVG_SQ] = beta2 * step.moments[EXP_AVG_SQ] + (1 - beta2) * grad * grad
+        # The share that this step's z gets in the average x.
+        rate = step.lr * minimum(step.count / step["warmup_steps"], 1)
+        largest_rate = maximum(state[LARGEST_RATE], rate)
+        state[LARGEST_RATE] = largest_rate
+        weighting = step.count ** step["r"] * largest_rate ** step["weight_lr_power"]
+        weight_sum = state[WEIGHT_SUM] + weighting
+        state[WEIGHT_SUM] = weight_sum
+        share = select(weight_sum > 0, weighting / weight_sum, 0)
+
+        v = beta2 * step.moments[EXP_AVG_SQ] + (1 - beta2) * grad * grad
+        step.moments[EXP_AVG_SQ] = v
         root_correction = sqrt(1 - beta2**step.count)
         direction = root_correction * grad / (sqrt(v) + step["eps"] * root_correction)
-        direction, z = self.with_decay(step, direction), state[Z]
+        direction = self.with_decay(step, direction)
+        z = state[Z]
         state[Z] = z - rate * direction
         return y + (share * (z - y) - rate * (1 - step["beta1"] * (1 - share)) * direction)
 
 
 def _from_schedulefree(entry: Entry, group: Group) -> None:
-    """schedulefree counts for a whole group, and keeps no y while the model holds x."""
+    """Complete, in place, a parameter's entry that the package schedulefree saved.
+
+    That package keeps its counts in the group, and keeps no y while the model holds x.
+    """
     entry[STEP] = group["k"]
     for state in (LARGEST_RATE, WEIGHT_SUM):
         entry[state.key] = torch.tensor(float(group[state.key]), dtype=torch.float64, device="cpu")
@@ -125,9 +144,18 @@ class AdamWScheduleFree(Optimizer):
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        own: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "r": r}
-        own |= {"warmup_steps": warmup_steps, "weight_lr_power": weight_lr_power}
-        super().__init__(params, own | {"train_mode": False, "maximize": maximize}, options)
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "r": r,
+            "warmup_steps": warmup_steps,
+            "weight_lr_power": weight_lr_power,
+            "train_mode": False,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults, options)
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_adam_numbers(group) | {
@@ -150,30 +178,37 @@ class AdamWScheduleFree(Optimizer):
 
     @untraced
     def _switch(self, train_mode: bool, move: Callable[[ParamInfo, Entry, int], None]) -> None:
+        """Put all groups into a mode. `move` changes one weight between y and x, given the seed."""
         groups = self.param_groups
-        if not (changed := {n for n, x in enumerate(groups) if x["train_mode"] != train_mode}):
+        changed = {index for index, group in enumerate(groups) if group["train_mode"] != train_mode}
+        if not changed:
             return
         if self._set_aside or self._is_parked:
             raise RuntimeError("the mode cannot change inside ema_weights() or parked()")
-        is_piece = (
+        is_under_zero = (
             self._partition.whole_groups()
             or flattened_by(self._settings().params) == deepspeed.NAME
         )
-        if is_piece and not train_mode:
+        if is_under_zero and not train_mode:
             raise RuntimeError("under ZeRO, eval() cannot reach the whole model; use fully_shard")
         self._await_state()
         with Uninterrupted(), outside_autograd():
-            # Either way the state must first have room for y, which may fail.
-            evaluating = self._reader.read(
-                [x | {"train_mode": False} for x in groups], self.read_rule
-            )
-            infos = [x for x in evaluating.infos if x.group in changed and self.state.get(x.param)]
+            # Both directions use y, which only the state of evaluation has. Making room for it may
+            # fail, and so comes before any weight changes.
+            evaluating_groups = [group | {"train_mode": False} for group in groups]
+            evaluating = self._reader.read(evaluating_groups, self.read_rule)
+            infos = [
+                info
+                for info in evaluating.infos
+                if info.group in changed and self.state.get(info.param)
+            ]
             self._manager.lent.recall()
             self._plan.conform(evaluating, self.state, [info.index for info in infos])
             drop_copies([info.param for info in infos])
             self._damage = "a change of mode failed half-way"
             for info in infos:
-                if (entry := self.state[info.param])[STEP]:
+                entry = self.state[info.param]
+                if entry[STEP]:  # before the first step, x and y are the same
                     move(info, entry, evaluating.seed)
                 if train_mode:
                     del entry[Y.key]
@@ -182,8 +217,8 @@ class AdamWScheduleFree(Optimizer):
             self._damage = None
 
     def _checked_group(self, group: Group) -> list[ParamInfo]:
-        for first in self.param_groups[:1]:
-            group.setdefault("train_mode", first["train_mode"])
+        if self.param_groups:
+            group.setdefault("train_mode", self.param_groups[0]["train_mode"])
         return super()._checked_group(group)
 
     def _step(self, settings: Settings, part: Part | None = None) -> None:
@@ -192,14 +227,15 @@ class AdamWScheduleFree(Optimizer):
         super()._step(settings, part)
 
     def _saved_entry(self, info: ParamInfo, entry: Entry) -> Entry:
-        """A distributed checkpoint needs the same keys in both modes, so y is always saved."""
+        """Add a blank y in training mode: distributed checkpoints need the same keys in both."""
         if Y.key in entry:
             return entry
-        dtype = torch.promote_types(info.param.dtype, torch.float32)
+        param = info.param
+        dtype = torch.promote_types(param.dtype, torch.float32)
         blank = untouched_zeros(info.local.shape, dtype)
-        if info.param.is_meta:
+        if param.is_meta:
             blank = blank.to("meta")
-        if is_dtensor(param := info.param):
+        if is_dtensor(param):
             blank = make_dtensor(blank, param.device_mesh, param.placements, param.shape)
         return entry | {Y.key: blank}
 
@@ -211,21 +247,27 @@ class AdamWScheduleFree(Optimizer):
         for info, saved_id in zip(settings.infos, saved_ids(state_dict), strict=True):
             entry = state_dict["state"].get(saved_id)
             if settings.groups[info.group]["train_mode"] and isinstance(entry, dict):
-                entry.pop(Y.key, None)
+                entry.pop(Y.key, None)  # the blank one that `_saved_entry` added
         return settings, state_dict
 
 
 def _begin_evaluating(info: ParamInfo, entry: Entry, seed: int) -> None:
+    """Keep y in the state, and give the model x."""
     y = info.shard_elements(entry[Y.key]).copy_(local_part(master_weight(info, entry)))
     set_master(info, entry, _moved(info, y, _z(info, entry), to_average=True), seed)
 
 
 def _resume_training(info: ParamInfo, entry: Entry, seed: int) -> None:
-    """A weight that is not what `_begin_evaluating` left was edited, or came without its y."""
-    y, z = info.shard_elements(entry[Y.key]), _z(info, entry)
-    left = split_master(info, _moved(info, y, z, to_average=True), seed)[0]
+    """Give the model y again.
+
+    An element that is not what `_begin_evaluating` left was edited, or was loaded without its y.
+    For such an element, y is computed from the weight.
+    """
+    y = info.shard_elements(entry[Y.key])
+    z = _z(info, entry)
+    expected = split_master(info, _moved(info, y, z, to_average=True), seed)[0]
     computed = _moved(info, local_part(master_weight(info, entry)), z, to_average=False)
-    is_unchanged = left.to(info.param.dtype) == info.local.to(left.device)
+    is_unchanged = expected.to(info.param.dtype) == info.local.to(expected.device)
     set_master(info, entry, y.where(is_unchanged, computed), seed)
 
 
@@ -234,6 +276,10 @@ def _z(info: ParamInfo, entry: Entry) -> Tensor:
 
 
 def _moved(info: ParamInfo, weight: Tensor, z: Tensor, to_average: bool) -> Tensor:
-    """Without `lerp`, whose bits differ between devices."""
+    """Compute x from y with `to_average`, and otherwise y from x.
+
+    It does not use `lerp`, whose bits differ between devices.
+    """
     beta1 = float(info.hyperparameters["beta1"])
-    return (z - weight).mul_(1 - 1 / beta1 if to_average else 1 - beta1).add_(weight)
+    share_of_z = 1 - 1 / beta1 if to_average else 1 - beta1
+    return (z - weight).mul_(share_of_z).add_(weight)

@@ -88,7 +88,7 @@ class SGD(Optimizer):
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        own = {
+        defaults = {
             "lr": lr,
             "momentum": momentum,
             "dampening": dampening,
@@ -96,7 +96,7 @@ class SGD(Optimizer):
             "nesterov": nesterov,
             "maximize": maximize,
         }
-        super().__init__(params, own, options)
+        super().__init__(params, defaults, options)
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_decay(group) | {
@@ -116,6 +116,10 @@ class SGD(Optimizer):
     def _for_torch(
         self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
     ) -> dict[str, Any]:
-        """torch's SGD counts no steps."""
-        entries = {key: {k: x for k, x in own.items() if k != "step"} for key, own in state.items()}
-        return super()._for_torch({key: own for key, own in entries.items() if own}, saved, ids)
+        """Leave out the step counts, which torch's SGD lacks, and entries with nothing else."""
+        entries = {}
+        for param_id, entry in state.items():
+            without_step = {key: value for key, value in entry.items() if key != "step"}
+            if without_step:
+                entries[param_id] = without_step
+        return super()._for_torch(entries, saved, ids)

@@ -23,17 +23,20 @@ class ScalerMark:
 
 
 class AppliedGradient(Source):
-    """Its L2 norm can still be logged. Code that would have changed the update raises."""
+    """What is left of a gradient after its update: its L2 norm, which can still be logged.
+
+    Any operation that would have changed the update raises.
+    """
 
     def __init__(self, sums: Tensor, row: int, mark: ScalerMark) -> None:
-        """`sums` are the bucket's, from `measured`."""
+        """`sums` is what `measured` returned for the bucket, and `row` is this gradient's row."""
         self.resident = None
         self._sums = sums
         self._row = row
         self._mark = mark
 
     def before_unscaling(self) -> NoReturn:
-        """A GradScaler leaves no mark on the gradients until it unscales them, as it must."""
+        """Refuse a GradScaler, which cannot be noticed until it unscales the gradients."""
         self._mark.was_scaled = True
         raise RuntimeError(
             "step_in_backward cannot work with a GradScaler, which unscales and checks gradients "
@@ -52,17 +55,21 @@ class AppliedGradient(Source):
         self.read()
 
     def add(self, other: Tensor) -> bool:
-        """A backward pass that finds the stand-in still in place brings a new gradient."""
+        """Keep `other` as the new gradient, if a backward pass is what adds it.
+
+        Autograd adds to the stand-in when it finds that still in ``.grad``.
+        """
         if autograd_engine().current_task() != -1:
             self.resident = other
         return self.resident is not None
 
     def zero(self) -> bool:
-        self._sums, self._row = self._sums.new_zeros(1, 1), 0
+        self._sums = self._sums.new_zeros(1, 1)
+        self._row = 0
         return True
 
     def scale(self, scaling: Scaling) -> bool:
-        """Frameworks learn the norm by clipping to infinity."""
+        """Accept only a clip to infinity, which is how frameworks find out the norm."""
         return is_clipping_to_infinity()
 
     def norm(self, order: float) -> Tensor | None:
@@ -73,54 +80,76 @@ class AppliedGradient(Source):
 
 
 class AppliedGradients:
-    """Making a stand-in takes longer than a small tensor's update, so each is used again."""
+    """The stand-ins for an optimizer's applied gradients, by the id of their parameter.
+
+    Making a stand-in takes longer than a small tensor's update, so each is used again.
+    """
 
     def __init__(self, mark: ScalerMark) -> None:
         self._mark = mark
-        self._made: dict[int, tuple[object, ...]] = {}
         self._stand_ins: dict[int, StandIn] = {}
+        self._kinds: dict[int, tuple[object, ...]] = {}
+        """The shape, dtype and device that each stand-in was made with."""
 
     def replace(self, params: list[Tensor], grads: list[Tensor], sums: Tensor) -> None:
-        """`grads` are the plain tensors that this rank holds of the parameters' gradients."""
-        stand_ins, are_sharded = self._stand_ins, has_dtensors(params)
+        """Put a stand-in in each parameter's ``.grad``, so that the gradient can be freed.
+
+        `grads` are the plain tensors that this rank holds of the parameters' gradients, and `sums`
+        has a row for each of them.
+        """
+        stand_ins = self._stand_ins
+        are_sharded = has_dtensors(params)
         for row, (param, grad) in enumerate(zip(params, grads, strict=True)):
             if grad.is_sparse:  # autograd could not add the next one to a dense stand-in
                 param.grad = None
                 continue
-            key, source = id(param), AppliedGradient(sums, row, self._mark)
+            key = id(param)
+            source = AppliedGradient(sums, row, self._mark)
             kind = grad.shape, grad.dtype, grad.device
-            # One that the user still holds keeps its norm.
-            if self._made.get(key) == kind and sys.getrefcount(stand_ins[key]) == 2:
+            # A stand-in that the user still holds must keep its norm. Nobody does if the only
+            # references are the dict's and the argument of `getrefcount`.
+            if self._kinds.get(key) == kind and sys.getrefcount(stand_ins[key]) == 2:
                 stand_ins[key].source = source
             else:
-                self._made[key], stand_ins[key] = kind, StandIn.of(source, grad, grad.device)
+                stand_ins[key] = StandIn.of(source, grad, grad.device)
+                self._kinds[key] = kind
             if are_sharded:
                 set_local_gradient(param, stand_ins[key])
             else:
                 param.grad = stand_ins[key]
 
-    def others(self, params: list[Tensor]) -> list[Tensor]:
-        """The parameters whose gradients have not been applied."""
-        own = self._stand_ins.get
-        found = (x for x in params if x.grad is not None and x.grad is not own(id(x)))
-        return [x for x in found if not isinstance(source_of(x.grad), AppliedGradient)]
+    def unapplied(self, params: list[Tensor]) -> list[Tensor]:
+        """The parameters that have a gradient which has not been applied."""
+        stand_in_of = self._stand_ins.get
+        # This runs at every step. Comparing identities rules most parameters out quickly.
+        return [
+            param
+            for param in params
+            if param.grad is not None
+            and param.grad is not stand_in_of(id(param))
+            and not isinstance(source_of(param.grad), AppliedGradient)
+        ]
 
 
 def clear_applied(param: Tensor, is_kept: bool = True) -> None:
-    """Leave in ``.grad`` only a new gradient, which the stand-in got from autograd as it was.
+    """Replace an applied gradient's stand-in by the new gradient that it has got, or by None.
 
-    Other operations may overwrite that tensor once the hook returns, so it is copied. The exception
-    is a gradient that is not kept, and too large to wait: the pass goes on only after its update.
+    The stand-in holds the very tensor that autograd passed to it. Other operations may overwrite
+    that once the hook returns, so it is copied. The exception is a gradient that is too large to
+    wait, unless it `is_kept` for later: the backward pass goes on only after its update.
     """
-    if isinstance(source := source_of(param.grad), AppliedGradient):
-        new, source.resident = source.resident, None
-        if new is None:
-            param.grad = None
-        else:
-            can_wait = is_kept or new.nbytes <= transfers.WAITING_GRADIENT_BYTES
-            is_usable = not can_wait and new.is_contiguous() and param.is_contiguous()
-            set_local_gradient(param, new if is_usable else _like_weight(param, new))
+    source = source_of(param.grad)
+    if not isinstance(source, AppliedGradient):
+        return
+    new_grad = source.resident
+    source.resident = None
+    if new_grad is None:
+        param.grad = None
+        return
+    can_wait = is_kept or new_grad.nbytes <= transfers.WAITING_GRADIENT_BYTES
+    needs_copy = can_wait or not (new_grad.is_contiguous() and param.is_contiguous())
+    set_local_gradient(param, _copy_like_weight(param, new_grad) if needs_copy else new_grad)
 
 
-def _like_weight(param: Tensor, grad: Tensor) -> Tensor:
+def _copy_like_weight(param: Tensor, grad: Tensor) -> Tensor:
     return torch.empty_like(local_part(param), dtype=grad.dtype).copy_(grad)

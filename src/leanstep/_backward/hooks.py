@@ -16,9 +16,11 @@ class Receiver(Protocol):
 
 
 class GradientHooks:
-    """The garbage collector cannot see through a hook, so a strong one would leak the model.
+    """Hooks on parameters, which call `owner.on_gradient` once a gradient has been accumulated.
 
-    Once the owner is gone, each hook calls `on_orphan` and leaves.
+    They hold the owner weakly. The garbage collector cannot see through a hook, so a strong
+    reference would leak the model. Once the owner is gone, each hook removes itself and calls
+    `on_orphan`.
     """
 
     def __init__(
@@ -26,7 +28,8 @@ class GradientHooks:
         owner: Receiver,
         on_orphan: Callable[[Tensor], None] = lambda _: None,
     ) -> None:
-        self._callbacks = weakref.ref(owner), on_orphan
+        self._owner = weakref.ref(owner)
+        self._on_orphan = on_orphan
         self._hooks: dict[Tensor, _Hook] = {}
 
     def __contains__(self, param: Tensor) -> bool:
@@ -36,19 +39,25 @@ class GradientHooks:
         return iter(self._hooks)
 
     def watch(self, params: Iterable[Tensor]) -> None:
-        """Hook the parameters, frozen ones too: they may be thawed at any time."""
+        """Hook the parameters, even frozen ones, since they may be unfrozen at any time."""
         with plain_tensors():  # a lazy parameter refuses most methods
-            for param in (param for param in params if param not in self._hooks):
-                trainable = param.requires_grad
+            for param in params:
+                if param in self._hooks:
+                    continue
+                was_trainable = param.requires_grad
                 can_train = (param.is_floating_point() or param.is_complex()) and param.is_leaf
                 if can_train and not param.is_inference():
-                    param.requires_grad_(True)
-                    self._hooks[param] = _Hook(param, *self._callbacks)
-                    param.requires_grad_(trainable)
+                    param.requires_grad_(True)  # torch refuses to hook a frozen parameter
+                    self._hooks[param] = _Hook(param, self._owner, self._on_orphan)
+                    param.requires_grad_(was_trainable)
 
     def watch_only(self, params: Iterable[Tensor]) -> None:
-        """A wrapper may have swapped the parameters, and the old ones must not live on."""
-        self.watch(wanted := dict.fromkeys(params))
+        """Hook these parameters, and unhook all others.
+
+        A wrapper may have swapped the parameters, and the old ones must not be kept alive.
+        """
+        wanted = dict.fromkeys(params)
+        self.watch(wanted)
         for param in self._hooks.keys() - wanted.keys():
             self._hooks.pop(param).remove()
 
@@ -60,12 +69,14 @@ class _Hook:
         owner: weakref.ref[Receiver],
         on_orphan: Callable[[Tensor], None],
     ) -> None:
-        self._owner, self._on_orphan = owner, on_orphan
+        self._owner = owner
+        self._on_orphan = on_orphan
         self.remove = param.register_post_accumulate_grad_hook(self).remove
 
     @never_traced
     def __call__(self, param: Tensor) -> None:
-        if (owner := self._owner()) is not None:
+        owner = self._owner()
+        if owner is not None:
             owner.on_gradient(param)
         else:
             self.remove()

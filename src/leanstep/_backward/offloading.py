@@ -38,7 +38,7 @@ _SHARED = (
 
 
 class Owner(Protocol):
-    """The optimizer."""
+    """What `GradientOffload` uses of the optimizer, whose class belongs to a later layer."""
 
     state: Any
     param_groups: list[Group]
@@ -49,14 +49,18 @@ class Owner(Protocol):
 
 
 class _Home(NamedTuple):
-    """Pinning is slow, so a parameter's host memory serves one gradient after another."""
+    """A parameter's host memory. Pinning is slow, so it serves one gradient after another."""
 
     memory: Tensor
-    tenant: weakref.ref[HostGradient]
+    gradient: weakref.ref[HostGradient]
+    """The latest gradient that was put there."""
 
 
 class GradientOffload:
-    """The optimizer owns it, so it holds the optimizer weakly."""
+    """Offloads the gradients of the groups that have ``offload_gradients=True``.
+
+    The optimizer owns this object, which therefore holds the optimizer weakly.
+    """
 
     def __init__(self, optimizer: Owner) -> None:
         self._optimizer: Owner = weakref.proxy(optimizer)
@@ -67,8 +71,10 @@ class GradientOffload:
         self._reservation: pinned.Reservation | None = None
         self._sync = SyncWatch()
         self._running: BackwardCall | None = None
+        """The backward pass at whose end the waiting gradients will be sent."""
         self._refused_in: BackwardCall | None = None
-        self._ids: list[int] = []
+        """The backward pass in which memory ran out. It offloads no more, and raises at its end."""
+        self._param_ids: list[int] = []
         self._has_checked_frameworks = False
 
     def watch(self, params: Sequence[Tensor]) -> None:
@@ -76,26 +82,34 @@ class GradientOffload:
         self._reservation = None
 
     def follow(self, groups: Sequence[Group]) -> None:
-        """Take up what was done to the groups."""
+        """Watch exactly the parameters whose groups now ask for offloaded gradients."""
         params = [p for group in groups if group["offload_gradients"] for p in group["params"]]
-        if (ids := list(map(id, params))) != self._ids:
+        param_ids = list(map(id, params))
+        if param_ids != self._param_ids:
             self._hooks.watch_only(params)
             self._homes = {p: home for p, home in self._homes.items() if p in self._hooks}
             self._sync.watch_only(params)
-            self._ids, self._reservation = ids, None
+            self._param_ids = param_ids
+            self._reservation = None
 
     def on_gradient(self, param: Tensor) -> None:
-        optimizer, grad = self._optimizer, param.grad
-        in_backward, place = optimizer._in_backward, optimizer._place_of(param)
-        if grad is None or place is None or (in_backward and not in_backward.is_accumulating):
+        optimizer = self._optimizer
+        grad = param.grad
+        in_backward = optimizer._in_backward
+        place = optimizer._place_of(param)
+        if grad is None or place is None:
+            return
+        if in_backward and not in_backward.is_accumulating:  # the gradient is applied instead
             return
         self._send_at_end_of_backward()
-        source, group = source_of(grad), optimizer.param_groups[place[0]]
+        source = source_of(grad)
+        group = optimizer.param_groups[place[0]]
         # A gradient with a graph of its own is still in use, and a sparse one is small.
-        stays = grad.requires_grad or grad.is_sparse or not group["offload_gradients"]
-        if stays or (isinstance(source, HostGradient) and source.resident is None):
+        if grad.requires_grad or grad.is_sparse or not group["offload_gradients"]:
             return
-        del grad
+        if isinstance(source, HostGradient) and source.resident is None:  # it is on the host
+            return
+        del grad  # `_offload` would take this reference for one of the user's
         with self._lock, outside_autograd():
             if not self._has_checked_frameworks:
                 checks.check_gradient_offload(list(self._hooks))
@@ -104,13 +118,17 @@ class GradientOffload:
                 self._offload(param, group["backend"])
 
     def _send_at_end_of_backward(self) -> None:
-        """Small gradients wait for others to fill their pack. The last pack has no more to come."""
+        """Arrange that the gradients which still wait when the backward pass ends are sent then.
+
+        Small gradients wait for others to fill their pack, and the last pack may never be full.
+        """
         with self._lock:
             is_arranged = self._running is not None and not self._running.abandoned
             if not is_arranged and autograd_engine().current_task() != -1:
                 self._running = BackwardCall(partial(_send_waiting, self._outboxes), lambda: None)
 
     def _offload(self, param: Tensor, backend: str) -> None:
+        """Send a parameter's gradient to the host, unless other code holds it or its memory."""
         assert param.grad is not None
         local = local_part(param.grad)
         values = (local.fetched() if isinstance(local, StandIn) else local).detach()
@@ -126,7 +144,10 @@ class GradientOffload:
             return
         # FSDP's gradients are views too, but of a buffer that it does not read again.
         may_be_shared = not (is_dtensor(param.grad) or isinstance(local, StandIn))
-        view, survivor = local if is_view(local) else None, weakref.ref(local)
+        # If the gradient outlives our references to it, other code holds it. A view shares its
+        # memory in any case, so it is kept alive to be put back.
+        view = local if is_view(local) else None
+        survivor = weakref.ref(local)
         del local
         set_local_gradient(param, StandIn.of(source, source.like, values.device))
         if may_be_shared and (view is not None or survivor() is not None):
@@ -138,27 +159,37 @@ class GradientOffload:
         source.write(values)
 
     def _memory(self, param: Tensor, grad: Tensor) -> Tensor:
-        """An earlier gradient that someone still holds keeps its memory."""
-        home, shape = self._homes.get(param), torch.Size([grad.numel()])
-        if home and (home.memory.shape, home.memory.dtype) == (shape, grad.dtype):
-            tenant = home.tenant()
-            if tenant is None or tenant.resident is not None:
+        """Host memory for `grad`.
+
+        The parameter's last memory is used again, unless it has the values of an earlier gradient
+        that someone still holds.
+        """
+        home = self._homes.get(param)
+        shape = torch.Size([grad.numel()])
+        if home and home.memory.shape == shape and home.memory.dtype == grad.dtype:
+            earlier = home.gradient()
+            if earlier is None or earlier.resident is not None:
                 return home.memory
         if not pinned.has_own_memory(grad.device):
             return grad.new_empty(shape)
-        self._reservation = self._reservation or self._reserve()
+        if self._reservation is None:
+            self._reservation = self._reserve()
         with self._reservation.active():
             return pinned.pinned_zeros(shape, grad.dtype, grad.device, (grad.device, grad.dtype))
 
     def _reserve(self) -> pinned.Reservation:
-        """Raises unless the host has room for the gradients, and for any state that will follow."""
+        """Reserve pinned memory for the gradients that have none yet.
+
+        It raises unless the host has room for them, and for any state that will follow.
+        """
         gradients = [
             ((param.device, _gradient_dtype(param)), _gradient_bytes(param))
             for param in self._hooks
             if param not in self._homes and pinned.has_own_memory(param.device)
         ]
-        state, infos = self._optimizer.state, self._optimizer._settings().infos
-        states = still_to_pin((x for x in infos if needs_state(x.param, state)), state)
+        state = self._optimizer.state
+        infos = self._optimizer._settings().infos
+        states = still_to_pin((info for info in infos if needs_state(info.param, state)), state)
         pinned.require_room(sum(size for _, size in (*gradients, *states)))
         return pinned.Reservation(gradients)
 

@@ -40,7 +40,7 @@ _HALF_STEP = "backward() has updated some weights and not the others"
 
 
 class Steppable(Protocol):
-    """The optimizer."""
+    """What this module uses of the optimizer, whose class belongs to a later layer."""
 
     state: Any
     param_groups: list[Group]
@@ -60,9 +60,11 @@ class _Bucket:
 
     def __init__(self, device: torch.device) -> None:
         self.indices: set[int] = set()
-        self.filled, self.has_streams = 0.0, device.type == "cuda"
+        self.filled = 0.0
+        """The fraction of the bucket that the gradients fill."""
+        self.has_streams = device.type == "cuda"
         self.streams: set[Any] = set()
-        """Those on which they arrived. FSDP has two."""
+        """The streams on which the gradients arrived. FSDP uses two."""
 
 
 class _Pass:
@@ -73,12 +75,16 @@ class _Pass:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.indices = {id(param): index for index, param in enumerate(settings.params)}
+        """Each parameter's index, by its id."""
         self.arrivals: Counter[int] = Counter()
+        """How often each parameter's hook has run, by its id."""
         self.waiting: dict[torch.device, _Bucket] = {}
         self.applied: set[int] = set()
+        """The indices of the parameters that have been updated."""
         self.results: dict[tuple[int, ...], StepResult] = {}
+        """The result of each bucket's update, by the indices in the bucket."""
         self.expected: dict[int, tuple[int, float]] = {}
-        """The index, and the share of a bucket, of each gradient that will come whole."""
+        """The index and the share of a bucket, by id, of parameters whose gradients come whole."""
 
 
 class StepInBackward:
@@ -87,8 +93,10 @@ class StepInBackward:
     def __init__(self, optimizer: Steppable) -> None:
         steps = optimizer._in_backward
         if not (steps and steps.is_from_option):
-            steps = optimizer._in_backward = BackwardSteps(optimizer, is_from_option=False)
-        self._optimizer, self._steps = optimizer, steps
+            steps = BackwardSteps(optimizer, is_from_option=False)
+            optimizer._in_backward = steps
+        self._optimizer = optimizer
+        self._steps = steps
 
     def remove(self) -> None:
         """Go back to ordinary steps."""
@@ -107,19 +115,23 @@ class StepInBackward:
     @contextlib.contextmanager
     def accumulate(self, enabled: bool = True) -> Iterator[None]:
         """Inside, ``backward()`` only adds to ``.grad``. The next one outside applies the sum."""
-        before = self._steps.is_accumulating
-        self._steps.is_accumulating, self._steps.knows_micro_batches = before or enabled, True
+        was_accumulating = self._steps.is_accumulating
+        self._steps.is_accumulating = was_accumulating or enabled
+        self._steps.knows_micro_batches = True
         try:
             yield
         finally:
-            self._steps.is_accumulating = before
+            self._steps.is_accumulating = was_accumulating
 
 
 _ACTIVE: weakref.WeakSet[BackwardSteps] = weakref.WeakSet()
 
 
 class BackwardSteps:
-    """The optimizer owns it, so it holds the optimizer weakly."""
+    """Takes an optimizer's steps from gradient hooks, one step in each ``backward()``.
+
+    The optimizer owns this object, which therefore holds the optimizer weakly.
+    """
 
     def __init__(self, optimizer: Steppable, is_from_option: bool) -> None:
         self._optimizer: Steppable = weakref.proxy(optimizer)
@@ -128,19 +140,28 @@ class BackwardSteps:
         self._pass: _Pass | None = None
         self._passes_since_step = 0
         self._checked: list[object] = []
+        """The ids of the trainable parameters, then the groups' configs, as last checked."""
         self._places: dict[int, tuple[int, float]] = {}
+        """A cache of `_Pass.expected` for all parameters."""
         self._scaler_mark = ScalerMark()
         self._applied = AppliedGradients(self._scaler_mark)
         self._wrappers_checked: int | None = None
         """How many DDP wrappers there had been when the frameworks were last checked."""
-        self._reentrant = self._has_stand_ins = False
+        self._reentrant = False
+        """Whether reentrant checkpointing was seen, under which gradients may come in parts."""
         self._arrives_whole: dict[int, bool] = {}
+        """By a parameter's id, whether its gradient has come in one part in every such pass."""
+        self._has_stand_ins = False
+        """Whether an earlier pass may have left stand-ins in ``.grad``."""
         self._transfers: set[Transfers] = set()
         self.is_from_option = is_from_option
-        self.is_accumulating = self.knows_micro_batches = False
+        self.is_accumulating = False
+        self.knows_micro_batches = False
+        """Whether the training loop has used `accumulate`."""
 
-        autograd_engine()
-        refuse_whole_step_needs(settings := optimizer._settings())
+        autograd_engine()  # raises if this release of torch lacks what is needed
+        settings = optimizer._settings()
+        refuse_whole_step_needs(settings)
         checks.refuse_late_averaging(settings)
         for info in settings.infos:
             if any(info.param in other.hooks for other in _ACTIVE):
@@ -157,29 +178,35 @@ class BackwardSteps:
         self.hooks.watch_only(())
 
     def finish_updates(self) -> None:
-        """Wait for those that run beside the backward pass, and notice one that has failed."""
+        """Wait for the updates that run beside the backward pass, and notice a failed pass."""
         _finish(self._transfers)
         self._end_failed_pass()
 
     def refuse_half_step(self) -> None:
-        """A signal's handler may try to save while ``backward()`` is still running."""
+        """Raise if a running ``backward()`` has updated some weights.
+
+        A signal's handler may try to save at such a moment.
+        """
         if self._pass and self._pass.results:
             raise RuntimeError(f"{_HALF_STEP}, so the optimizer's state is not whole")
 
     def forget_pass(self) -> None:
-        self._pass, self._has_stand_ins = None, True
+        self._pass = None
+        self._has_stand_ins = True
         self._scaler_mark.was_scaled = False
 
     def step(self, settings: Settings) -> None:
-        """Stands in for ``step()``: only gradients that no ``backward()`` applied are left."""
-        passes, self._passes_since_step = self._passes_since_step, 0
+        """Do what is left for ``step()``: apply any gradients that no ``backward()`` applied."""
+        passes = self._passes_since_step
+        self._passes_since_step = 0
         self._optimizer._await_state()
-        if left := self._applied.others(settings.params):
+        unapplied = self._applied.unapplied(settings.params)
+        if unapplied:
             refuse_whole_step_needs(settings)
             self._clear_stand_ins()
-            self.hooks.watch(left)  # a wrapper may have swapped them in
+            self.hooks.watch(unapplied)  # a wrapper may have swapped them in
             self._optimizer._step(settings)
-            for param in left:
+            for param in unapplied:
                 param.grad = None
         elif passes > 1:
             raise RuntimeError(
@@ -189,11 +216,18 @@ class BackwardSteps:
             )
 
     def on_gradient(self, param: Tensor) -> None:
+        """Queue a parameter's update, and begin a pass if this is its first gradient."""
         with self._lock:
-            # The short way, since a small tensor's backward pass takes only microseconds.
-            current, key = self._pass, id(param)
-            is_expected = current and key in current.expected and key not in current.arrivals
-            if current and is_expected and current.call.is_outermost() and param.grad is not None:
+            current = self._pass
+            key = id(param)
+            # The usual case comes first, since a small tensor's backward takes only microseconds.
+            if (
+                current is not None
+                and key in current.expected
+                and key not in current.arrivals
+                and current.call.is_outermost()
+                and param.grad is not None
+            ):
                 current.arrivals[key] = 1
                 self._enqueue(current, param.device, *current.expected[key])
                 return
@@ -205,7 +239,8 @@ class BackwardSteps:
                     return
                 self._pass = self._begin()
             current = self._pass
-            if (index := current.indices.get(key)) is None:  # taken out of its group
+            index = current.indices.get(key)
+            if index is None:  # the parameter was taken out of its group
                 return
             if index in current.applied:
                 self._arrives_whole[key] = False
@@ -218,11 +253,13 @@ class BackwardSteps:
             # counting them over a whole pass tells which weights those are.
             current.arrivals[key] += 1
             if not current.call.is_outermost():
-                self._reentrant, current.expected = True, {}
+                self._reentrant = True
+                current.expected = {}
             if self._arrives_whole.get(key, not self._reentrant) and param.grad is not None:
                 self._enqueue(current, param.device, index, share_of_bucket(param))
 
     def _end_failed_pass(self) -> None:
+        """Forget a pass that an exception has ended, and note any damage that was done."""
         if self._scaler_mark.was_scaled:
             self._scaler_mark.was_scaled = False
             self._optimizer._damage = (
@@ -234,44 +271,55 @@ class BackwardSteps:
             self.forget_pass()
 
     def _clear_stand_ins(self) -> None:
-        for param in self.hooks if self._has_stand_ins else ():
+        if not self._has_stand_ins:
+            return
+        for param in self.hooks:
             if param.grad is not None:
                 clear_applied(param)
         self._has_stand_ins = False
 
     def _begin(self) -> _Pass:
-        refuse_whole_step_needs(settings := self._optimizer._settings())
-        indices = [index for index, param in enumerate(settings.params) if param.requires_grad]
-        trainable = [*(id(settings.params[index]) for index in indices), *settings.configs]
-        if trainable != self._checked:
-            with outside_autograd():
-                kinds = self._optimizer._plan.check(settings, self._optimizer.state, indices)
-            if any(rounds_of(kind.spec, settings.step).needs_all_tensors for kind in {*kinds}):
-                raise ValueError(_NEEDS_ALL)
-            self.hooks.watch_only(settings.params)
-            self._checked, self._places, self._applied = (
-                trainable,
-                {},
-                AppliedGradients(self._scaler_mark),
-            )
+        """Check whatever has changed since the last pass, and return a new one."""
+        settings = self._optimizer._settings()
+        refuse_whole_step_needs(settings)
+        self._check_parameters(settings)
         if self._wrappers_checked != self._optimizer._ddp.wrappers_seen:
             checks.check_step_in_backward(settings, self.knows_micro_batches)
             self._reentrant |= reentrant.is_in_running_graph()
             self._wrappers_checked = self._optimizer._ddp.wrappers_seen
         current = _Pass(settings)
         if not self._reentrant:
-            self._places = self._places or {
-                id(p): (n, share_of_bucket(p)) for n, p in enumerate(settings.params)
-            }
+            if not self._places:
+                self._places = {
+                    id(param): (index, share_of_bucket(param))
+                    for index, param in enumerate(settings.params)
+                }
             current.expected = self._places
         current.call = autograd.BackwardCall(self._end, partial(_finish, self._transfers))
         return current
 
+    def _check_parameters(self, settings: Settings) -> None:
+        """If the parameters, their configs or which are trainable have changed, check them anew."""
+        indices = [index for index, param in enumerate(settings.params) if param.requires_grad]
+        situation = [*map(id, settings.params), *indices, *settings.configs]
+        if situation == self._checked:
+            return
+        with outside_autograd():
+            kinds = self._optimizer._plan.check(settings, self._optimizer.state, indices)
+        if any(rounds_of(kind.spec, settings.step).needs_all_tensors for kind in set(kinds)):
+            raise ValueError(_NEEDS_ALL)
+        self.hooks.watch_only(settings.params)
+        self._checked = situation
+        self._places = {}
+        self._applied = AppliedGradients(self._scaler_mark)
+
     def _enqueue(self, current: _Pass, device: torch.device, index: int, share: float) -> None:
+        """Add a parameter to its device's bucket, and update any bucket that has no more room."""
         bucket = current.waiting.get(device)
-        if bucket is None or (bucket.filled + share > 1 and bucket.indices - {index}):
-            if bucket:
-                self._update(current, device)
+        if bucket is not None and bucket.filled + share > 1 and bucket.indices - {index}:
+            self._update(current, device)
+            bucket = None
+        if bucket is None:
             bucket = current.waiting[device] = _Bucket(device)
         bucket.indices.add(index)
         bucket.filled += share
@@ -281,7 +329,9 @@ class BackwardSteps:
             self._update(current, device)
 
     def _update(self, current: _Pass, device: torch.device) -> None:
-        bucket, settings = current.waiting.pop(device), current.settings
+        """Update the parameters in a device's bucket, and replace their gradients by stand-ins."""
+        bucket = current.waiting.pop(device)
+        settings = current.settings
         part = Part(tuple(sorted(bucket.indices)), is_first=not current.results)
         params = [settings.params[index] for index in part.indices]
         grads = local_tensors([param.grad for param in params])  # type: ignore[misc]
@@ -294,10 +344,10 @@ class BackwardSteps:
         with Uninterrupted(), outside_autograd():
             transfers.await_download(grads[0])
             if any(config.offload for config in settings.configs) and pinned.has_own_memory(device):
-                self._transfers.add(own := Transfers.of(device))
-                own.side.run(
-                    update, sum(map(transfers.gradient_bytes, grads)), grads, bucket.streams
-                )
+                device_transfers = Transfers.of(device)
+                self._transfers.add(device_transfers)
+                size = sum(map(transfers.gradient_bytes, grads))
+                device_transfers.side.run(update, size, grads, bucket.streams)
             else:
                 with transfers.in_turn_with(bucket.streams, device):
                     update()
@@ -306,21 +356,14 @@ class BackwardSteps:
             self._applied.replace(params, grads, sums[0])
 
     def _end(self) -> None:
-        """Apply what was held back, or came only from earlier micro-batches."""
-        if (current := self._pass) is None:
+        """Complete the step, once ``backward()`` has computed every gradient."""
+        current = self._pass
+        if current is None:
             return
-        settings, state = current.settings, self._optimizer.state
         queued = current.applied.union(*(bucket.indices for bucket in current.waiting.values()))
-        others = sorted({*range(len(settings.params))} - queued)
-        for index in others:
-            if (param := settings.params[index]).grad is not None:
-                self._enqueue(current, param.device, index, share_of_bucket(param))
-        for device in list(current.waiting):
-            self._update(current, device)
-        idle = (index for index in others if index not in current.applied)
-        if observed := tuple(index for index in idle if is_observed(settings, state, index)):
-            with outside_autograd():
-                self._optimizer._step(settings, Part(observed, is_first=False))
+        others = sorted(set(range(len(current.settings.params))) - queued)
+        self._update_remaining(current, others)
+        observed = self._observe_idle(current, others)
         self.forget_pass()
         if self._reentrant:
             for key, count in current.arrivals.items():
@@ -330,6 +373,35 @@ class BackwardSteps:
         self._optimizer._plan.keep_only([*current.results, observed])
         self._optimizer._result = StepResult.combined(current.results.values())
         mark_stepped(self._optimizer)
+
+    def _update_remaining(self, current: _Pass, indices: list[int]) -> None:
+        """Update the waiting buckets, and those of these parameters that have a gradient.
+
+        Such a gradient was held back, or came only from earlier micro-batches.
+        """
+        for index in indices:
+            param = current.settings.params[index]
+            if param.grad is not None:
+                self._enqueue(current, param.device, index, share_of_bucket(param))
+        for device in list(current.waiting):
+            self._update(current, device)
+
+    def _observe_idle(self, current: _Pass, indices: list[int]) -> tuple[int, ...]:
+        """Run the observers of those of these parameters that got no update.
+
+        It returns the indices of the parameters that were observed.
+        """
+        settings = current.settings
+        state = self._optimizer.state
+        observed = tuple(
+            index
+            for index in indices
+            if index not in current.applied and is_observed(settings, state, index)
+        )
+        if observed:
+            with outside_autograd():
+                self._optimizer._step(settings, Part(observed, is_first=False))
+        return observed
 
 
 def _warn_of_dropped_optimizer(param: Tensor) -> None:
@@ -343,13 +415,13 @@ def _warn_of_dropped_optimizer(param: Tensor) -> None:
 
 
 def _finish(used: set[Transfers]) -> None:
-    for own in used:
-        own.side.join()
-        own.finish()
+    for device_transfers in used:
+        device_transfers.side.join()
+        device_transfers.finish()
 
 
 def refuse_whole_step_needs(settings: Settings) -> None:
-    """Whatever must see every gradient, or every rank's, before the first update."""
+    """Refuse options and rules that need every gradient, or every rank's, before any update."""
     first = settings.groups[0]
     if settings.step.clip_scope not in (None, Scope.TENSOR):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""The weight average as a tensor of its own."""
+"""Decodes the weight average, and turns one that is stored as an offset into a value."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,41 +20,45 @@ AVERAGE_KEYS = frozenset({*keys_of(AVERAGE), AVERAGE_STEPS.key})
 
 
 def average_weight(info: ParamInfo, entry: Mapping[str, Any]) -> Tensor:
-    """Like `master_weight`, which it is wherever `entry` has no average."""
+    """A new tensor with the parameter's average, or with its master weight if `entry` has none."""
     result = master_weight(info, entry)
     if AVERAGE.key in entry:
         stored = local_part(decoded(info, entry, [AVERAGE])[AVERAGE.key])
-        is_offset = is_zero(entry.get(AVERAGE_STEPS.key))
-        (local_part(result).add_ if is_offset else local_part(result).copy_)(stored)
+        if _is_offset(entry):
+            local_part(result).add_(stored)
+        else:
+            local_part(result).copy_(stored)
     return result
+
+
+def _is_offset(entry: Mapping[str, Any]) -> bool:
+    """Whether the average is stored as an offset from the weight, as it is until its first step."""
+    return is_zero(entry.get(AVERAGE_STEPS.key))
 
 
 def settle(
     info: ParamInfo, entry: Entry, seed: int, manager: StateManager, steps: float = 0
 ) -> None:
-    """Store an average that is an offset from the weight as a value, which no edit then moves.
+    """Turn an average that is stored as an offset into a value, so that it ignores weight edits.
 
-    One that has taken no `steps` and is still the weight stays as it is. So does that of a vector
-    with split blocks, until the next step brings their weights together.
+    An average that has taken no `steps` and still equals the weight stays an offset. So does that
+    of a vector with split blocks, until the next step brings the weights of each block together.
     """
-    is_offset = AVERAGE.key in entry and is_zero(entry.get(AVERAGE_STEPS.key))
-    if is_offset and (steps or not is_zero(entry[AVERAGE.key])) and not info.has_split_blocks:
-        value = {AVERAGE.key: local_part(average_weight(info, entry))}
-        rest = {key: x for key, x in entry.items() if key not in AVERAGE_KEYS}
-        new = conformed(
-            info,
-            rest
-            | value
-            | {
-                AVERAGE_STEPS.key: torch.tensor(
-                    float(steps or 1), dtype=torch.float64, device="cpu"
-                )
-            },
-            seed,
-            share=True,
-        )
-        new = {key: new[key] for key in new.keys() & AVERAGE_KEYS}
-        manager.adopt(info, new, new.keys() & info.layout.slots)
-        for key in entry.keys() & AVERAGE_KEYS:
-            del entry[key]
-        entry.update(new)
+    if AVERAGE.key not in entry or not _is_offset(entry):
+        return
+    if not steps and is_zero(entry[AVERAGE.key]):
+        return
+    if info.has_split_blocks:
+        return
+
+    with_value = {key: value for key, value in entry.items() if key not in AVERAGE_KEYS}
+    with_value[AVERAGE.key] = local_part(average_weight(info, entry))
+    with_value[AVERAGE_STEPS.key] = torch.tensor(
+        float(steps or 1), dtype=torch.float64, device="cpu"
+    )
+    new = conformed(info, with_value, seed, share=True)
+    new = {key: new[key] for key in new.keys() & AVERAGE_KEYS}
+    manager.adopt(info, new, new.keys() & info.layout.slots)
+    for key in entry.keys() & AVERAGE_KEYS:
+        del entry[key]
+    entry.update(new)

@@ -40,8 +40,11 @@ _METADATA_CLASSES = {
 
 
 class _MetadataUnpickler(pickle.Unpickler):
+    """Unpickles only the classes that a checkpoint's metadata consists of."""
+
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("pathlib"):  # where it was saved, perhaps on another system
+        # The metadata has the path that it was saved under, perhaps on another operating system.
+        if module.startswith("pathlib"):
             return PurePosixPath
         if name not in _METADATA_CLASSES.get(module, ()):
             raise pickle.UnpicklingError(f"GLOBAL {module}.{name} is not part of a checkpoint")
@@ -49,7 +52,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class Reader(FileSystemReader):
-    """Each rank reads on its own, so that ranks may ask for different items."""
+    """Reads items of a checkpoint without collectives, so that ranks may ask for different ones."""
 
     def __init__(self, directory: str | Path) -> None:
         super().__init__(directory)
@@ -57,26 +60,28 @@ class Reader(FileSystemReader):
             limits.check_pickle(file)
             file.seek(0)
             self.metadata: Metadata = _MetadataUnpickler(file).load()
-        items = self.metadata.state_dict_metadata.values()
-        tensors = (x for x in items if isinstance(x, TensorStorageMetadata))
-        size = sum(file.stat().st_size for file in Path(directory).iterdir())
-        limits.check_bytes(
-            sum(math.prod(x.size) * x.properties.dtype.itemsize for x in tensors), size
+        items = self.metadata.state_dict_metadata
+        claimed_bytes = sum(
+            math.prod(item.size) * item.properties.dtype.itemsize
+            for item in items.values()
+            if isinstance(item, TensorStorageMetadata)
         )
+        size_on_disk = sum(file.stat().st_size for file in Path(directory).iterdir())
+        limits.check_bytes(claimed_bytes, size_on_disk)
         nesting = self.metadata.planner_data or {}
-        self.keys = {x: tuple(nesting.get(x, [x])) for x in self.metadata.state_dict_metadata}
+        self.keys = {name: tuple(nesting.get(name, [name])) for name in items}
+        """For each item's flat name, the keys that led to it in the dict that was saved."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self.metadata
 
     def optimizer(self, key: str) -> Group:
-        """The outline of the state dict under a key, in which dots join nested keys."""
-        depths = {
-            name: depth
-            for name, keys in self.keys.items()
-            for depth in range(len(keys))
-            if ".".join(map(str, keys[:depth])) == key
-        }
+        """The `outline` of the optimizer's state dict under `key`. Dots in it join nested keys."""
+        depths = {}
+        for name, keys in self.keys.items():
+            for depth in range(len(keys)):
+                if ".".join(map(str, keys[:depth])) == key:
+                    depths[name] = depth
         saved = self.nested(self.outline(depths), max(depths.values(), default=0))
         if form_of(saved) is None:
             found = sorted({str(keys[0]) for keys in self.keys.values()})[:10]
@@ -86,17 +91,22 @@ class Reader(FileSystemReader):
         return grouped(saved)
 
     def outline(self, names: Iterable[str]) -> dict[str, Any]:
-        """These items, but for tensors of more than one element, which come as `Unread`."""
-        saved, items = self.metadata.state_dict_metadata, dict[str, Any]()
+        """Read these items, but give an `Unread` for each tensor that has dimensions."""
+        items: dict[str, Any] = {}
+        to_read: dict[str, Any] = {}
         for name in names:
-            own = saved[name]
-            is_tensor = isinstance(own, TensorStorageMetadata)
-            items[name] = Unread(name, own.size, own.properties.dtype) if is_tensor else None  # type: ignore[union-attr]
-        small = {name: x and x.empty() for name, x in items.items() if not (x and x.shape)}
-        return items | self.read(small)
+            saved = self.metadata.state_dict_metadata[name]
+            if isinstance(saved, TensorStorageMetadata):
+                items[name] = Unread(name, saved.size, saved.properties.dtype)
+                if not saved.size:
+                    to_read[name] = items[name].empty()
+            else:
+                items[name] = None
+                to_read[name] = None
+        return items | self.read(to_read)
 
     def read(self, items: dict[str, Any]) -> dict[str, Any]:
-        """Fill the tensors of `items`, and replace each other value."""
+        """Fill the tensors of `items` in place, and replace its other values by reading them."""
         planner = _Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner(items, self.metadata)
         self.set_up_storage_reader(self.metadata, is_coordinator=True)
@@ -104,7 +114,7 @@ class Reader(FileSystemReader):
         return items
 
     def nested(self, items: Mapping[str, Any], depth: int = 0) -> dict[Any, Any]:
-        """`items` in the dicts and lists that they were saved from, less `depth` outer levels."""
+        """Put `items` back in the dicts and lists that held them, less `depth` outer levels."""
         tree: dict[Any, Any] = {}
         for name, value in items.items():
             *outer, last = self.keys[name][depth:]
@@ -116,35 +126,44 @@ class Reader(FileSystemReader):
 
 
 class _Planner(DefaultLoadPlanner):
+    """Loads the items that are not tensors safely: within `limits`, and with ``weights_only``."""
+
     def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
-        value = io.BytesIO(content := value.read())
-        limits.check_saved(value)
-        self.state_dict[read_item.dest_index.fqn] = item = torch.load(value, CPU, weights_only=True)
+        content = value.read()
+        file = io.BytesIO(content)
+        limits.check_saved(file)
+        item = torch.load(file, CPU, weights_only=True)
+        self.state_dict[read_item.dest_index.fqn] = item
         limits.check_tensors(item, len(content))
 
 
 class Unread:
-    """A saved tensor."""
+    """A saved tensor whose values have not been read yet."""
 
     def __init__(self, name: str, shape: torch.Size, dtype: torch.dtype) -> None:
-        self.name, self.shape, self.dtype = name, shape, dtype
+        self.name = name
+        self.shape = shape
+        self.dtype = dtype
 
     def empty(self, info: ParamInfo | None = None) -> Tensor:
-        """Memory on the host for the part that a parameter's rank needs, or for all of it."""
-        if info is None or (sharding := info.sharding) is None:
+        """Host memory to read it into: this rank's part if `info` is sharded, or else all of it."""
+        if info is None or info.sharding is None:
             return torch.empty(self.shape, dtype=self.dtype, device=CPU)
-        # State that lacks the weight's shape, such as scales, still has its rows.
-        has_rows = len(sharding.shape) > 1 and self.shape[0] == sharding.shape[0]
-        cuts = [d for d, dim in sharding.cut_dims.items() if dim == 0 and has_rows]
-        is_like = self.shape == info.param.shape
-        placements = (
-            x if is_like or d in cuts else Replicate() for d, x in enumerate(sharding.placements)
-        )
-        shape = (*self.shape, *[2] * self.dtype.is_complex)
-        own = Sharding(sharding.mesh, tuple(placements), shape)
-        return own.wrap(
-            torch.empty(own.local_shape[: len(self.shape)], dtype=self.dtype, device=CPU)
-        )
+        of_weight = info.sharding
+        has_weights_shape = self.shape == info.param.shape
+        # State of another shape, such as scales, may still have the weight's rows.
+        has_weights_rows = len(of_weight.shape) > 1 and self.shape[0] == of_weight.shape[0]
+        placements = []
+        for mesh_dim, placement in enumerate(of_weight.placements):
+            cuts_rows = of_weight.cut_dims.get(mesh_dim) == 0
+            if has_weights_shape or (has_weights_rows and cuts_rows):
+                placements.append(placement)
+            else:
+                placements.append(Replicate())
+        real_shape = (*self.shape, 2) if self.dtype.is_complex else tuple(self.shape)
+        sharding = Sharding(of_weight.mesh, tuple(placements), real_shape)
+        local_shape = sharding.local_shape[: len(self.shape)]
+        return sharding.wrap(torch.empty(local_shape, dtype=self.dtype, device=CPU))
 
 
 class _Branch(dict[Any, Any]):
@@ -152,15 +171,20 @@ class _Branch(dict[Any, Any]):
 
 
 def _with_lists(value: Any) -> Any:
-    """A list's items have numbers for keys, and a dict's have strings."""
+    """Turn each `_Branch` into a list if its keys count from 0, and otherwise into a dict.
+
+    A checkpoint makes strings of a dict's keys, so only a list's items have numbers for keys.
+    """
     if not isinstance(value, _Branch):
         return value
-    items = {key: _with_lists(x) for key, x in value.items()}
-    return [*map(items.get, range(len(items)))] if items.keys() == {*range(len(items))} else items
+    items = {key: _with_lists(item) for key, item in value.items()}
+    if items.keys() == set(range(len(items))):
+        return [items[index] for index in range(len(items))]
+    return items
 
 
 def read_all(directory: str | Path) -> dict[Any, Any]:
-    """The whole checkpoint, in the host's memory."""
+    """Read the whole checkpoint into host memory."""
     reader = Reader(directory)
     items = reader.outline(reader.keys)
     large = {name: x.empty() for name, x in items.items() if isinstance(x, Unread)}
@@ -168,9 +192,10 @@ def read_all(directory: str | Path) -> dict[Any, Any]:
 
 
 def write_all(checkpoint: dict[str, Any], directory: Path) -> None:
+    """Write a distributed checkpoint from this process alone."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of the missing process group
+            warnings.simplefilter("ignore")  # torch warns that there is no process group
             save(checkpoint, checkpoint_id=directory, no_dist=True)
     except CheckpointException as error:
         raise error.failures[0][0] from None
@@ -179,7 +204,8 @@ def write_all(checkpoint: dict[str, Any], directory: Path) -> None:
 def read_for(settings: Settings, model: nn.Module, directory: str, key: str) -> Group:
     """A state dict for an optimizer with these settings. Only this rank's tensors are read."""
     infos = settings.infos_of_every_group()
-    names, reader = parameter_names(model, infos), Reader(directory)
+    names = parameter_names(model, infos)
+    reader = Reader(directory)
     saved = reader.optimizer(key)
     if all(isinstance(saved_id, str) for saved_id in saved_ids(saved)):
         _refuse_left_out(saved, model, names, settings)
@@ -189,31 +215,42 @@ def read_for(settings: Settings, model: nn.Module, directory: str, key: str) -> 
     else:
         check_groups(settings.groups, saved)
         saved = in_order_of(settings.groups, saved)
-    owners, items = dict(zip(saved_ids(saved), settings.infos, strict=True)), dict[str, Tensor]()
+    owners = dict(zip(saved_ids(saved), settings.infos, strict=True))
+    to_read: dict[str, Tensor] = {}
 
     def allocated(info: ParamInfo | None, unread: Unread) -> Tensor:
-        return items.setdefault(unread.name, unread.empty(info))
+        return to_read.setdefault(unread.name, unread.empty(info))
 
-    state = {k: _mapped(x, partial(allocated, owners.get(k))) for k, x in saved["state"].items()}
-    groups = _mapped(saved["param_groups"], partial(allocated, None))
-    reader.read(items)
+    state = {
+        saved_id: _replace_unread(entry, partial(allocated, owners.get(saved_id)))
+        for saved_id, entry in saved["state"].items()
+    }
+    groups = _replace_unread(saved["param_groups"], partial(allocated, None))
+    reader.read(to_read)
     return {"state": state, "param_groups": groups}
 
 
-def _mapped(value: Any, function: Callable[[Unread], Tensor]) -> Any:
+def _replace_unread(value: Any, function: Callable[[Unread], Tensor]) -> Any:
+    """A copy of nested dicts and lists, with the result of `function` in place of each `Unread`."""
     if isinstance(value, dict):
-        return {key: _mapped(x, function) for key, x in value.items()}
+        return {key: _replace_unread(item, function) for key, item in value.items()}
     if isinstance(value, list):
-        return [_mapped(x, function) for x in value]
+        return [_replace_unread(item, function) for item in value]
     return function(value) if isinstance(value, Unread) else value
 
 
 def _refuse_left_out(saved: Group, model: nn.Module, names: list[str], settings: Settings) -> None:
-    """Parameters that this optimizer lacks may be another's or another rank's, unless frozen."""
-    own = {id(p) for group in settings.partition.whole_groups() for p in group["params"]}
-    frozen = [p for p in model.parameters() if not p.requires_grad and id(p) not in own]
-    known = names_in(model)
-    for name in {known[id(param)] for param in frozen} & saved["state"].keys() - {*names}:
+    """Raise if the checkpoint has state for a frozen parameter that this optimizer lacks.
+
+    The state of a trainable one may be meant for another optimizer or another rank.
+    """
+    of_any_rank = {id(p) for group in settings.partition.whole_groups() for p in group["params"]}
+    frozen = [p for p in model.parameters() if not p.requires_grad and id(p) not in of_any_rank]
+    name_of = names_in(model)
+    unclaimed = saved["state"].keys() - set(names)
+    left_out = {name_of[id(param)] for param in frozen} & unclaimed
+    if left_out:
+        name = next(iter(left_out))
         raise ValueError(
             f"the checkpoint has state for {name!r}, which is frozen and not in this optimizer. To "
             "keep it, give the optimizer that parameter too"

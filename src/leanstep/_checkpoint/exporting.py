@@ -19,18 +19,19 @@ from leanstep._state.params import STEP, ParamInfo
 
 
 def exported_state(infos: Sequence[ParamInfo], state: Mapping[Tensor, Any]) -> dict[int, Any]:
+    """A decoded copy of each parameter's state, under the parameter's index."""
     exported = {}
     for info in infos:
         entry = state.get(info.param)
         # torch takes missing state to mean that a parameter has yet to take its first step.
         if entry and int(entry[STEP]):
-            own = decoded(info, entry, declared(info.rule))
-            exported[info.index] = {STEP: exported_step(entry[STEP]), **own}
+            tensors = decoded(info, entry, declared(info.rule))
+            exported[info.index] = {STEP: exported_step(entry[STEP]), **tensors}
     return exported
 
 
 def exported_step(count: Tensor) -> Tensor:
-    """torch's multi-tensor steps take only floats."""
+    """A step count as an exact float, since torch's multi-tensor steps take only floats."""
     return count.to("cpu", torch.float32 if count <= 2**24 else torch.float64)
 
 
@@ -39,12 +40,16 @@ def exported_groups(
 ) -> list[dict[str, Any]]:
     """The groups without leanstep's own options. Raises if torch would then take other steps.
 
-    `neutral` has the options of the class that torch's lacks, each at the value that torch has.
+    Args:
+        groups: The live or unpacked groups.
+        ids: For each group, its parameters' keys in the exported state.
+        neutral: The options of this class that torch's class lacks, each at the value with which
+            the two behave alike.
     """
     ours = {name: option.default for name, option in OPTIONS.items() if not option.is_torchs}
     dropped = {*ours, *neutral, *INITIAL_COUNTERS, *HEADER_KEYS, "params"}
     exported = []
-    of_the_loop: dict[str, None] = {}
+    lost_loop_options: dict[str, None] = {}  # an ordered set
     for index, (group, saved_ids) in enumerate(zip(groups, ids, strict=True)):
         kept = {key: value for key, value in group.items() if key not in dropped}
         kept = copy.deepcopy(plain_options(kept)) | {"params": saved_ids}
@@ -54,7 +59,7 @@ def exported_groups(
             if changes == "nothing" or is_same(group.get(name, default), default):
                 continue
             if changes == "the loop":
-                of_the_loop[name] = None
+                lost_loop_options[name] = None
             elif name == "lr_ratio":
                 kept |= _folded_rate(index, group)
             else:
@@ -63,16 +68,20 @@ def exported_groups(
                     f"without it, first set {name}={default!r} in group {index}"
                 )
         exported.append(kept)
-    if of_the_loop:
+    if lost_loop_options:
+        names = ", ".join(lost_loop_options)
         warnings.warn(
-            f"torch's optimizers have no {', '.join(of_the_loop)}, so the run will go on without",
+            f"torch's optimizers have no {names}, so the run will go on without",
             stacklevel=3,
         )
     return exported
 
 
 def _folded_rate(index: int, group: Mapping[str, Any]) -> dict[str, Any]:
-    """The group's `lr` times its ratio. The ratio of 1 is for leanstep, should that load it."""
+    """The options that multiply a group's `lr_ratio` into its `lr`. Raises if that cannot be done.
+
+    They set `lr_ratio` to 1, in case leanstep loads the exported state dict again.
+    """
     ratios = set(group["lr_ratio"]) if is_sequence(group["lr_ratio"]) else {group["lr_ratio"]}
     if len(ratios) > 1:
         problem = "differs between its parameters; put those into groups of their own"

@@ -38,11 +38,13 @@ def refuse_other_class(
         options: The options of that class.
         continues: Other families whose runs that class can go on with.
     """
-    ours, theirs = family_of_class(class_name), family_of(saved)
+    ours = family_of_class(class_name)
+    theirs = family_of(saved)
     if ours == theirs:
         return
     short_name = class_name.partition("(")[0].rpartition(".")[2]
-    # A loop may write anything into a group, but another class's options would be ignored.
+    # A training loop may add any key to a group, so only the options of other classes are refused.
+    # This class would ignore them.
     if unknown := (saved.keys() & rule_options()) - set(options):
         raise ValueError(f"{short_name} has no option {min(unknown)!r}")
     if ours in FAMILIES and CLASS_KEY in saved and theirs not in continues:
@@ -53,6 +55,7 @@ def refuse_other_class(
 
 
 def check_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> None:
+    """Raise unless the state dict has a known version, and groups of the same sizes as `groups`."""
     saved_groups = state_dict.get("param_groups")
     if not (isinstance(state_dict.get("state"), Mapping) and isinstance(saved_groups, Sequence)):
         raise ValueError("an optimizer's state dict needs the entries 'state' and 'param_groups'")
@@ -73,11 +76,11 @@ def check_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> None
 
 
 def merged_groups(groups: Sequence[Group], state_dict: Mapping[str, Any]) -> list[Group]:
-    """New groups: the checkpoint's options over the optimizer's."""
+    """Copies of the optimizer's groups, with the options that loading takes from the checkpoint."""
     merged = []
     for group, saved in zip(groups, state_dict["param_groups"], strict=True):
         kept = ["params", *_FROM_CONSTRUCTOR, *HEADER_KEYS]
-        if not has_average(saved):  # so that one can be switched on in a resumed run
+        if not has_average(saved):  # so that an average can be switched on in a resumed run
             kept += ["ema_decay", "ema_format"]
         elif has_average(group):
             kept.append("ema_format")
@@ -92,41 +95,52 @@ def has_average(group: Mapping[str, Any]) -> bool:
 
 def in_order_of(groups: Sequence[Group], state_dict: dict[str, Any]) -> dict[str, Any]:
     """The state dict with its parameters in the optimizer's order, if both have their names."""
-    ours, saved = (_listed(own, "param_names") for own in (groups, state_dict["param_groups"]))
-    if ours is None or saved is None or ours == saved:
+    saved_groups = state_dict["param_groups"]
+    our_names = _one_per_parameter(groups, "param_names")
+    saved_names = _one_per_parameter(saved_groups, "param_names")
+    if our_names is None or saved_names is None or our_names == saved_names:
         return state_dict
-    if set(ours) != set(saved):  # such as under a wrapper's prefix
-        common = set(ours) & set(saved)
-        moved = [a for a, b in zip(ours, saved, strict=True) if a != b and a in common]
-        if moved:
-            raise ValueError(
-                f"parameter {moved[0]!r} has another place in the checkpoint, whose names are not "
-                f"the optimizer's: it has {sorted(set(saved) - common)[0]!r}. To load by "
-                "position, delete its 'param_names'"
-            )
+    if set(our_names) != set(saved_names):  # such as under a wrapper's prefix
+        _refuse_moved(our_names, saved_names)
         return state_dict
-    ids = _listed(state_dict["param_groups"], "params") or []
+
+    ids = _one_per_parameter(saved_groups, "params") or []
     # torch's distributed checkpoints use names as ids, and may have put those in order already.
-    id_of = dict(zip(ids if set(ids) == set(ours) else saved, ids, strict=True))
-    keeps_ids = set(ids) != set(ours) and all(isinstance(saved_id, str) for saved_id in ids)
+    ids_are_our_names = set(ids) == set(our_names)
+    id_of = dict(zip(ids if ids_are_our_names else saved_names, ids, strict=True))
+    keeps_ids = not ids_are_our_names and all(isinstance(saved_id, str) for saved_id in ids)
     ordered = []
-    for index, (group, other) in enumerate(zip(groups, state_dict["param_groups"], strict=True)):
+    for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         names = list(group["param_names"])
-        for name in set(names) - set(other["param_names"]):
+        if regrouped := set(names) - set(saved["param_names"]):
+            name = next(iter(regrouped))
             raise ValueError(f"parameter {name!r} is in group {index}, but was saved in another")
-        changes = {"param_names": names} | (
-            {} if keeps_ids else {"params": [*map(id_of.get, names)]}
-        )
-        if isinstance(ratios := other.get("lr_ratio"), list | tuple) and len(ratios) == len(names):
-            changes["lr_ratio"] = [
-                *map(dict(zip(other["param_names"], ratios, strict=True)).get, names)
-            ]
-        ordered.append({**other, **changes})
+        reordered = {**saved, "param_names": names}
+        if not keeps_ids:
+            reordered["params"] = [id_of.get(name) for name in names]
+        ratios = saved.get("lr_ratio")
+        if isinstance(ratios, list | tuple) and len(ratios) == len(names):
+            ratio_of = dict(zip(saved["param_names"], ratios, strict=True))
+            reordered["lr_ratio"] = [ratio_of.get(name) for name in names]
+        ordered.append(reordered)
     return state_dict | {"param_groups": ordered}
 
 
-def _listed(groups: Sequence[Group], key: str) -> list[Any] | None:
-    """An item for each parameter, or None unless all have one of their own."""
+def _refuse_moved(our_names: list[str], saved_names: list[str]) -> None:
+    """Raise if a name that both lists have has moved, since loading by position is then wrong."""
+    common = set(our_names) & set(saved_names)
+    pairs = zip(our_names, saved_names, strict=True)
+    moved = [ours for ours, saved in pairs if ours != saved and ours in common]
+    if moved:
+        raise ValueError(
+            f"parameter {moved[0]!r} has another place in the checkpoint, whose names are not "
+            f"the optimizer's: it has {sorted(set(saved_names) - common)[0]!r}. To load by "
+            "position, delete its 'param_names'"
+        )
+
+
+def _one_per_parameter(groups: Sequence[Group], key: str) -> list[Any] | None:
+    """The groups' lists under `key`, joined, or None unless each parameter has a distinct item."""
     if any(len(group.get(key, ())) != len(group["params"]) for group in groups):
         return None
     items = [item for group in groups for item in group.get(key, ())]
@@ -136,7 +150,10 @@ def _listed(groups: Sequence[Group], key: str) -> list[Any] | None:
 def warn_of_overrides(
     groups: Sequence[Group], merged: Sequence[Group], options: Collection[str]
 ) -> None:
-    """torch's options come from the checkpoint as users expect; ours would surprise them."""
+    """Warn if loading changes any of leanstep's own options.
+
+    Users expect torch's options to come from the checkpoint, but ours would surprise them.
+    """
     changes = {
         name: f"{name}={reprlib.repr(new[name])}, not {reprlib.repr(old[name])}"
         for old, new in zip(groups, merged, strict=True)

@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 from leanstep._ir.rule import Rule
 
 CLASS_KEY = "optimizer_class"
-"""As in "leanstep.AdamW", "my.Rule" or, for a subclass of ours, "my.Sub(leanstep.AdamW)"."""
+"""The class that saved the group, as in "leanstep.AdamW" or "my.Rule".
+
+A subclass of a built-in optimizer is named with its base, as in "my.Sub(leanstep.AdamW)".
+"""
 RULE_KEY = "user_rule"
 """The name of the rule's class, if that is not one of ours."""
 DECLARED_KEY = "user_moments"
-"""A user's moments, by which the commands read them without running the user's code."""
+"""The moments that a user's rule declares, so that the commands can read them without its code."""
 
 
 class PackageState(NamedTuple):
     """How to read the state of the package that a rule follows."""
 
     translate: Callable[[dict[str, Any], dict[str, Any]], None]
-    """Takes a copy of one parameter's state and its group, and makes the state leanstep's."""
+    """Takes a copy of one parameter's state and its group, and rewrites the state as leanstep's."""
     stale_keys: tuple[str, ...] = ()
     """Keys of the package's groups that leanstep would never update, and so drops."""
 
@@ -27,9 +30,12 @@ class Family(NamedTuple):
     """How to recognize and read the files of one optimizer class. Adam and AdamW are one family."""
 
     signature: frozenset[str] = frozenset()
-    """Options that together identify a saved group that names no class, as torch's do not."""
+    """Options that together identify a saved group that names no class, such as one of torch's."""
     never_has: frozenset[str] = frozenset()
-    """Options that rule the family out. With any, a signature counts only if no other fits."""
+    """Options that rule the family out.
+
+    A family that lists any is chosen by its signature only if no other family fits.
+    """
     switches: frozenset[str] = frozenset()
     """Further options of this family, which the other classes must refuse."""
     package_state: PackageState | None = None
@@ -38,7 +44,7 @@ class Family(NamedTuple):
 
 
 FAMILIES: dict[str, Family] = {}
-"""By the class's name in lower case. Each rule's file adds its own, through `register`."""
+"""Each family, by its class's name in lower case. A rule's file adds its own through `register`."""
 
 
 def rule_options() -> frozenset[str]:
@@ -71,8 +77,9 @@ def family_of_class(name: str) -> str | None:
 
 def family_of(group: Mapping[str, Any]) -> str | None:
     """The family of a saved group: by the class that it names, or else by its options."""
-    if isinstance(name := group.get(CLASS_KEY), str):
-        return family_of_class(name)
+    saved_class = group.get(CLASS_KEY)
+    if isinstance(saved_class, str):
+        return family_of_class(saved_class)
     if RULE_KEY in group:
         return None
     fitting = [
@@ -93,12 +100,15 @@ def user_rule(rule: Rule) -> str | None:
 
 
 def describe(rule: Rule, for_shapes: Iterable[Rule]) -> dict[str, Any]:
-    """What a saved group says of its rule. `for_shapes` are the forms that its parameters get."""
+    """The entries by which a saved group describes a user's rule. A built-in rule needs none.
+
+    `for_shapes` are the variants of the rule that the group's parameters get for their shapes.
+    """
     if is_ours(type(rule)):
         return {}
     moments = {moment.key: moment for form in (rule, *for_shapes) for moment in form.moments}
-    declared = tuple(
-        (moment.key, moment.second, moment.scaled_by and moment.scaled_by.key, moment.formats)
-        for moment in moments.values()
-    )
-    return {RULE_KEY: user_rule(rule), DECLARED_KEY: declared}
+    declared = []
+    for moment in moments.values():
+        scaled_by = moment.scaled_by.key if moment.scaled_by else None
+        declared.append((moment.key, moment.second, scaled_by, moment.formats))
+    return {RULE_KEY: user_rule(rule), DECLARED_KEY: tuple(declared)}

@@ -1,4 +1,4 @@
-"""Checks a state dict against an optimizer, all of it, before anything is loaded."""
+"""Checks all of a state dict against an optimizer before anything is loaded, and then loads it."""
 
 import copy
 import warnings
@@ -36,19 +36,24 @@ _UNSCALED = {"fp32", "bf16", "unscaled fp16"}  # a cast between these keeps thei
 
 
 class Formats(NamedTuple):
-    """What a group of a leanstep checkpoint says that its state is."""
+    """The formats in which a group of a leanstep checkpoint claims to hold its state."""
 
     moments: tuple[str, str]
     observer: Observer | None
 
 
 class SavedEntry(NamedTuple):
+    """One parameter's saved state, after it has been checked."""
+
     info: ParamInfo
     tensors: Mapping[str, Any]
     stored: StateLayout | None
-    """None if it has nothing but, perhaps, a rounding id."""
+    """The layout that the tensors are in, or None if there is at most a rounding id."""
     kind: Hashable = None
-    """Entries of one kind differ only in their values. None for one that is checked alone."""
+    """Entries of one kind differ only in their values, so the first is checked for them all.
+
+    It is None for an entry that was checked on its own.
+    """
 
 
 def saved_ids(state_dict: Mapping[str, Any]) -> list[Any]:
@@ -57,9 +62,11 @@ def saved_ids(state_dict: Mapping[str, Any]) -> list[Any]:
 
 
 def with_live_keys(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """The state dict with each parameter's state under the keys that `optimizer.state` uses."""
     state = dict(state_dict["state"])
     for saved_id in saved_ids(state_dict):
-        if isinstance(entry := state.get(saved_id), Mapping):
+        entry = state.get(saved_id)
+        if isinstance(entry, Mapping):
             try:
                 state[saved_id] = as_live(entry)
             except ValueError as error:
@@ -87,34 +94,27 @@ def saved_entries(
     if len(set(ids)) != len(ids):
         raise ValueError("the checkpoint lists a parameter twice")
     found = [state_dict["state"].get(saved_id, {}) for saved_id in ids]
-    params, layouts = [info.param for info in infos], dict[Hashable, StateLayout]()
-    held = [entry if type(entry) is dict else {} for entry in found]
-    digests = Snapshot.of_entries({WEIGHT: local_tensors(params)}, held).digests()
+    weights = local_tensors([info.param for info in infos])
+    plain_dicts = [entry if type(entry) is dict else {} for entry in found]
+    digests = Snapshot.of_entries({WEIGHT: weights}, plain_dicts).digests()
+    layout_of_kind: dict[Hashable, StateLayout] = {}
     entries = []
     for info, entry, digest in zip(infos, found, digests, strict=True):
+        formats = saved_formats[info.group]
         kind = (info.group, digest) if type(entry) is dict and not is_dtensor(info.param) else None
-        if kind in layouts and not is_zero(entry.get(STEP)):
-            entries.append(SavedEntry(info, entry, layouts[kind], kind))
+        if kind in layout_of_kind and not is_zero(entry.get(STEP)):
             check_counters(info, entry)
+            checked = SavedEntry(info, entry, layout_of_kind[kind], kind)
         else:
-            entries.append(checked := _checked(info, entry, saved_formats[info.group]))
-            if (
-                kind
-                and checked.stored
-                and checked.tensors is entry
-                and not quantized_adam.library_of(entry)
-            ):
-                layouts[kind], entries[-1] = checked.stored, checked._replace(kind=kind)
-        if (stored := entries[-1].stored) and stored.blocked and saved_formats[info.group]:
+            checked = _checked(info, entry, formats)
+            is_unchanged = checked.tensors is entry
+            if kind and checked.stored and is_unchanged and not quantized_adam.library_of(entry):
+                layout_of_kind[kind] = checked.stored
+                checked = checked._replace(kind=kind)
+        if checked.stored and checked.stored.blocked and formats:
             _check_scales(info, entry)
-    if any(
-        RESIDUAL_HIGH.name in entry
-        and int(entry.get(STEP, 0))
-        and not info.layout.weight.residuals
-        and not info.layout.weight.stochastic
-        and not is_widened(info, entry)
-        for info, entry, *_ in entries
-    ):
+        entries.append(checked)
+    if any(_loses_master_bits(entry.info, entry.tensors) for entry in entries):
         warnings.warn(
             "the checkpoint holds master bits of 16-bit weights, which wider weights have no use "
             "for; to keep them, load master_state_dict() into the wider model",
@@ -124,10 +124,23 @@ def saved_entries(
     return entries
 
 
+def _loses_master_bits(info: ParamInfo, entry: Mapping[str, Any]) -> bool:
+    """Whether the entry has trained master bits that its parameter is now too wide to use."""
+    if RESIDUAL_HIGH.name not in entry or not int(entry.get(STEP, 0)):
+        return False
+    weight = info.layout.weight
+    return not (weight.residuals or weight.stochastic or is_widened(info, entry))
+
+
 def _check_rules(entries: Sequence[SavedEntry], groups: Sequence[Mapping[str, Any]]) -> None:
-    """What codes stand for depends on the rule's moments, and a user's may have our keys."""
+    """Raise if compact state was saved by another rule than the one that is to load it.
+
+    What the codes mean depends on the rule's moments, and a user's rule may use the same keys as a
+    built-in one.
+    """
     for info, _, stored, _ in entries:
-        saver, ours = groups[info.group].get(RULE_KEY), user_rule(info.config.rule)
+        saver = groups[info.group].get(RULE_KEY)
+        ours = user_rule(info.config.rule)
         if saver != ours and stored and stored.blocked:
             raise ValueError(
                 f"the compact state of {info.name} was saved by {saver or 'a built-in rule'}, not "
@@ -137,48 +150,56 @@ def _check_rules(entries: Sequence[SavedEntry], groups: Sequence[Mapping[str, An
 
 
 def _checked(info: ParamInfo, entry: object, formats: Formats | None) -> SavedEntry:
+    """Check one parameter's saved state in full. State that is still blank is dropped."""
     if not isinstance(entry, Mapping):
         raise ValueError(f"the saved state of {info.name} is not a dict")
     if all(value is None for value in entry.values()):
         return SavedEntry(info, {}, None)
-    if quantized_adam.library_of(entry):  # decoded one at a time, as it is loaded
+    if quantized_adam.library_of(entry):
+        # Only an outline is checked. `fill_state` decodes such entries one at a time.
         outline = quantized_adam.outline(entry, info.name)
         return SavedEntry(info, entry, _check_entry(info, outline, formats))
     if any(isinstance(value, Tensor) and value.is_sparse for value in entry.values()):
         entry = _densified(info, entry)
-    # A shard's zeros say nothing of the others', and all ranks must join in loading.
     is_meta = any(isinstance(value, Tensor) and value.is_meta for value in entry.values())
     is_ours = entry.keys() <= info.managed_keys and STEP in entry
+    # A blank shard is kept: other ranks' shards may not be blank, and all must join in loading.
     if is_ours and (is_meta or not is_dtensor(info.param)) and is_blank(entry):
-        number = entry.get(ROUNDING_ID)
-        number = (
-            number.item()
-            if isinstance(number, Tensor) and not number.is_meta and number.numel() == 1
-            else None
-        )
-        is_kept = is_count(number, ROUNDING_ID) and number != info.index
-        return SavedEntry(info, {ROUNDING_ID: number} if is_kept else {}, None)
+        return SavedEntry(info, _rounding_id_only(info, entry), None)
     return SavedEntry(info, entry, _check_entry(info, entry, formats))
 
 
+def _rounding_id_only(info: ParamInfo, entry: Mapping[str, Any]) -> dict[str, Any]:
+    """What is kept of a blank entry: its rounding id, if that is valid and is not the default."""
+    saved = entry.get(ROUNDING_ID)
+    if isinstance(saved, Tensor) and not saved.is_meta and saved.numel() == 1:
+        number = saved.item()
+        if is_count(number, ROUNDING_ID) and number != info.index:
+            return {ROUNDING_ID: number}
+    return {}
+
+
 def _densified(info: ParamInfo, entry: Mapping[str, Any]) -> Mapping[str, Any]:
-    """torch's SGD keeps a sparse momentum for sparse gradients."""
-    return {
-        key: as_sparse_rows(value, info.name).to_dense()
-        if isinstance(value, torch.Tensor) and value.is_sparse and value.sparse_dim()
-        else value
-        for key, value in entry.items()
-    }
+    """The entry with dense tensors. torch's SGD keeps a sparse momentum for sparse gradients."""
+    dense = dict(entry)
+    for key, value in entry.items():
+        if isinstance(value, Tensor) and value.is_sparse and value.sparse_dim():
+            dense[key] = as_sparse_rows(value, info.name).to_dense()
+    return dense
 
 
 def _check_entry(info: ParamInfo, entry: Mapping[str, Any], formats: Formats | None) -> StateLayout:
+    """Return the layout of a saved entry. Raises if the entry does not fit the parameter or rule.
+
+    `formats` is None if another library saved the entry.
+    """
     stored = recognize_saved(info, entry)
     check_placement(info, entry)
-    moments, held = info.rule.moments, dict(stored.codecs)
+    held = dict(stored.codecs)
     for state in declared(info.rule):
         if state not in held and state.per != "step":
             raise StateError(info, state.key, "is missing: is this another optimizer's state?")
-    if STEP not in entry and (formats or any(moment.second for moment in moments)):
+    if STEP not in entry and (formats or any(moment.second for moment in info.rule.moments)):
         raise StateError(info, STEP, "is missing")
     if formats is None:
         for key in entry.keys() - info.managed_keys:
@@ -192,12 +213,18 @@ def _check_entry(info: ParamInfo, entry: Mapping[str, Any], formats: Formats | N
             "is missing, although the checkpoint has an ema_decay. A distributed checkpoint reads "
             "a weight average only into an optimizer that keeps one: use load_distributed()",
         )
-    # Tools that load into existing tensors cast silently, which leaves only this to notice it by.
-    saver = replace(
-        info, config=replace(info.config, moments=formats.moments, observer=formats.observer)
-    )
-    claimed = _names(saver.layout.state)
-    for moment, found in _names(stored).items():
+    _check_formats(info, stored, formats)
+    return stored
+
+
+def _check_formats(info: ParamInfo, stored: StateLayout, formats: Formats) -> None:
+    """Raise if the state is not in the formats that its group claims.
+
+    Tools that load into existing tensors cast silently, and this is the only trace that they leave.
+    """
+    saved_config = replace(info.config, moments=formats.moments, observer=formats.observer)
+    claimed = _format_names(replace(info, config=saved_config).layout.state)
+    for moment, found in _format_names(stored).items():
         expected = claimed.get(moment, found)
         is_old = legacy.was_saved_as(moment.key, found, formats.moments[1])
         if found != expected and not ({found, expected} <= _UNSCALED or is_old):
@@ -208,11 +235,19 @@ def _check_entry(info: ParamInfo, entry: Mapping[str, Any], formats: Formats | N
                 f"is held as {found}, but the checkpoint was saved as {expected}: it was cast on "
                 f"the way. Load it into an optimizer with {option}",
             )
-    return stored
+
+
+def _format_names(layout: StateLayout) -> dict[State, str]:
+    """The format of each state, by the name that options use: "fp32" covers fp64 too."""
+    return {state: "fp32" if codec.name == "fp64" else codec.name for state, codec in layout.codecs}
 
 
 def _check_scales(info: ParamInfo, entry: Mapping[str, Any]) -> None:
-    """A checkpoint that names no format leaves scales at zero, although a step sets them all."""
+    """Raise if state that has taken steps has only zeros for scales, although a step sets them.
+
+    That happens when torch reads unscaled moments into compact ones, from a checkpoint that names
+    no format.
+    """
     scales = _scales_set_by_steps(info, entry)
     if scales is not None and int(entry[STEP]):
         scales = local_part(scales)
@@ -233,16 +268,16 @@ def _scales_set_by_steps(info: ParamInfo, entry: Mapping[str, Any]) -> torch.Ten
 
 
 def mark_as_scaled(info: ParamInfo, entry: Mapping[str, Any]) -> None:
-    """Before saving. Scales that a user has zeroed would look like those that a cast left out."""
+    """Before saving, make sure that the first scale of state that has taken steps is not zero.
+
+    `_check_scales` would take scales that a user has zeroed for those that a cast has left out.
+    """
     scales = _scales_set_by_steps(info, entry)
     if scales is not None:
         first = scales.data[:1, :1].view(torch.int32)
         with torch.inference_mode():
-            first |= (first == 0) & (entry[STEP] > 0).to(first.device)  # the least above zero
-
-
-def _names(layout: StateLayout) -> dict[State, str]:
-    return {m: "fp32" if codec.name == "fp64" else codec.name for m, codec in layout.codecs}
+            # This turns a zero into the smallest positive float.
+            first |= (first == 0) & (entry[STEP] > 0).to(first.device)
 
 
 def unowned_entries(state_dict: Mapping[str, Any]) -> dict[Any, Any]:
@@ -254,16 +289,18 @@ def unowned_entries(state_dict: Mapping[str, Any]) -> dict[Any, Any]:
 def fill_state(
     state: AllState, entries: Sequence[SavedEntry], seed: int, manager: StateManager
 ) -> None:
-    """Add the entries that `state` lacks, so that a call that has failed can be repeated."""
-    models: dict[Hashable, Entry] = {}
+    """Load `entries` into `state`. It skips those already there, so a failed call can be rerun."""
+    # For each kind that loads by plain copies, the first entry serves as a pattern for the rest.
+    first_of_kind: dict[Hashable, Entry] = {}
     for info, saved, stored, kind in entries:
-        if saved and info.param not in state and kind in models:
-            state[info.param] = manager.like(info, models[kind], saved)
-        elif saved and info.param not in state:
+        is_wanted = bool(saved) and info.param not in state
+        if is_wanted and kind in first_of_kind:
+            state[info.param] = manager.like(info, first_of_kind[kind], saved)
+        elif is_wanted:
             entry = loaded_entry(info, quantized_adam.decoded(saved), seed, stored)
             manager.adopt(info, entry, info.layout.slots)
             state[info.param] = entry
             is_copy = stored == info.layout.state and saved.keys() <= info.managed_keys
             if kind and is_copy and not info.offloaded and MASTER_DTYPE not in entry:
-                models[kind] = entry
+                first_of_kind[kind] = entry
         apply_accum_dtype([info.param], info.config.accum_dtype)

@@ -22,14 +22,19 @@ from leanstep._state.params import ELSEWHERE, ParamInfo
 from leanstep._step.settings import Group, Settings
 
 CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
-_WRAPPED_MODULES = ("_orig_mod", CHECKPOINTED_MODULE)
+WRAPPED_MODULES = ("_orig_mod", CHECKPOINTED_MODULE)
+"""What ``torch.compile`` and activation checkpointing insert into the names of parameters."""
 ENTRIES = ("state", "options", "common")
+"""The keys of the named form."""
 TEMPLATE = "template"
-"""An empty dict, which no distributed checkpoint has, and so marks the dict that one has filled."""
+"""The key of an empty dict that marks a template: a state dict that a checkpoint was read into.
+
+A distributed checkpoint never saves an empty dict, so what is read from its files lacks the key.
+"""
 
 
 def names_in(model: nn.Module) -> dict[int, str]:
-    """By its id, each parameter's first name, without DDP, compile or checkpoint wrappers."""
+    """Each parameter's first name by its id, less what DDP, compile and checkpoint wrappers add."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     names: dict[int, str] = {}
@@ -37,15 +42,17 @@ def names_in(model: nn.Module) -> dict[int, str]:
     def visit(module: nn.Module, prefix: str) -> None:
         for name, param in module.named_parameters(recurse=False):
             names.setdefault(id(param), prefix + name)
-        is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel)
+        is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
         for name, child in module.named_children():
-            visit(child, prefix if is_wrapper or name in _WRAPPED_MODULES else f"{prefix}{name}.")
+            is_wrapped = is_ddp or name in WRAPPED_MODULES
+            visit(child, prefix if is_wrapped else f"{prefix}{name}.")
 
     visit(model, "")
     return names
 
 
 def parameter_names(model: nn.Module, infos: Sequence[ParamInfo]) -> list[str]:
+    """The model's name for each of these parameters. Raises if the model lacks one."""
     names = names_in(model)
     for info in infos:
         if id(info.param) not in names:
@@ -71,11 +78,15 @@ def by_name(
     its state is as it is in `optimizer.state`.
     """
     groups = [unpacked(group) for group in state_dict["param_groups"]]
-    state, options = {}, {}
+    state = {}
+    options = {}
     left_out = ("params", "param_names", *common)
     for info, name in zip(infos, names, strict=True):
-        group = groups[info.group] | {"lr_ratio": settings.lr_ratio(info.index, info.group)}
-        group |= {COUNTS_KEY: (), PARAMETERS_KEY: (None,)}
+        group = groups[info.group] | {
+            "lr_ratio": settings.lr_ratio(info.index, info.group),
+            COUNTS_KEY: (),
+            PARAMETERS_KEY: (None,),
+        }
         if info.index in state_dict["state"]:
             entry = as_live(state_dict["state"][info.index])
             entry = as_floats(entry, optimizer._float_keys(info))
@@ -84,7 +95,7 @@ def by_name(
             group[PARAMETERS_KEY] = (tuple(Described.of(info)),)
         options[name] = tuple(item for item in group.items() if item[0] not in left_out)
     shared = tuple((key, groups[0][key]) for key in common if key not in UNSAVED)
-    return dict(zip(ENTRIES, (state, options, shared), strict=True)) | {TEMPLATE: {}}
+    return {"state": state, "options": options, "common": shared, TEMPLATE: {}}
 
 
 def by_group(
@@ -93,7 +104,7 @@ def by_group(
     names: Sequence[str],
     groups: Sequence[Group],
 ) -> dict[str, Any]:
-    """What `by_name` made, as an ordinary state dict for these groups."""
+    """Turn the named form, which `by_name` makes, into an ordinary state dict for these groups."""
     if not (isinstance(named, Mapping) and all(key in named for key in ENTRIES)):
         raise ValueError(
             f"a sharded state dict has the entries {ENTRIES}; for one from state_dict(), use "
@@ -106,24 +117,31 @@ def by_group(
     for info, name in zip(infos, names, strict=True):
         if name not in named["options"]:
             raise ValueError(f"the checkpoint has nothing for parameter {name!r}")
-        options, group = dict(named["options"][name]), saved[info.group]
+        options = dict(named["options"][name])
+        group = saved[info.group]
         ratios[info.group].append(options.pop("lr_ratio", None))
-        own_counts = {tuple(kind): count for *kind, count in options.pop(COUNTS_KEY, ())}
+        param_counts = {tuple(kind): count for *kind, count in options.pop(COUNTS_KEY, ())}
         options.pop(PARAMETERS_KEY, None)
-        for key, value in options.items() if group["params"] else ():
-            if not is_same(value, group.get(key)):
-                raise ValueError(
-                    f"{group['params'][0]!r} and {name!r} are in one group, but were saved with "
-                    f"{key}={group.get(key)!r} and {value!r}"
-                )
+        if group["params"]:
+            _refuse_other_options(group, name, options)
         group.update(options)
         if info.index != ELSEWHERE:
             group["params"].append(name)
-            counts[info.group].update(own_counts)
-    for group, found, own_counts in zip(saved, ratios, counts, strict=True):
-        group[COUNTS_KEY] = tuple((*kind, count) for kind, count in own_counts.items())
-        if found and None not in found:
-            group["lr_ratio"] = found if len(set(found)) > 1 else found[0]
-    own = (name for group in saved for name in group["params"])
-    state = {name: named["state"][name] for name in own if name in named["state"]}
+            counts[info.group].update(param_counts)
+    for group, group_ratios, group_counts in zip(saved, ratios, counts, strict=True):
+        group[COUNTS_KEY] = tuple((*kind, count) for kind, count in group_counts.items())
+        if group_ratios and None not in group_ratios:
+            group["lr_ratio"] = group_ratios if len(set(group_ratios)) > 1 else group_ratios[0]
+    local_names = [name for group in saved for name in group["params"]]
+    state = {name: named["state"][name] for name in local_names if name in named["state"]}
     return {"state": state, "param_groups": saved}
+
+
+def _refuse_other_options(group: Group, name: str, options: Mapping[str, Any]) -> None:
+    """Raise if a parameter was saved with other options than those that are in its group so far."""
+    for key, value in options.items():
+        if not is_same(value, group.get(key)):
+            raise ValueError(
+                f"{group['params'][0]!r} and {name!r} are in one group, but were saved with "
+                f"{key}={group.get(key)!r} and {value!r}"
+            )

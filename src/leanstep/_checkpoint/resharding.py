@@ -1,4 +1,4 @@
-"""Between the state of this rank's shard and saved state, which is that of the whole parameter.
+"""Converts between the state of this rank's shard and saved state, which is the whole parameter's.
 
 Saved tensors are DTensors in the layout that one process would have, so any number of ranks can
 load them. Where no cut splits a block, they are the live tensors. Otherwise the ranks that share a
@@ -37,10 +37,12 @@ Ranges = tuple[range, ...]
 
 
 def saved_entry(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> Entry:
-    """A conformed entry as it is saved."""
-    sharding, entry = info.sharding, {key: plain(value) for key, value in entry.items()}
+    """The tensors to save for a parameter. Its live `entry` must have been conformed."""
+    sharding = info.sharding
+    entry = {key: plain(value) for key, value in entry.items()}
     if STEP in entry and (entry[STEP].dtype != torch.int64 or entry[STEP].dim()):
-        entry[STEP] = entry[STEP].to(torch.int64).reshape(())  # torch's, or the user's own
+        # torch or the user has put this count here.
+        entry[STEP] = entry[STEP].to(torch.int64).reshape(())
     if sharding is None or not entry:
         return entry
     layout = info.layout
@@ -51,20 +53,22 @@ def saved_entry(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> Entry:
             if slot.elementwise:
                 tensors[key] = info.shard_elements(entry[key])
             else:
-                held, saved = _items(slot, info.state_slice), sharding.for_slot(slot).ranges
+                held = _items(slot, info.state_slice)
+                saved = sharding.for_slot(slot).ranges
                 tensors[key] = _moved(info, slot, entry[key], held, saved)
     elif layout.state.blocked and sharding.splits_blocks:
-        # Another seed than loading's, so that the two roundings are independent.
+        # Loading rounds with `seed`. Another one here keeps the two roundings independent.
         tensors |= _in_blocks_of_whole(info, sharding, entry, _noise(info, entry, seed ^ 1))
     wrapped = {key: sharding.for_slot(slot).wrap(tensors[key]) for key, slot in slots.items()}
     return {**entry, **wrapped}
 
 
 def check_placement(info: ParamInfo, entry: Mapping[str, Any]) -> None:
-    """Whether `loaded_entry` can find this rank's part of each saved tensor."""
+    """Raise unless `loaded_entry` can find this rank's part of each saved tensor."""
     if info.sharding is None:
         return
-    for key in _saved_slots(info, entry)[1]:
+    _, slots = _saved_slots(info, entry)
+    for key in slots:
         if is_dtensor(entry[key]):
             if entry[key].device_mesh != info.sharding.mesh:
                 raise StateError(info, key, "lies on another mesh than the parameter")
@@ -76,26 +80,26 @@ def loaded_entry(
     info: ParamInfo, entry: Mapping[str, Any], seed: int, stored: StateLayout | None = None
 ) -> Entry:
     """New live state from a checked entry, whose tensors are DTensors or whole."""
-    sharding, layout = info.sharding, info.layout
+    sharding = info.sharding
+    layout = info.layout
     if sharding is None:
         return conformed(info, entry, seed, share=False, stored=stored)
     stored, slots = _saved_slots(info, entry)
     rest = {key: local_part(value) for key, value in entry.items() if key not in slots}
-    tensors = {key: _own_part(entry[key], sharding.for_slot(slot)) for key, slot in slots.items()}
+    tensors = {key: _our_part(entry[key], sharding.for_slot(slot)) for key, slot in slots.items()}
     if not (sharding.splits_blocks and (stored.blocked or info.has_split_blocks)):
         return conformed(info, rest | tensors, seed, share=False)
 
     noise = _noise(info, rest, seed)
     if len(sharding.shape) > 1:
-        source, target = stored.coded, layout.state.coded
-        if (
-            stored.estimates or layout.state.estimates
-        ):  # these need whole shards, and are converted below
-            target = source
+        source = stored.coded
+        target = layout.state.coded
+        if stored.estimates or layout.state.estimates:
+            target = source  # estimates need whole shards, so `conformed` converts them below
         target = target.only(dict(source.codecs))  # what was not saved starts from zero
         moments = _in_blocks_of_shard(info, sharding, source, target, tensors, noise)
         tensors = moments | {
-            key: x.clone() for key, x in tensors.items() if key not in source.slots
+            key: tensor.clone() for key, tensor in tensors.items() if key not in source.slots
         }
     else:
         blocks = info.blocks_touched
@@ -112,11 +116,13 @@ def loaded_entry(
 
 
 def _saved_slots(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[StateLayout, dict[str, Slot]]:
+    """The layout of a saved entry, and the slot of each of its tensors, master bits included."""
     stored = recognize_saved(info, entry)
     return stored, stored.slots | residual_slots(entry)
 
 
-def _own_part(saved: Tensor, sharding: Sharding) -> Tensor:
+def _our_part(saved: Tensor, sharding: Sharding) -> Tensor:
+    """This rank's part of a saved tensor, which is a DTensor or whole."""
     if not is_dtensor(saved):
         return narrowed(saved.detach(), sharding.ranges)
     if tuple(saved.placements) != sharding.placements:
@@ -125,18 +131,23 @@ def _own_part(saved: Tensor, sharding: Sharding) -> Tensor:
 
 
 def _noise(info: ParamInfo, entry: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """The numbers from which stochastic rounding draws its noise for this entry."""
     number = entry.get(ROUNDING_ID, info.index)
     return {SEED: seed, STEP: int(entry.get(STEP, 1)), ROUNDING_ID: int(number)}
 
 
 def _items(slot: Slot, blocks: Slice) -> Ranges:
-    """Which of a 1-D tensor's saved items a run of its blocks has."""
-    start, (*rows, width) = slot.buffer.width(blocks.first_index), slot.shape((blocks.row_length,))
+    """The ranges that a run of blocks takes up in one saved tensor of a 1-D parameter."""
+    start = slot.buffer.width(blocks.first_index)
+    *rows, width = slot.shape((blocks.row_length,))
     return (*map(range, rows), range(start, start + width))
 
 
 def _moved(info: ParamInfo, slot: Slot, held: Tensor, source: Ranges, target: Ranges) -> Tensor:
-    """The `target` items of a 1-D tensor's state, of which each rank has its `source` items."""
+    """Gather the `target` items of one state tensor of a 1-D parameter. All its ranks must call it.
+
+    Each rank contributes `held`, which has its `source` items.
+    """
     assert info.sharding is not None
     result = torch.empty(tuple(map(len, target)), dtype=slot.dtype, device=info.state_device)
     length = slot.buffer.width(info.sharding.shape[0])
@@ -149,7 +160,7 @@ def _moved(info: ParamInfo, slot: Slot, held: Tensor, source: Ranges, target: Ra
 
 
 def _paste(target: Tensor, target_start: int, source: Tensor, source_start: int) -> None:
-    """Copy what two runs of the same sequence have in common."""
+    """Copy the overlap of two runs of one sequence, which begin at the given indices in it."""
     start = max(target_start, source_start)
     length = min(target_start + len(target), source_start + len(source)) - start
     if length > 0:
@@ -158,40 +169,43 @@ def _paste(target: Tensor, target_start: int, source: Tensor, source_start: int)
 
 
 class _Rows:
-    """Some of a matrix's local rows: our columns of them, and all columns."""
+    """A run of this rank's rows of a matrix, as `ours` (our columns) and `whole` (all columns)."""
 
     def __init__(self, info: ParamInfo, sharding: Sharding, start: int, count: int) -> None:
-        self._device, self._groups = info.state_device, sharding.row_groups
-        self._span, pitch = slice(start, start + count), math.prod(sharding.shape[1:])
-        self.our_shape, self.whole_shape = (
-            (count, *sharding.local_shape[1:]),
-            (count, *sharding.shape[1:]),
-        )
-        self.ours = info.slice_at(sharding.first_index + start * pitch, self.our_shape)
-        self.whole = info.slice_at((sharding.ranges[0].start + start) * pitch, self.whole_shape)
+        self._device = info.state_device
+        self._groups = sharding.row_groups
+        self._span = slice(start, start + count)
+        self.our_shape = (count, *sharding.local_shape[1:])
+        self.whole_shape = (count, *sharding.shape[1:])
+        row_length = math.prod(sharding.shape[1:])
+        first_row = sharding.ranges[0].start + start
+        self.ours = info.slice_at(sharding.first_index + start * row_length, self.our_shape)
+        self.whole = info.slice_at(first_row * row_length, self.whole_shape)
 
     @classmethod
     def of(cls, info: ParamInfo, sharding: Sharding) -> Iterator[_Rows]:
-        rows, count = (
-            sharding.local_shape[0],
-            max(1, _SLICE_ELEMENTS // math.prod(sharding.shape[1:])),
-        )
-        for start in range(0, rows, count):
-            yield cls(info, sharding, start, min(count, rows - start))
+        """All of this rank's rows, in runs that are short enough to bound the scratch memory."""
+        rows = sharding.local_shape[0]
+        rows_per_run = max(1, _SLICE_ELEMENTS // math.prod(sharding.shape[1:]))
+        for start in range(0, rows, rows_per_run):
+            yield cls(info, sharding, start, min(rows_per_run, rows - start))
 
     def take(self, local: Tensor) -> Tensor:
+        """A view of these rows in one of this rank's tensors."""
         return real_view(local)[self._span]
 
     def our_columns(self, whole: Tensor, sharding: Sharding) -> Tensor:
         return narrowed(real_view(whole), (range(len(whole)), *sharding.ranges[1:]))
 
     def joined(self, ours: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> Entry:
-        """All columns of several tensors, which travel together."""
-        keys = sorted(ours, key=lambda key: -real_view(ours[key]).itemsize)  # keeps each aligned
+        """Gather all columns of these rows for several tensors, which travel in one buffer."""
+        # With the widest dtypes first, each tensor is aligned in the buffer.
+        keys = sorted(ours, key=lambda key: -real_view(ours[key]).itemsize)
         parts = [real_view(ours[key]) for key in keys]
         shapes = [(self.whole.rows, *shardings[key].shape[1:]) for key in keys]
         sizes = [math.prod(s) * part.itemsize for s, part in zip(shapes, parts, strict=True)]
-        buffer, whole = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._device), {}
+        buffer = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._device)
+        whole = {}
         for key, part, shape, raw in zip(keys, parts, shapes, buffer.split(sizes), strict=True):
             whole[key] = raw.view(part.dtype).view(shape)
             self.our_columns(whole[key], shardings[key]).copy_(part)
@@ -202,22 +216,20 @@ class _Rows:
 def _in_blocks_of_whole(
     info: ParamInfo, sharding: Sharding, live: Mapping[str, Any], noise: Mapping[str, int]
 ) -> Entry:
+    """Encode a shard's live state again for saving, in the blocks of the whole matrix."""
     layout = info.layout.state.coded
     wide = layout.plain(info.layout.weight.master_dtype)
     shardings = {key: sharding.for_slot(slot) for key, slot in layout.slots.items()}
-    saved = {
-        key: live[key].new_zeros(
-            live[key].shape if slot.elementwise else shardings[key].local_shape
-        )
-        for key, slot in layout.slots.items()
-    }
+    saved = {}
+    for key, slot in layout.slots.items():
+        shape = live[key].shape if slot.elementwise else shardings[key].local_shape
+        saved[key] = live[key].new_zeros(shape)
     for rows in _Rows.of(info, sharding):
         codes = {key: rows.take(live[key]) for key in layout.slots}
         values = recoded(info, rows.ours, rows.our_shape, codes, layout, wide, noise)
         values = rows.joined(values, dict.fromkeys(values, sharding))
-        for key, whole in recoded(
-            info, rows.whole, rows.whole_shape, values, wide, layout, noise
-        ).items():
+        codes = recoded(info, rows.whole, rows.whole_shape, values, wide, layout, noise)
+        for key, whole in codes.items():
             rows.take(saved[key]).copy_(rows.our_columns(whole, shardings[key]))
     return saved
 
@@ -230,6 +242,7 @@ def _in_blocks_of_shard(
     saved: Mapping[str, Tensor],
     noise: Mapping[str, int],
 ) -> Entry:
+    """Encode saved state again in `layout`, in blocks that begin at this shard's first column."""
     wide = layout.plain(info.layout.weight.master_dtype)
     shardings = {key: sharding.for_slot(slot) for key, slot in stored.slots.items()}
     live = {key: zeros(info, slot, info.order) for key, slot in layout.slots.items()}

@@ -38,7 +38,7 @@ HEADER_KEYS = (
     *(VERSION_KEY, CLASS_KEY, RULE_KEY, DECLARED_KEY, RECORD_KEY, UPGRADE_KEY),
     *(COUNTS_KEY, PARAMETERS_KEY, legacy.ORDERS_KEY),
 )
-"""The keys that describe a saved group, and are no options."""
+"""The keys that describe a saved group, as opposed to its options."""
 UNSAVED = tuple(name for name, option in OPTIONS.items() if option.saved == "never")
 _IN_RECORD = tuple(name for name, option in OPTIONS.items() if option.saved == "in record")
 
@@ -49,19 +49,26 @@ class Described(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     order: tuple[int, ...] | None
-    """Of its dimensions in memory, or None if it is contiguous. Compact state does not show it."""
+    """The order of its dimensions in memory, or None if it is contiguous.
+
+    Compact state does not show that order.
+    """
 
     @classmethod
     def of(cls, info: ParamInfo) -> "Described":
         order = None if info.sharding else memory_order(info.local)
-        return cls(tuple(info.param.shape), _name_of(info.param.dtype), order and tuple(order))
+        return cls(tuple(info.param.shape), _name_of(info.param.dtype), order)
 
     @classmethod
     def read(cls, saved: Sequence[Any]) -> "Described":
+        """Check and convert the three fields as a file holds them."""
         shape, dtype, order = saved
         if not isinstance(named_dtype(dtype), torch.dtype):
             raise ValueError(f"{dtype!r} is no dtype")
-        return cls(tuple(map(int, shape)), dtype, order and tuple(map(int, order)))
+        shape = tuple(map(int, shape))
+        if order:
+            order = tuple(map(int, order))
+        return cls(shape, dtype, order)
 
 
 def _name_of(dtype: torch.dtype) -> str:
@@ -69,13 +76,16 @@ def _name_of(dtype: torch.dtype) -> str:
 
 
 def described_at(group: Mapping[str, Any], position: int) -> Described | None:
-    """What an `unpacked` group says of one of its parameters, unless it has changed size since."""
+    """An `unpacked` group's description of one parameter, or None if the group has been resized."""
     described = group.get(PARAMETERS_KEY, ())
     return described[position] if len(described) == len(group["params"]) else None
 
 
 def live_header(class_name: str) -> Group:
-    """What every live group carries. ZeRO saves live groups, and torch looks their keys up."""
+    """The header keys that every live group carries.
+
+    ZeRO saves live groups as they are, and torch looks a live group's keys up in a saved one.
+    """
     return {VERSION_KEY: FORMAT_VERSION, CLASS_KEY: class_name, RECORD_KEY: None}
 
 
@@ -89,7 +99,10 @@ def state_kinds(entry: Mapping[str, Any], keys: Collection[str]) -> list[tuple[s
 
 
 def count_state(entries: Iterable[tuple[ParamInfo, Mapping[str, Any]]]) -> tuple[Any, ...]:
-    """The value for `COUNTS_KEY`. State that is not the rule's may differ from rank to rank."""
+    """The value for `COUNTS_KEY`.
+
+    Only the tensors that leanstep manages are counted, since others may differ from rank to rank.
+    """
     counts: Counter[tuple[str, str]] = Counter()
     for info, entry in entries:
         counts.update(state_kinds(entry, info.managed_keys))
@@ -97,13 +110,12 @@ def count_state(entries: Iterable[tuple[ParamInfo, Mapping[str, Any]]]) -> tuple
 
 
 def packed(group: Mapping[str, Any], later_options: Collection[str] = ()) -> Group:
-    """A group in its saved form. It is a live one with the record's entries, or an `unpacked` one.
+    """The saved form of `group`, which is a live one with the record's entries, or `unpacked`.
 
     `later_options` are the options of its class that belong in the record.
     """
-    saved = {UPGRADE_KEY: True} | plain_options(
-        {key: value for key, value in group.items() if key != PARAMETERS_KEY}
-    )
+    options = {key: value for key, value in group.items() if key != PARAMETERS_KEY}
+    saved = {UPGRADE_KEY: True} | plain_options(options)
     if saved.get("accum_dtype"):  # torch gathers and offloads only tensors, numbers and strings
         saved["accum_dtype"] = str(saved["accum_dtype"])
     record = {key: saved.pop(key) for key in (COUNTS_KEY, DECLARED_KEY) if key in saved}
@@ -117,15 +129,17 @@ def packed(group: Mapping[str, Any], later_options: Collection[str] = ()) -> Gro
     # torch's flattened form looks up every key of the live group, so each keeps a placeholder.
     for name in (*_IN_RECORD, *later_options):
         if name in saved:
-            record[name], saved[name] = saved[name], {}
+            record[name] = saved[name]
+            saved[name] = {}
     saved |= {name: {} for name in UNSAVED}
     return saved | {RECORD_KEY: json.dumps(record, separators=(",", ":"), default=float)}
 
 
 def unpacked(saved: Mapping[str, Any], options: Collection[str] = OPTIONS) -> Group:
-    """A saved group of any version or library, with all that it says under plain keys.
+    """A saved group of any version or library, with the entries of its record as ordinary keys.
 
-    The placeholders of `options` are left out. Any other empty dict is the loop's own.
+    The placeholders of `options` are left out. Any other empty dict belongs to the training loop,
+    and stays.
     """
     refuse_partly_filled(saved, saved.get(VERSION_KEY))
     group = legacy.live_group(saved)
@@ -146,9 +160,12 @@ def _read_record(text: object) -> Group:
     try:
         record: Group = dict(json.loads(text))  # type: ignore[arg-type]
         if COUNTS_KEY in record:
-            record[COUNTS_KEY] = tuple((str(k), str(d), int(n)) for k, d, n in record[COUNTS_KEY])
+            record[COUNTS_KEY] = tuple(
+                (str(key), str(dtype), int(count)) for key, dtype, count in record[COUNTS_KEY]
+            )
         if table := record.get(PARAMETERS_KEY):
-            kinds = [kind and Described.read(kind) for kind in table["kinds"]]
+            # A parameter without state has None for its kind.
+            kinds = [Described.read(kind) if kind else kind for kind in table["kinds"]]
             record[PARAMETERS_KEY] = tuple(kinds[number] for number in table["kind_of_each"])
     except (TypeError, ValueError, LookupError, OverflowError, RecursionError) as error:
         raise ValueError(f"the {RECORD_KEY!r} of a saved group is damaged: {error}") from error
@@ -156,7 +173,10 @@ def _read_record(text: object) -> Group:
 
 
 def refuse_partly_filled(saved: Mapping[str, Any], version: object) -> None:
-    """With ``allow_partial_load``, torch casts an earlier version's floats into our integers."""
+    """Raise if torch has read a checkpoint of an earlier format version into today's state dict.
+
+    With ``allow_partial_load`` it does, and casts that version's floats to our integers.
+    """
     if UPGRADE_KEY in saved and isinstance(version, int) and version < 4:
         raise ValueError(
             f"torch has read a distributed checkpoint of format version {version} into a state "
@@ -185,7 +205,10 @@ def make_live(group: Group, options: Mapping[str, Any], state: Mapping[Any, Any]
 
 
 def _refuse_cast_integers(group: Group, state: Mapping[Any, Any]) -> None:
-    """torch's own `load_state_dict` casts all state to the weight's dtype, bit patterns too."""
+    """Raise if state that was saved as integers now holds floats.
+
+    torch's own `load_state_dict` casts all state to the weight's dtype, even bit patterns.
+    """
     integers = set(map(_name_of, FLOAT_OF))
     keys = {key for key, dtype, _ in group.get(COUNTS_KEY, ()) if dtype in integers} - {STEP}
     if not keys or len(state) == 0:

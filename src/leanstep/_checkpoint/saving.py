@@ -21,7 +21,7 @@ from leanstep._step.settings import Settings
 
 
 class Saver(Protocol):
-    """The optimizer."""
+    """What saving needs of the optimizer, whose class this layer may not import."""
 
     _manager: StateManager
     _later_options: Mapping[str, Any]
@@ -42,12 +42,14 @@ def saved_form(optimizer: Saver, live: Mapping[str, Any], settings: Settings) ->
         entries[info.index] = optimizer._manager.lent.lend(info, entry)
     entries = on_one_device(entries)
 
-    held: list[list[ParamInfo]] = [[] for _ in settings.configs]
+    infos_by_group: list[list[ParamInfo]] = [[] for _ in settings.configs]
     for info in infos:
-        held[info.group].append(info)
+        infos_by_group[info.group].append(info)
         state[info.index] = as_saved(entries[info.index], saved_keys(info.layout))
     groups = []
-    for group, config, members in zip(live["param_groups"], settings.configs, held, strict=True):
+    for group, config, members in zip(
+        live["param_groups"], settings.configs, infos_by_group, strict=True
+    ):
         described = {info.position: Described.of(info) for info in members}
         record = {
             COUNTS_KEY: count_state((info, entries[info.index]) for info in members),

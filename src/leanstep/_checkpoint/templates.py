@@ -20,7 +20,8 @@ from leanstep._state.manager import AllState
 from leanstep._state.params import ELSEWHERE, STEP, ParamInfo
 from leanstep._step.settings import Group
 
-_WIDE_INTEGERS, _WIDE_FLOATS = ("int32", "int64"), ("float32", "float64")
+_WIDE_INTEGERS = ("int32", "int64")
+_WIDE_FLOATS = ("float32", "float64")
 _ADVICE = (
     "Load the checkpoint with optimizer.load_distributed(model, directory), which reads all of it; "
     "or pass a full state dict to optimizer.load_state_dict()"
@@ -32,21 +33,27 @@ class _Arrivals:
     """The state that has arrived for one group."""
 
     tensors: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """By key and dtype."""
+    """How many tensors there are of each key and dtype."""
     keys_in_use: set[str] = field(default_factory=set)
     removed: int = 0
-    """Trainable parameters without state. torch would have raised, so the user took it out."""
+    """How many trainable parameters lack state. The user removed it, or torch would have raised."""
     lacks_frozen: bool = False
+    """Whether a frozen parameter lacks state."""
     has_halves: bool = False
+    """Whether any weight has 16 bits."""
 
     def count(self, key: str) -> int:
-        return sum(count for (own_key, _), count in self.tensors.items() if own_key == key)
+        """How many tensors have arrived under `key`, in any dtype."""
+        return sum(count for (found, _), count in self.tensors.items() if found == key)
 
 
 def refuse_incomplete(
     infos: Sequence[ParamInfo], state_dict: Mapping[str, Any], live: AllState
 ) -> None:
-    """Raise if state was lost or cast on its way. `live` is what any template was made from."""
+    """Raise if state was lost or cast on its way from a checkpoint into `state_dict`.
+
+    `live` is the optimizer's present state, from which any template was made.
+    """
     groups = state_dict["param_groups"]
     if not any(group.get(COUNTS_KEY) for group in groups):
         return
@@ -66,11 +73,14 @@ def refuse_incomplete(
 def _arrivals(
     infos: Sequence[ParamInfo], state_dict: Mapping[str, Any], live: AllState
 ) -> list[_Arrivals]:
+    """Count the state that `state_dict` has for each group."""
     arrivals = [_Arrivals() for _ in state_dict["param_groups"]]
-    # In a broadcast rank 0 has all the keys, but must raise with the ranks that get only some.
+    # In a broadcast, rank 0 has all saved keys and the others get only those of their live state.
+    # All ranks must raise together, so all count only the latter.
     is_broadcast = dcp.is_broadcasting()
     for info, saved_id in zip(infos, saved_ids(state_dict), strict=True):
-        arrived, entry = arrivals[info.group], state_dict["state"].get(saved_id)
+        arrived = arrivals[info.group]
+        entry = state_dict["state"].get(saved_id)
         arrived.has_halves |= info.param.dtype.to_real() in HALVES
         if entry and isinstance(entry, Mapping):
             arrived.keys_in_use |= info.managed_keys
@@ -84,6 +94,7 @@ def _arrivals(
 
 
 def _refuse_dropped(index: int, group: Group, arrived: _Arrivals) -> None:
+    """Raise if fewer tensors have arrived under a key than the group was saved with."""
     saved: Counter[str] = Counter()
     for key, *_, count in group.get(COUNTS_KEY, ()):
         saved[key] += count
@@ -101,10 +112,14 @@ def _refuse_dropped(index: int, group: Group, arrived: _Arrivals) -> None:
 
 
 def _refuse_cast(index: int, group: Group, arrived: _Arrivals) -> None:
-    """A cast to or from the integers that hold a float's bits leaves nothing of its value."""
-    saved = {
-        (key, dtype): count for key, *rest, count in group.get(COUNTS_KEY, ()) for dtype in rest
-    }
+    """Raise if a tensor was cast to or from the integers that hold a float's bits.
+
+    Such a cast leaves nothing of its value.
+    """
+    saved = {}
+    for key, *dtypes, count in group.get(COUNTS_KEY, ()):
+        for dtype in dtypes:  # a count may name no dtype
+            saved[key, dtype] = count
     for (key, dtype), count in arrived.tensors.items():
         saved_dtypes = {saved_dtype for saved_key, saved_dtype in saved if saved_key == key}
         has_bits = not saved_dtypes.isdisjoint(_WIDE_INTEGERS) or dtype in _WIDE_INTEGERS
@@ -120,11 +135,15 @@ def _refuse_cast(index: int, group: Group, arrived: _Arrivals) -> None:
 def refuse_uncounted(
     infos: Sequence[ParamInfo], state_dict: Mapping[str, Any], is_filled: bool
 ) -> None:
-    """Versions 1 and 2 have no counts, so a template that `is_filled` from one may lack state."""
+    """Raise if torch may have skipped the state of a frozen parameter in an old checkpoint.
+
+    Format versions 1 and 2 have no counts by which to tell. `is_filled` is whether `state_dict` is
+    a template that torch has filled.
+    """
     if not is_filled:
         return
-    own_infos = [info for info in infos if info.index != ELSEWHERE]
-    for info, saved_id in zip(own_infos, saved_ids(state_dict), strict=True):
+    local_infos = [info for info in infos if info.index != ELSEWHERE]
+    for info, saved_id in zip(local_infos, saved_ids(state_dict), strict=True):
         version = state_dict["param_groups"][info.group].get(VERSION_KEY, 3)
         if version < 3 and not (info.param.requires_grad or state_dict["state"].get(saved_id)):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""``leanstep bench``."""
+"""``leanstep bench``: times AdamW in several formats beside torch's, and shows their memory."""
 
 import functools
 import math
@@ -12,6 +12,7 @@ from torch import Tensor
 from leanstep._algorithms.adam import AdamW
 from leanstep._cli.timing import Shape, distilgpt2_shapes, interleave, make_parameters
 from leanstep._printing import Refusal, first_sentence, size, table
+from leanstep._state.memory import total_bytes
 
 _SETTINGS: list[tuple[torch.dtype, Any, Any]] = [
     (torch.float32, "fp32", 32),
@@ -24,6 +25,7 @@ _SETTINGS: list[tuple[torch.dtype, Any, Any]] = [
     (torch.bfloat16, "int8", 16),
     (torch.bfloat16, "int4", 16),
 ]
+"""The weights' dtype, ``moments`` and ``master_bits`` of each row."""
 _HEADINGS = ["optimizer", "weights", "moments", "master bits", "step", "x torch", "state", "all"]
 _WIDTH = 1024
 _PEAK_BYTES_PER_PARAMETER = 32  # two fp32 optimizers at a time, with weights and gradients
@@ -50,40 +52,58 @@ def bench(device_name: str, millions: float | None, rounds: int, threads: int | 
 
 
 def _measure(shapes: list[Shape], device: torch.device, rounds: int) -> list[list[str]]:
+    """The rows of the table: first torch's fused AdamW, then each of `_SETTINGS`."""
     synchronize = functools.partial(torch.get_device_module(device).synchronize, device)
     baseline = torch.optim.AdamW(make_parameters(shapes, device=device), fused=True)
-    rows, baseline_seconds = [], []
+    rows = []
+    baseline_seconds = []
     for dtype, moments, master_bits in _SETTINGS:
         parameters = make_parameters(shapes, dtype, device)
         ours = AdamW(parameters, moments=moments, master_bits=master_bits)
         contenders = {"leanstep": ours.step, "torch": baseline.step}
         timings = interleave(contenders, rounds=rounds, synchronize=synchronize)
         baseline_seconds.append(timings.median("torch"))
-        storage = ["fp32", moments, "-"] if dtype.itemsize == 4 else ["bf16", moments, master_bits]
+        if dtype == torch.float32:
+            storage = ["fp32", moments, "-"]
+        else:
+            storage = ["bf16", moments, str(master_bits)]
         figures = _figures(ours, timings.median("leanstep"), timings.ratio("leanstep", "torch"))
-        rows.append(["leanstep", *map(str, storage), *figures])
-        del parameters, ours, contenders
+        rows.append(["leanstep", *storage, *figures])
+        del parameters, ours, contenders  # free them before the next setting allocates
     figures = _figures(baseline, statistics.median(baseline_seconds), 1.0)
     return [["torch fused", "fp32", "fp32", "-", *figures], *rows]
 
 
 def _figures(optimizer: torch.optim.Optimizer, seconds: float, ratio: float) -> list[str]:
-    """Both optimizers are measured alike, by the tensors that they hold."""
-    held = [item for entry in optimizer.state.values() for item in entry.values()]
-    state = sum(item.nbytes for item in held if isinstance(item, Tensor))
+    """The cells for "step", "x torch", "state" and "all".
+
+    leanstep's optimizer and torch's are measured alike, by the tensors that they hold.
+    """
+    state_bytes = 0
+    for entry in optimizer.state.values():
+        state_bytes += total_bytes(value for value in entry.values() if isinstance(value, Tensor))
     weights = optimizer.param_groups[0]["params"]
     count = sum(weight.numel() for weight in weights)
-    total = state + sum(weight.nbytes + weight.grad.nbytes for weight in weights)
-    return [f"{seconds * 1e3:.2f} ms", *(f"{x:.2f}" for x in (ratio, state / count, total / count))]
+    all_bytes = state_bytes + total_bytes(weights) + total_bytes(weight.grad for weight in weights)
+    return [
+        f"{seconds * 1e3:.2f} ms",
+        f"{ratio:.2f}",
+        f"{state_bytes / count:.2f}",
+        f"{all_bytes / count:.2f}",
+    ]
 
 
 def _matrices(count: float) -> list[Shape]:
-    squares, rows = divmod(math.ceil(count / _WIDTH), _WIDTH)
-    last: list[Shape] = [(rows, _WIDTH)] if rows else []
-    return [(_WIDTH, _WIDTH)] * squares + last
+    """The shapes of square matrices, and perhaps a shorter one, with about `count` elements."""
+    squares, rows_left = divmod(math.ceil(count / _WIDTH), _WIDTH)
+    shapes: list[Shape] = [(_WIDTH, _WIDTH)] * squares
+    if rows_left:
+        shapes.append((rows_left, _WIDTH))
+    return shapes
 
 
 def _usable_device(name: str) -> torch.device:
+    """The device of this name. It is refused unless torch's fused AdamW can step on it."""
     try:
         weight = torch.zeros(1, device=name)
         weight.grad = weight.clone()
@@ -95,14 +115,18 @@ def _usable_device(name: str) -> torch.device:
 
 def _describe(device: torch.device) -> str:
     if device.type == "cpu":
-        return (
-            f"CPU ({torch.backends.cpu.get_cpu_capability()}), threads: {torch.get_num_threads()}"
-        )
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
+        capability = torch.backends.cpu.get_cpu_capability()
+        return f"CPU ({capability}), threads: {torch.get_num_threads()}"
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return str(device)
 
 
 def _check_memory(device: torch.device, needed: float) -> None:
-    """A CPU that runs out of memory raises nothing: the process is killed."""
+    """Refuse a benchmark that needs more bytes than the device has.
+
+    This is checked first, since a process that runs out of host memory is killed without an error.
+    """
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
     elif hasattr(os, "sysconf"):

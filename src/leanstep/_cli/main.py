@@ -22,7 +22,12 @@ from leanstep._options.shared import read_moments
 from leanstep._printing import Refusal, printable
 from leanstep._version import VERSION
 
-REFUSED, NOT_FINITE, INTERRUPTED, PIPE_CLOSED = 1, 3, 130, 141
+# Exit statuses. The last two are what a shell reports for SIGINT and SIGPIPE.
+REFUSED = 1
+NOT_FINITE = 3
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
 _CHECKPOINT = "a file written by torch.save, a distributed checkpoint, or a Trainer's folder"
 
 
@@ -32,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run_script(arguments)
     try:
         with _cleaning_up_when_stopped():
-            status = _run(arguments)
+            status = _run_command(arguments)
         sys.stdout.flush()
     except Refusal as refusal:
         return _refuse(refusal)
@@ -42,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        # The reader, such as `head`, has left, and Python would flush once more at exit.
+        # The reader, such as `head`, has left. Python flushes once more at exit, which would fail
+        # again unless the output goes nowhere.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
     return status
@@ -50,10 +56,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _cleaning_up_when_stopped() -> Iterator[None]:
-    """By default these signals end Python at once, and would leave a partial file."""
-    numbers = [x for x in signal.Signals if x.name in ("SIGTERM", "SIGHUP")]
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [x for x in numbers if is_main and signal.getsignal(x) == signal.SIG_DFL]
+    """Turn SIGTERM and SIGHUP into `SystemExit` inside the block, so that clean-up code runs.
+
+    By default they end Python at once, which would leave a partial file. A signal that is ignored
+    or already has a handler is left alone.
+    """
+    numbers = []
+    if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
+        for number in signal.Signals:
+            if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+                numbers.append(number)
     for number in numbers:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
@@ -64,12 +76,13 @@ def _cleaning_up_when_stopped() -> Iterator[None]:
 
 
 def _refuse(refusal: Refusal) -> int:
-    print(f"leanstep: {printable(' '.join(str(refusal).splitlines()))}", file=sys.stderr)
+    line = " ".join(str(refusal).splitlines())
+    print(f"leanstep: {printable(line)}", file=sys.stderr)
     return REFUSED
 
 
 def _run_script(arguments: argparse.Namespace) -> int:
-    """The script's own errors and exit status pass through, as they would under Python."""
+    """Do ``leanstep run``. The script's errors and exit status pass through, as under Python."""
     try:
         command = [arguments.script, *arguments.args]
         run(command, arguments.m, arguments.optimizer, dict(arguments.set), arguments.replace)
@@ -78,7 +91,8 @@ def _run_script(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run_command(arguments: argparse.Namespace) -> int:
+    """Do any command but ``run``, and return its exit status."""
     if arguments.command == "bench":
         bench(arguments.device, arguments.millions, arguments.rounds, arguments.threads)
     elif arguments.command == "fit":
@@ -95,8 +109,10 @@ def _run(arguments: argparse.Namespace) -> int:
         export(
             arguments.source, arguments.target, arguments.weights, arguments.in_order, arguments.ema
         )
-    elif not inspect(arguments.file, arguments.tensors):
-        return NOT_FINITE
+    else:
+        is_finite = inspect(arguments.file, arguments.tensors)
+        if not is_finite:
+            return NOT_FINITE
     return 0
 
 
@@ -111,7 +127,19 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    add = command("run", "run an unedited training script or command with leanstep").add_argument
+    _add_run_arguments(command("run", "run an unedited training script or command with leanstep"))
+    _add_fit_arguments(command("fit", "tell which options fit a model into a device's memory"))
+    _add_bench_arguments(command("bench", "time each setting beside torch, and show its memory"))
+    _add_inspect_arguments(command("inspect", "show formats, bytes, steps and non-finite state"))
+    _add_convert_arguments(
+        command("convert", "store a checkpoint in today's format, with other moments, or for torch")
+    )
+    _add_export_arguments(command("export", "write the model at master precision, as safetensors"))
+    return parser
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add(
         "--optimizer",
         metavar="NAME",
@@ -135,37 +163,41 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("-m", action="store_true", help="SCRIPT is a module, as for python -m")
     add("script", metavar="SCRIPT", help="a Python file, or a program such as trl or torchrun")
-    add("args", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own").required = False
+    script_args = add("args", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own")
+    script_args.required = False  # or argparse would list ARGS as missing along with SCRIPT
 
-    add = command("fit", "tell which options fit a model into a device's memory").add_argument
+
+def _add_fit_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face folder or name; no weights are loaded")
     add("--memory", type=memory_size, required=True, help="of each device, such as 24GB")
     add("--ranks", type=_positive(int), default=1, help="that FSDP2 shards over (default: 1)")
     add("--optimizer", default="adamw", metavar="NAME", help="as for run (default: adamw)")
 
-    add = command("bench", "time each setting beside torch, and show its memory").add_argument
+
+def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
     add("--millions", type=_positive(float), help="of parameters (default: distilgpt2's 82)")
     add("--rounds", type=_positive(int), default=10, help="timed steps of each (default: 10)")
     add("--threads", type=_positive(int), help="on the CPU (default: torch's choice)")
 
-    add = command("inspect", "show formats, bytes, steps and non-finite state").add_argument
+
+def _add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("file", type=Path, metavar="CHECKPOINT", help=_CHECKPOINT)
     add("--tensors", action="store_true", help="give each parameter a line")
 
-    convert = command(
-        "convert", "store a checkpoint in today's format, with other moments, or for torch"
-    )
-    add, choose = (
-        convert.add_argument,
-        convert.add_mutually_exclusive_group().add_argument,
-    )
+
+def _add_convert_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    exclusive = parser.add_mutually_exclusive_group()
     add("source", type=Path, metavar="IN", help=_CHECKPOINT)
     add("target", type=Path, metavar="OUT", help="replaced only once it is whole; may be IN")
-    choose(
+    exclusive.add_argument(
         "--to", choices=["torch"], help="state for torch's own class, with nothing of leanstep's"
     )
-    choose(
+    exclusive.add_argument(
         "--moments",
         type=_moments,
         metavar="FORMAT",
@@ -178,7 +210,9 @@ def _parser() -> argparse.ArgumentParser:
         help="the model's weights, to tell the shapes of int4 moments if IN has none",
     )
 
-    add = command("export", "write the model at master precision, as safetensors").add_argument
+
+def _add_export_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("source", type=Path, metavar="CHECKPOINT", help=_CHECKPOINT)
     add("target", type=Path, metavar="OUT", help="a .safetensors file; for a folder, a new folder")
     add("--ema", action="store_true", help="write the weight average instead")
@@ -188,10 +222,11 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="for state without names: each group had its parameters in the model's order",
     )
-    return parser
 
 
 def _positive(kind: type[float]) -> Callable[[str], float]:
+    """An argparse type for a finite `int` or `float` above zero."""
+
     def positive_number(text: str) -> float:
         if not 0 < kind(text) < math.inf:
             raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
@@ -202,7 +237,9 @@ def _positive(kind: type[float]) -> Callable[[str], float]:
 
 
 def _moments(text: str) -> tuple[str, str]:
+    """Parse the argument of ``--moments``, which is one format or FIRST,SECOND."""
+    text = text.lower()
     try:
-        return read_moments(text.lower().split(",") if "," in text else text.lower())
+        return read_moments(text.split(",") if "," in text else text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None

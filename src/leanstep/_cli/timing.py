@@ -20,7 +20,9 @@ def distilgpt2_shapes() -> list[Shape]:
     norm: list[Shape] = [(width,), (width,)]
     attention = norm + linear(width, 3 * width) + linear(width, width)
     feed_forward = norm + linear(width, 4 * width) + linear(4 * width, width)
-    return [(50257, width), (1024, width), *(attention + feed_forward) * 6, *norm]
+    embeddings: list[Shape] = [(50257, width), (1024, width)]
+    block = attention + feed_forward
+    return embeddings + 6 * block + norm
 
 
 def make_parameters(
@@ -30,7 +32,8 @@ def make_parameters(
     # Drawing every element would take longer than the benchmark. The pool's length is a prime,
     # so that its repeats line up with no row or block.
     pool = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)).to(device)
-    weight_pool, gradient_pool = (0.02 * pool).to(dtype), (1e-3 * pool.flip(0)).to(dtype)
+    weight_pool = (0.02 * pool).to(dtype)
+    gradient_pool = (1e-3 * pool.flip(0)).to(dtype)
 
     def tiled(source: torch.Tensor, shape: Shape) -> torch.Tensor:
         tensor = source.new_empty(shape)
@@ -59,7 +62,7 @@ class Timings:
     def ratio(self, name: str, baseline: str) -> float:
         """The median of each round's ratio, in which slow drift of the machine cancels."""
         pairs = zip(self.seconds[name], self.seconds[baseline], strict=True)
-        return statistics.median(own / other for own, other in pairs)
+        return statistics.median(seconds / baseline_seconds for seconds, baseline_seconds in pairs)
 
 
 def interleave(

@@ -21,8 +21,9 @@ def frames(in_all_threads: bool = False) -> Iterator[FrameType]:
     Autograd runs an accelerator's hooks on a thread of its own, so a hook that wants to know who
     called ``backward()`` must look `in_all_threads`.
     """
-    tops = sys._current_frames().values() if in_all_threads else [sys._getframe()]
-    return _outwards(tops)
+    # No variable may hold these. This frame would then refer to itself, and keep its callers and
+    # their tensors alive until the garbage collector runs.
+    return _outwards(sys._current_frames().values() if in_all_threads else [sys._getframe()])
 
 
 def _outwards(tops: Iterable[FrameType]) -> Iterator[FrameType]:

@@ -5,104 +5,160 @@ import os
 import sys
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from leanstep._formats.floats import HALVES
-from leanstep._launcher.stock import Stock, state_bytes, trained
+from leanstep._launcher.stock import Stock, has_16_bit_weights, planned_state_bytes, trained_params
 from leanstep._optimizer.base import Optimizer
 from leanstep._options.plain import is_same
 from leanstep._options.shared import DEFAULTS, TORCH_SWITCHES
 from leanstep._printing import printable, size
+from leanstep._state.memory import total_bytes
 from leanstep._state.params import ParamInfo
 
-_ALWAYS = ("lr", "betas", "eps", "adam_eps", "momentum", "weight_decay", "moments", "master_bits")
+_ALWAYS_SHOWN = (
+    "lr",
+    "betas",
+    "eps",
+    "adam_eps",
+    "momentum",
+    "weight_decay",
+    "moments",
+    "master_bits",
+)
+_WORTH_ADVISING = 0.95
+"""A setting is advised only if it takes less than this share of the memory."""
 
 
 def say(line: str, start: str = "") -> None:
+    """Print `start` and then the line to stderr, on rank 0 only."""
     if os.environ.get("RANK", "0") == "0":
         print(f"{start}leanstep: {printable(line)}", file=sys.stderr)
 
 
 def choice_line(optimizer: Optimizer, stock: Stock, given: Collection[str]) -> str:
-    own = inspect.signature(type(optimizer).__init__).parameters
-    defaults = {key: parameter.default for key, parameter in own.items()} | dict(DEFAULTS)
-    idle, groups = _without_effect(optimizer), optimizer.param_groups
-    values = optimizer.defaults | {"weight_decay": max(x.get("weight_decay", 0) for x in groups)}
-    listed = ", ".join(
-        f"{key}={value!r}"
-        for key, value in values.items()
-        if key not in idle and (key in _ALWAYS or not is_same(value, defaults.get(key, value)))
-    )
-    notes = "".join(f"; {key} has no effect {idle[key]}" for key in idle if key in given)
-    return f"{type(optimizer).__name__}({listed}) in place of {stock.name}{notes}"
+    """The line that names the new optimizer, its options, and the one that it replaces.
+
+    Args:
+        optimizer: leanstep's optimizer.
+        stock: The optimizer that the script asked for.
+        given: The options that the user has set. The line says which of them have no effect.
+    """
+    parameters = inspect.signature(type(optimizer).__init__).parameters
+    defaults = {key: parameter.default for key, parameter in parameters.items()} | dict(DEFAULTS)
+    ineffective = _options_without_effect(optimizer)
+    largest_decay = max(group.get("weight_decay", 0) for group in optimizer.param_groups)
+    values = optimizer.defaults | {"weight_decay": largest_decay}
+    shown = []
+    for key, value in values.items():
+        if key in ineffective:
+            continue
+        if key in _ALWAYS_SHOWN or not is_same(value, defaults.get(key, value)):
+            shown.append(f"{key}={value!r}")
+    line = f"{type(optimizer).__name__}({', '.join(shown)}) in place of {stock.name}"
+    for key, reason in ineffective.items():
+        if key in given:
+            line += f"; {key} has no effect {reason}"
+    return line
 
 
-def _without_effect(optimizer: Optimizer) -> dict[str, str]:
+def _options_without_effect(optimizer: Optimizer) -> dict[str, str]:
     """The options that change nothing for these weights, each with the reason."""
-    infos, groups = trained(optimizer), optimizer.param_groups
-    idle = dict.fromkeys(TORCH_SWITCHES, "here")
-    if not any(info.param.dtype.to_real() in HALVES for info in infos):
-        idle["master_bits"] = "on weights wider than 16 bits"
+    infos = trained_params(optimizer)
+    groups = optimizer.param_groups
+    reasons = dict.fromkeys(TORCH_SWITCHES, "here")
+    if not has_16_bit_weights(infos):
+        reasons["master_bits"] = "on weights wider than 16 bits"
     if not any(info.rule.moments for info in infos):
-        idle["moments"] = "on a rule that keeps none"
+        reasons["moments"] = "on a rule that keeps none"
     if all(info.param.is_cpu for info in infos):
-        idle |= dict.fromkeys(("offload", "offload_gradients"), "on weights in the host's memory")
+        for key in ("offload", "offload_gradients"):
+            reasons[key] = "on weights in the host's memory"
     if not any(group.get("weight_decay") for group in groups):
-        idle["cautious_decay"] = "without weight decay"
+        reasons["cautious_decay"] = "without weight decay"
     if all(group["ema_decay"] is None for group in groups):
-        idle["ema_format"] = "without ema_decay"
-    return idle
+        reasons["ema_format"] = "without ema_decay"
+    return reasons
 
 
 def memory_lines(optimizer: Optimizer, stock: Stock) -> Iterator[str]:
-    """After a step, since sharding and a checkpoint's formats may come between."""
-    infos, memory, first = trained(optimizer), optimizer.memory(), optimizer.param_groups[0]
-    if not (count := sum(info.param.numel() for info in infos)):
+    """A line on the memory that training takes, and another if some options would take less.
+
+    Call it after the first step. Until then, the model may still be sharded, and a checkpoint may
+    still change the formats.
+    """
+    infos = trained_params(optimizer)
+    memory = optimizer.memory()
+    first_group = optimizer.param_groups[0]
+    count = sum(info.param.numel() for info in infos)
+    if not count:
         return
-    weights = sum(info.param.numel() * info.param.itemsize for info in infos) / count
-    gradients = 0 if first["step_in_backward"] else sum(map(_gradient_bytes, infos)) / count
-    idle, state = _without_effect(optimizer), memory.bytes_per_parameter
-    total, theirs = (
-        weights + gradients + state,
-        2 * weights + sum(map(stock.state_bytes, infos)) / count,
-    )
-    formats = ", ".join(f"{x}={first[x]!r}" for x in ("moments", "master_bits") if x not in idle)
-    on_host = memory.host / max(1, memory.parameters) + gradients * first["offload_gradients"]
-    place = f", of which {on_host:.2f} on the host" if on_host and "offload" not in idle else ""
+    ineffective = _options_without_effect(optimizer)
+    can_offload = "offload" not in ineffective
+
+    # All of these figures are bytes for each parameter.
+    weights = total_bytes(info.param for info in infos) / count
+    gradients = 0 if first_group["step_in_backward"] else sum(map(_gradient_bytes, infos)) / count
+    state = memory.bytes_per_parameter
+    total = weights + gradients + state
+    stock_total = 2 * weights + sum(map(stock.state_bytes, infos)) / count
+    on_host = memory.host / max(1, memory.parameters)
+    if first_group["offload_gradients"]:
+        on_host += gradients
+
+    host_part = f", of which {on_host:.2f} on the host" if on_host and can_offload else ""
+    formats = [key for key in ("moments", "master_bits") if key not in ineffective]
+    details = [f"{key}={first_group[key]!r}" for key in formats]
+    details.append(size(memory.total))
     yield (
-        f"{total:.2f} bytes a parameter{place}, where the script's own choice takes {theirs:.2f}: "
+        f"{total:.2f} bytes a parameter{host_part}, "
+        f"where the script's own choice takes {stock_total:.2f}: "
         f"weights {weights:.3g}, gradients {gradients:.3g}, state {state:.2f} "
-        f"({', '.join(filter(None, (formats, size(memory.total))))} in this process)"
+        f"({', '.join(details)} in this process)"
     )
-    if advice := list(_advice(optimizer, infos, total, "offload" not in idle)):
+    advice = list(_advice(optimizer, infos, total, can_offload))
+    if advice:
         yield f"to take less: {'; '.join(advice)}"
 
 
 def _gradient_bytes(info: ParamInfo) -> int:
-    return info.param.numel() * (info.config.accum_dtype or info.param.dtype).itemsize
+    dtype = info.config.accum_dtype or info.param.dtype
+    return info.param.numel() * dtype.itemsize
 
 
 def _advice(
-    optimizer: Optimizer, infos: list[ParamInfo], total: float, is_on_device: bool
+    optimizer: Optimizer, infos: list[ParamInfo], total: float, can_offload: bool
 ) -> Iterator[str]:
-    def total_with(own: list[ParamInfo]) -> float:
-        weights = sum(info.param.numel() * info.param.itemsize for info in own)
-        return (2 * weights + state_bytes(own, "int8", 24)) / sum(x.param.numel() for x in own)
+    """Ways to take less memory than now, which is `total` bytes for each parameter."""
+    lean_flags = "--set moments=int8 --set master_bits=24"
+    lean_total = _lean_bytes_per_parameter(infos)
+    if lean_total < _WORTH_ADVISING * total:
+        has_masters = any(info.param.dtype in HALVES for info in infos)
+        flags = lean_flags if has_masters else "--set moments=int8"
+        yield f"{flags} gives {lean_total:.2f}"
 
-    first: dict[str, Any] = optimizer.param_groups[0]
-    has_halves = any(info.param.dtype in HALVES for info in infos)
-    if (lean := total_with(infos)) < 0.95 * total:
-        yield f"--set moments=int8{' --set master_bits=24' * has_halves} gives {lean:.2f}"
     if any(info.param.dtype == torch.float32 for info in infos):
-        halved = [
-            replace(x, param=torch.empty(x.param.shape, dtype=torch.bfloat16, device="meta"))
-            for x in infos
-        ]
-        flag = " (TRL's --dtype bfloat16)" if "trl" in sys.modules else ""
-        if (narrow := total_with(halved)) < 0.95 * min(lean, total):
-            lean_flags = "--set moments=int8 --set master_bits=24"
-            yield f"bf16 weights{flag} with {lean_flags} give {narrow:.2f}"
-    if is_on_device and (left := [x for x in ("offload", "offload_gradients") if not first[x]]):
-        yield f"{' '.join(f'--set {x}=true' for x in left)} moves bytes to the host"
+        bf16_total = _lean_bytes_per_parameter([_as_bf16(info) for info in infos])
+        if bf16_total < _WORTH_ADVISING * min(lean_total, total):
+            hint = " (TRL's --dtype bfloat16)" if "trl" in sys.modules else ""
+            yield f"bf16 weights{hint} with {lean_flags} give {bf16_total:.2f}"
+
+    if can_offload:
+        first_group = optimizer.param_groups[0]
+        unset = [key for key in ("offload", "offload_gradients") if not first_group[key]]
+        if unset:
+            flags = " ".join(f"--set {key}=true" for key in unset)
+            yield f"{flags} moves bytes to the host"
+
+
+def _lean_bytes_per_parameter(infos: list[ParamInfo]) -> float:
+    """What weights, gradients and state would take with int8 moments and 24-bit master weights."""
+    weights_and_gradients = 2 * total_bytes(info.param for info in infos)
+    state = planned_state_bytes(infos, "int8", 24)
+    return (weights_and_gradients + state) / sum(info.param.numel() for info in infos)
+
+
+def _as_bf16(info: ParamInfo) -> ParamInfo:
+    """A copy of `info` that describes a bf16 weight of the same shape, and allocates nothing."""
+    return replace(info, param=torch.empty(info.param.shape, dtype=torch.bfloat16, device="meta"))

@@ -14,7 +14,8 @@ from leanstep._optimizer.building import adams_eps, framework_options, optimizer
 from leanstep._optimizer.for_trainer import trainers_class
 from leanstep._optimizer.registry import find_optimizer
 
-# timm's LAMB and Muon, and the Adam of bitsandbytes and apex, follow other formulas than ours.
+# The names of leanstep's optimizers, each with a pattern for what Trainer and timm call that rule.
+# timm's LAMB and Muon, and the Adam of bitsandbytes and apex, are missing: their formulas differ.
 _SAME_RULE = {
     "adamw": r"(paged_)?adamw(_\w+)?|adamwlegacy|fusedadamw|bnbadamw(8bit)?",
     "adam": r"adam",
@@ -37,41 +38,45 @@ class Choice:
     """What the user wants in place of the script's optimizer."""
 
     name: str | None
+    """The value of ``--optimizer``. None keeps the rule that the script asks for."""
     options: Mapping[str, Any]
+    """The values of ``--set``."""
     on_built: Callable[[Optimizer, Stock], object]
+    """Called with each new optimizer, and a description of the one that it replaces."""
 
     def in_place_of(self, asked: str, rules: Mapping[str, str]) -> str:
-        same = (name for name, pattern in rules.items() if re.fullmatch(pattern, asked))
-        if (name := self.name or next(same, None)) is None:
-            raise ValueError(
-                f"the script asks for {asked!r}, which leanstep does not have; to train with "
-                "another rule, name it with --optimizer"
-            )
-        return name
+        """The name of leanstep's optimizer for a script that asks a framework for `asked`."""
+        if self.name:
+            return self.name
+        for name, pattern in rules.items():
+            if re.fullmatch(pattern, asked):
+                return name
+        raise ValueError(
+            f"the script asks for {asked!r}, which leanstep does not have; to train with "
+            "another rule, name it with --optimizer"
+        )
 
     def refuse_conflicts(self, given: Collection[str], source: str = "the script") -> None:
-        for key in self.options.keys() & given:
+        """Refuse an option that the user has set, if it is also among those `given` by `source`."""
+        conflicts = self.options.keys() & given
+        if conflicts:
+            key = next(iter(conflicts))
             raise ValueError(f"{key} comes from {source}; set it there")
 
 
-def _trainer(module: ModuleType, choice: Choice) -> Patch:
+def _trainer_patch(module: ModuleType, choice: Choice) -> Patch:
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
-        asked = getattr(args.optim, "value", args.optim)
+        asked = getattr(args.optim, "value", args.optim)  # a member of an enum, or a string
         name = choice.in_place_of(asked, _SAME_RULE | _ONLY_IN_TRAINER)
-        given = dict(map(read_setting, filter(str.strip, (args.optim_args or "").split(","))))
-        choice.refuse_conflicts(given, "the script's optim_args")
-        taken = inspect.signature(find_optimizer(name)).parameters
-        options = dict(choice.options) | {
-            key: given.pop(key) for key in list(given) if key in taken
-        }
-        if name.lower() == "ademamix" and given.keys() & {"beta1", "beta2", "beta3"}:
-            betas = (given.pop(f"beta{n}", getattr(args, f"adam_beta{n}")) for n in (1, 2))
-            options["betas"] = (*betas, *([given.pop("beta3")] if "beta3" in given else []))
+        options, unused = _trainer_options(args, name, choice)
         stock = Stock.named(asked, 32 if asked == "ademamix" else None)
-        if given:
-            stock = stock._replace(name=f"{asked} and its optim_args {', '.join(given)}")
-        made = trainers_class(args, name, lambda optimizer: choice.on_built(optimizer, stock))
-        return made, options | {"lr": args.learning_rate}  # which subclasses read
+        if unused:
+            stock = stock._replace(name=f"{asked} and its optim_args {', '.join(unused)}")
+        optimizer_class = trainers_class(
+            args, name, lambda optimizer: choice.on_built(optimizer, stock)
+        )
+        # Subclasses of Trainer read "lr" from the result.
+        return optimizer_class, options | {"lr": args.learning_rate}
 
     return (
         module.Trainer,
@@ -80,11 +85,31 @@ def _trainer(module: ModuleType, choice: Choice) -> Patch:
     )
 
 
-def _timm(module: ModuleType, choice: Choice) -> Patch:
+def _trainer_options(args: Any, name: str, choice: Choice) -> tuple[dict[str, Any], list[str]]:
+    """The user's options merged with the script's ``optim_args``, and the keys that are unused."""
+    settings = (args.optim_args or "").split(",")
+    remaining = dict(read_setting(text) for text in settings if text.strip())
+    choice.refuse_conflicts(remaining, "the script's optim_args")
+    accepted = inspect.signature(find_optimizer(name)).parameters
+    options = dict(choice.options)
+    for key in list(remaining):
+        if key in accepted:
+            options[key] = remaining.pop(key)
+    if name.lower() == "ademamix" and remaining.keys() & {"beta1", "beta2", "beta3"}:
+        betas = [remaining.pop("beta1", args.adam_beta1), remaining.pop("beta2", args.adam_beta2)]
+        if "beta3" in remaining:
+            betas.append(remaining.pop("beta3"))
+        options["betas"] = tuple(betas)
+    return options, list(remaining)
+
+
+def _timm_patch(module: ModuleType, choice: Choice) -> Patch:
+    """timm still makes the groups and the arguments, from a registry that has only our entry."""
     original = module.OptimizerRegistry.create_optimizer
 
     def create_optimizer(_: Any, model_or_params: Any, opt: str, *args: Any, **kwargs: Any) -> Any:
-        name = choice.in_place_of(opt := opt.lower(), _SAME_RULE)
+        opt = opt.lower()
+        name = choice.in_place_of(opt, _SAME_RULE)
 
         def build(params: Any, **given: Any) -> Optimizer:
             if "eps" in given:
@@ -93,14 +118,13 @@ def _timm(module: ModuleType, choice: Choice) -> Patch:
             options = framework_options(name, {}, given | dict(choice.options))
             return optimizer_over(params, name, options, model_or_params)
 
-        taken = inspect.signature(find_optimizer(name)).parameters
-        has = {f"has_{key}": key in taken for key in ("eps", "betas", "momentum")}
-        # timm's "sgd" is Nesterov's.
-        defaults = (
-            {"nesterov": True} if name.lower() == "sgd" and opt in ("sgd", "nesterov") else None
-        )
+        accepted = inspect.signature(find_optimizer(name)).parameters
+        traits = {f"has_{key}": key in accepted for key in ("eps", "betas", "momentum")}
+        defaults = None
+        if name.lower() == "sgd" and opt in ("sgd", "nesterov"):
+            defaults = {"nesterov": True}  # timm's "sgd" uses Nesterov momentum too
         registry = module.OptimizerRegistry()
-        registry.register(module.OptimInfo("leanstep", build, defaults=defaults, **has))
+        registry.register(module.OptimInfo("leanstep", build, defaults=defaults, **traits))
         optimizer = original(registry, model_or_params, "leanstep", *args, **kwargs)
         choice.on_built(optimizer, Stock.named(opt))
         return optimizer
@@ -108,5 +132,5 @@ def _timm(module: ModuleType, choice: Choice) -> Patch:
     return module.OptimizerRegistry, "create_optimizer", create_optimizer
 
 
-PATCHES = {"transformers.trainer": _trainer, "timm.optim._optim_factory": _timm}
-"""By the module that must have been imported."""
+PATCHES = {"transformers.trainer": _trainer_patch, "timm.optim._optim_factory": _timm_patch}
+"""The functions that make the patches, each by the module that must be imported first."""

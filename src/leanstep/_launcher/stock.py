@@ -1,4 +1,4 @@
-"""What another library's optimizer would keep, and the formats that take no more room."""
+"""Estimates the state of the script's own optimizer, and picks formats that take no more room."""
 
 import math
 import re
@@ -19,9 +19,13 @@ from leanstep._state.params import ParamInfo
 from leanstep._torch.tensors import real_shape
 
 _BY_ACCURACY = (("fp32", 32), ("bf16", 32), ("int8", 24), ("fp32", 16), ("bf16", 16), ("int8", 16))
-_LEAST_QUANTIZED = 4096  # in bitsandbytes and torchao
+"""Values for ``moments`` and ``master_bits``, with the most accurate pair first."""
+_SMALLEST_QUANTIZED = 4096
+"""bitsandbytes and torchao keep the state of a tensor with fewer elements in fp32."""
 _SCALE_BYTES = 4 / 256
+"""The bytes that each element adds for scales: one fp32 number for a block of 256."""
 _SAMPLED = (prodigy.GRADIENT_SUM, prodigy.START)
+"""The state that Prodigy keeps for only one in every `sample_every` elements."""
 
 
 class Stock(NamedTuple):
@@ -29,62 +33,99 @@ class Stock(NamedTuple):
 
     name: str
     bits: int | None = None
-    """Of each value of its state, unless that has the weight's dtype."""
+    """The bits of each value of its state, or None if the state has the weight's dtype."""
     is_paged: bool = False
 
     @classmethod
     def named(cls, name: str, bits: int | None = None, is_paged: bool = False) -> "Stock":
-        """A name such as "paged_adamw_8bit" or "AdamWFp8" says more than the arguments do."""
-        found = re.search(r"(\d+)bit|fp(8)", name.lower())
-        bits = int(found[1] or found[2]) if found else 32 if "adafactor" in name.lower() else bits
-        return cls(name, bits, is_paged or "paged" in name.lower())
+        """Describe an optimizer. A name such as "paged_adamw_8bit" overrules the arguments."""
+        lowered = name.lower()
+        found = re.search(r"(\d+)bit|fp(8)", lowered)  # as in "AdamW8bit" or "AdamWFp8"
+        if found:
+            bits = int(found[1] or found[2])
+        elif "adafactor" in lowered:
+            bits = 32
+        return cls(name, bits, is_paged or "paged" in lowered)
 
     def state_bytes(self, info: ParamInfo) -> float:
-        """For a whole parameter. What is kept for each row, column or tensor is left out."""
-        count, size = info.param.numel(), float(info.param.itemsize)
-        if self.bits:
-            is_quantized = self.bits < 16 and count >= _LEAST_QUANTIZED
-            size = self.bits / 8 + _SCALE_BYTES if is_quantized else 4
-        keys = (x for x in declared(info.rule) if x.per == "element" and x != Y)
-        return sum(count * size / (info.rule.sample_every if x in _SAMPLED else 1) for x in keys)
+        """The bytes that this optimizer would keep for a whole parameter, over all its shards.
+
+        What it keeps for each row, column or tensor is left out.
+        """
+        count = info.param.numel()
+        if not self.bits:
+            bytes_per_value = float(info.param.itemsize)
+        elif self.bits < 16 and count >= _SMALLEST_QUANTIZED:
+            bytes_per_value = self.bits / 8 + _SCALE_BYTES
+        else:
+            bytes_per_value = 4
+        sizes = []
+        for state in declared(info.rule):
+            if state.per == "element" and state != Y:
+                stride = info.rule.sample_every if state in _SAMPLED else 1
+                sizes.append(count * bytes_per_value / stride)
+        return sum(sizes)
 
 
-def trained(optimizer: Optimizer) -> list[ParamInfo]:
+def trained_params(optimizer: Optimizer) -> list[ParamInfo]:
+    """The parameters that require a gradient, less the lazy ones, which have no shape yet."""
     infos = optimizer._settings().infos
     return [info for info in infos if info.param.requires_grad and not is_lazy(info.param)]
 
 
-def state_bytes(infos: Iterable[ParamInfo], moments: object, master_bits: int) -> int:
-    """leanstep's, counted like `Stock.state_bytes`."""
-    total, formats = 0, read_moments(moments)
+def has_16_bit_weights(infos: Iterable[ParamInfo]) -> bool:
+    return any(info.param.dtype.to_real() in HALVES for info in infos)
+
+
+def planned_state_bytes(infos: Iterable[ParamInfo], moments: object, master_bits: int) -> int:
+    """The bytes that leanstep would keep with these options, counted as in `Stock.state_bytes`."""
+    formats = read_moments(moments)
+    total = 0
     for info in infos:
         config = replace(info.config, moments=formats, master_bits=master_bits, observer=None)
-        layout, shape = replace(info, config=config).layout, real_shape(info.param)
-        slots = (layout.slots[key] for key in layout.offloadable - {Y.key})
-        total += sum(math.prod(slot.shape(shape)) * slot.dtype.itemsize for slot in slots)
+        layout = replace(info, config=config).layout
+        shape = real_shape(info.param)
+        for key in layout.offloadable - {Y.key}:
+            slot = layout.slots[key]
+            total += math.prod(slot.shape(shape)) * slot.dtype.itemsize
     return total
 
 
 def fit_into(optimizer: Optimizer, stock: Stock, given: Collection[str]) -> None:
     """Set the options that the user has not `given`, so that the device holds no more than before.
 
-    Moments never get fewer bits than the script asked for. If 8 are too many, they are offloaded.
+    The most accurate formats that are no larger than the state of `stock` are chosen. Moments get
+    fewer than 8 bits only if the script asked for that. If even the smallest formats are too
+    large, the state is offloaded.
     """
-    infos, own = trained(optimizer), optimizer.defaults
-    room = sum(map(stock.state_bytes, infos))
+    infos = trained_params(optimizer)
+    stock_bytes = sum(map(stock.state_bytes, infos))
     chosen: dict[str, Any] = {"offload": stock.is_paged}
     if "moments" not in given:
-        has_halves = any(info.param.dtype.to_real() in HALVES for info in infos)
-        is_free = has_halves and "master_bits" not in given
-        rungs = [*_BY_ACCURACY, *[("int4", 16)] * (stock.bits == 4)]
-        if (stock.bits or 32) < 16:
-            rungs = [x for x in rungs if x[0].startswith("int")]
-        for moments, bits in rungs:
-            bits = bits if is_free else own["master_bits"] if "master_bits" in given else 32
-            if (size := state_bytes(infos, moments, bits)) <= room:
+        has_masters = has_16_bit_weights(infos)
+        for moments, master_bits in _candidate_formats(stock):
+            if "master_bits" in given:
+                master_bits = optimizer.defaults["master_bits"]
+            elif not has_masters:
+                master_bits = 32
+            our_bytes = planned_state_bytes(infos, moments, master_bits)
+            if our_bytes <= stock_bytes:
                 break
-        chosen |= {"moments": moments, "master_bits": bits}
-        # Below that, the buffers of an offload would take as much as it saves.
-        chosen["offload"] |= size - room > transfers.BUFFER_BYTES
-    for group in (own, *optimizer.param_groups):
-        group.update({name: value for name, value in chosen.items() if name not in given})
+        # If no candidate fits, this is the last one.
+        chosen["moments"] = moments
+        chosen["master_bits"] = master_bits
+        # For a smaller excess, the buffers of an offload would take as much as it saves.
+        chosen["offload"] |= our_bytes - stock_bytes > transfers.BUFFER_BYTES
+    changes = {name: value for name, value in chosen.items() if name not in given}
+    for group in (optimizer.defaults, *optimizer.param_groups):
+        group.update(changes)
+
+
+def _candidate_formats(stock: Stock) -> list[tuple[str, int]]:
+    """The values of ``moments`` and ``master_bits`` to try in place of `stock`, the best first."""
+    candidates = list(_BY_ACCURACY)
+    if stock.bits == 4:
+        candidates.append(("int4", 16))
+    if stock.bits and stock.bits < 16:  # the script asked for quantized moments
+        return [(moments, bits) for moments, bits in candidates if moments.startswith("int")]
+    return candidates

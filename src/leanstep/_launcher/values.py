@@ -4,14 +4,23 @@ import ast
 from typing import Any
 
 _WORDS = {
-    **dict.fromkeys(("true", "yes", "on"), True),
-    **dict.fromkeys(("false", "no", "off"), False),
-    **{"none": None, "null": None, "inf": float("inf")},
+    "true": True,
+    "yes": True,
+    "on": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "none": None,
+    "null": None,
+    "inf": float("inf"),
 }
 
 
 def read_setting(text: str) -> tuple[str, Any]:
-    """KEY=VALUE, with the value as in Python or YAML. Words need no quotes, nor pairs brackets."""
+    """Split KEY=VALUE into the key and the value, which is written as in Python or YAML.
+
+    A word needs no quotes, and a pair needs no brackets. A value that cannot be parsed stays text.
+    """
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals and value):
         raise ValueError(f"expected KEY=VALUE, not {text!r}")

@@ -6,11 +6,10 @@ once, however often the rule reads it.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +20,6 @@ from leanstep._offload.host_gradients import HostGradient
 from leanstep._offload.loads import Load, overlap
 from leanstep._offload.stand_ins import StandIn
 from leanstep._offload.transfers import Transfers
-from leanstep._schedule.control import StepConfig
-from leanstep._state.params import GroupConfig
 from leanstep._torch.devices import refuse_capture
 from leanstep._torch.pinned import aligned
 
@@ -178,26 +175,3 @@ def _bucket_bounds(shares: Iterable[float]) -> tuple[int, ...]:
         count += 1
         filled += share
     return (*bounds, count)
-
-
-class _Settings(Protocol):
-    """What `can_reuse_sums` reads of the step's `Settings`, which belongs to a later layer."""
-
-    options: list[dict[str, Any]]
-    configs: list[GroupConfig]
-    step: StepConfig
-
-
-def can_reuse_sums(settings: _Settings, dynamic_scale: float) -> bool:
-    """Whether a step can use the sums that were taken as gradients went to the host.
-
-    Those are sums of gradients that still have the loss scale. Dividing them by a power of two is
-    exact, but any other scale, or a clamp, changes what is summed.
-    """
-    scale: float = 1
-    if settings.step.loss_scale == "fixed":
-        scale = settings.options[0]["loss_scale"]
-    elif settings.step.loss_scale == "dynamic":
-        scale = dynamic_scale
-    is_power_of_two = scale >= 1 and math.frexp(scale)[0] == 0.5
-    return is_power_of_two and not any(config.transform.clamps for config in settings.configs)

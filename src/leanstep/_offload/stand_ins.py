@@ -7,7 +7,7 @@ knows. Any other operation fetches the values, runs, and puts back what it chang
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -24,14 +24,18 @@ Scaling: TypeAlias = Callable[[Tensor], object]
 
 
 def scaled(scalings: Iterable[Scaling], values: Tensor) -> Tensor:
-    """`values`, after multiplying them in place."""
+    """Apply each scaling to `values` in place, and return `values`."""
     for scaling in scalings:
         scaling(values)
     return values
 
 
 class Source:
-    """The values behind a stand-in and its views. Methods give False or None to decline."""
+    """The values behind a stand-in and its views.
+
+    The methods after `read` and `write` are shortcuts that spare fetching the values. A source
+    declines one by returning False or None.
+    """
 
     def __init__(self, resident: Tensor | None = None) -> None:
         self.resident = resident
@@ -59,11 +63,11 @@ class Source:
         return None
 
     def extremes(self) -> Tensor | None:
-        """Some of the elements, or their magnitudes, among them the largest and any NaN."""
+        """A few of the elements, or their magnitudes, which include the largest and any NaN."""
         return None
 
     def converted(self) -> Source | None:
-        """For a copy in another dtype or on another device."""
+        """A source for a copy of the stand-in, which may have another dtype or device."""
         return None
 
 
@@ -72,7 +76,8 @@ class HostValues(Source):
 
     def __init__(self, values: Tensor, device: torch.device) -> None:
         super().__init__()
-        self._values, self._device = values, device
+        self._values = values
+        self._device = device
 
     def read(self) -> Tensor:
         return self._values.to(self._device)
@@ -82,9 +87,11 @@ class HostValues(Source):
 
 
 class StandIn(Tensor):
+    """A tensor with a shape, a dtype and a device, whose values are those of its `source`."""
+
     source: Source
     view_of: Callable[[Tensor], Tensor] | None = None
-    """For a view, what makes it from the whole gradient."""
+    """If the stand-in is a view, the function that makes that view of the whole gradient."""
 
     @staticmethod
     def of(source: Source, like: Tensor, device: torch.device) -> StandIn:
@@ -94,7 +101,9 @@ class StandIn(Tensor):
 
     def fetched(self, wholes: dict[Source, Tensor] | None = None) -> Tensor:
         """The values, as a plain tensor. `wholes` has what one operation has fetched so far."""
-        wholes, source = {} if wholes is None else wholes, self.source
+        if wholes is None:
+            wholes = {}
+        source = self.source
         if source not in wholes:
             wholes[source] = source.read() if source.resident is None else source.resident
         return self.view_of(wholes[source]) if self.view_of else wholes[source]
@@ -110,13 +119,10 @@ class StandIn(Tensor):
         if "_foreach_" not in op.name():
             return _run(op, args, kwargs)
         # One tensor at a time, so that the device never holds all gradients.
-        parts = [
-            _run(op, [x[n : n + 1] if isinstance(x, list | tuple) else x for x in args], kwargs)
-            for n in range(len(args[0]))
-        ]
+        parts = [_run(op, _one_of_each_list(args, place), kwargs) for place in range(len(args[0]))]
         return None if parts[0] is None else [part[0] for part in parts]
 
-    # torch does what follows without an operation, on the storage.
+    # torch implements what follows directly on the storage, so it never reaches the dispatch above.
 
     @property
     def data(self) -> Tensor:
@@ -124,10 +130,15 @@ class StandIn(Tensor):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        is_ours = isinstance(new, StandIn)
-        source, view_of = (new.source, new.view_of) if is_ours else (Source(new.detach()), None)  # type: ignore[attr-defined]
+        if isinstance(new, StandIn):
+            source = new.source
+            view_of = new.view_of
+        else:
+            source = Source(new.detach())
+            view_of = None
         Tensor.data.__set__(self, storageless(StandIn, new, new.device))  # type: ignore[attr-defined]
-        self.source, self.view_of = source, view_of
+        self.source = source
+        self.view_of = view_of
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.fetched().numpy(force=force)
@@ -138,8 +149,10 @@ class StandIn(Tensor):
         return self.fetched().tolist()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        is_known = self.source.resident is not None or not self.source.converted()
-        return repr(self.fetched()) if is_known else f"<applied gradient of {tuple(self.shape)}>"
+        # Only an applied gradient has a converted source, and its values are gone.
+        if self.source.resident is None and self.source.converted():
+            return f"<applied gradient of {tuple(self.shape)}>"
+        return repr(self.fetched())
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
@@ -149,64 +162,84 @@ class StandIn(Tensor):
 
 
 def source_of(grad: Tensor | None) -> Source | None:
-    """For a gradient, sharded or not, that is the whole of a stand-in's values."""
+    """The source of a gradient, or of its shard, if that is a stand-in and not a view of one."""
     local = local_part(grad) if grad is not None and is_dtensor(grad) else grad
     return local.source if isinstance(local, StandIn) and not local.view_of else None
 
 
 def set_local_gradient(param: Tensor, local: Tensor) -> None:
-    """For a parameter that has a gradient. A sharded one keeps its placements."""
+    """Replace this rank's part of an existing gradient. A sharded one keeps its placements."""
     param.grad = replace_local(param.grad, local) if is_dtensor(param.grad) else local
 
 
-def _view(op: Any, args: Any, kwargs: Any) -> Any:
-    base, *others = args
+def _one_of_each_list(args: Sequence[Any], place: int) -> list[Any]:
+    """The arguments of a foreach operation, with each list cut down to its item at `place`."""
+    return [arg[place : place + 1] if isinstance(arg, list | tuple) else arg for arg in args]
 
-    def made(shaped: Tensor, place: int | None = None) -> StandIn:
+
+def _view(op: Any, args: Any, kwargs: Any) -> Any:
+    """Run a view operation without fetching. Its results are stand-ins with the same source."""
+    base, *others = args
+    view_of_base = base.view_of
+
+    def make_view(shaped: Tensor, place: int | None = None) -> StandIn:
+        """`place` says which result it is, if the operation has several."""
+
         def view_of(whole: Tensor) -> Any:
-            found = op(earlier(whole) if earlier else whole, *others, **kwargs)
+            found = op(view_of_base(whole) if view_of_base else whole, *others, **kwargs)
             return found if place is None else found[place]
 
         with torch.inference_mode(base.is_inference()):
             view = StandIn.of(base.source, shaped, base.device)
-        view.view_of = earlier if op in (aten.detach.default, aten.alias.default) else view_of
+        view.view_of = view_of_base if op in (aten.detach.default, aten.alias.default) else view_of
         return view
 
-    earlier, result = base.view_of, op(_on_meta(base), *others, **kwargs)
-    return made(result) if isinstance(result, Tensor) else [*map(made, result, range(len(result)))]
+    result = op(_on_meta(base), *others, **kwargs)
+    if isinstance(result, Tensor):
+        return make_view(result)
+    return [make_view(shaped, place) for place, shaped in enumerate(result)]
 
 
-def _on_meta(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _run(op: Any, args: Any, kwargs: Any) -> Any:
-    is_list = bool(args) and isinstance(args[0], list | tuple)
+    """Run an operation by the source's shortcut if there is one, and otherwise on fetched values.
+
+    The lists of a foreach operation must have one item each.
+    """
+    is_foreach = bool(args) and isinstance(args[0], list | tuple)
     answer = _ANSWERS.get(op.overloadpacket.__name__)
     if answer and "out" not in kwargs:
-        first, *others = (x[0] if is_list and isinstance(x, list | tuple) else x for x in args)
-        is_whole = (
-            isinstance(first, StandIn) and first.source.resident is None and not first.view_of
+        first, *others = (
+            arg[0] if is_foreach and isinstance(arg, list | tuple) else arg for arg in args
         )
-        if is_whole and (result := answer(op, first, *others, **kwargs)) is not None:
-            return result if not is_list else None if result is first else [result]
+        if isinstance(first, StandIn) and first.source.resident is None and not first.view_of:
+            result = answer(op, first, *others, **kwargs)
+            if result is not None:
+                if not is_foreach:
+                    return result
+                return None if result is first else [result]  # in place, foreach returns nothing
 
     wholes: dict[Source, Tensor] = {}
-    originals: dict[int, StandIn] = {}
+    originals: dict[int, StandIn] = {}  # by the id of the values that were fetched for them
 
-    def plain(x: Any) -> Any:
-        if isinstance(x, StandIn):
-            originals[id(values := x.fetched(wholes))] = x
-            return values
-        return x
+    def fetch(arg: Any) -> Any:
+        if not isinstance(arg, StandIn):
+            return arg
+        values = arg.fetched(wholes)
+        originals[id(values)] = arg
+        return values
 
-    given = tree_map(plain, (args, kwargs))
+    plain_args, plain_kwargs = tree_map(fetch, (args, kwargs))
     if op.namespace == "c10d":  # a collective goes on writing after its call has returned
         warnings.warn(_COLLECTIVE, stacklevel=2)
         for source, whole in wholes.items():
             source.resident = whole
-    result = op(*given[0], **given[1])
-    for source in {x.source for x in written_arguments(op, args, kwargs) if isinstance(x, StandIn)}:
+    result = op(*plain_args, **plain_kwargs)
+    written = written_arguments(op, args, kwargs)
+    for source in {arg.source for arg in written if isinstance(arg, StandIn)}:
         if source.resident is None:
             source.write(wholes[source])
     return tree_map(lambda x: originals.get(id(x), x), result)
@@ -219,9 +252,19 @@ _COLLECTIVE = (
 
 
 def _add(op: Any, grad: StandIn, other: Any, alpha: float = 1) -> Tensor | None:
-    is_alike = type(other) is Tensor and other.layout is torch.strided and alpha == 1
-    is_alike = is_alike and (other.shape, other.device) == (grad.shape, grad.device)
-    return grad if is_alike and other.dtype == grad.dtype and grad.source.add(other) else None
+    is_plain_sum = (
+        type(other) is Tensor
+        and other.layout is torch.strided
+        and alpha == 1
+        and other.shape == grad.shape
+        and other.device == grad.device
+        and other.dtype == grad.dtype
+    )
+    return grad if is_plain_sum and grad.source.add(other) else None
+
+
+def _zero(op: Any, grad: StandIn) -> Tensor | None:
+    return grad if grad.source.zero() else None
 
 
 def _copy(op: Any, grad: StandIn, other: Tensor, non_blocking: bool = False) -> Tensor:
@@ -230,41 +273,49 @@ def _copy(op: Any, grad: StandIn, other: Tensor, non_blocking: bool = False) -> 
 
 
 def _scale(op: Any, grad: StandIn, factor: Any, rounding_mode: Any = None) -> Tensor | None:
+    """Multiply or divide by one real number."""
     if isinstance(factor, Tensor):
         if factor.dim() or factor.is_complex():
             return None
-        factor = factor.clone()
+        factor = factor.clone()  # the source may apply it later, when the original has changed
     if rounding_mode or isinstance(factor, complex):
         return None
     if "_foreach_" not in op.name():
         return grad if grad.source.scale(lambda x: op(x, factor)) else None
-    own = [factor] if op.name().endswith("List") else factor
-    return grad if grad.source.scale(lambda x: op([x], own)) else None
+    operand = [factor] if op.name().endswith("List") else factor
+    return grad if grad.source.scale(lambda x: op([x], operand)) else None
 
 
 def _unscale(op: Any, grad: StandIn, found_inf: Tensor, inverse: Tensor) -> Tensor | None:
+    """Unscale for a GradScaler, whose check for infs and NaNs needs only the extremes."""
     grad.source.before_unscaling()
-    if (extremes := grad.source.extremes()) is None:
+    extremes = grad.source.extremes()
+    if extremes is None:
         return None
-    op([extremes], found_inf, factor := inverse.clone())
+    factor = inverse.clone()
+    op([extremes], found_inf, factor)
     return grad if grad.source.scale(lambda x: op([x], torch.zeros_like(factor), factor)) else None
 
 
 def _norm(
     op: Any, grad: StandIn, order: Any = 2, dim: Any = None, keep: bool = False, dtype: Any = None
 ) -> Tensor | None:
-    if "_foreach_" in op.name():  # whose third argument is the dtype
-        dim, dtype = None, dim or dtype
-    if dim is not None or keep or (norm := grad.source.norm(order)) is None:
+    if "_foreach_" in op.name():  # its third argument is the dtype
+        dtype = dim or dtype
+        dim = None
+    if dim is not None or keep:
         return None
-    # A DTensor adds up its shards' sums of powers.
-    return (norm**order if "powsum" in op.name() else norm).to(
-        grad.device, (dtype or grad.dtype).to_real(), copy=True
-    )
+    norm = grad.source.norm(order)
+    if norm is None:
+        return None
+    if "powsum" in op.name():  # a DTensor adds up its shards' sums of powers
+        norm = norm**order
+    return norm.to(grad.device, (dtype or grad.dtype).to_real(), copy=True)
 
 
 def _convert(op: Any, grad: StandIn, **options: Any) -> Tensor | None:
-    if (source := grad.source.converted()) is None:
+    source = grad.source.converted()
+    if source is None:
         return None
     like = _on_meta(grad).to(options.get("dtype") or grad.dtype)
     return StandIn.of(source, like, options.get("device") or grad.device)
@@ -276,9 +327,9 @@ _ANSWERS: dict[str, Callable[..., Tensor | None]] = {
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
     **dict.fromkeys(("_to_copy", "clone"), _convert),
     **dict.fromkeys(("mul_", "div_", "_foreach_mul_", "_foreach_div_"), _scale),
-    **dict.fromkeys(("zero_", "_foreach_zero_"), lambda _, x: x if x.source.zero() else None),
+    **dict.fromkeys(("zero_", "_foreach_zero_"), _zero),
     **dict.fromkeys(
         ("linalg_vector_norm", "linalg__powsum", "_foreach_norm", "_foreach_powsum"), _norm
     ),
 }
-"""By the name of an operation. Each gives None to have the values fetched instead."""
+"""The shortcuts, by the name of the operation. Each returns None to have the values fetched."""

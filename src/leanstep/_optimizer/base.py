@@ -1,4 +1,9 @@
-"""The base of leanstep's optimizers: how users reach their state, save it and load it."""
+"""`Optimizer`, the public base class, with the methods that show, edit, save and load the state.
+
+It derives from `SteppingOptimizer`, in stepping.py, which keeps the groups and takes the steps.
+An ordinary step runs nothing in this file. The methods here decide the order of their work and
+when to refuse it, and leave the formats of checkpoints to `leanstep._checkpoint`.
+"""
 
 from __future__ import annotations
 
@@ -52,6 +57,9 @@ from leanstep._torch.tensors import real_view, why_unreadable
 class Optimizer(SteppingOptimizer):
     """The base of leanstep's optimizers. A subclass needs only `read_rule`.
 
+    Groups, `step` and the loss scale are inherited. This class adds the ways to read and edit the
+    state, the master weights and the weight average, and to save and load them.
+
     Args:
         params: Parameters, named parameters or groups.
         own: The subclass's own options with their defaults, ``lr`` among them.
@@ -59,19 +67,26 @@ class Optimizer(SteppingOptimizer):
     """
 
     _neutral_options: Mapping[str, Any] = {}
-    """Own options that torch's matching class lacks, at the values that do what that does."""
+    """The options that torch's matching class lacks, at the values that give torch's behaviour."""
     _continues: tuple[str, ...] = ()
-    """The other families of classes whose checkpoints this class can go on with."""
+    """The other families of classes whose checkpoints this class can resume from."""
 
     def _conformed(self) -> Settings:
-        """With current counters, and state that fits for every parameter that needs any."""
+        """Bring the state and the groups' counters up to date, and return the settings.
+
+        Every parameter that needs state then has the state that its group asks for, with the two
+        exceptions below.
+        """
         self._await_state()
         settings = self._settings()
-        indices: Iterable[int] = range(len(settings.params))
-        if self._is_parked or accelerate.is_moving_state():
-            indices = (
-                n for n in indices if bool(self.state.get(settings.params[n])) != self._is_parked
-            )
+        params = settings.params
+        indices: Iterable[int] = range(len(params))
+        if self._is_parked:
+            # State that exists must stay on the host.
+            indices = [index for index in indices if not self.state.get(params[index])]
+        elif accelerate.is_moving_state():
+            # The model is not sharded yet, so new state would have its full size on every rank.
+            indices = [index for index in indices if self.state.get(params[index])]
         with Uninterrupted(), outside_autograd():
             self._plan.conform(settings, self.state, indices)
             self._step_state.synchronize(self.param_groups)
@@ -84,15 +99,18 @@ class Optimizer(SteppingOptimizer):
 
     def master_weight(self, param: Tensor) -> Tensor:
         """A copy of a weight at the full precision that the optimizer keeps: fp32 or wider."""
-        return _beside(param, self._wide(self._info(param, "master_weight")))
+        info = self._info(param, "master_weight")
+        return _on_device_of(param, self._full_precision(info))
 
     def ema_weight(self, param: Tensor) -> Tensor:
         """A copy of a weight's moving average, in fp32 or wider. Its group needs ``ema_decay``."""
-        if not (info := self._info(param, "ema_weight")).config.observer:
+        info = self._info(param, "ema_weight")
+        if not info.config.observer:
             raise ValueError(f"{info.name} has no average, since its group has no ema_decay")
-        return _beside(param, self._wide(info, averaged=True))
+        return _on_device_of(param, self._full_precision(info, averaged=True))
 
-    def _wide(self, info: ParamInfo, averaged: bool = False) -> Tensor:
+    def _full_precision(self, info: ParamInfo, averaged: bool = False) -> Tensor:
+        """A copy of a parameter's master weight or, with `averaged`, its average if it has one."""
         self._await_state()
         info = replace(info, set_aside=self._set_aside.get(info.param))
         if reason := why_unreadable(real_view(info.local)):
@@ -101,11 +119,11 @@ class Optimizer(SteppingOptimizer):
             entry = self._manager.current(info, self.state)
             if not (averaged and info.config.observer):
                 return master_weight(info, entry)
+            # `entry` is a copy without stale keys. If there were none, settle the live entry, so
+            # that later edits of the weight do not move the average.
             if entry and entry.keys() == self.state[info.param].keys() and not self._is_parked:
-                seed, entry = (
-                    kernel_seed(self.param_groups[0]["seed"]),
-                    self.state[info.param],
-                )
+                seed = kernel_seed(self.param_groups[0]["seed"])
+                entry = self.state[info.param]
                 average.settle(info, entry, seed, self._manager)
             return average.average_weight(info, entry)
 
@@ -125,12 +143,14 @@ class Optimizer(SteppingOptimizer):
         )
 
     def _exportable(self, info: ParamInfo, averaged: bool = False) -> Tensor:
+        """`_full_precision`, with a master weight adjusted so that it casts to the model's."""
         if averaged and info.config.observer:
-            return self._wide(info, averaged)
-        own = replace(info, set_aside=self._set_aside.get(info.param))
-        return models.without_ties(own, self._wide(info))
+            return self._full_precision(info, averaged)
+        with_real_weight = replace(info, set_aside=self._set_aside.get(info.param))
+        return models.without_ties(with_real_weight, self._full_precision(info))
 
     def _trained(self, wanted: Literal["master", "ema"]) -> list[ParamInfo]:
+        """The parameters that are or were trained. Raises if it cannot give `wanted` weights."""
         settings = self._settings()
         if self._partition.whole_groups():
             raise ValueError(
@@ -139,20 +159,25 @@ class Optimizer(SteppingOptimizer):
             )
         if wanted == "ema" and not any(config.observer for config in settings.configs):
             raise ValueError("there is no weight average, since no group has an ema_decay")
-        return [i for i in settings.infos if i.param.requires_grad or self.state.get(i.param)]
+        return [
+            info
+            for info in settings.infos
+            if info.param.requires_grad or self.state.get(info.param)
+        ]
 
     @contextmanager
     def ema_weights(self) -> Iterator[None]:
         """The model holds the average inside the block, and its own exact weights after it.
 
-        Meanwhile those lie beside the state, and stepping, saving and loading raise.
+        Meanwhile its own weights are kept where the state is, and stepping, saving and loading
+        raise.
         """
         infos = [info for info in self._trained("ema") if info.config.observer]
-        if self._set_aside:
+        if self._set_aside:  # an outer block has swapped the weights already
             yield
             return
         try:
-            models.swap_in(infos, partial(self._wide, averaged=True), self._set_aside)
+            models.swap_in(infos, partial(self._full_precision, averaged=True), self._set_aside)
             yield
         finally:
             models.swap_back(self._set_aside)
@@ -166,29 +191,32 @@ class Optimizer(SteppingOptimizer):
         resized, or replaced in its group. For a DTensor, every rank of its mesh must make the call.
         """
         self._await_state()
-        before, seed = self._indexed_info(param), kernel_seed(self.param_groups[0]["seed"])
+        before = self._indexed_info(param)
+        seed = kernel_seed(self.param_groups[0]["seed"])
         with Uninterrupted(), outside_autograd():
             self._manager.conform(before, self.state, seed)
             decoded = editing.decoded_entry(before, self.state[param])
             original = {key: tensor.clone() for key, tensor in decoded.items()}
         yield decoded
         with Uninterrupted(), outside_autograd():
-            if self._place_of(param) is None:
+            if self._place_of(param) is None:  # the block has replaced it in its group
                 param = self.param_groups[before.group]["params"][before.position]
-            info, owner = (
-                self._indexed_info(param),
-                before.param if before.param in self.state else param,
-            )
+            info = self._indexed_info(param)
+            # The block may have moved the entry to the new parameter itself.
+            owner = before.param if before.param in self.state else param
             entry = self.state[owner]
             self._manager.lent.recall()
             if keys := editing.edited_keys(before, original, decoded):
                 entry = editing.encoded_entry(info, decoded, keys, entry, seed, self._manager)
-            self.state[param] = self.state.pop(owner) if owner is not param else self.state[param]
+            if owner is not param:
+                self.state[param] = self.state.pop(owner)
             replace_entry(self.state, param, entry)
 
     def _indexed_info(self, param: Tensor) -> ParamInfo:
+        """Like `_info`, with the parameter's index among those of all groups."""
         info = self._info(param, "decoded_state")
-        info.index = info.position + sum(len(g["params"]) for g in self.param_groups[: info.group])
+        earlier_groups = self.param_groups[: info.group]
+        info.index = sum(len(group["params"]) for group in earlier_groups) + info.position
         return info
 
     def reset_state(self, params: Tensor | Iterable[Tensor] | None = None) -> None:
@@ -197,8 +225,11 @@ class Optimizer(SteppingOptimizer):
         The weight average starts again. Master weights, the loss scale and the counts of skipped
         steps stay.
         """
+        if self._in_backward is not None:
+            self._in_backward.finish_updates()
         if params is None:
-            infos = (settings := self._settings()).infos
+            settings = self._settings()
+            infos = settings.infos
             self._step_state.synchronize(self.param_groups)
             for group in (*self.param_groups, *self._partition.whole_groups()):
                 group.update(settings.step_state)
@@ -211,8 +242,14 @@ class Optimizer(SteppingOptimizer):
                 self._reset_entry(info, self.state.get(info.param, {}))
 
     def _reset_entry(self, info: ParamInfo, entry: dict[str, Any]) -> None:
-        for key in entry.keys() & {STEP, *declared_keys(info.layout)} if entry else ():
-            entry[key] = entry[key].zero_() if isinstance(entry[key], Tensor) else 0
+        """Zero a parameter's step count and the state that its rule declares, in place."""
+        if not entry:
+            return
+        for key in entry.keys() & {STEP, *declared_keys(info.layout)}:
+            if isinstance(entry[key], Tensor):
+                entry[key] = entry[key].zero_()
+            else:
+                entry[key] = 0
 
     @contextmanager
     def parked(self) -> Iterator[None]:
@@ -247,12 +284,12 @@ class Optimizer(SteppingOptimizer):
             with outside_autograd():
                 return saving.saved_form(self, live, settings)
 
-        # First in line, so that the user's hooks see what is saved.
+        # This hook runs first, so that the user's hooks see what is saved.
         with self.register_state_dict_post_hook(convert, prepend=True):
             return super().state_dict()
 
     def _saved_entry(self, info: ParamInfo, entry: dict[str, Any]) -> dict[str, Any]:
-        """For a subclass that saves more of a parameter than its live state."""
+        """The entry to save for a parameter. A subclass may save more than the live `entry`."""
         return entry
 
     def _float_keys(self, info: ParamInfo) -> frozenset[str]:
@@ -265,10 +302,11 @@ class Optimizer(SteppingOptimizer):
         Nothing is gathered. Every rank must make the call.
         """
         self._partition.mirror(self.param_groups, to_wrapper=False)
-        infos = (settings := self._settings()).infos_of_every_group()
+        settings = self._settings()
+        infos = settings.infos_of_every_group()
         names = naming.parameter_names(model, infos)
-        common = (VERSION_KEY, *shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS)
-        return naming.by_name(self, self.state_dict(), settings, infos, names, common)
+        common_keys = (VERSION_KEY, *shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS)
+        return naming.by_name(self, self.state_dict(), settings, infos, names, common_keys)
 
     def load_sharded_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any]) -> None:
         """Load what `sharded_state_dict` gave, as `load_state_dict` does but matching by name."""
@@ -302,13 +340,16 @@ class Optimizer(SteppingOptimizer):
         settings = self._conformed()
         with outside_autograd():
             state = exported_state(settings.infos, self.state)
-        ids = [list(range(*bounds)) for bounds in pairwise(settings.bounds)]
+        ids = [list(range(start, stop)) for start, stop in pairwise(settings.bounds)]
         return self._for_torch(state, self.param_groups, ids)
 
     def _for_torch(
         self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
     ) -> dict[str, Any]:
-        """Decoded state and its groups, less all that torch does not have."""
+        """A state dict of decoded `state` and the `saved` groups, without what torch lacks.
+
+        `ids` has, for each group, the keys of its parameters in `state`.
+        """
         return {"state": state, "param_groups": exported_groups(saved, ids, self._neutral_options)}
 
     @untraced
@@ -327,7 +368,8 @@ class Optimizer(SteppingOptimizer):
         state_dict = dict(state_dict)
         for pre_hook in load_hooks(self, "pre"):
             replacement = pre_hook(self, state_dict)
-            state_dict = state_dict if replacement is None else replacement
+            if replacement is not None:
+                state_dict = replacement
         with outside_autograd():
             self._step_state.synchronize(self.param_groups)
             settings, state_dict = self._read_saved(state_dict)
@@ -349,8 +391,8 @@ class Optimizer(SteppingOptimizer):
         state_dict = quantized_adam.with_torchs_groups(state_dict)
         groups.check_groups(self.param_groups, state_dict)
         unpacked = [
-            self._own_group(saved_groups.unpacked(x, self.defaults))
-            for x in state_dict["param_groups"]
+            self._adapted_group(saved_groups.unpacked(saved, self.defaults))
+            for saved in state_dict["param_groups"]
         ]
         state_dict = state_dict | {"param_groups": unpacked}
         state_dict = references.translated(state_dict)
@@ -359,17 +401,34 @@ class Optimizer(SteppingOptimizer):
         class_name = identity.class_name(type(self))
         for group, saved in zip(merged, state_dict["param_groups"], strict=True):
             groups.refuse_other_class(saved, class_name, self.defaults, self._continues)
-            read_step_state(group, INITIAL_COUNTERS)
+            read_step_state(group, INITIAL_COUNTERS)  # which refuses counters that are invalid
         return self._reader.read(merged, self.read_rule), state_dict
 
-    def _own_group(self, saved: Group) -> Group:
-        """For a subclass that `_continues` another's run: that class's saved group as its own."""
+    def _adapted_group(self, saved: Group) -> Group:
+        """A saved group in this class's terms. A subclass with `_continues` may translate it."""
         return saved
 
     def _replace_state(
         self, settings: Settings, entries: list[loading.SavedEntry], unowned: dict[Any, Any]
     ) -> None:
-        """The old state is freed first, so that the two never take memory at once."""
+        """Replace the state and the groups' options by those of a checkpoint that was checked.
+
+        The old state is freed first, so that the two never take memory at once. There is no way
+        back from there, so a load that fails or is interrupted is tried once more.
+
+        Args:
+            settings: The settings with the checkpoint's options.
+            entries: The saved state of the parameters.
+            unowned: What wrappers keep in the state under keys that are no parameter's.
+        """
+        loaded = [entry.info for entry in entries if entry.tensors]
+        pinned.require_room(sum(size for _, size in still_to_pin(loaded, self.state)))
+        self._plan.forget()
+        if not all(isinstance(entry, dict) and is_blank(entry) for entry in self.state.values()):
+            self._damage = "load_state_dict() failed after it had freed the old state"
+        is_offloaded = any(config.offload for config in settings.configs)
+        state = self._new_state(unowned, is_offloaded)
+        self.state = self._new_state({})
 
         def finish() -> None:
             with pinned.Reservation(still_to_pin(loaded, state)).active():
@@ -385,26 +444,24 @@ class Optimizer(SteppingOptimizer):
             if self._in_backward is not None:
                 self._in_backward.forget_pass()
 
-        loaded = [entry.info for entry in entries if entry.tensors]
-        pinned.require_room(sum(size for _, size in still_to_pin(loaded, self.state)))
-        self._plan.forget()
-        if not all(isinstance(entry, dict) and is_blank(entry) for entry in self.state.values()):
-            self._damage = "load_state_dict() failed after it had freed the old state"
-        state = self._new_state(unowned, any(config.offload for config in settings.configs))
-        self.state = self._new_state({})
         try:
             finish()
         except BaseException as error:
-            # The other ranks of a collective would not repeat it.
-            if any(
-                i.sharding and (i.sharding.splits_blocks or i.estimates_span_ranks)
-                for i in settings.infos
-            ):
-                raise
+            if any(map(_loads_with_collectives, settings.infos)):
+                raise  # the other ranks would not repeat their part
             finish()
             if not isinstance(error, Exception):
-                raise
+                raise  # an interrupt must still reach the caller
 
 
-def _beside(param: Tensor, value: Tensor) -> Tensor:
-    return value if local_part(value).device == local_part(param).device else value.to(param.device)
+def _loads_with_collectives(info: ParamInfo) -> bool:
+    """Whether ranks may have to communicate to load this parameter's state."""
+    if not info.sharding:
+        return False
+    return info.sharding.splits_blocks or info.estimates_span_ranks
+
+
+def _on_device_of(param: Tensor, value: Tensor) -> Tensor:
+    if local_part(value).device == local_part(param).device:
+        return value
+    return value.to(param.device)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from leanstep._optimizer.base import Optimizer
@@ -19,43 +19,62 @@ def optimizer_over(
     model: object,
     with_names: bool = True,
 ) -> Optimizer:
-    """`model`, if it is one, routes Muon's parameters and names them for ``leanstep export``."""
-    given: list[Any] = list(params)
-    groups = (
-        [dict(x) for x in given] if given and isinstance(given[0], dict) else [{"params": given}]
-    )
-    for group in groups:
-        own = group["params"]
-        group["params"] = [own] if isinstance(own, nn.Parameter) else list(own)
-    named = model.named_parameters() if isinstance(model, nn.Module) else ()
-    names = {id(param): name for name, param in named}
-    has_model = all(id(param) in names for group in groups for param in group["params"])
-    if has_model and with_names:
+    """Build the optimizer `name` over a framework's parameters or groups.
+
+    `model` is used only if it is a module that has all the parameters. Muon then finds its hidden
+    matrices there, and `with_names` gives the groups the names that ``leanstep export`` needs.
+    """
+    groups = copied_groups(params)
+    module = model if isinstance(model, nn.Module) else None
+    names = {}
+    if module is not None:
+        names = {id(param): param_name for param_name, param in module.named_parameters()}
+    has_all_params = all(id(param) in names for group in groups for param in group["params"])
+    if has_all_params and with_names:
         for group in groups:
             group["param_names"] = [names[id(param)] for param in group["params"]]
-    own_model = model if has_model and isinstance(model, nn.Module) else None
-    return built(name, groups, dict(options), own_model)
+    return built(name, groups, dict(options), module if has_all_params else None)
+
+
+def copied_groups(params: ParamsT) -> list[dict[str, Any]]:
+    """Parameters or groups as new groups, each with a new list of its parameters."""
+    given: list[Any] = list(params)
+    if given and isinstance(given[0], dict):
+        groups = [dict(group) for group in given]
+    else:
+        groups = [{"params": given}]
+    for group in groups:
+        members = group["params"]
+        group["params"] = [members] if isinstance(members, Tensor) else list(members)
+    return groups
 
 
 def adams_eps(name: OptimizerName) -> str:
-    """The option that a framework's eps is for. Muon's `eps` and Adafactor's are other numbers."""
-    taken = inspect.signature(find_optimizer(name)).parameters
-    is_other = "adam_eps" in taken or ("eps" in taken and isinstance(taken["eps"].default, tuple))
-    return "adam_eps" if is_other else "eps"
+    """The name of the option that means Adam's epsilon, which is the one that frameworks set.
+
+    Muon's `eps` and Adafactor's, which is a pair, are other numbers. For those the result is
+    "adam_eps", which Muon takes and Adafactor does not.
+    """
+    accepted = inspect.signature(find_optimizer(name)).parameters
+    is_pair = "eps" in accepted and isinstance(accepted["eps"].default, tuple)
+    return "adam_eps" if "adam_eps" in accepted or is_pair else "eps"
 
 
 def framework_options(
     name: OptimizerName, values: Mapping[str, Any], options: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The user's `options`, over those of a framework's `values` that the class takes.
+    """Those of a framework's `values` that the class takes, overridden by the user's `options`.
 
     Frameworks know two betas. A third is the option ``beta3``, or else the class's default.
     """
-    taken = inspect.signature(find_optimizer(name)).parameters
-    merged = {key: value for key, value in values.items() if key in taken} | dict(options)
-    default = taken["betas"].default if "betas" in taken else ()
-    if isinstance(default, tuple) and len(default) > 2:
-        betas = [*(given := merged.get("betas", ())), *default[len(given) :]]
-        betas[2] = betas[2] if "beta3" in taken else merged.pop("beta3", betas[2])
+    accepted = inspect.signature(find_optimizer(name)).parameters
+    merged = {key: value for key, value in values.items() if key in accepted}
+    merged.update(options)
+    default_betas = accepted["betas"].default if "betas" in accepted else ()
+    if isinstance(default_betas, tuple) and len(default_betas) > 2:
+        given_betas = merged.get("betas", ())
+        betas = [*given_betas, *default_betas[len(given_betas) :]]
+        if "beta3" in merged and "beta3" not in accepted:
+            betas[2] = merged.pop("beta3")
         merged["betas"] = tuple(betas)
     return merged

@@ -16,6 +16,7 @@ _SET_IN_ARGUMENTS = {
     "betas": "adam_beta1 and adam_beta2",
     "weight_decay": "weight_decay",
 }
+"""The options that `TrainingArguments` sets, each with the name of its field there."""
 
 
 def for_trainer(
@@ -35,7 +36,7 @@ def for_trainer(
     if not hasattr(args, "adam_epsilon"):
         raise TypeError(f"expected the Trainer's TrainingArguments, not {type(args).__name__}")
     _refuse_conflicts(args, name, options)
-    # Bad options are reported now.
+    # Build an optimizer without parameters, so that bad options raise now and not in train().
     find_optimizer(name)([{"params": []}], **_arguments(args, name, options))
     return trainers_class(args, name), options
 
@@ -63,8 +64,10 @@ def trainers_class(
     name: OptimizerName,
     on_built: Callable[[Optimizer], object] = lambda _: None,
 ) -> type[Optimizer]:
+    """A class for Trainer to call, which builds the optimizer `name` and tells `on_built` of it."""
+
     class FromArguments(Optimizer):
-        """Trainer wants a class. `args` is read late, since a hyperparameter search edits it."""
+        """Reads `args` only when it is called, since a hyperparameter search edits them."""
 
         def __new__(cls, params: ParamsT, **options: Any) -> Any:
             trainers.refuse_options(args, options)
@@ -83,7 +86,7 @@ def trainers_class(
 def _arguments(
     args: TrainingArguments, name: OptimizerName, options: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`options` over what Trainer would give its own class of this rule."""
+    """The keywords that Trainer would give its own class of this rule, overridden by `options`."""
     values = {
         "lr": args.learning_rate,
         "betas": (args.adam_beta1, args.adam_beta2),
@@ -100,7 +103,9 @@ def _arguments(
 def _refuse_conflicts(
     args: TrainingArguments, name: OptimizerName, options: dict[str, Any]
 ) -> None:
-    for key, field in (_SET_IN_ARGUMENTS | {adams_eps(name): "adam_epsilon"}).items():
+    """Raise for options that `args` sets too, or that Trainer cannot work with."""
+    fields = {**_SET_IN_ARGUMENTS, adams_eps(name): "adam_epsilon"}
+    for key, field in fields.items():
         if key in options:
             raise ValueError(f"{key} comes from TrainingArguments; set {field} there")
     trainers.refuse_options(args, options)

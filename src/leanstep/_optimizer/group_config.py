@@ -25,6 +25,7 @@ ReadRule: TypeAlias = Callable[[Group], tuple[Rule, Hyperparameters]]
 
 
 def read_lr(group: Group, rule: Rule, low: float = 0) -> Any:
+    """A group's learning rate, checked to be at least `low`. It is 1 for a rule that needs none."""
     if group["lr"] is None and not rule.needs_lr:
         return 1.0
     lr = scheduled(group["lr"], "lr", "learning rate", low)
@@ -32,13 +33,16 @@ def read_lr(group: Group, rule: Rule, low: float = 0) -> Any:
 
 
 def read_formats(group: Mapping[str, Any]) -> Formats:
-    average = has_average(group) and one_of(group.get("ema_format"), "ema_format", AVERAGE_FORMATS)
-    observer = Average(AVERAGE_FORMATS[average]) if average else None
+    """The formats in which a group's moments and its weight average are stored."""
+    observer = None
+    if has_average(group):
+        ema_format = one_of(group.get("ema_format"), "ema_format", AVERAGE_FORMATS)
+        observer = Average(AVERAGE_FORMATS[ema_format])
     return Formats(read_moments(group.get("moments")), observer)
 
 
 def saved_formats(state_dict: Mapping[str, Any]) -> list[Formats | None]:
-    """What each group of a leanstep checkpoint says that its state is."""
+    """The formats that each saved group declares, or None for one that leanstep did not save."""
     groups = state_dict["param_groups"]
     return [
         read_formats(group) if group.keys() >= {VERSION_KEY, "moments"} else None
@@ -47,20 +51,33 @@ def saved_formats(state_dict: Mapping[str, Any]) -> list[Formats | None]:
 
 
 def read_step_state(group: Group, names: Iterable[str]) -> list[float]:
-    lows = dict.fromkeys(INITIAL_COUNTERS, 0)
-    return [number(group[x], x, lows.get(x, -math.inf), above=x == "dynamic_scale") for x in names]
+    """Check and return numbers that belong to the whole step, which the groups keep.
+
+    leanstep's counters cannot be negative, and the loss scale must be positive. A rule's own
+    numbers need only be finite.
+    """
+    values = []
+    for name in names:
+        low = 0 if name in INITIAL_COUNTERS else -math.inf
+        values.append(number(group[name], name, low, above=name == "dynamic_scale"))
+    return values
 
 
 def _check_factoring(rule: Rule) -> None:
-    lacking = [x.key for x in rule.moments if x.second and FACTORED not in x.formats]
+    """Raise unless the rule has a moment that can be factored, and all its second moments can."""
+    lacking = [
+        moment.key for moment in rule.moments if moment.second and FACTORED not in moment.formats
+    ]
     if lacking or not any(FACTORED in moment.formats for moment in rule.moments):
+        what = " or ".join(lacking) or "moment"
         raise ValueError(
-            f"{rule_name(rule)} cannot have a 'factored' {' or '.join(lacking) or 'moment'}; "
+            f"{rule_name(rule)} cannot have a 'factored' {what}; "
             "Adam, AdamW, StableAdamW and Lamb can, without amsgrad"
         )
 
 
 def _cautious(rule: Any) -> Rule:
+    """The same rule with cautious weight decay."""
     if not hasattr(rule, "cautious") or getattr(rule, "is_l2", False):
         raise ValueError(
             f"cautious_decay needs a rule with decoupled weight decay, which this "
@@ -70,6 +87,7 @@ def _cautious(rule: Any) -> Rule:
 
 
 _group_config = cache(GroupConfig)
+"""Makes a `GroupConfig`, and gives groups that are configured alike the same object."""
 
 
 def _read_rule(group: Group, read_rule: ReadRule) -> tuple[Rule, Hyperparameters]:
@@ -77,7 +95,8 @@ def _read_rule(group: Group, read_rule: ReadRule) -> tuple[Rule, Hyperparameters
     found: Any = read_rule(group)
     if not (isinstance(found, tuple) and len(found) == 2 and isinstance(found[1], Mapping)):
         raise TypeError(f"read_rule must return a rule and a dict of its numbers, not {found!r}")
-    rule, numbers = found[0], dict(found[1])
+    rule = found[0]
+    numbers = dict(found[1])
     check_rule(rule)
     for name, value in numbers.items():
         if name in (*SHARED_NUMBERS, "ema_decay") or not name.isidentifier():
@@ -91,7 +110,7 @@ def _read_rule(group: Group, read_rule: ReadRule) -> tuple[Rule, Hyperparameters
 
 
 def read_group(group: Group, read_rule: ReadRule) -> tuple[GroupConfig, Hyperparameters]:
-    """Check all of a group's options but its rates. Returns its configuration and its numbers."""
+    """Check a group's options, except `lr` and `lr_ratio`. Return its configuration and numbers."""
     rule, numbers = _read_rule(group, read_rule)
     shared = read_shared(group)
     if shared["cautious_decay"]:
@@ -109,7 +128,9 @@ def read_group(group: Group, read_rule: ReadRule) -> tuple[GroupConfig, Hyperpar
         _check_factoring(rule)
 
     norm_limit = shared["max_grad_norm"]
-    rescale = -shared["rescale_grad"] if flag(group, "maximize") else shared["rescale_grad"]
+    rescale = shared["rescale_grad"]
+    if flag(group, "maximize"):
+        rescale = -rescale
     clamps = group["max_grad_value"] is not None
     config = _group_config(
         rule=rule,

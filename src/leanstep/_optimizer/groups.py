@@ -19,11 +19,11 @@ from leanstep._optimizer.registry import OptimizerName, find_optimizer, implied_
 _LINEAR_MAP_ATTRIBUTES = ("in_features", "in1_features", "in_channels", "num_embeddings")
 _NORM_ATTRIBUTES = ("normalized_shape", "eps", "epsilon", "variance_epsilon")
 LISTS_OF_A_GROUP = ("params", "param_names", "lr_ratio")
-"""Those that may have an item for each parameter."""
+"""The keys of a group whose value may be a list with an item for each parameter."""
 
 
 class _Kind(enum.Enum):
-    """The values are the groups' names."""
+    """How a parameter is treated. The values are the names of the groups."""
 
     DECAY = "decay"
     NO_DECAY = "no_decay"
@@ -32,7 +32,10 @@ class _Kind(enum.Enum):
 
 @dataclass
 class _Entry:
-    """One tensor of the model. A tied tensor has several names, and its first owner counts."""
+    """One parameter of the model.
+
+    A tied parameter has several names. Its `owner` is the first module that has it.
+    """
 
     parameter: nn.Parameter
     shape: Sequence[int]
@@ -96,11 +99,9 @@ def create_optimizer(
         >>> opt = leanstep.create_optimizer(torch.nn.Linear(4, 4), "lamb", lr=2e-3, moments="int8")
     """
     optimizer_class = find_optimizer(name)
-    decay = inspect.signature(optimizer_class).parameters.get("weight_decay")
-    default_decay = 0.0 if decay is None or decay.default is decay.empty else decay.default
     groups = _make_groups(
         model,
-        options.get("weight_decay", default_decay),
+        options.get("weight_decay", _default_decay(optimizer_class)),
         no_decay,
         layer_decay,
         separate_biases=_has_trust_ratio(optimizer_class),
@@ -108,6 +109,14 @@ def create_optimizer(
     if "lr_ratio" in options:
         _fold_lr_ratio(groups, options.pop("lr_ratio"))
     return built(name, groups, options, model)
+
+
+def _default_decay(optimizer_class: Callable[..., Optimizer]) -> Any:
+    """The default of the class's `weight_decay`, or 0 if it has none."""
+    argument = inspect.signature(optimizer_class).parameters.get("weight_decay")
+    if argument is None or argument.default is argument.empty:
+        return 0.0
+    return argument.default
 
 
 def _has_trust_ratio(optimizer_class: Any) -> bool:
@@ -121,31 +130,38 @@ def built(
     options: dict[str, Any],
     model: nn.Module | None,
 ) -> Optimizer:
-    """A class that treats a model's parts differently, as Muon does, divides the groups first."""
-    optimizer_class, options = find_optimizer(name), implied_options(name) | options
+    """Build the optimizer `name` over `groups`.
+
+    A class that treats a model's parts differently, as Muon does, has a method `_routed`, which
+    divides the groups first.
+    """
+    optimizer_class = find_optimizer(name)
+    options = implied_options(name) | options
     if routed := getattr(optimizer_class, "_routed", None):
         return cast(Optimizer, routed(model, groups, options))
     return optimizer_class(groups, **options)
 
 
 def divided(
-    groups: list[dict[str, Any]], own: Mapping[Any, dict[str, Any]]
+    groups: list[dict[str, Any]], options_by_param: Mapping[Any, dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    """Groups in which all parameters have the same `own` options."""
+    """Split each group into parts whose parameters need the same options, and set those."""
     parts: dict[tuple[object, ...], dict[str, Any]] = {}
     for index, group in enumerate(groups):
-        lists = [k for k in LISTS_OF_A_GROUP if isinstance(group.get(k), list)]
+        list_keys = [key for key in LISTS_OF_A_GROUP if isinstance(group.get(key), list)]
         for position, param in enumerate(group["params"]):
-            options = own[param]
-            empty: dict[str, Any] = group | options | {key: [] for key in lists}
-            part = parts.setdefault((index, *options.items()), empty)
-            for key in lists:
-                part[key].append(group[key][position])
+            options = options_by_param[param]
+            part_id = (index, *options.items())
+            if part_id not in parts:
+                empty_lists: dict[str, Any] = {key: [] for key in list_keys}
+                parts[part_id] = {**group, **options, **empty_lists}
+            for key in list_keys:
+                parts[part_id][key].append(group[key][position])
     return list(parts.values())
 
 
 def _fold_lr_ratio(groups: list[dict[str, Any]], lr_ratio: object) -> None:
-    """A group's own ratio would hide the optimizer's, so the two are multiplied."""
+    """Multiply the user's `lr_ratio` into each group's, which would otherwise override it."""
     for group in groups:
         layer_ratio = group.get("lr_ratio", 1.0)
         if callable(lr_ratio):
@@ -167,6 +183,7 @@ def _make_groups(
     *,
     separate_biases: bool,
 ) -> list[dict[str, Any]]:
+    """One group for each depth and `_Kind` that has trainable parameters, in that order."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected the model itself, a torch.nn.Module, not {type(model).__name__}")
     if not 0 <= weight_decay < math.inf:
@@ -215,8 +232,11 @@ def _list_entries(model: nn.Module) -> list[_Entry]:
 
 
 def _matching_names(patterns: Iterable[str], names: list[str]) -> set[str]:
+    """The `names` that any of the `no_decay` patterns matches. Each pattern must match one."""
+    if isinstance(patterns, str):
+        patterns = [patterns]
     matched: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in patterns:
         if not isinstance(pattern, str) or not pattern:
             raise ValueError(f"a no_decay pattern must be a non-empty string, got {pattern!r}")
         matches = [name for name in names if fnmatch.fnmatchcase(name, f"*{pattern}*")]
@@ -241,14 +261,14 @@ def _is_bias(name: str) -> bool:
 
 
 def is_matrix(name: str, shape: Sequence[int], owner: nn.Module) -> bool:
-    """Whether it is a linear map or a table, and no bias, gain or other vector."""
+    """Whether a parameter is a linear map or an embedding, and no bias, gain or other vector."""
     if _is_bias(name) or len(shape) <= 1:
         return False
     if _declares(owner, _LINEAR_MAP_ATTRIBUTES):
         return True
     # Gains are often shaped for broadcasting, as (1, C, 1, 1), or span several axes.
     is_vector = sum(size > 1 for size in shape) <= 1
-    is_norm = _declares(owner, _NORM_ATTRIBUTES) and not any(map(_has_parameters, owner.children()))
+    is_norm = _declares(owner, _NORM_ATTRIBUTES) and not _is_composite(owner)
     return not (is_vector or is_norm)
 
 
@@ -261,11 +281,23 @@ def _has_parameters(module: nn.Module) -> bool:
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The model's repeated blocks."""
-    return _in_stacks(model, lambda module: any(map(_has_parameters, module.children())))
+    """The model's repeated blocks: the composite members of its ModuleLists and Sequentials.
+
+    This counts depth and sizes, so any parameter makes a module count. Muon's `Structure.blocks`
+    asks another question, which linear maps are hidden ones, and also finds blocks outside lists.
+    """
+    return _in_stacks(model, _is_composite)
+
+
+def _is_composite(module: nn.Module) -> bool:
+    return any(map(_has_parameters, module.children()))
 
 
 def _in_stacks(module: nn.Module, is_layer: Callable[[nn.Module], bool]) -> list[nn.Module]:
+    """The members of the outermost ModuleLists and Sequentials whose members are all layers.
+
+    Modules without parameters are ignored.
+    """
     children = [child for child in module.children() if _has_parameters(child)]
     if isinstance(module, nn.ModuleList | nn.Sequential) and all(map(is_layer, children)):
         return children
@@ -273,7 +305,7 @@ def _in_stacks(module: nn.Module, is_layer: Callable[[nn.Module], bool]) -> list
 
 
 def _find_layers(model: nn.Module) -> list[nn.Module]:
-    """The model's repeated blocks or, if it is a plain chain such as an MLP, its links."""
+    """The model's repeated blocks or, if it is a plain chain such as an MLP, its single layers."""
     layers = find_blocks(model) or _in_stacks(model, _has_parameters)
     if not layers:
         raise ValueError(
@@ -284,19 +316,26 @@ def _find_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def _depths(entries: list[_Entry], layers: list[nn.Module]) -> list[int]:
-    """0 for what feeds the layers, 1 to N for the layers, and N + 1 for what follows them."""
-    layer_of = {
-        id(parameter): depth
-        for depth, layer in reversed(list(enumerate(layers, 1)))
-        for parameter in layer.parameters()
-    }
-    depths, reached = [], 0
+    """The depth of each entry: 0 before the N layers, 1 to N in them, and N + 1 after them.
+
+    A parameter that several layers share has the depth of the first. One that is declared between
+    two layers has the depth of the earlier.
+    """
+    depth_by_id: dict[int, int] = {}
+    for depth, layer in enumerate(layers, 1):
+        for parameter in layer.parameters():
+            depth_by_id.setdefault(id(parameter), depth)
+    depths = []
+    deepest = 0  # of the layers that were declared so far
     for entry in entries:
-        if id(entry.parameter) in layer_of:
-            depths.append(layer_of[id(entry.parameter)])
-            reached = max(reached, depths[-1])
+        if id(entry.parameter) in depth_by_id:
+            depth = depth_by_id[id(entry.parameter)]
+            deepest = max(deepest, depth)
         elif hasattr(entry.owner, "num_embeddings"):  # an input, wherever it was declared
-            depths.append(0)
+            depth = 0
+        elif layers and deepest == len(layers):
+            depth = deepest + 1
         else:
-            depths.append(reached + 1 if 0 < reached == len(layers) else reached)
+            depth = deepest
+        depths.append(depth)
     return depths

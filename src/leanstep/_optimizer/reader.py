@@ -22,90 +22,139 @@ from leanstep._step.settings import Group, Hyperparameters, Settings
 _SCHEDULER_ROUNDING = -1e-12  # a schedule that ends at zero can land just below it
 
 
-class _Seen(NamedTuple):
+class _CheckedGroup(NamedTuple):
+    """The result of checking a group, and what is needed to notice that it has changed since."""
+
     values: tuple[Any, ...]
-    """The options themselves, if none can change in place. Comparing their identities is quick."""
+    """The options' objects, whose identities are quick to compare. Empty if any is mutable."""
     snapshot: list[Any]
+    """The number of parameters and a copy of each option, for the slower comparison by value."""
     options: dict[str, Any]
+    """The options by name, in a form that ranks can compare."""
     config: GroupConfig
     numbers: Hyperparameters
     lr_ratios: tuple[float, ...]
     unread: frozenset[int]
-    """The addresses of the tensors that kernels follow where they are."""
+    """The addresses of options that are tensors on a device.
+
+    Kernels read those in place. Reading them here would wait for the device.
+    """
 
 
 class SettingsReader:
-    """Checks a group again only when one of its options has changed."""
+    """Turns an optimizer's groups into `Settings`.
+
+    It runs before every step, so it checks a group again only when one of its options has changed.
+    The learning rate, which schedulers change at every step, is read separately.
+    """
 
     def __init__(self, option_names: Sequence[str], partition: Partition, owner: str) -> None:
         self._names = [name for name in option_names if name != "lr"]
-        self._values = itemgetter(*self._names)
+        self._values = itemgetter(*self._names)  # fetches them all without a loop in Python
         self._partition = partition
         self._header = live_header(owner)
-        self._seen: dict[int, _Seen] = {}
+        self._checked: dict[int, _CheckedGroup] = {}
 
     def forget(self) -> None:
-        self._seen.clear()
+        """Make the next read check every group again."""
+        self._checked.clear()
 
     def last_options(self, index: int) -> dict[str, Any] | None:
         """A group's options as they were when it was last read."""
-        return self._seen[index].options if index in self._seen else None
+        return self._checked[index].options if index in self._checked else None
 
     def read(
         self, groups: Sequence[Group], read_rule: ReadRule, has_scaler: bool = False
     ) -> Settings:
-        options, configs, numbers, lr_ratios = [], [], [], []
+        """Check all groups. `has_scaler` says that a GradScaler is calling the step."""
+        options = []
+        configs = []
+        numbers = []
+        lr_ratios = []
         for index, group in enumerate(groups):
-            seen = self.read_group(index, group, groups[0], read_rule)
-            lr = read_lr(group, seen.config.rule, _SCHEDULER_ROUNDING)
-            options.append(seen.options)
-            configs.append(seen.config)
-            numbers.append({"lr": lr, **seen.numbers})
-            lr_ratios.append(seen.lr_ratios)
+            checked = self.read_group(index, group, groups[0], read_rule)
+            lr = read_lr(group, checked.config.rule, _SCHEDULER_ROUNDING)
+            options.append(checked.options)
+            configs.append(checked.config)
+            numbers.append({"lr": lr, **checked.numbers})
+            lr_ratios.append(checked.lr_ratios)
         clips = any(config.transform.clips for config in configs)
-        step, seed = self.read_step(groups[0], clips, has_scaler), kernel_seed(groups[0]["seed"])
+        step = self.read_step(groups[0], clips, has_scaler)
+        seed = kernel_seed(groups[0]["seed"])
         return Settings(groups, options, configs, numbers, lr_ratios, step, seed, self._partition)
 
-    def read_group(self, index: int, group: Group, first: Group, read_rule: ReadRule) -> _Seen:
+    def read_group(
+        self, index: int, group: Group, first: Group, read_rule: ReadRule
+    ) -> _CheckedGroup:
+        """Check one group if it has changed, and add the keys that leanstep keeps in groups."""
         check_agreement(group, first, WHOLE_OPTIMIZER)
-        seen = self._seen.get(index)
-        is_ours = read_rule.__module__.startswith("leanstep._")  # a user's may read anything
+        checked = self._checked.get(index)
         values = self._values(group)
-        is_same = seen and seen.values and all(map(is_, values, seen.values))
-        if not (
-            seen and is_ours and (is_same or seen.snapshot == self._snapshot(group, seen.unread))
-        ):
-            self._partition.refuse_ratios_by_position(group["lr_ratio"])
-            config, numbers = read_group(group, read_rule)
-            ratios = read_lr_ratios(group)
-            unread = frozenset(x.data_ptr() for x in numbers.values() if isinstance(x, Tensor))
-            options = {name: _frozen(group[name], unread, by_id=False) for name in self._names}
-            is_fixed = all(type(x) in ATOMS or _is_plain_tuple(x) for x in self._values(group))
-            fixed = self._values(group) if is_fixed else ()
-            seen = _Seen(
-                fixed, self._snapshot(group, unread), options, config, numbers, ratios, unread
-            )
-            self._seen[index] = seen
+        # A user's `read_rule` may read anything, and so is called every time.
+        is_built_in = read_rule.__module__.startswith("leanstep._")
+        if checked is None or not is_built_in:
+            checked = self._check_group(index, group, read_rule)
+        else:
+            # This is the usual path of a step, so `map` keeps the loop out of Python.
+            has_same_objects = checked.values and all(map(is_, values, checked.values))
+            if not has_same_objects and checked.snapshot != self._snapshot(group, checked.unread):
+                checked = self._check_group(index, group, read_rule)
         group.update(self._header)  # in the live groups, since ZeRO saves those
-        for key, value in seen.config.step_state.items():
+        for key, value in checked.config.step_state.items():
             if key in self._names or key in ("lr", "params", *INITIAL_COUNTERS):
                 raise ValueError(f"a rule cannot call state of the whole step {key!r}: it is taken")
-            group.setdefault(key, first.setdefault(key, value))
-        return seen
+            first.setdefault(key, value)
+            group.setdefault(key, first[key])
+        return checked
+
+    def _check_group(self, index: int, group: Group, read_rule: ReadRule) -> _CheckedGroup:
+        """Check all of a group's options, and remember the result."""
+        self._partition.refuse_ratios_by_position(group["lr_ratio"])
+        config, numbers = read_group(group, read_rule)
+        lr_ratios = read_lr_ratios(group)
+        unread = frozenset(x.data_ptr() for x in numbers.values() if isinstance(x, Tensor))
+        options = {name: _frozen(group[name], unread, by_id=False) for name in self._names}
+        values = self._values(group)  # only now, since the checks replace some values in the group
+        are_immutable = all(type(value) in ATOMS or _is_plain_tuple(value) for value in values)
+        checked = _CheckedGroup(
+            values=values if are_immutable else (),
+            snapshot=self._snapshot(group, unread),
+            options=options,
+            config=config,
+            numbers=numbers,
+            lr_ratios=lr_ratios,
+            unread=unread,
+        )
+        self._checked[index] = checked
+        return checked
 
     def _snapshot(self, group: Group, unread: frozenset[int]) -> list[Any]:
-        return [len(group["params"]), *(_frozen(x, unread) for x in self._values(group))]
+        return [len(group["params"]), *(_frozen(value, unread) for value in self._values(group))]
 
     def read_step(self, first: Group, clips: bool, has_scaler: bool = False) -> StepConfig:
-        """The options of the whole optimizer, from a group that has been checked."""
-        scale, checks = first["loss_scale"], first["skip_nonfinite"]
+        """The options of the whole optimizer, from a group that has been checked.
+
+        `clips` says whether any group clips by a norm.
+        """
+        scale = first["loss_scale"]
         if scale is not None and has_scaler:
             raise ValueError("use either loss_scale or a GradScaler, not both")
-        own_scale: Any = None if scale is None else "dynamic" if isinstance(scale, str) else "fixed"
+        scale_kind: Any
+        if has_scaler:
+            scale_kind = "GradScaler"
+        elif scale is None:
+            scale_kind = None
+        elif isinstance(scale, str):
+            scale_kind = "dynamic"
+        else:
+            scale_kind = "fixed"
+        skips_nonfinite = first["skip_nonfinite"]
+        if skips_nonfinite is None:
+            skips_nonfinite = clips or scale is not None
         config = StepConfig(
             clip_scope=CLIP_SCOPES[first["clip_scope"]] if clips else None,
-            checks=clips or scale is not None if checks is None else bool(checks),
-            loss_scale="GradScaler" if has_scaler else own_scale,
+            checks=bool(skips_nonfinite),
+            loss_scale=scale_kind,
         )
         if config.checks or config.clip_scope not in (None, Scope.TENSOR):
             self._partition.require("to clip by a norm or skip a step")
@@ -113,7 +162,10 @@ class SettingsReader:
 
 
 def check_agreement(group: Group, first: Group, names: Sequence[str]) -> None:
-    for name in () if group is first else names:
+    """Raise unless `group` has the same value as the `first` group for each of `names`."""
+    if group is first:
+        return
+    for name in names:
         if group[name] != first[name]:
             raise ValueError(
                 f"{name} applies to the whole optimizer, but one group has {first[name]!r} and "
@@ -126,16 +178,18 @@ def _is_plain_tuple(value: Any) -> bool:
 
 
 def _frozen(value: Any, unread: frozenset[int], by_id: bool = True) -> Any:
-    """Something that compares equal for as long as `value` means the same.
+    """A copy of an option's value, which compares equal to later copies until the value changes.
 
-    Without `by_id` it is equal on other ranks too, and so leaves out objects and their addresses.
+    A tensor at one of the `unread` addresses is represented by its identity and address. Without
+    `by_id`, such tensors and other objects become None, so that the copy is equal on other ranks.
     """
     if type(value) in ATOMS:
         return value
     if isinstance(value, Tensor) and value.data_ptr() in unread:
         return (id(value), value.data_ptr()) if by_id else None
     if is_sequence(value):
-        return [x if type(x) is float else _frozen(x, unread, by_id) for x in value]
+        # A list of ratios has a float for each parameter, so floats are spared the call.
+        return [item if type(item) is float else _frozen(item, unread, by_id) for item in value]
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if by_id or isinstance(value, torch.dtype) else None

@@ -48,6 +48,7 @@ def register(
 
 
 def names() -> list[str]:
+    """Every name that stands for a built-in optimizer, sorted."""
     return sorted([*OPTIMIZERS, *_VARIANTS])
 
 
@@ -60,11 +61,14 @@ def implied_options(name: OptimizerName) -> dict[str, Any]:
 
 def replacement_for(path: str) -> str | None:
     """The name of our class with the same rule as the class at `path`, if there is one."""
-    return next((name for pattern, name in _REPLACED.items() if re.fullmatch(pattern, path)), None)
+    for pattern, name in _REPLACED.items():
+        if re.fullmatch(pattern, path):
+            return name
+    return None
 
 
 def find_optimizer(name: OptimizerName) -> Callable[..., Optimizer]:
-    """A class as it is, one of ours by its name, or any by ``"package.module.Class"``."""
+    """The class for a built-in name, for a path such as ``"package.module.Class"``, or a class."""
     found: object = name
     if isinstance(name, str) and "." in name:
         try:
@@ -73,7 +77,9 @@ def find_optimizer(name: OptimizerName) -> Callable[..., Optimizer]:
             raise ValueError(f"cannot import the optimizer {name!r}: {error}") from error
     elif isinstance(name, str):
         key = name.lower()
-        found = OPTIMIZERS.get(_VARIANTS[key][0] if key in _VARIANTS else key)
+        if key in _VARIANTS:
+            key, _ = _VARIANTS[key]
+        found = OPTIMIZERS.get(key)
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise ValueError(
             f"no optimizer is named {name!r}; choose from {', '.join(names())}, or give "

@@ -1,4 +1,10 @@
-"""The part of every optimizer that keeps its groups and takes its steps."""
+"""`SteppingOptimizer`, the half of every optimizer that keeps its groups and takes its steps.
+
+This file has what a training loop runs: construction, adding groups, `step`, the loss scale and
+the hooks of options that act in the backward pass. It also has pickling, which must rebuild all
+of that. Everything that shows, edits, saves or loads the state is in the subclass `Optimizer`,
+in base.py. Nothing here calls into that file.
+"""
 
 from __future__ import annotations
 
@@ -44,12 +50,24 @@ from leanstep._torch.private import hook_step, plain_tensors
 
 
 class SteppingOptimizer(torch.optim.Optimizer):
+    """Keeps and checks the parameter groups, and takes steps. Only `Optimizer` derives from it.
+
+    A step has three stages. `SettingsReader` checks the groups and turns them into `Settings`.
+    `Plan` gives the parameters their state and prepares a batch of kernels. The batch then reads
+    the gradients, and writes the weights and the state.
+
+    `_reset_runtime` creates these helpers, and the flags that say when a step or a save must be
+    refused. `Optimizer` uses the same helpers, and sets the flags while it has moved the state or
+    the weights.
+    """
+
     _later_options: Mapping[str, Any] = {}
     """The class's options that came after format version 4, with their defaults.
 
     Earlier pickles lack them, and a saved group holds them in its record.
     """
     _is_in_step = False
+    """True while `step` runs, so that a nested call does not run the step hooks again."""
 
     def __init__(self, params: ParamsT, own: Group, options: Mapping[str, Any]) -> None:
         defaults = {**own, "maximize": own.get("maximize", False), **shared.DEFAULTS}
@@ -58,20 +76,23 @@ class SteppingOptimizer(torch.optim.Optimizer):
             raise TypeError(f"{owner}'s own options must have 'lr', and none of leanstep.Options")
         keywords.refuse_unknown_keywords(owner, options, [*defaults, shared.PROCESS_GROUP])
         defaults |= options
-        self._partition = zero.find_partition(owner, defaults.pop(shared.PROCESS_GROUP, None))
+        process_group = defaults.pop(shared.PROCESS_GROUP, None)
+        self._partition = zero.find_partition(owner, process_group)
         if defaults["lr"] is not None:
             scheduled(defaults["lr"], "lr", "learning rate")
-        self.defaults = defaults = keywords.as_typed(defaults)
+        defaults = keywords.as_typed(defaults)
         defaults["accum_dtype"] = named_dtype(defaults["accum_dtype"])
+        self.defaults = defaults
         self._reset_runtime()
-        # Checked even if every group overrides them. Ratios can only be checked against a group.
+        # Check the defaults even if every group overrides them. `lr_ratio` is left out, since it
+        # can only be checked against a group's parameters.
         self._reader.read([{**defaults, "params": [], "lr_ratio": 1.0}], self.read_rule)
         super().__init__(params, defaults)
         self.state = self._new_state({})
         self._follow_options()
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
-        """For a subclass: a group's rule, and the numbers that the rule reads by name.
+        """Return a group's rule, and the numbers that it reads by name. A subclass defines this.
 
         It is called before every step, and may refuse the group by raising. Among the numbers may
         be functions for `Step.on_matrices`.
@@ -79,26 +100,31 @@ class SteppingOptimizer(torch.optim.Optimizer):
         raise NotImplementedError(f"{type(self).__name__} must define read_rule(self, group)")
 
     def _reset_runtime(self) -> None:
-        """Make all that is derived from the groups and the state, and so is never saved."""
+        """Create all that is derived from the groups and the state, and so is never saved."""
         self._reader = SettingsReader(list(self.defaults), self._partition, class_name(type(self)))
-        self._manager, self._ranks = StateManager(), RankCheck()
+        self._manager = StateManager()
+        self._ranks = RankCheck()
         with outside_autograd():
             self._step_state = StepState(self._partition, read_step_state)
         self._plan = Plan(self._manager, self._ranks.agreement, self._step_state)
         self._extension: Extension | None = None
+        """What a subclass adds to each step, such as QAdam's exchange."""
         self._damage: str | None = None
-        """What has left the state unfit to step or to save."""
+        """The failure that has left the state unfit to step or to save, if there was one."""
         self._is_parked = False
+        """True inside `Optimizer.parked`, while the state is on the host."""
         self._set_aside: dict[Tensor, Tensor] = {}
-        """The model's own weights, while it holds their average."""
+        """The model's own weights inside `Optimizer.ema_weights`, while it holds their average."""
         self._result = StepResult()
         self._in_backward: BackwardSteps | None = None
         self._gradient_offload: GradientOffload | None = None
         self._ddp = ddp.DdpWatch(self._place_of)
         self._places: dict[int, tuple[int, int]] = {}
+        """The last known group and position of each parameter, by its id. See `_place_of`."""
 
     def _new_state(self, entries: Mapping[Any, Any], is_offloaded: bool = False) -> OptimizerState:
-        state = (OffloadedState if is_offloaded else OptimizerState)(dict, entries)
+        state_class = OffloadedState if is_offloaded else OptimizerState
+        state = state_class(dict, entries)
         state.owner = weakref.ref(self)
         return state
 
@@ -107,36 +133,48 @@ class SteppingOptimizer(torch.optim.Optimizer):
         super()._patch_step_function()
 
     def _follow_options(self) -> None:
-        """Hook the parameters that the groups now have, for the options that act in backward."""
-        groups, steps = self.param_groups, self._in_backward
-        if self._gradient_offload or any(group["offload_gradients"] for group in groups):
-            self._gradient_offload = self._gradient_offload or GradientOffload(self)
+        """Bring the hooks of `offload_gradients` and `step_in_backward` in line with the groups."""
+        groups = self.param_groups
+        in_backward = self._in_backward
+        if self._gradient_offload is None and any(group["offload_gradients"] for group in groups):
+            self._gradient_offload = GradientOffload(self)
+        if self._gradient_offload is not None:
             self._gradient_offload.follow(groups)
-        if groups[0]["step_in_backward"] and steps is None:
-            self._in_backward = BackwardSteps(self, is_from_option=True)
-        elif steps and steps.is_from_option and not groups[0]["step_in_backward"]:
+        if groups[0]["step_in_backward"]:
+            if in_backward is None:
+                self._in_backward = BackwardSteps(self, is_from_option=True)
+        elif in_backward is not None and in_backward.is_from_option:
             StepInBackward(self).remove()
 
     def _follow_at_next_forward(self) -> None:
-        """For a wrapper that is about to swap the parameters, and tells nobody when it has."""
-        own = weakref.ref(self)
+        """Drop the hooks on the parameters now, and set them again at the next forward pass.
+
+        This is for a framework that is about to swap the parameters, and gives no sign when it has.
+        Until then, hooks would keep the old parameters alive.
+        """
+        if self._gradient_offload is None and self._in_backward is None:
+            return
+        weak_self = weakref.ref(self)
 
         @untraced
         def follow(*_: object) -> None:
             hook.remove()
-            if (optimizer := own()) is not None:
+            optimizer = weak_self()
+            if optimizer is not None:
                 optimizer._follow_options()
                 if optimizer._in_backward:
                     optimizer._in_backward.hooks.watch(optimizer._settings().params)
 
-        if self._gradient_offload or self._in_backward:
-            self._gradient_offload = None  # hooks would keep the old parameters alive
-            if self._in_backward:
-                self._in_backward.hooks.watch_only(())
-            hook = register_module_forward_pre_hook(follow)
+        self._gradient_offload = None
+        if self._in_backward:
+            self._in_backward.hooks.watch_only(())
+        hook = register_module_forward_pre_hook(follow)
 
     def _await_state(self) -> None:
-        """Before anything but a step reads the state, as a hook in a backward pass might."""
+        """Finish the updates that a backward pass has begun, and raise if the state is damaged.
+
+        Call it before reading the state outside a step, since the caller may be a backward hook.
+        """
         if self._in_backward is not None:
             self._in_backward.finish_updates()
         self._refuse_damage()
@@ -149,6 +187,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
             )
 
     def _refuse_saving(self) -> None:
+        """Raise if a checkpoint that was saved now would not resume correctly."""
         if self._in_backward is not None:
             self._in_backward.refuse_half_step()
         if self._set_aside:
@@ -163,70 +202,94 @@ class SteppingOptimizer(torch.optim.Optimizer):
         self._step_state.synchronize(self.param_groups)
         self._settings()  # which turns each group's `lr_ratio` into numbers
         defaults = self.defaults
-        if callable(ratio := defaults["lr_ratio"]) and not isinstance(ratio, RatioFunction):
-            defaults = defaults | {"lr_ratio": RatioFunction(ratio)}
-        own = {"_half_dtypes": self._manager.half_dtypes, "_keys": self._manager.keys_by_class}
-        partition = {"_partition": self._partition} if self._partition.is_partial else {}
-        return (
-            super().__getstate__()
-            | {"defaults": defaults, "state": defaultdict(dict, self.state)}
-            | own
-            | partition
-        )
+        lr_ratio = defaults["lr_ratio"]
+        if callable(lr_ratio) and not isinstance(lr_ratio, RatioFunction):
+            defaults = defaults | {"lr_ratio": RatioFunction(lr_ratio)}
+        attributes = {
+            **super().__getstate__(),
+            "defaults": defaults,
+            "state": defaultdict(dict, self.state),
+            "_half_dtypes": self._manager.half_dtypes,
+            "_keys": self._manager.keys_by_class,
+        }
+        if self._partition.is_partial:
+            attributes["_partition"] = self._partition
+        return attributes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(legacy.pickled_attributes(state))
         self.state = self._new_state(self.state)
+        # A pickle of an earlier release lacks the options that were added since.
         added = {**shared.DEFAULTS, **legacy.added_options(self.defaults), **self._later_options}
         for group in (self.defaults, *self.param_groups):
-            group.update({name: value for name, value in added.items() if name not in group})
+            for name, value in added.items():
+                group.setdefault(name, value)
         self.__dict__.setdefault("_partition", Partition())
         self._reset_runtime()
         self._manager.half_dtypes |= self.__dict__.pop("_half_dtypes", set())
         self._manager.keys_by_class |= self.__dict__.pop("_keys", {})
-        (settings := self._settings()).apply_accum_dtype()
+        settings = self._settings()
+        settings.apply_accum_dtype()
         with outside_autograd():
-            for info in (info for info in settings.infos if self.state.get(info.param)):
-                self._manager.adopt_copy(info, self.state[info.param])
+            for info in settings.infos:
+                if self.state.get(info.param):
+                    self._manager.adopt_copy(info, self.state[info.param])
         self._ddp.look_for_wrapper(settings.params)
         self._follow_options()
 
     def _settings(self) -> Settings:
+        """Check the groups as they are now, and return what a step needs to know of them."""
         for index, group in enumerate(self.param_groups):
             if saved_groups.is_saved(group):  # a wrapper has loaded a checkpoint on its own
                 options = self._reader.last_options(index) or self.defaults
                 saved_groups.make_live(group, options, self.state)
         # A GradScaler sets `found_inf` and `grad_scale` around its call of step().
-        return self._reader.read(self.param_groups, self.read_rule, "found_inf" in self.__dict__)
+        has_scaler = "found_inf" in self.__dict__
+        return self._reader.read(self.param_groups, self.read_rule, has_scaler)
 
     def _settings_for_step(self) -> Settings:
-        """For a subclass that has more to check."""
+        """The settings for a step. A subclass that has more to check before one overrides this."""
         return self._settings()
 
     def _place_of(self, param: Tensor) -> tuple[int, int] | None:
-        """A parameter's group and position. A guess that has gone stale is looked up again."""
-        groups, (index, position) = self.param_groups, self._places.get(id(param), (0, 0))
-        guess = groups[index]["params"][position : position + 1] if index < len(groups) else []
-        if not (guess and guess[0] is param):
-            self._places = {
-                id(p): (i, n) for i, g in enumerate(groups) for n, p in enumerate(g["params"])
-            }
-            return self._places.get(id(param))
-        return index, position
+        """The index of a parameter's group and its position there, or None if it is in no group.
+
+        Users may edit the groups, so the remembered place is checked. If it is wrong, all places
+        are found again.
+        """
+        groups = self.param_groups
+        index, position = self._places.get(id(param), (0, 0))
+        if index < len(groups):
+            params = groups[index]["params"]
+            if position < len(params) and params[position] is param:
+                return index, position
+        self._places = {
+            id(member): (index, position)
+            for index, group in enumerate(groups)
+            for position, member in enumerate(group["params"])
+        }
+        return self._places.get(id(param))
 
     def _info(self, param: Tensor, caller: str) -> ParamInfo:
-        """In constant time, and so without the parameter's index."""
-        if (place := self._place_of(param)) is None:
+        """Describe one parameter in constant time. `caller` names the method, for the error.
+
+        The parameter's index among all parameters is left out, since finding it takes longer.
+        """
+        place = self._place_of(param)
+        if place is None:
             raise ValueError(f"{caller}() was given a tensor that is not in this optimizer")
-        group = self.param_groups[place[0]]
-        return param_info(group, *place, ELSEWHERE, *read_group(group, self.read_rule))
+        index, position = place
+        group = self.param_groups[index]
+        config, numbers = read_group(group, self.read_rule)
+        return param_info(group, index, position, ELSEWHERE, config, numbers)
 
     @untraced
     def add_param_group(self, param_group: Group) -> None:
         """Add a group of parameters, with options of its own. A refused group leaves no trace."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        groups, given = self.param_groups, dict(param_group)
+        groups = self.param_groups
+        given = dict(param_group)
         try:
             infos = self._checked_group(param_group)
         except Exception:
@@ -234,7 +297,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
             param_group.update(given)
             raise
         finally:
-            self.param_groups = groups
+            self.param_groups = groups  # `_add_in_torch` leaves a stand-in there if it raises
         groups.append(param_group)
         apply_accum_dtype(param_group["params"], param_group["accum_dtype"])
         for info in infos:
@@ -244,12 +307,32 @@ class SteppingOptimizer(torch.optim.Optimizer):
         if self._in_backward is not None:
             self._in_backward.hooks.watch(param_group["params"])
         if param_group["offload_gradients"]:
-            self._gradient_offload = self._gradient_offload or GradientOffload(self)
+            if self._gradient_offload is None:
+                self._gradient_offload = GradientOffload(self)
             self._gradient_offload.watch(param_group["params"])
 
     def _checked_group(self, group: Group) -> list[ParamInfo]:
-        """Fill in and check a new group, in a time that does not grow with the earlier ones."""
-        groups = self.param_groups
+        """Fill in and check a new group, and describe its parameters. The group is not added yet.
+
+        The time that this takes does not grow with the earlier groups.
+        """
+        self._fill_in_options(group)
+        self._add_in_torch(group)
+
+        index = len(self.param_groups)
+        first = self.param_groups[0] if self.param_groups else group
+        checked = self._reader.read_group(index, group, first, self.read_rule)
+        read_lr(group, checked.config.rule)
+        self._reader.read_step(group, checked.config.transform.clips)
+        infos = [
+            param_info(group, index, position, ELSEWHERE, checked.config, checked.numbers)
+            for position in range(len(group["params"]))
+        ]
+        self._check_new_params(infos)
+        return infos
+
+    def _fill_in_options(self, group: Group) -> None:
+        """Check a new group's keys, make its options plain, and add those that all groups share."""
         if saved_groups.is_saved(group):
             saved_groups.make_live(group, self.defaults, {})
         known = [
@@ -260,26 +343,28 @@ class SteppingOptimizer(torch.optim.Optimizer):
             "param_names",
         ]
         keywords.check_stray_keys(type(self).__name__, group, known, rule_options())
-        options = group.keys() & {*self.defaults, "param_names"}  # the loop's own keys stay its own
-        group.update(keywords.as_typed({name: group[name] for name in options}))
-        common = groups[0] if groups else self.defaults | INITIAL_COUNTERS
+        # Keys that the training loop keeps in the group for itself stay as they are.
+        option_names = group.keys() & {*self.defaults, "param_names"}
+        group.update(keywords.as_typed({name: group[name] for name in option_names}))
+        common = self.param_groups[0] if self.param_groups else self.defaults | INITIAL_COUNTERS
         for name in (*shared.WHOLE_OPTIMIZER, *INITIAL_COUNTERS):
             group.setdefault(name, common[name])
-        # torch would walk all parameters, so it sees only whether the first group has names.
-        self.param_groups = [{**first, "params": []} for first in groups[:1]]
+
+    def _add_in_torch(self, group: Group) -> None:
+        """Let torch check a new group and fill in its defaults, by adding it to a stand-in list.
+
+        With the real list, torch would walk all earlier parameters. The stand-in tells it only
+        whether the first group has names. `_check_new_params` looks for duplicates instead.
+        """
+        groups = self.param_groups
+        self.param_groups = [{**groups[0], "params": []}] if groups else []
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "optimizer contains a parameter group with dupl")
             super().add_param_group(group)
         self.param_groups = groups
 
-        first = groups[0] if groups else group
-        seen = self._reader.read_group(len(groups), group, first, self.read_rule)
-        read_lr(group, seen.config.rule)
-        self._reader.read_step(group, seen.config.transform.clips)
-        infos = [
-            param_info(group, len(groups), position, ELSEWHERE, seen.config, seen.numbers)
-            for position in range(len(group["params"]))
-        ]
+    def _check_new_params(self, infos: list[ParamInfo]) -> None:
+        """Raise if a new group's parameter is a duplicate, or cannot be trained as it asks."""
         refuse_duplicates(infos)
         for info in infos:
             if id(info.param) in self._places and self._place_of(info.param):
@@ -287,12 +372,14 @@ class SteppingOptimizer(torch.optim.Optimizer):
                     f"some parameters appear in more than one parameter group: {info.name}"
                 )
             if info.param.requires_grad:  # a frozen one may be anything, such as integer codes
-                info.real_dtype(info.param)
+                info.real_dtype(info.param)  # which may refuse the dtype
                 if not is_lazy(info.param):
                     info.rule  # noqa: B018  # which may refuse the shape
-        if wider := [x.param for x in infos if x.config.accum_dtype not in (None, x.param.dtype)]:
-            ddp.refuse_accum_dtype(wider)
-        return infos
+        with_other_grad_dtype = [
+            info.param for info in infos if info.config.accum_dtype not in (None, info.param.dtype)
+        ]
+        if with_other_grad_dtype:
+            ddp.refuse_accum_dtype(with_other_grad_dtype)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -319,11 +406,14 @@ class SteppingOptimizer(torch.optim.Optimizer):
 
     @untraced
     def _take_step(self) -> None:
-        # As `outside_autograd`, whose generator a small model's step would notice.
+        # This is `outside_autograd` written out, since its generator would slow a small step.
         with torch.inference_mode(False), torch.no_grad(), plain_tensors():
             settings = self._settings_for_step()
             self._follow_options()
-            (self._in_backward.step if self._in_backward else self._step)(settings)
+            if self._in_backward:
+                self._in_backward.step(settings)
+            else:
+                self._step(settings)
 
     def _step(self, settings: Settings, part: Part | None = None) -> None:
         """Step all parameters, or one part of a step in backward."""
@@ -333,17 +423,23 @@ class SteppingOptimizer(torch.optim.Optimizer):
         if self._set_aside:
             raise RuntimeError("the optimizer cannot step inside `with optimizer.ema_weights():`")
         with Uninterrupted():
-            step_state, groups = self._step_state, settings.groups
+            step_state = self._step_state
+            groups = settings.groups
             self._manager.lent.recall()
-            step = self._plan.prepare(settings, self.state, part and part.indices, self._extension)
+            indices = None if part is None else part.indices
+            step = self._plan.prepare(settings, self.state, indices, self._extension)
             if part is None or part.is_first:
                 self._ddp.stop_looking()
                 self._ranks.before(step.batch, settings, step.present, step_state.last_loaded_scale)
             step_state.warn_if_unread(groups)
-            scale, found_inf = step_state.scale(groups), vars(self).get("found_inf", 0)
+
+            scale = step_state.scale(groups)
+            found_inf = vars(self).get("found_inf", 0)
             if settings.step.loss_scale == "GradScaler":
-                scale = 1.0 if vars(self).get("grad_scale") is None else vars(self)["grad_scale"]
+                grad_scale = vars(self).get("grad_scale")  # None once the gradients are unscaled
+                scale = 1.0 if grad_scale is None else grad_scale
             inputs = () if scale is None else (scale, found_inf)
+
             try:
                 with torch.inference_mode():  # no other mode can write tensors that were made in it
                     operands = step.batch.read(
@@ -352,7 +448,8 @@ class SteppingOptimizer(torch.optim.Optimizer):
                     self._damage = "a step failed after it had begun to write"
                     torch.autograd.graph.increment_version(step.written)
                     step.batch.write(operands)
-                self._damage, self._result = None, step.batch.result._replace(indices=step.indices)
+                self._result = step.batch.result._replace(indices=step.indices)
+                self._damage = None
             finally:
                 if part is None and step.batch.offloads:
                     finish_transfers()
@@ -361,11 +458,15 @@ class SteppingOptimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler takes fp16 gradients no other way, but this makes Lightning refuse to clip.
+        """Whether a GradScaler should leave the unscaling to `step`.
 
-        With a loss scale of our own, it is how a step learns of the scaler and can refuse it.
+        That is the only way in which GradScaler accepts fp16 gradients. It is not always on,
+        because Lightning then refuses to clip. It is also on with the option `loss_scale`, so that
+        a step learns of the scaler and can refuse it.
         """
-        return self.param_groups[0]["loss_scale"] is not None or any(
+        if self.param_groups[0]["loss_scale"] is not None:
+            return True
+        return any(
             (param.grad_dtype if param.is_leaf else param.dtype) == torch.float16
             for group in self.param_groups
             for param in group["params"]
@@ -376,11 +477,13 @@ class SteppingOptimizer(torch.optim.Optimizer):
     def scale(self, loss: Tensor) -> Tensor:
         """`loss` times the loss scale, to call ``backward()`` on; with no scale, `loss` itself."""
         self._step_state.scale_was_read = True
-        if (scale := self._step_state.scale(self.param_groups)) is None:
+        scale = self._step_state.scale(self.param_groups)
+        if scale is None:
             return loss
         dtype = torch.promote_types(loss.dtype, torch.float32)
         if isinstance(scale, Tensor):
-            scale = scale.to(scale.device if scale.is_cpu else loss.device, dtype, copy=True)
+            device = scale.device if scale.is_cpu else loss.device
+            scale = scale.to(device, dtype, copy=True)
         return loss.to(dtype) * scale
 
     @property
@@ -389,9 +492,9 @@ class SteppingOptimizer(torch.optim.Optimizer):
         self._step_state.scale_was_read = True
         self._step_state.synchronize(self.param_groups)
         group = self.param_groups[0]
-        return float(
-            group["dynamic_scale"] if group["loss_scale"] == "dynamic" else group["loss_scale"] or 1
-        )
+        if group["loss_scale"] == "dynamic":
+            return float(group["dynamic_scale"])
+        return float(group["loss_scale"] or 1)
 
     @property
     def last_step(self) -> LastStep:

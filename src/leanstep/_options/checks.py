@@ -17,20 +17,27 @@ def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
 def number(
     value: Any, what: str, low: float = 0, high: float = math.inf, *, above: bool = False
 ) -> float:
-    """A finite number in [low, high), or in (low, high) with `above`."""
+    """Check for a finite number in [low, high), or in (low, high) with `above`, and return it.
+
+    `what` names the option in the error.
+    """
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, float | Real):
         raise TypeError(f"Invalid {what}: {value!r}; it must be a number")
     result = float(value)
-    if not (math.isfinite(result) and low <= result < high) or (above and result == low):
-        bounds = f"{'(' if above or low == -math.inf else '['}{low}, {high})"
-        raise ValueError(f"Invalid {what}: {value}; it must lie in {bounds}")
+    is_in_range = low < result < high if above else low <= result < high
+    if not (math.isfinite(result) and is_in_range):
+        bracket = "(" if above or low == -math.inf else "["
+        raise ValueError(f"Invalid {what}: {value}; it must lie in {bracket}{low}, {high})")
     return result
 
 
 def scheduled(value: Any, name: str, what: str, low: float = 0, high: float = math.inf) -> Any:
-    """A number, or a tensor on an accelerator: that is passed on unread, so that nothing waits."""
+    """Like `number`, for an option that may also be a tensor on an accelerator.
+
+    Such a tensor is returned unread, since reading it would wait for the device.
+    """
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element")
@@ -52,6 +59,7 @@ def one_of(value: Any, name: str, choices: Collection[Any]) -> Any:
 
 
 def read_betas(group: Mapping[str, Any], count: int = 2) -> dict[str, Any]:
+    """Check a group's `count` betas, and return them as "beta1", "beta2" and so on."""
     betas = group["betas"]
     if isinstance(betas, str) or not isinstance(betas, Collection) or len(betas) != count:
         what = "a pair of" if count == 2 else count
@@ -67,10 +75,11 @@ def read_decay(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_adam_numbers(group: Mapping[str, Any], betas: int = 2) -> dict[str, Any]:
+    """Check and return a group's betas, weight decay and eps. `betas` is how many it has."""
     eps = scheduled(group["eps"], "eps", "epsilon value")
-    return read_betas(group, betas) | read_decay(group) | {"eps": eps}
+    return {**read_betas(group, betas), **read_decay(group), "eps": eps}
 
 
 def is_on(value: float | Tensor) -> bool:
-    """Whether a term that is compiled out at zero is needed."""
+    """Whether a kernel needs the term that `value` multiplies. A tensor is never taken for zero."""
     return isinstance(value, Tensor) or value != 0

@@ -14,14 +14,20 @@ from leanstep._options.checks import is_sequence, number
 
 
 def read_lr_ratios(group: dict[str, Any]) -> tuple[float, ...]:
-    """Also writes the numbers back, since a checkpoint can hold neither functions nor arrays."""
-    given, count = group["lr_ratio"], len(group["params"])
+    """Check a group's `lr_ratio`, and return one number for all its parameters or one for each.
+
+    The numbers are also written back to the group, since a checkpoint can hold neither functions
+    nor arrays.
+    """
+    given = group["lr_ratio"]
+    count = len(group["params"])
     if callable(given):
         given = [given(param) for param in group["params"]]
     elif hasattr(given, "tolist"):
         given = given.tolist()
     if not is_sequence(given):
-        group["lr_ratio"] = ratio = number(given, "lr_ratio")
+        ratio = number(given, "lr_ratio")
+        group["lr_ratio"] = ratio
         return (ratio,)
     if len(given) not in (1, count):
         if framework := flattened_by(group["params"]):
@@ -33,14 +39,20 @@ def read_lr_ratios(group: dict[str, Any]) -> tuple[float, ...]:
             "parameters"
         )
     ratios = [number(ratio, "lr_ratio") for ratio in given]
-    if type(given) is not list or given is not group["lr_ratio"] or {*map(type, given)} != {float}:
+    # A list of floats stays the same object, so that the user can go on editing it in place.
+    is_list_of_floats = type(given) is list and set(map(type, given)) == {float}
+    if not (is_list_of_floats and given is group["lr_ratio"]):
         group["lr_ratio"] = ratios
     return tuple(ratios)
 
 
 @dataclass(frozen=True)
 class RatioFunction:
-    """A default `lr_ratio` in a copy of the optimizer. The groups have its results already."""
+    """Wraps a function that is the default `lr_ratio`, so that the optimizer can be copied.
+
+    A function that cannot be pickled is dropped. The groups have its results already, so only a
+    group that is added later would miss it.
+    """
 
     function: Callable[[Tensor], float] | None
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 ATOMS = frozenset({type(None), bool, int, float, str})
+"""The types whose values are plain already, and cannot change in place."""
 
 
 def plain_value(value: Any) -> Any:
@@ -23,21 +24,25 @@ def plain_value(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {plain_value(key): plain_value(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, bytes):
-        return (list if isinstance(value, list) else tuple)(map(plain_value, value))
+        items = map(plain_value, value)
+        return list(items) if isinstance(value, list) else tuple(items)
     return value
 
 
 def plain_options(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a group with the `plain_value` of everything but its parameters."""
     return {
-        key: x if key == "params" or type(x) in ATOMS else plain_value(x)
-        for key, x in group.items()
+        key: value if key == "params" or type(value) in ATOMS else plain_value(value)
+        for key, value in group.items()
     }
 
 
 def named_dtype(value: Any) -> Any:
     """The dtype that "fp32", "float32" or "torch.float32" stands for; other values stay."""
-    name = value.lower().removeprefix("torch.") if isinstance(value, str) else ""
-    dtype = vars(torch).get(name.replace("fp", "float").replace("bf16", "bfloat16"))
+    if not isinstance(value, str):
+        return value
+    name = value.lower().removeprefix("torch.").replace("fp", "float").replace("bf16", "bfloat16")
+    dtype = vars(torch).get(name)
     return dtype if isinstance(dtype, torch.dtype) else value
 
 
@@ -47,8 +52,11 @@ def is_same(first: Any, second: Any) -> bool:
 
 
 def _meaning(value: Any) -> Any:
+    """An option's value in a form to compare. A sequence of equal items counts as that item."""
     value = value.tolist() if isinstance(value, Tensor) else plain_value(value)
-    if isinstance(value, list | tuple):
-        items = list(map(_meaning, value))
-        return items[0] if items and all(item == items[0] for item in items) else items
-    return value
+    if not isinstance(value, list | tuple):
+        return value
+    items = [_meaning(item) for item in value]
+    if items and all(item == items[0] for item in items):
+        return items[0]
+    return items

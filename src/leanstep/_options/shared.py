@@ -97,28 +97,36 @@ class Option(NamedTuple):
     saved: Literal["as key", "in record", "never"] = "as key"
     """How a saved group holds it. A new option must not be a key: see `saved_groups`."""
     on_load: Literal["checkpoint", "constructor"] = "checkpoint"
-    """Whose value a resumed run goes on with."""
+    """Whether a resumed run takes the checkpoint's value, or keeps the constructor's."""
     changes: Literal["nothing", "the loop", "the rule"] = "nothing"
-    """What differs if torch's optimizer goes on without it. A loop can do its own part itself."""
+    """What changes if torch's optimizer, which lacks the option, resumes the run.
+
+    With "the loop", the training loop can do the option's work itself, as it can with clipping.
+    """
     is_torchs: bool = False
+    """Whether it is one of the switches by which torch's optimizers choose an implementation."""
     is_choice: bool = False
     """Whether its values are names, which users may type in any case."""
     may_differ_by_rank: bool = False
+    """Whether the ranks of one run may have different values."""
     other_name: str | None = None
     """What other libraries call it, for the hint in an error."""
 
 
 def read_moments(moments: Any) -> tuple[str, str]:
+    """Check the option `moments`, and return the formats of the first and second moments."""
     pair = moments if is_sequence(moments) else (moments, moments)
     if len(pair) != 2:
         raise ValueError(f"moments must be one format or a (first, second) pair, not {moments!r}")
     if isinstance(pair[0], str) and pair[0] == FACTORED:
         raise ValueError("only a second moment can be factored, as in moments=('int8', 'factored')")
     first = one_of(pair[0], "moments", MOMENT_FORMATS)
-    return first, one_of(pair[1], "moments", [*MOMENT_FORMATS, FACTORED])
+    second = one_of(pair[1], "moments", [*MOMENT_FORMATS, FACTORED])
+    return first, second
 
 
 def read_clamp(limit: Any) -> tuple[float, float]:
+    """Check the option `max_grad_value`, and return its bounds. Both are 0 if it is None."""
     if limit is None:
         return 0.0, 0.0
     if not is_sequence(limit):
@@ -126,12 +134,17 @@ def read_clamp(limit: Any) -> tuple[float, float]:
         return -high, high
     if len(limit) != 2:
         raise ValueError(f"max_grad_value must be a number or (low, high), not {limit!r}")
-    low, high = (
-        x if x in (-math.inf, math.inf) else number(x, "max_grad_value", -math.inf) for x in limit
-    )
+    low, high = map(_read_bound, limit)
     if low >= high:
         raise ValueError(f"max_grad_value needs low < high, but is {limit!r}")
     return low, high
+
+
+def _read_bound(bound: Any) -> Any:
+    """One end of `max_grad_value`, which may be infinite to leave that side open."""
+    if bound in (-math.inf, math.inf):
+        return bound
+    return number(bound, "max_grad_value", -math.inf)
 
 
 def _one_of(choices: Collection[Any]) -> Reader:
@@ -156,8 +169,10 @@ def _read_norm_limit(group: dict[str, Any], name: str) -> float | None:
 
 def _read_loss_scale(group: dict[str, Any], name: str) -> float | str | None:
     scale = group[name]
+    if scale is None:
+        return None
     if not isinstance(scale, str):
-        return None if scale is None else number(scale, name, 2.0**-100, 2.0**100)
+        return number(scale, name, 2.0**-100, 2.0**100)
     one_of(scale, "loss_scale, unless it is a number,", ("dynamic",))
     if group["skip_nonfinite"] is False:
         raise ValueError(
@@ -167,15 +182,16 @@ def _read_loss_scale(group: dict[str, Any], name: str) -> float | str | None:
 
 
 def _read_accum_dtype(group: dict[str, Any], name: str) -> torch.dtype | None:
-    """Also replaces a dtype's name in the group by the dtype."""
-    dtype = group[name] = named_dtype(group[name])
+    """Check the dtype. If the group has only its name, write the dtype itself there."""
+    dtype = named_dtype(group[name])
+    group[name] = dtype
     if dtype is None or (isinstance(dtype, torch.dtype) and dtype in FLOAT_STORAGE):
         return dtype
     raise TypeError(f"accum_dtype must be a float dtype of 16 to 64 bits, not {dtype!r}")
 
 
 def _read_seed(group: dict[str, Any], name: str) -> int:
-    """Also replaces numpy's integer in the group by Python's, which a checkpoint can hold."""
+    """Check the seed. A numpy integer in the group becomes an int, which a checkpoint can hold."""
     if isinstance(group[name], np.integer):
         group[name] = int(group[name])
     if type(group[name]) is not int:

@@ -13,11 +13,12 @@ from leanstep._formats.layout import StateLayout, scale_key
 from leanstep._ir.state import divisor_of
 from leanstep._torch.private import plain_tensors
 
-# What moves, cuts or describes a tensor, and so means the same for codes as for values.
+# Functions that move, cut or describe a tensor, and so mean the same for codes as for values.
 _KEEPS_CODES = {
     *("__get__", "__getitem__", "clone", "contiguous", "cpu", "cuda", "detach", "flatten"),
     *("narrow", "permute", "pin_memory", "reshape", "t", "to", "transpose", "view", "view_as"),
 }
+# Functions that run on codes as on any tensor, and whose results are not guarded.
 _IGNORES_VALUES = {
     *("__set__", "__len__", "__repr__", "__format__", "__dir__", "__eq__", "__ne__", "eq", "ne"),
     *("all", "any", "allclose", "bool", "count_nonzero", "equal", "isclose", "isfinite", "isinf"),
@@ -26,6 +27,7 @@ _IGNORES_VALUES = {
     *("detach_", "requires_grad_", "resize_", "set_", "share_memory_", "broadcast", "recv", "send"),
     "__array__",
 }
+# Functions that write in place, which is allowed only where they set codes to zero.
 _WRITES = {
     *("__setitem__", "__imul__", "constant_", "copy_", "fill_", "index_fill_", "masked_fill_"),
     *("mul_", "zero_"),
@@ -34,7 +36,10 @@ _PICKS_ELEMENTS = {"__getitem__", "__setitem__", "index_fill_", "masked_fill_", 
 
 
 class Codes(Tensor):
-    """They can be moved, copied and set to zero. Anything else raises, and changes nothing."""
+    """The codes of a scaled moment.
+
+    They can be moved, copied and set to zero. Any other operation raises, and changes nothing.
+    """
 
     whole: Codes | None = None
     """The tensor that this is a view of."""
@@ -47,9 +52,11 @@ class Codes(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
+        name = func.__name__
+        kwargs = kwargs or {}
         first, *rest = chain(args, kwargs.values())
         if name in ("_foreach_zero_", "_foreach_copy_"):
+            # Each tensor goes through the checks below, with its source if this is a copy.
             for tensor, *source in zip(first, *rest[:1], strict=True):
                 getattr(tensor, name.removeprefix("_foreach_"))(*source)
             return first
@@ -67,7 +74,7 @@ class Codes(Tensor):
             if getattr(first, "is_packed", False) and (name in _PICKS_ELEMENTS or is_masked):
                 raise _refusal(name)
             if isinstance(first, Codes) and name in _WRITES:
-                return first._zeroing(name, lambda: func(*args, **kwargs))
+                return first._write_zeros(name, lambda: func(*args, **kwargs))
             # Rows that are picked by a mask or a list would part from their scales.
             picks_rows = name == "__getitem__" and not _is_basic_index(args[1])
             if isinstance(first, Codes) and name in _KEEPS_CODES and not picks_rows:
@@ -75,23 +82,35 @@ class Codes(Tensor):
                 if result is first or not isinstance(result, Tensor):
                     return result
                 if result.dtype == first.dtype:
-                    codes = result.as_subclass(Codes)
-                    codes.is_packed = first.is_packed
-                    if result.untyped_storage() is first.untyped_storage():
-                        codes.whole = first if first.whole is None else first.whole
-                    return codes
-                if name == "view":
+                    return first._guard(result)
+                if name == "view":  # a view as another dtype gives the raw bits
                     return result
         raise _refusal(name)
 
-    def _zeroing(self, name: str, write: Callable[[], object]) -> object:
+    def _guard(self, result: Tensor) -> Codes:
+        """Turn a view or a copy of these codes into `Codes` too."""
+        codes = result.as_subclass(Codes)
+        codes.is_packed = self.is_packed
+        if result.untyped_storage() is self.untyped_storage():
+            codes.whole = self if self.whole is None else self.whole
+        return codes
+
+    def _write_zeros(self, name: str, write: Callable[[], object]) -> object:
+        """Run `write`, but undo it and raise if it has changed a code to anything but zero.
+
+        Where a code has changed, the dependent first moment must be zero too.
+        """
         whole = self if self.whole is None else self.whole
-        before, dependent = whole.clone(), whole.dependent() if whole.dependent else None
-        result, changed = write(), whole != before
-        parts = [x for x in (whole, dependent) if x is not None and x.shape == changed.shape]
-        if any((changed & (part != 0)).any() for part in parts):
-            whole.copy_(before)
-            raise _refusal(name)
+        before = whole.clone()
+        dependent = whole.dependent() if whole.dependent else None
+        result = write()
+        changed = whole != before
+        for codes in (whole, dependent):
+            if codes is None or codes.shape != changed.shape:
+                continue
+            if (changed & (codes != 0)).any():
+                whole.copy_(before)
+                raise _refusal(name)
         return result
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
@@ -102,13 +121,18 @@ class Codes(Tensor):
 
 
 def guard_codes(entry: dict[str, Any], layout: StateLayout) -> None:
+    """Make an entry's scaled moments `Codes`, and link each second moment to its dependent."""
     for state, codec in layout.codecs:
         if state.key in entry and scale_key(state.key) in entry:
-            if not isinstance(codes := entry[state.key], Codes):
-                codes = entry[state.key] = codes.as_subclass(Codes)
-            codes.is_packed = codec.storage.bits < 8
+            if not isinstance(entry[state.key], Codes):
+                entry[state.key] = entry[state.key].as_subclass(Codes)
+            entry[state.key].is_packed = codec.storage.bits < 8
     for state, _ in layout.codecs:
-        first, second = entry.get(state.key), entry.get(getattr(divisor_of(state), "key", ""))
+        divisor = divisor_of(state)
+        if divisor is None:
+            continue
+        first = entry.get(state.key)
+        second = entry.get(divisor.key)
         if isinstance(second, Codes) and isinstance(first, Codes) and not first.is_floating_point():
             second.dependent = weakref.ref(first)
 
@@ -122,7 +146,10 @@ def plain(value: Any) -> Any:
 
 
 def _is_part(tensor: Tensor) -> bool:
-    """Codes that are copied into part of a moment would meet another part's scales."""
+    """Whether the tensor is a view of only part of a moment's codes.
+
+    Codes that are copied into such a view would be read with scales that are not theirs.
+    """
     whole = getattr(tensor, "whole", None)
     return whole is not None and whole.numel() != tensor.numel()
 

@@ -9,8 +9,11 @@ from torch import Tensor
 
 from leanstep._formats.weights import RESIDUAL_KEYS
 from leanstep._ir.rule import rule_name
+from leanstep._printing import table
 from leanstep._state.params import ParamInfo
 from leanstep._torch.tensors import real_view
+
+_KINDS = ("moments", "scales", "masters", "other")
 
 
 @dataclass(frozen=True)
@@ -75,52 +78,72 @@ class Memory:
         return dict(totals)
 
     def __str__(self) -> str:
-        has_rules = len({tensor.rule for tensor in self.tensors}) > 1
         places = ("device", "host") if self.device else ()
-        alike: dict[tuple[str, str, str], list[TensorMemory]] = {}
-        for t in self.tensors:
-            key = (
-                f"{t.group} {t.rule}" if has_rules else str(t.group),
-                "/".join(t.moments) or "none",
-                str(t.master_bits),
-            )
-            alike.setdefault(key, []).append(t)
-        alike["all", "", ""] = list(self.tensors)
         counted = ("tensors", "parameters", *_KINDS, "total", *places)
         rows = [["group", "format", "weight bits", *counted, "per parameter"]]
-        for key, tensors in alike.items():
+        for labels, tensors in _tensors_by_row(self.tensors).items():
             part = Memory(tuple(tensors))
             counts = [len(tensors), part.parameters, *part.by_kind.values(), part.total]
-            counts += [getattr(part, place) for place in places]
-            rows.append([*key, *(f"{n:,}" for n in counts), f"{part.bytes_per_parameter:.2f}"])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+            if places:
+                counts += [part.device, part.host]
+            cells = [f"{count:,}" for count in counts]
+            rows.append([*labels, *cells, f"{part.bytes_per_parameter:.2f}"])
+        return table(rows, text_columns=0)
 
 
-_KINDS = ("moments", "scales", "masters", "other")
+def _tensors_by_row(
+    tensors: tuple[TensorMemory, ...],
+) -> dict[tuple[str, str, str], list[TensorMemory]]:
+    """The tensors that each row of the table sums, by its group, format and weight bits."""
+    has_several_rules = len({tensor.rule for tensor in tensors}) > 1
+    rows: dict[tuple[str, str, str], list[TensorMemory]] = {}
+    for tensor in tensors:
+        group = f"{tensor.group} {tensor.rule}" if has_several_rules else str(tensor.group)
+        formats = "/".join(tensor.moments) or "none"
+        rows.setdefault((group, formats, str(tensor.master_bits)), []).append(tensor)
+    rows["all", "", ""] = list(tensors)
+    return rows
+
+
+def total_bytes(tensors: Iterable[Tensor]) -> int:
+    """The bytes of all elements of these tensors. A DTensor counts in full, with every shard."""
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
 
 
 def measure(infos: Iterable[ParamInfo], state: Mapping[Tensor, Any]) -> Memory:
-    return Memory(tuple(_measure(m, state[m.param]) for m in infos if state.get(m.param)))
+    """Count the bytes in `state`. Parameters that have no state are left out."""
+    tensors = [_measure(info, state[info.param]) for info in infos if state.get(info.param)]
+    return Memory(tuple(tensors))
 
 
 def _measure(info: ParamInfo, entry: Mapping[str, Any]) -> TensorMemory:
     layout = info.layout
-    own = layout.state.only(info.rule.moments)
-    kinds = {key: "scales" if x.buffer.per_block else "moments" for key, x in own.slots.items()}
-    kinds |= dict.fromkeys(RESIDUAL_KEYS, "masters")
-    by_kind, host = dict.fromkeys(_KINDS, 0), 0
+    moments = layout.state.only(info.rule.moments)
+    kind_of_key = {}
+    for key, slot in moments.slots.items():
+        kind_of_key[key] = "scales" if slot.buffer.per_block else "moments"
+    for key in RESIDUAL_KEYS:
+        kind_of_key[key] = "masters"
+
+    by_kind = dict.fromkeys(_KINDS, 0)
+    host = 0
     for key, value in entry.items():
-        if isinstance(value, Tensor):
-            by_kind[kinds.get(key, "other")] += (size := real_view(value).nbytes)
-            is_offloaded = info.config.offload and key in layout.offloadable
-            host += size * (is_offloaded if info.param.is_meta else value.is_cpu)
+        if not isinstance(value, Tensor):
+            continue
+        size = real_view(value).nbytes
+        by_kind[kind_of_key.get(key, "other")] += size
+        if info.param.is_meta:  # count it as if the parameter were on a GPU
+            is_on_host = info.config.offload and key in layout.offloadable
+        else:
+            is_on_host = value.is_cpu
+        if is_on_host:
+            host += size
     return TensorMemory(
         name=info.label or str(info.index),
         group=info.group,
         shape=tuple(info.param.shape),
         elements=real_view(info.local).numel(),
-        moments=tuple(codec.name for _, codec in own.codecs),
+        moments=tuple(codec.name for _, codec in moments.codecs),
         master_bits=layout.weight.bits,
         by_kind=by_kind,
         host=host,

@@ -27,10 +27,13 @@ STEP = "step"
 ELSEWHERE = -1
 """The index of a parameter that only another rank steps."""
 
+_SHARED_KEYS = frozenset({STEP, ROUNDING_ID, *RESIDUAL_KEYS, MASTER_DTYPE})
+"""The keys that leanstep itself uses in a parameter's state, whatever the rule."""
+
 
 @cache
 def declared_keys(layout: Layout) -> frozenset[str]:
-    """Those under which a parameter's declarations may be stored, in any format."""
+    """The keys under which the state that a layout declares may be stored, in any format."""
     keys = [key for state, _ in layout.state.codecs for key in keys_of(state)]
     for key in keys:
         if keys.count(key) > 1 or key in (*_SHARED_KEYS, WEIGHT, GRAD):
@@ -40,13 +43,11 @@ def declared_keys(layout: Layout) -> frozenset[str]:
     return frozenset(keys)
 
 
-_SHARED_KEYS = frozenset({STEP, ROUNDING_ID, *RESIDUAL_KEYS, MASTER_DTYPE})
-
-
 @lru_cache(maxsize=4096)
 def _for_shape(rule: Rule, shape: tuple[int, ...]) -> Rule:
-    check_rule(own := rule.for_shape(shape))
-    return own
+    shaped_rule = rule.for_shape(shape)
+    check_rule(shaped_rule)
+    return shaped_rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,20 +70,25 @@ class GroupConfig:
 
     @cached_property
     def step_state(self) -> dict[str, Any]:
-        """The first value of all that the rule keeps for the whole step."""
+        """The initial values of the state that the rule keeps for the whole step."""
         return {state.key: float(state.first) for state in self.rule.state if state.per == "step"}
 
 
 @dataclass
 class ParamInfo:
-    """Made when needed and never kept, since it holds the parameter and what that was like."""
+    """A parameter, its place in the optimizer, and what follows from its group's options.
+
+    It is made when needed and never kept, since it holds the parameter and caches facts about it
+    that may change.
+    """
 
     param: Tensor
     label: str | None
     index: int
-    """Its place among all parameters, as in a state dict."""
+    """The parameter's place among all parameters, as in a state dict."""
     group: int
     position: int
+    """The parameter's place in its group."""
     config: GroupConfig
     hyperparameters: Mapping[str, Any]
     set_aside: Tensor | None = None
@@ -90,7 +96,7 @@ class ParamInfo:
 
     @property
     def name(self) -> str:
-        """How errors refer to it."""
+        """How error messages refer to the parameter."""
         which = repr(self.label) if self.label else f"{self.position} of group {self.group}"
         shape = "not yet known" if is_lazy(self.param) else tuple(self.param.shape)
         return f"parameter {which} (shape {shape})"
@@ -113,7 +119,9 @@ class ParamInfo:
 
     @cached_property
     def layout(self) -> Layout:
-        config, shape, dtype = self.config, real_shape(self.param), self.real_dtype(self.param)
+        config = self.config
+        shape = real_shape(self.param)
+        dtype = self.real_dtype(self.param)
         return choose_layout(
             shape, dtype, self.rule, config.moments, config.master_bits, config.observer
         )
@@ -124,24 +132,26 @@ class ParamInfo:
 
     @property
     def managed_keys(self) -> frozenset[str]:
-        """Those whose entries follow the layout. Any other entry is carried along as it is."""
+        """The keys of the state that follows the layout. Other state is carried along as it is."""
         return declared_keys(self.layout) | _SHARED_KEYS
 
     def real_dtype(self, tensor: Tensor) -> torch.dtype:
-        """Of the parameter or its gradient."""
-        if (dtype := tensor.dtype.to_real()) not in FLOAT_STORAGE:
+        """The real dtype of the parameter or of its gradient. It raises if that is unsupported."""
+        dtype = tensor.dtype.to_real()
+        if dtype not in FLOAT_STORAGE:
+            subject = self.name if tensor is self.param else f"the gradient of {self.name}"
             raise TypeError(
-                f"{'' if tensor is self.param else 'the gradient of '}{self.name} has dtype "
-                f"{tensor.dtype}; leanstep takes float64, float32, bfloat16, float16 and their "
-                "complex forms"
+                f"{subject} has dtype {tensor.dtype}; leanstep takes float64, float32, bfloat16, "
+                "float16 and their complex forms"
             )
         return dtype
 
     @cached_property
     def order(self) -> Order:
         """The order of the state in memory: the weight's own, unless positions matter."""
-        is_placed = self.layout.state.lines or self.config.lazy or self.offloaded
-        return None if is_placed or self.reads_positions else memory_order(real_view(self.local))
+        if self.layout.state.lines or self.config.lazy or self.offloaded or self.reads_positions:
+            return None
+        return memory_order(real_view(self.local))
 
     @property
     def reads_positions(self) -> bool:
@@ -150,7 +160,10 @@ class ParamInfo:
 
     @cached_property
     def offloaded(self) -> frozenset[str]:
-        """The state that lies on the host, away from the weight. Only that of each element does."""
+        """The keys of the state that lies on the host, away from the weight.
+
+        Only state with a value for each element is offloaded.
+        """
         is_offloaded = self.config.offload and pinned.has_own_memory(self.param.device)
         return self.layout.offloadable if is_offloaded else frozenset()
 
@@ -177,7 +190,8 @@ class ParamInfo:
         param = self.param
         if not is_dtensor(param):
             return None
-        if reason := why_unusable(param, real_shape(param), real_shape(self.local)):
+        reason = why_unusable(param, real_shape(param), real_shape(self.local))
+        if reason:
             raise ValueError(f"{self.name} {reason}")
         sharding = Sharding(param.device_mesh, tuple(param.placements), real_shape(param))
         cut_dims = {sharding.cut_dims[mesh_dim] for mesh_dim in sharding.row_cuts}
@@ -190,31 +204,35 @@ class ParamInfo:
 
     @property
     def is_cut_vector(self) -> bool:
-        """Whether it is a 1-D tensor that is sharded elsewhere than between blocks."""
+        """Whether the parameter is a 1-D tensor whose shards do not end at the edges of blocks."""
         return bool(self.sharding and len(self.sharding.shape) == 1 and self.sharding.splits_blocks)
 
     @property
     def has_split_blocks(self) -> bool:
-        """Whether it keeps state for the whole of blocks that lie on more than one rank."""
+        """Whether this rank keeps state for the whole of blocks that it shares with other ranks."""
         return self.is_cut_vector and self.layout.state.blocked
 
     def slice_at(self, first_index: int, shape: tuple[int, ...]) -> Slice:
-        """Some elements of the whole parameter."""
+        """The slice of the whole parameter that has this shape and begins at `first_index`."""
         pitch = as_rows(real_shape(self.param) if len(shape) > 1 else shape)[1]
         return Slice(*as_rows(shape), first_index, pitch)
 
     @property
     def shard(self) -> Slice:
-        """The elements of `local`."""
+        """The slice of the whole parameter that `local` holds."""
         first_index = self.sharding.first_index if self.sharding else 0
         return self.slice_at(first_index, real_shape(self.local))
 
     @property
     def blocks_touched(self) -> Slice:
         """A 1-D shard, widened to the edges of the whole tensor's blocks."""
-        _, length, start, _ = shard = self.shard
-        first, stop = start // BLOCK * BLOCK, -(-(start + length) // BLOCK) * BLOCK
-        return self.slice_at(first, (min(stop, len(self.param)) - first,)) if length else shard
+        shard = self.shard
+        if not shard.row_length:
+            return shard
+        shard_stop = shard.first_index + shard.row_length
+        start = shard.first_index // BLOCK * BLOCK
+        stop = (shard_stop + BLOCK - 1) // BLOCK * BLOCK
+        return self.slice_at(start, (min(stop, len(self.param)) - start,))
 
     @property
     def state_slice(self) -> Slice:
@@ -226,24 +244,30 @@ class ParamInfo:
         return (self.state_slice.row_length,) if self.has_split_blocks else real_shape(self.local)
 
     def shard_elements(self, tensor: Tensor, held: Slice | None = None) -> Tensor:
-        """The shard's part of a tensor with a value for each element of `held`, or of the state."""
-        held, shard = held or self.state_slice, self.shard
+        """The part of `tensor` that belongs to this rank's shard.
+
+        `tensor` has a value for each element of `held`, which is `state_slice` by default.
+        """
+        held = held or self.state_slice
+        shard = self.shard
         if held == shard:
             return tensor
         return tensor.narrow(0, shard.first_index - held.first_index, shard.row_length)
 
     def like_weight(self, local: Tensor) -> Tensor:
-        """Values for the shard's elements, as a DTensor if the weight is one."""
+        """Wrap values for the shard's elements in a DTensor, if the weight is one."""
         return local if self.sharding is None else self.sharding.wrap(local)
 
 
 def apply_accum_dtype(params: Iterable[Tensor], dtype: torch.dtype | None) -> None:
+    """Make the parameters accumulate gradients in `dtype`, and convert any that they have."""
     if dtype is None:
         return
     for param in params:
         is_float = param.is_floating_point() or param.is_complex()
         wanted = torch.promote_types(dtype, torch.complex32) if param.is_complex() else dtype
         if is_float and param.is_leaf and not is_lazy(param) and param.grad_dtype != wanted:
-            grad, param.grad = param.grad, None
+            grad = param.grad
+            param.grad = None  # torch refuses a `grad_dtype` that the present gradient lacks
             param.grad_dtype = wanted
             param.grad = None if grad is None else grad.to(wanted)

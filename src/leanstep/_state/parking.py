@@ -48,10 +48,15 @@ def _host_copy(value: Any) -> Any:
 
 @contextmanager
 def on_host(state: AllState) -> Iterator[None]:
-    """One tensor is replaced at a time, so the device never holds two copies."""
+    """Keep the state on the host inside the block.
+
+    One tensor is moved at a time, so the device never holds two copies.
+    """
     moved: list[tuple[dict[Any, Any], Any, torch.device]] = []
     try:
-        for entry in (entry for entry in state.values() if isinstance(entry, dict)):
+        for entry in state.values():
+            if not isinstance(entry, dict):
+                continue
             for key in [key for key in entry if is_on_accelerator(entry[key])]:
                 moved.append((entry, key, entry[key].device))
                 _move(entry, key, torch.device("cpu"))
@@ -65,6 +70,7 @@ def on_host(state: AllState) -> Iterator[None]:
 
 
 def _move(entry: dict[Any, Any], key: Any, device: torch.device) -> None:
-    # Through `data`, so that it stays the tensor that its owner knows, and no reference pins it.
+    # Assigning to `data` keeps the tensor the same object. So whoever holds it still has the live
+    # state, and does not keep the old memory alive.
     with torch.inference_mode(entry[key].is_inference()), plain_tensors():
         entry[key].data = entry[key].to(device, copy=True)

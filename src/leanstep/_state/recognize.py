@@ -19,6 +19,11 @@ from leanstep._state.params import STEP, ParamInfo
 from leanstep._torch.tensors import real_shape, why_unreadable
 
 _COUNTER_LIMITS = {STEP: 2**53, ROUNDING_ID: 2**31}
+_HOW_TO_EDIT = "To resize or edit compact moments use decoded_state(), or reset_state()"
+_CAST = (
+    "torch.optim.Optimizer.load_state_dict casts state to the weight's dtype, so a wrapper must "
+    "call this optimizer's own load_state_dict(). " + _HOW_TO_EDIT
+)
 
 
 class StateError(ValueError):
@@ -27,86 +32,116 @@ class StateError(ValueError):
 
 
 def recognize(info: ParamInfo, state: Mapping[str, Any]) -> StateLayout:
-    """The layout of the declarations that `state` holds. It checks all the rest too."""
+    """The layout in which a parameter's entry holds the declared state.
+
+    It raises `StateError` if that state, the master bits or the counters are not valid.
+    """
     return _recognize(info, state, info.state_shape)
 
 
 def recognize_saved(info: ParamInfo, state: Mapping[str, Any]) -> StateLayout:
-    """The same for saved state, whose tensors have the shapes of the whole parameter's."""
+    """Like `recognize` for saved state, whose tensors have the shapes of the whole parameter's."""
     return _recognize(info, state, real_shape(info.param))
 
 
 def residual_slots(state: Mapping[str, Any]) -> dict[str, Slot]:
-    return {b.name: Slot(b, dtype) for b, dtype in RESIDUAL_DTYPES.items() if b.name in state}
+    """The slots of the master bits that an entry holds."""
+    return {
+        buffer.name: Slot(buffer, dtype)
+        for buffer, dtype in RESIDUAL_DTYPES.items()
+        if buffer.name in state
+    }
 
 
 def _recognize(info: ParamInfo, state: Mapping[str, Any], shape: tuple[int, ...]) -> StateLayout:
     wanted = info.layout.state
-    held = [x for x, _ in wanted.codecs if state.get(x.key) is not None or _has_parts(x, state)]
-    for own, _ in wanted.codecs:
-        # A moment that an option adds may start late, but a quotient, its divisor and their count
-        # go together.
-        if (divisor := divisor_of(own)) and (own in held or divisor in held):
-            missing = [x.key for x in (divisor, own) if x not in held]
-            for key in missing + [STEP] * (state.get(STEP) is None):
-                raise StateError(info, key, "is missing")
-    layout = StateLayout.of(
-        tuple((x, _codec(info, x, state, shape)) for x in held), wanted.geometry
-    )
-    for own in layout.numbers:
-        if not (isinstance(number := state[own.key], Tensor) and number.numel() == 1):
-            raise StateError(info, own.key, "must be a tensor of one number")
+    held = [
+        declared
+        for declared, _ in wanted.codecs
+        if state.get(declared.key) is not None or _is_factored(declared, state)
+    ]
+    _check_complete(info, state, held)
+    codecs = tuple((declared, _codec(info, declared, state, shape)) for declared in held)
+    layout = StateLayout.of(codecs, wanted.geometry)
+    for declared in layout.numbers:
+        number = state[declared.key]
+        if not (isinstance(number, Tensor) and number.numel() == 1):
+            raise StateError(info, declared.key, "must be a tensor of one number")
     for key, slot in (layout.slots | residual_slots(state)).items():
         _check_slot(info, key, slot, state.get(key), slot.shape(shape))
     check_counters(info, state)
     return layout
 
 
-_HOW_TO_EDIT = "To resize or edit compact moments use decoded_state(), or reset_state()"
-_CAST = (
-    "torch.optim.Optimizer.load_state_dict casts state to the weight's dtype, so a wrapper must "
-    "call this optimizer's own load_state_dict(). " + _HOW_TO_EDIT
-)
+def _check_complete(info: ParamInfo, state: Mapping[str, Any], held: list[State]) -> None:
+    """Raise if a moment or its divisor is held without the other, or without the step count.
+
+    Any other moment may be absent, since one that an option adds may start late.
+    """
+    for declared, _ in info.layout.state.codecs:
+        divisor = divisor_of(declared)
+        if divisor is None or not (declared in held or divisor in held):
+            continue
+        for needed in (divisor, declared):
+            if needed not in held:
+                raise StateError(info, needed.key, "is missing")
+        if state.get(STEP) is None:
+            raise StateError(info, STEP, "is missing")
 
 
-def _has_parts(own: State, state: Mapping[str, Any]) -> bool:
-    return not state.keys().isdisjoint(keys_of(own)[2:])
+def _is_factored(declared: State, state: Mapping[str, Any]) -> bool:
+    """Whether the entry holds any of the factors of a moment."""
+    factor_keys = keys_of(declared)[2:]  # they follow the moment's own key and that of its scale
+    return not state.keys().isdisjoint(factor_keys)
 
 
-def _codec(info: ParamInfo, own: State, state: Mapping[str, Any], shape: tuple[int, ...]) -> Codec:
-    tensor = state.get(own.key)
-    if _has_parts(own, state):
+def _codec(
+    info: ParamInfo, declared: State, state: Mapping[str, Any], shape: tuple[int, ...]
+) -> Codec:
+    """The codec that best fits the dtype, the scale and the shape of what the entry holds."""
+    key = declared.key
+    tensor = state.get(key)
+    if _is_factored(declared, state):
         if tensor is not None:
-            raise StateError(
-                info, own.key, f"stands beside its {FACTORS.name} form. {_HOW_TO_EDIT}"
-            )
+            raise StateError(info, key, f"stands beside its {FACTORS.name} form. {_HOW_TO_EDIT}")
         if len(shape) < 2:
-            raise StateError(info, own.key, f"is {FACTORS.name}, which only a matrix's can be")
+            raise StateError(info, key, f"is {FACTORS.name}, which only a matrix's can be")
         return FACTORS
     if not isinstance(tensor, Tensor):
-        raise StateError(info, own.key, f"is a {type(tensor).__name__}, not a tensor")
-    formats = [x for name, x in FORMATS.items() if name in MOMENT_FORMATS or name in own.formats]
-    known = [x.second if is_second(own) else x.first for x in formats if own.per == "element"]
-    candidates = [c for c in (*known, *WEIGHT_CODECS.values()) if c.dtype == tensor.dtype.to_real()]
+        raise StateError(info, key, f"is a {type(tensor).__name__}, not a tensor")
+    dtype = tensor.dtype.to_real()
+    candidates = [codec for codec in _possible_codecs(declared) if codec.dtype == dtype]
     if not candidates:
-        raise StateError(info, own.key, f"has dtype {tensor.dtype}, which no format uses")
-    has_scale = scale_key(own.key) in state
+        raise StateError(info, key, f"has dtype {tensor.dtype}, which no format uses")
+    has_scale = scale_key(key) in state
     if has_scale and not any(codec.scaled for codec in candidates):
-        raise StateError(info, own.key, f"has a scale, but is stored as {tensor.dtype}. {_CAST}")
+        raise StateError(info, key, f"has a scale, but is stored as {tensor.dtype}. {_CAST}")
 
     def fit(codec: Codec) -> tuple[bool, bool]:
-        slot = Slot(Buffer(own.key, codec.storage), codec.dtype)
+        slot = Slot(Buffer(key, codec.storage), codec.dtype)
         return codec.scaled == has_scale, slot.shape(shape) == real_shape(tensor)
 
     return max(candidates, key=fit)
 
 
+def _possible_codecs(declared: State) -> list[Codec]:
+    """The codecs that declared state may be stored with, in order of preference."""
+    codecs = []
+    if declared.per == "element":
+        for name, moment_format in FORMATS.items():
+            if name in MOMENT_FORMATS or name in declared.formats:
+                codecs.append(moment_format.second if is_second(declared) else moment_format.first)
+    return [*codecs, *WEIGHT_CODECS.values()]
+
+
 def _check_slot(
     info: ParamInfo, key: str, slot: Slot, tensor: object, shape: tuple[int, ...]
 ) -> None:
+    """Raise unless `tensor` is a readable tensor with this shape and the slot's dtype."""
+    if tensor is None:
+        raise StateError(info, key, "is missing")
     if not isinstance(tensor, Tensor):
-        problem = "is missing" if tensor is None else f"is a {type(tensor).__name__}, not a tensor"
-        raise StateError(info, key, problem)
+        raise StateError(info, key, f"is a {type(tensor).__name__}, not a tensor")
     if real_shape(tensor) != shape:
         raise StateError(
             info, key, f"has shape {tuple(tensor.shape)}, where {shape} is needed. {_HOW_TO_EDIT}"
@@ -119,17 +154,23 @@ def _check_slot(
         if reason := why_unusable(tensor, shape, real_shape(local_part(tensor))):
             raise StateError(info, key, reason)
         tensor = local_part(tensor)
-    if not info.param.is_meta and (reason := why_unreadable(tensor)):
+    if info.param.is_meta:
+        return
+    if reason := why_unreadable(tensor):
         raise StateError(info, key, reason)
 
 
 def check_counters(info: ParamInfo, state: Mapping[str, Any]) -> None:
-    for key, value in ((key, state[key]) for key in _COUNTER_LIMITS if key in state):
+    """Raise unless the step count and the rounding id, where present, are valid counts."""
+    for key in _COUNTER_LIMITS:
+        if key not in state:
+            continue
+        value = state[key]
         if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
             if key == ROUNDING_ID and value.dtype in HALVES:
                 raise StateError(info, key, f"was rounded to {value.dtype}. {_CAST}")
             if not value.is_cpu and value.dtype == torch.int64:
-                continue  # our own, and reading it would wait for its device
+                continue  # leanstep made it, and reading it would wait for its device
             value = None if value.is_meta else value.item()
         if not is_count(value, key):
             raise StateError(info, key, f"must be one whole number, not negative, but is {value!r}")

@@ -18,23 +18,29 @@ Group: TypeAlias = dict[str, Any]
 Hyperparameters: TypeAlias = dict[str, Any]
 """By name: a group's numbers, as floats or as tensors on an accelerator, and its functions."""
 
-_FUNCTIONS, _OFFLOADS_GRADIENTS = attrgetter("functions"), itemgetter("offload_gradients")
+# Settings are read at every step, and `map` with these keeps the loops over the groups in C.
+_FUNCTIONS = attrgetter("functions")
+_OFFLOADS_GRADIENTS = itemgetter("offload_gradients")
 
 SHARED_NUMBERS = ("lr", "min_grad_value", "max_grad_value", "max_grad_norm", "rescale_grad", "seed")
-"""Those that every group has, beside its rule's."""
+"""The numbers that every group has, beside those of its rule."""
 
 
 @dataclass
 class Settings:
-    """The lists have an item for each group. A parameter's index counts through all groups."""
+    """The optimizer's groups, as they were read for one step or other call.
+
+    Each field that is a list has an item for each group. A parameter's index counts through all
+    groups.
+    """
 
     groups: Sequence[Group]
     options: list[dict[str, Any]]
-    """All but `lr`, as plain values. A tensor that is not on the CPU is None."""
+    """The options except `lr`, as plain values. A tensor that is not on the CPU is None."""
     configs: list[GroupConfig]
     hyperparameters: list[Hyperparameters]
     lr_ratios: list[tuple[float, ...]]
-    """One for all the group's parameters, or one for each."""
+    """A group has one ratio for all its parameters, or one for each."""
     step: StepConfig
     seed: int
     partition: Partition
@@ -45,8 +51,11 @@ class Settings:
         self.bounds = list(accumulate(map(len, lists), initial=0))
         """The index of each group's first parameter, and then the number of all."""
         self.group_of: Callable[[int], int] = partial(bisect_right, self.bounds[1:])
-        self.step_state = {key: x for own in self.configs for key, x in own.step_state.items()}
-        """The first value of all that the groups' rules keep for the whole step."""
+        """Gives the number of a parameter's group from the parameter's index."""
+        self.step_state = {
+            key: value for config in self.configs for key, value in config.step_state.items()
+        }
+        """The initial values of the state that the groups' rules keep for the whole step."""
         self.offloads_gradients = any(map(_OFFLOADS_GRADIENTS, self.options))
 
     def of_groups(self, groups: slice) -> tuple[object, ...]:
@@ -55,12 +64,20 @@ class Settings:
         return bounds, self.configs[groups], self.lr_ratios[groups], self.step, self.alike(groups)
 
     def alike(self, groups: slice) -> tuple[int, ...]:
-        """For each of these groups, the first with equal functions, to share batches with."""
-        configs, firsts = self.configs[groups], dict[object, int]()
+        """For each of these groups, the first of them that has equal functions.
+
+        Such groups can share batches. The result is empty if no group has functions.
+        """
+        configs = self.configs[groups]
         if not any(map(_FUNCTIONS, configs)):
             return ()
-        pairs = enumerate(zip(configs, self.hyperparameters[groups], strict=True))
-        return tuple(firsts.setdefault((*map(x.get, c.functions),), n) for n, (c, x) in pairs)
+        hyperparameters = self.hyperparameters[groups]
+        first_with: dict[object, int] = {}
+        firsts = []
+        for number, config in enumerate(configs):
+            functions = tuple(map(hyperparameters[number].get, config.functions))
+            firsts.append(first_with.setdefault(functions, number))
+        return tuple(firsts)
 
     def refuse_duplicates(self) -> None:
         if len({*map(id, self.params)}) < len(self.params):
@@ -76,9 +93,10 @@ class Settings:
 
     def info(self, index: int) -> ParamInfo:
         group = self.group_of(index)
-        place = group, index - self.bounds[group], index
+        position = index - self.bounds[group]
+        config = self.configs[group]
         return param_info(
-            self.groups[group], *place, self.configs[group], self.hyperparameters[group]
+            self.groups[group], group, position, index, config, self.hyperparameters[group]
         )
 
     @cached_property
@@ -86,7 +104,10 @@ class Settings:
         return list(map(self.info, range(len(self.params))))
 
     def infos_of_every_group(self) -> list[ParamInfo]:
-        """Under ZeRO a group can be empty here, and another rank's parameter then stands for it."""
+        """`infos`, followed by another rank's parameter for each group that is empty on this rank.
+
+        Groups can be empty in that way under ZeRO.
+        """
         stand_ins = [
             ParamInfo(whole["params"][0], None, ELSEWHERE, index, 0, self.configs[index], {})
             for index, whole in enumerate(self.partition.whole_groups()[: len(self.groups)])
@@ -96,16 +117,24 @@ class Settings:
 
 
 def param_info(
-    group: Group, number: int, position: int, index: int, config: GroupConfig, own: Hyperparameters
+    group: Group,
+    number: int,
+    position: int,
+    index: int,
+    config: GroupConfig,
+    hyperparameters: Hyperparameters,
 ) -> ParamInfo:
-    """For the parameter at `position` in `group`, which is the optimizer's group of that number."""
+    """Describe the parameter at `position` in `group`, which is the optimizer's group `number`."""
     labels = group.get("param_names", ())
     label = labels[position] if position < len(labels) else None
-    return ParamInfo(group["params"][position], label, index, number, position, config, own)
+    return ParamInfo(
+        group["params"][position], label, index, number, position, config, hyperparameters
+    )
 
 
 def refuse_duplicates(infos: Sequence[ParamInfo]) -> None:
     seen: dict[int, ParamInfo] = {}
     for info in infos:
-        if seen.setdefault(id(info.param), info) is not info:
-            raise ValueError(f"{info.name} is a duplicate of {seen[id(info.param)].name}")
+        first = seen.setdefault(id(info.param), info)
+        if first is not info:
+            raise ValueError(f"{info.name} is a duplicate of {first.name}")

@@ -28,69 +28,86 @@ def native_symbol(name: str) -> int | None:
     Without the stable C interface, tensors are checked from Python. Without OpenMP's entry,
     kernels run on plain threads.
     """
-    # In the order of the linker, so that a preloaded OpenMP runtime is the one that torch uses.
+    # Search in the linker's order, so that a preloaded OpenMP runtime is found as torch finds it.
     for library in (None, torch._C.__file__):
         with suppress(OSError, AttributeError, TypeError):
             return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value
     return None
 
 
-TENSOR_RECORD_BYTES = 208  # at least as far as a TensorImpl's dispatch keys
-TENSOR_POINTERS = (16, 40)  # to its storage and version; only prefetched, so harmless if wrong
+TENSOR_RECORD_BYTES = 208
+"""How much of a tensor's raw record, its TensorImpl, is read. That includes the dispatch keys."""
+TENSOR_POINTERS = (16, 40)
+"""The offsets of the record's pointers to its storage and its version counter.
+
+They are used only to prefetch, so wrong ones do no harm.
+"""
 
 
 class TensorOffsets(NamedTuple):
     handle: int
-    """Of the C++ tensor in a Python tensor."""
+    """The offset, in a Python tensor, of the pointer to the C++ tensor's record."""
     keys: int
-    """Of the dispatch keys in the record that the handle points to."""
+    """The offset of the dispatch keys in that record."""
 
 
 def dispatch_keys(tensor: Tensor) -> int:
-    """They tell device type, layout, subclasses and lazy negation apart."""
+    """A tensor's dispatch keys, which show its device type, layout, subclass and lazy negation."""
     return int(torch._C._dispatch_keys(tensor).raw_repr())
 
 
 def tensor_offsets() -> TensorOffsets | None:
-    """The C interface cannot tell whether a tensor is dense and plain, but its raw record can.
+    """Where native code finds a tensor's dispatch keys, or None if that is unknown.
 
+    The C interface cannot tell whether a tensor is dense and plain, but its raw record can.
     The offsets are found by searching known tensors, and so are not tied to one release of torch.
     Without them, tensors are checked from Python.
     """
     dense = torch.ones(2, dtype=torch.complex64, device="cpu")
     samples = (dense, dense.conj())
-
-    def find(places: list[int], words: list[int], offsets: range) -> int:
-        found = ([ctypes.c_uint64.from_address(p + at).value for p in places] for at in offsets)
-        return next(at for at, read in zip(offsets, found, strict=True) if read == words)
-
     try:
-        records, keys = [sample._cdata for sample in samples], list(map(dispatch_keys, samples))
-        in_object = range(object.__basicsize__, Tensor.__basicsize__, 8)
-        return TensorOffsets(
-            find(list(map(id, samples)), records, in_object),
-            find(records, keys, range(0, TENSOR_RECORD_BYTES, 8)),
-        )
-    except (AttributeError, StopIteration):
+        records = [sample._cdata for sample in samples]
+        keys = [dispatch_keys(sample) for sample in samples]
+    except AttributeError:
         return None
+    in_object = range(object.__basicsize__, Tensor.__basicsize__, 8)
+    handle_offset = _find_offset([id(sample) for sample in samples], records, in_object)
+    if handle_offset is None:
+        return None
+    keys_offset = _find_offset(records, keys, range(0, TENSOR_RECORD_BYTES, 8))
+    if keys_offset is None:
+        return None
+    return TensorOffsets(handle_offset, keys_offset)
+
+
+def _find_offset(addresses: list[int], words: list[int], offsets: range) -> int | None:
+    """The first offset at which the object at each address holds its 64-bit word."""
+    for offset in offsets:
+        found = [ctypes.c_uint64.from_address(address + offset).value for address in addresses]
+        if found == words:
+            return offset
+    return None
 
 
 # Tensors
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """Indices and values, without the sort that the public methods insist on."""
+    """A sparse tensor's indices and values, without the sort that the public methods insist on."""
     return tensor._indices(), tensor._values()
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In one launch."""
+    """Copy each source to its target, all in one launch."""
     if targets:
         torch._foreach_copy_(targets, sources)
 
 
 def never_traced(function: _F) -> _F:
-    """As `torch.compiler.disable`, without the wrapper that makes each call take microseconds."""
+    """Keep `torch.compile` out of a function.
+
+    `torch.compiler.disable` does the same with a wrapper, which makes each call take microseconds.
+    """
     from torch._dynamo.eval_frame import set_code_exec_strategy  # type: ignore[attr-defined]
     from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
 
@@ -100,12 +117,15 @@ def never_traced(function: _F) -> _F:
 
 
 def is_view(tensor: Tensor) -> bool:
-    """Only autograd knows. A gradient that it made is none."""
+    """Whether the tensor is a view. Gradients that autograd allocates never are."""
     return tensor._base is not None
 
 
 def storageless(kind: type[_T], like: Tensor, device: torch.device) -> _T:
-    """As torch's guide to subclasses makes them. Asking for its address raises, and gives no 0."""
+    """A tensor of the subclass `kind` without storage, made as in torch's guide to subclasses.
+
+    Asking for its address raises, where it would otherwise return 0.
+    """
     tensor = kind._make_wrapper_subclass(
         kind, like.shape, like.stride(), dtype=like.dtype, device=device
     )
@@ -116,19 +136,27 @@ def storageless(kind: type[_T], like: Tensor, device: torch.device) -> _T:
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors that an operation changes in place. Only its schema tells."""
     declared = op._schema.arguments
-    given = dict(zip((x.name for x in declared), args, strict=False)) | kwargs
-    return tree_leaves(
-        [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
-    )
+    names = [argument.name for argument in declared]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    written = [
+        given.get(argument.name)
+        for argument in declared
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    return tree_leaves(written)
 
 
 def versions(tensors: Sequence[Tensor]) -> list[object]:
-    """Autograd's counts of writes. Without them, every tensor's is advanced on its own."""
+    """Each tensor's version, which is autograd's count of the writes to it, or None if unknown.
+
+    Without the versions, a step advances the counter of each tensor separately.
+    """
     return [None if x.is_inference() else getattr(x, "_version", None) for x in tensors]
 
 
 def local_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each DTensor's shard, and any other tensor itself. `to_local` takes 20 times as long."""
+    # This runs at every step, so `map` keeps the loops in C for all but tensor subclasses.
     found = list(map(getattr, tensors, repeat("_local_tensor"), tensors))
     if {*map(type, found)} <= {Tensor, torch.nn.Parameter}:
         return found
@@ -137,13 +165,16 @@ def local_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def has_wrappers(tensors: Sequence[Tensor]) -> bool:
-    """Whether any keeps its values in other tensors, as a DTensor does."""
+    """Whether any of the tensors keeps its values in other tensors, as a DTensor does."""
     kinds: set[Any] = {*map(type, tensors)}
     return any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in kinds)
 
 
 def _unwrapped(tensor: Any) -> Any:
-    """torchao's float8 weights only wrap a float tensor, to change what FSDP sends of it."""
+    """The tensor inside a subclass that only wraps it, and any other tensor itself.
+
+    torchao's float8 weights are such wrappers. They change only what FSDP sends of a float tensor.
+    """
     if not hasattr(tensor, "__tensor_flatten__"):
         return tensor
     names, context = tensor.__tensor_flatten__()
@@ -155,7 +186,10 @@ def _unwrapped(tensor: Any) -> Any:
 
 
 def dtensor_specs(tensors: Sequence[Any]) -> list[Any]:
-    """Each DTensor's mesh, placements and shape in one object, lists of which compare quickly."""
+    """Each DTensor's spec, and None for any other tensor.
+
+    A spec holds the mesh, the placements and the shape. Lists of specs compare quickly.
+    """
     return list(map(getattr, tensors, repeat("_spec"), repeat(None)))
 
 
@@ -178,7 +212,7 @@ def replace_local(dtensor: Any, local: Tensor) -> Any:
 
 
 def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> Iterable[Callable[..., Any]]:
-    """The "pre" or "post" hooks, which only torch's own `load_state_dict` would call."""
+    """The optimizer's "pre" or "post" hooks for loading, which only torch's own method calls."""
     return [*getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", {}).values()]
 
 
@@ -203,12 +237,13 @@ def hook_step(kind: type[torch.optim.Optimizer]) -> None:
         finally:
             self._is_in_step = False
 
-    once.hooked = once  # type: ignore[attr-defined]  # torch leaves a true flag's function alone
+    # torch does not wrap a function whose flag is true. A flag that was copied is not the function.
+    once.hooked = once  # type: ignore[attr-defined]
     kind.step = once  # type: ignore[method-assign]
 
 
 def mark_stepped(optimizer: Any) -> None:
-    """Without this, a scheduler warns that `step()` was never called."""
+    """Tell schedulers that the optimizer has stepped, or they warn that `step()` was not called."""
     optimizer._opt_called = True
 
 
@@ -218,29 +253,28 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def device_types(group: dist.ProcessGroup) -> list[str]:
-    """Those whose tensors a process group carries."""
+    """The types of the devices whose tensors a process group can send."""
     return [device.type for device in group._device_types]
 
 
 def ddp_parameters(model: Any) -> list[Tensor]:
-    """Those that were trainable when DDP wrapped the model."""
-    return [
-        p for bucket in model.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()
-    ]
+    """The parameters that were trainable when DDP wrapped the model."""
+    buckets = model.reducer._get_zeros_like_grad_buckets()
+    return [param for bucket in buckets for param in bucket.parameters()]
 
 
 def is_fsdp_piece(param: Tensor) -> bool:
-    """Whether the first FSDP has made the parameter a flat piece of a tensor."""
+    """Whether FSDP1 has made the parameter a flat piece of a tensor."""
     return hasattr(param, "_fsdp_flattened")
 
 
 def joins_weights(param: Tensor) -> bool:
-    """Whether it is the first FSDP's one parameter for all of a module's weights."""
+    """Whether the parameter is the flat one in which FSDP1 joins all of a module's weights."""
     return hasattr(param, "_shapes")
 
 
 def shapes_before_fsdp(model: torch.nn.Module) -> dict[Tensor, Sequence[int]]:
-    """The shapes of the parameters that the first FSDP has flattened."""
+    """The original shapes of the parameters that FSDP1 has flattened."""
     shapes: dict[Tensor, Sequence[int]] = {}
     for module in model.modules():
         flat = getattr(vars(module).get("_handle"), "flat_param", None)
@@ -250,7 +284,11 @@ def shapes_before_fsdp(model: torch.nn.Module) -> dict[Tensor, Sequence[int]]:
 
 
 def fsdp_modules() -> list[Any]:
-    """A DTensor does not lead to the module that keeps a gathered copy of it."""
+    """All modules that `fully_shard` was applied to.
+
+    They come from torch's registry, since a DTensor does not lead to the module that keeps a
+    gathered copy of it.
+    """
     from torch.distributed._composable_state import _module_state_mapping
     from torch.distributed.fsdp import FSDPModule
 
@@ -270,8 +308,11 @@ def fsdp_modules_of(params: Sequence[Tensor]) -> list[Any]:
     ids = set(map(id, params))
 
     def gathers_any(module: Any) -> bool:
-        members = (x for group in _fsdp_groups(module) for x in group.fsdp_params)
-        return any(id(member.sharded_param) in ids for member in members)
+        return any(
+            id(member.sharded_param) in ids
+            for group in _fsdp_groups(module)
+            for member in group.fsdp_params
+        )
 
     return list(filter(gathers_any, fsdp_modules()))
 
@@ -292,19 +333,22 @@ def fsdp_holds_whole_gradients(module: Any) -> bool:
 
 
 def ddp_averages(model: Any, ids: set[int]) -> bool:
-    """Whether it averages the gradient of a parameter with one of these ids."""
+    """Whether a DDP model averages the gradient of a parameter with one of these ids."""
     params = getattr(model, "_module_parameters", None) or model.parameters()
     return hasattr(model, "reducer") and not ids.isdisjoint(map(id, params))
 
 
 def ddp_tolerates_uneven_inputs(model: Any) -> bool:
-    """Whether it runs under `join()`. Without this, QAdam cannot refuse that."""
+    """Whether a DDP model runs under `join()`. Without this, QAdam cannot refuse that."""
     config = getattr(model, "_join_config", None)
     return bool(config and config.enable and not config.throw_on_early_termination)
 
 
 def ddp_uses_python_reducer(model: Any) -> bool:
-    """That reducer calls no communication hook. Without this, QAdam cannot refuse it."""
+    """Whether a DDP model uses the Python reducer, which calls no communication hook.
+
+    Without this, QAdam cannot refuse that reducer.
+    """
     return bool(getattr(model, "_use_python_reducer", False))
 
 
@@ -313,13 +357,17 @@ def ddp_uses_python_reducer(model: Any) -> bool:
 
 class AutogradEngine(NamedTuple):
     current_task: Callable[[], int]
+    """Returns the id of the running backward pass, or -1 outside of one."""
     queue_callback: Callable[[Callable[[], None]], None]
     """Calls a function when the current task has computed all its gradients."""
 
 
 @cache
 def autograd_engine() -> AutogradEngine:
-    """No public hook runs at the end of a backward pass. Without one, use ordinary steps."""
+    """The engine's means to run code at the end of a backward pass, which no public hook does.
+
+    Without them this raises, and only ordinary steps work.
+    """
     try:
         engine = torch.autograd.Variable._execution_engine
         return AutogradEngine(torch._C._current_graph_task_id, engine.queue_callback)

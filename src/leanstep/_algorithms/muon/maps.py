@@ -60,7 +60,7 @@ def widths(module: nn.Module) -> tuple[int, int] | None:
         return module.embed_dim, module.embed_dim
     if isinstance(module, nn.RNNBase | nn.RNNCellBase):
         output_width = attributes.get("proj_size") or module.hidden_size
-        directions = 1 + attributes.get("bidirectional", False)
+        directions = 2 if attributes.get("bidirectional") else 1
         return module.input_size, output_width * directions
     names = [
         *attributes,

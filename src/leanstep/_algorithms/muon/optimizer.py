@@ -1,7 +1,8 @@
-"""Muon."""
+"""The Muon optimizer: its options, its AdamW groups, and its checkpoints."""
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,8 +36,9 @@ from leanstep._options.shared import TORCH_SWITCHES, Options
 from leanstep._state.params import ParamInfo
 from leanstep._step.settings import Group, Hyperparameters, Settings
 
-_OF_MUON = ("momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
-_MOST_STEPS = 99
+_MUON_OPTIONS = ("momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
+"""The options of torch's Muon that its AdamW lacks."""
+_MAX_NS_STEPS = 99
 
 
 @register(
@@ -88,6 +90,7 @@ class Muon(Optimizer):
     """
 
     _routes: Mapping[Any, Route] = {}
+    """The route that `_routed` chose for each parameter. Empty if the user made the groups."""
     _continues = ("adam",)
 
     def __init__(
@@ -115,32 +118,50 @@ class Muon(Optimizer):
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        own: Group = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "eps": eps}
-        own |= {"nesterov": nesterov, "ns_coefficients": ns_coefficients, "ns_steps": ns_steps}
-        own |= {"adjust_lr_fn": adjust_lr_fn, "stacked": stacked, "split": split}
-        own |= {"algorithm": algorithm, "betas": betas, "adam_eps": adam_eps, "maximize": maximize}
-        super().__init__(params, own | {"muon_beta2": muon_beta2}, options)
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "eps": eps,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+            "stacked": stacked,
+            "split": split,
+            "algorithm": algorithm,
+            "betas": betas,
+            "adam_eps": adam_eps,
+            "maximize": maximize,
+            "muon_beta2": muon_beta2,
+        }
+        super().__init__(params, defaults, options)
 
     @classmethod
     def _routed(cls, model: nn.Module | None, groups: list[Group], options: Group) -> Muon:
-        """For `create_optimizer` and the trainers, with the rate that suits both algorithms."""
+        """Build a Muon that has the model's hidden matrices, and AdamW groups for the rest.
+
+        `create_optimizer` and the trainers call this. `adjust_lr_fn` defaults to "match_rms_adamw"
+        here, so that one learning rate suits both algorithms.
+        """
         if model is None:
             raise ValueError(
                 "Muon finds the hidden matrices in the model, but was given only parameters; "
                 "build it with leanstep.create_optimizer(model, 'muon')"
             )
-        for name in options.keys() & {"stacked", "split"}:
-            raise ValueError(f"{name} differs from weight to weight; set it in the groups")
-        hidden = one_of(options.get("algorithm", "muon"), "algorithm", ("muon", "normuon"))
+        for name in ("stacked", "split"):
+            if name in options:
+                raise ValueError(f"{name} differs from weight to weight; set it in the groups")
+        algorithm = one_of(options.get("algorithm", "muon"), "algorithm", ("muon", "normuon"))
         routes = {
-            param: route._replace(algorithm=hidden) if route.algorithm == "muon" else route
+            param: route._replace(algorithm=algorithm) if route.algorithm == "muon" else route
             for param, route in find_routes(model).items()
         }
-        own = [routes[param] for group in groups for param in group["params"]]
-        if all(route.algorithm != hidden for route in own):
+        trained = [routes[param] for group in groups for param in group["params"]]
+        if all(route.algorithm != algorithm for route in trained):
             raise ValueError(
                 "no trainable parameter is sure to be a hidden matrix, so Muon would get none. Use "
-                f"AdamW, or give leanstep.Muon groups of your own.\n{_table(own[:20])}"
+                f"AdamW, or give leanstep.Muon groups of your own.\n{_table(trained[:20])}"
             )
         groups = divided(groups, {param: route.options for param, route in routes.items()})
         options.setdefault("adjust_lr_fn", "match_rms_adamw")
@@ -154,12 +175,15 @@ class Muon(Optimizer):
         for info in self._settings().infos:
             algorithm = self.param_groups[info.group]["algorithm"]
             route = self._routes.get(info.param, Route(info.label or info.name, "", ""))
-            is_own = route.algorithm == algorithm
-            rows.append(route if is_own else Route(route.name, algorithm, "set in its group"))
+            if route.algorithm != algorithm:
+                route = Route(route.name, algorithm, "set in its group")
+            rows.append(route)
         return _table(rows)
 
     def __repr__(self) -> str:
-        return f"{super().__repr__()}\n{self.routing()}" if self._routes else super().__repr__()
+        if not self._routes:
+            return super().__repr__()
+        return f"{super().__repr__()}\n{self.routing()}"
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_routes": dict(self._routes)}
@@ -168,7 +192,9 @@ class Muon(Optimizer):
         """As `Optimizer.load_state_dict`. A run keeps the routes that it began with."""
         params = {route.name: param for param, route in self._routes.items()}
         saved = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
-        with self._routed_as(saved if isinstance(saved, list) else [], "param_names", params):
+        if not isinstance(saved, list):
+            saved = []  # the base class says what is wrong with such a state dict
+        with self._routed_as(saved, "param_names", params):
             super().load_state_dict(state_dict)
 
     def load_distributed(
@@ -177,19 +203,27 @@ class Muon(Optimizer):
         """As `Optimizer.load_distributed`. A run keeps the routes that it began with."""
         from leanstep._checkpoint.distributed import Reader  # torch's package is slow to import
 
-        names, saved = names_in(model), Reader(os.fspath(directory)).optimizer(key)["param_groups"]
-        with self._routed_as(saved, "params", {names[id(p)]: p for p in model.parameters()}):
+        names = names_in(model)
+        saved = Reader(os.fspath(directory)).optimizer(key)["param_groups"]
+        params = {names[id(param)]: param for param in model.parameters()}
+        with self._routed_as(saved, "params", params):
             super().load_distributed(model, directory, key)
 
     @contextmanager
     def _routed_as(
         self, saved: list[Any], key: str, params: Mapping[str, Tensor]
     ) -> Iterator[None]:
-        """Another release may have chosen otherwise. If the load fails, the groups are restored."""
+        """Regroup the parameters as in the `saved` groups, and undo that if the block raises.
+
+        The release that saved them may have chosen other routes. Each saved group lists the names
+        of its parameters under `key`, and `params` has the parameters by those names.
+        """
         before = list(self.param_groups)
         if self._routes and all(isinstance(group, Mapping) for group in saved):
-            lists = [[params.get(name) for name in group.get(key, ())] for group in saved]
-            self.param_groups[:] = rerouted(before, saved, lists)
+            saved_params = []
+            for group in saved:
+                saved_params.append([params.get(name) for name in group.get(key, ())])
+            self.param_groups[:] = rerouted(before, saved, saved_params)
         try:
             yield
         except BaseException:
@@ -198,23 +232,27 @@ class Muon(Optimizer):
 
     def _settings(self) -> Settings:
         for group in self.param_groups:
-            if "base_momentum" in group:  # torch's cyclic schedules write to `betas` if they can
+            # torch's cyclic schedulers add this key. They write the momentum to `betas` whenever
+            # an optimizer has that option.
+            if "base_momentum" in group:
                 group["momentum"] = group["betas"][0]
         return super()._settings()
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
-        of_adamw = checks.read_adam_numbers({**group, "eps": group["adam_eps"]})
+        # The options of both algorithms are checked, whichever the group uses.
+        adamw_numbers = checks.read_adam_numbers({**group, "eps": group["adam_eps"]})
         momentum = checks.scheduled(group["momentum"], "momentum", "momentum value")
-        decays = is_on(of_adamw["weight_decay"])
+        decays = is_on(adamw_numbers["weight_decay"])
         stacked = None if group["stacked"] is None else flag(group, "stacked")
-        function = _read_iteration(group)
+        orthogonalize = _read_iteration(group)
         algorithm = one_of(group["algorithm"], "algorithm", ("muon", "normuon", "adamw"))
-        kind = rule.NorMuon if algorithm == "normuon" else rule.Muon
-        muon = kind(flag(group, "nesterov"), stacked, function.split, decays=decays)
+        nesterov = flag(group, "nesterov")
         if algorithm == "adamw":
             adamw = AdamRule(is_l2=False, amsgrad=False, bias_correction=True, decays=decays)
-            return adamw, of_adamw
-        return muon, checks.read_decay(group) | {"momentum": momentum, "orthogonalize": function}
+            return adamw, adamw_numbers
+        rule_class = rule.NorMuon if algorithm == "normuon" else rule.Muon
+        numbers = {**checks.read_decay(group), "momentum": momentum, "orthogonalize": orthogonalize}
+        return rule_class(nesterov, stacked, orthogonalize.split, decays=decays), numbers
 
     def _checked_group(self, group: Group) -> list[ParamInfo]:
         is_adamw = group.get("algorithm", self.defaults["algorithm"]) == "adamw"
@@ -230,73 +268,100 @@ class Muon(Optimizer):
                 legacy.drop_abandoned_moments(entry, info.managed_keys)
         return settings, state_dict
 
-    def _own_group(self, saved: Group) -> Group:
-        return _as_muon_group(saved)
+    def _adapted_group(self, saved: Group) -> Group:
+        """Turn a group that torch's AdamW saved, or that was exported for it, into an AdamW one."""
+        adamw_marks = {"amsgrad": False, "decoupled_weight_decay": True}
+        is_adamws = all(saved.get(name) == value for name, value in adamw_marks.items())
+        if "algorithm" in saved or not is_adamws:
+            return saved
+        kept = {name: value for name, value in saved.items() if name not in ("eps", *adamw_marks)}
+        return kept | {"algorithm": "adamw", "adam_eps": saved["eps"]}
 
     def _for_torch(
         self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
     ) -> dict[str, Any]:
-        """Each group as torch's Muon would save it, or as its AdamW would."""
+        """Export each group as torch's Muon would save it, or as its AdamW would."""
         exported = super()._for_torch(state, saved, ids)
         for group in exported["param_groups"]:
-            own = {name: group.pop(name, None) for name in ("algorithm", "stacked", "split")}
-            group.pop("muon_beta2", None)
-            if own["algorithm"] == "adamw":
+            if group.get("algorithm") == "adamw":
                 group.update(eps=group["adam_eps"], amsgrad=False, decoupled_weight_decay=True)
-                unknown = [*_OF_MUON, "adam_eps"]
+                unknown_to_torch = [*_MUON_OPTIONS, "adam_eps"]
             else:
-                by_step = not isinstance(group["ns_coefficients"][0], int | float)
-                is_plain = own["algorithm"] != "normuon" and not (own["stacked"] or own["split"])
-                if by_step or group.get("maximize") or not is_plain:
-                    raise ValueError(
-                        "torch's Muon has no NorMuon, stacked, split, maximize or coefficients for "
-                        "each step"
-                    )
-                unknown = ["betas", "adam_eps", "maximize", *TORCH_SWITCHES]
-                for entry in filter(None, map(state.get, group["params"])):
-                    del entry["step"]
-            for name in unknown:
+                _refuse_what_torch_lacks(group)
+                unknown_to_torch = ["betas", "adam_eps", "maximize", *TORCH_SWITCHES]
+                for param_id in group["params"]:
+                    if state.get(param_id):
+                        del state[param_id]["step"]  # torch's Muon counts no steps
+            for name in ("algorithm", "stacked", "split", "muon_beta2", *unknown_to_torch):
                 group.pop(name, None)
         return exported
 
 
 def _table(routes: Sequence[Route]) -> str:
-    width = max((len(route.name) for route in routes), default=0)
-    kinds = max((len(route.algorithm) for route in routes), default=0)
-    return "\n".join(f"{x.name:{width}}  {x.algorithm:{kinds}}  {x.reason}" for x in routes)
+    """One line for each route. Unlike in `_printing.table`, the last column is not padded."""
+    name_width = max((len(route.name) for route in routes), default=0)
+    algorithm_width = max((len(route.algorithm) for route in routes), default=0)
+    return "\n".join(
+        f"{route.name:{name_width}}  {route.algorithm:{algorithm_width}}  {route.reason}"
+        for route in routes
+    )
 
 
-def _as_muon_group(saved: Group) -> Group:
-    """One that torch's AdamW saved, or that was exported for it, becomes an AdamW group."""
-    of_adamw = {"amsgrad": False, "decoupled_weight_decay": True}
-    if "algorithm" in saved or any(saved.get(name) != x for name, x in of_adamw.items()):
-        return saved
-    kept = {name: x for name, x in saved.items() if name not in ("eps", *of_adamw)}
-    return kept | {"algorithm": "adamw", "adam_eps": saved["eps"]}
+def _refuse_what_torch_lacks(group: Group) -> None:
+    """Raise if torch's Muon cannot take the steps that this group takes."""
+    has_coefficients_by_step = not isinstance(group["ns_coefficients"][0], int | float)
+    has_other_option = any(group.get(name) for name in ("stacked", "split", "maximize"))
+    if has_coefficients_by_step or has_other_option or group.get("algorithm") == "normuon":
+        raise ValueError(
+            "torch's Muon has no NorMuon, stacked, split, maximize or coefficients for each step"
+        )
 
 
 def _read_iteration(group: Group) -> Orthogonalize:
-    count, given, split = group["ns_steps"], group["ns_coefficients"], group["split"]
-    if type(count) is not int or not 0 <= count <= _MOST_STEPS:
-        raise ValueError(f"ns_steps must be an integer from 0 to {_MOST_STEPS}, not {count!r}")
-    given = POLAR_EXPRESS if isinstance(given, str) and given == "polar_express" else given
-    by_step = is_sequence(given) and any(map(is_sequence, given))
-    steps = given if by_step else [given] * max(count, 1)
-    if len(steps) != max(count, 1) or not all(is_sequence(x) and len(x) == 3 for x in steps):
-        raise ValueError(
-            f"ns_coefficients must be three numbers, three for each of ns_steps={count}, or "
-            f"'polar_express' with 5 steps, not {group['ns_coefficients']!r}"
-        )
-    if split is not None and not (
-        is_sequence(split) and split and all(type(rows) is int and rows > 0 for rows in split)
-    ):
-        raise ValueError(f"split must list the matrices' row counts, not {split!r}")
-    numbers = [[number(k, "ns_coefficients", -float("inf")) for k in step] for step in steps]
+    """Check a group's options for the Newton-Schulz iteration, and return the iteration."""
+    count = group["ns_steps"]
+    if type(count) is not int or not 0 <= count <= _MAX_NS_STEPS:
+        raise ValueError(f"ns_steps must be an integer from 0 to {_MAX_NS_STEPS}, not {count!r}")
+    triples = _coefficient_triples(group["ns_coefficients"], count)
+    split = _read_split(group["split"])
+    steps = []
+    for triple in triples:
+        k0, k1, k2 = (number(value, "ns_coefficients", -math.inf) for value in triple)
+        steps.append((k0, k1, k2))
     adjust_lr = "original" if group["adjust_lr_fn"] is None else group["adjust_lr_fn"]
     return Orthogonalize(
-        steps=tuple((k0, k1, k2) for k0, k1, k2 in numbers[:count]),
+        steps=tuple(steps[:count]),
         eps=number(group["eps"], "epsilon value"),
         adjust_lr=one_of(adjust_lr, "adjust_lr_fn", LR_ADJUSTMENTS),
-        split=split and tuple(split),
+        split=split,
         beta2=number(group["muon_beta2"], "muon_beta2", 0, 1),
     )
+
+
+def _coefficient_triples(given: Any, count: int) -> Sequence[Any]:
+    """The option `ns_coefficients` as a triple for each of `count` steps.
+
+    With no steps there is still one triple, so that its numbers are checked.
+    """
+    length = max(count, 1)
+    triples: Sequence[Any]
+    if isinstance(given, str) and given == "polar_express":
+        triples = POLAR_EXPRESS
+    elif is_sequence(given) and any(map(is_sequence, given)):
+        triples = given
+    else:
+        triples = [given] * length
+    if len(triples) != length or not all(is_sequence(x) and len(x) == 3 for x in triples):
+        raise ValueError(
+            f"ns_coefficients must be three numbers, three for each of ns_steps={count}, or "
+            f"'polar_express' with 5 steps, not {given!r}"
+        )
+    return triples
+
+
+def _read_split(split: Any) -> tuple[int, ...] | None:
+    if split is None:
+        return None
+    if not (is_sequence(split) and split and all(type(rows) is int and rows > 0 for rows in split)):
+        raise ValueError(f"split must list the matrices' row counts, not {split!r}")
+    return tuple(split)

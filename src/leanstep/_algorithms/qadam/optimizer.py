@@ -32,8 +32,9 @@ from leanstep._step.settings import Group, Hyperparameters, Settings
 from leanstep._torch.modes import Uninterrupted, outside_autograd, untraced
 from leanstep._torch.private import ddp_parameters, uncompiled
 
-_OF_THE_EXCHANGE = ("warmup_steps", "bits")
-_OF_ADAMW = {"amsgrad": False, "lazy": False, "bias_correction": True}
+_EXCHANGE_OPTIONS = ("warmup_steps", "bits")
+"""The options of the gradient exchange, on which all groups must agree."""
+_ADAMW_OPTIONS = {"amsgrad": False, "lazy": False, "bias_correction": True}
 """AdamW's options, at the values with which its checkpoint can stand for a warm-up."""
 
 
@@ -86,21 +87,33 @@ class QAdam(Optimizer):
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        own |= {"warmup_steps": warmup_steps, "bits": bits, "maximize": maximize}
-        super().__init__(params, own, options)
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "warmup_steps": warmup_steps,
+            "bits": bits,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults, options)
 
     def _reset_runtime(self) -> None:
         super()._reset_runtime()
         self._exchange: Exchange | None = None
+        """The gradient exchange, from `attach` on."""
         self._warmup_in_force: int | None = None
+        """The `warmup_steps` of the last step or load, against which an edit is checked."""
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
-        for name in _OF_THE_EXCHANGE:
+        for name in _EXCHANGE_OPTIONS:
             if type(group[name]) is not int:
                 raise TypeError(f"{name} must be an integer, not {group[name]!r}")
-        for name in (name for name in ("offload_gradients", "step_in_backward") if group[name]):
-            raise ValueError(f"{name} cannot work with QAdam, whose ranks exchange whole buckets")
+        for name in ("offload_gradients", "step_in_backward"):
+            if group[name]:
+                raise ValueError(
+                    f"{name} cannot work with QAdam, whose ranks exchange whole buckets"
+                )
         one_of(group["bits"], "bits", WIRE_FORMATS)
         if group["warmup_steps"] < 1:
             raise ValueError(
@@ -111,10 +124,11 @@ class QAdam(Optimizer):
         return rule.QAdamRule(decays=is_on(numbers["weight_decay"])), numbers
 
     def _checked_group(self, group: Group) -> list[ParamInfo]:
-        for name in _OF_THE_EXCHANGE:
+        for name in _EXCHANGE_OPTIONS:
             group.setdefault(name, self._common[name])
         _check_agreement([*self.param_groups[:1], group])
-        _refuse_shards(infos := super()._checked_group(group))
+        infos = super()._checked_group(group)
+        _refuse_shards(infos)
         return infos
 
     def step_in_backward(self) -> StepInBackward:
@@ -125,6 +139,7 @@ class QAdam(Optimizer):
 
     @property
     def _common(self) -> Group:
+        """The group from which to read the options that all groups share."""
         return self.param_groups[0] if self.param_groups else self.defaults
 
     def attach(self, ddp_model: torch.nn.Module) -> None:
@@ -133,7 +148,8 @@ class QAdam(Optimizer):
         It also turns on ``skip_nonfinite``: one inf would spoil the error feedback for good.
         """
         model = uncompiled(ddp_model)
-        _refuse_shards((settings := self._settings()).infos)
+        settings = self._settings()
+        _refuse_shards(settings.infos)
         if not isinstance(model, DistributedDataParallel):
             raise TypeError(f"attach() needs a DistributedDataParallel, not {type(model).__name__}")
         if self._exchange is not None:
@@ -141,55 +157,60 @@ class QAdam(Optimizer):
         check_model(model)
         _check_coverage(settings, ddp_parameters(model))
         _check_skipping(self.param_groups)
-        self._exchange = self._extension = Exchange(model, self._begin_exchange)
-        self._reader.forget()  # it remembers a rule without lag
+        self._exchange = Exchange(model, self._begin_exchange)
+        self._extension = self._exchange
+        self._reader.forget()  # `read_rule` gives another lag now that there is an exchange
         self._claim_feedback()
 
     def _claim_feedback(self) -> None:
-        """Give every parameter the error feedback of this rank, and report any that was lost."""
-        exchange, lost_from = self._exchange, set[int]()
-        averaged = set(map(id, exchange.params if exchange else ()))
+        """Give each averaged parameter this rank's error feedback, and drop all other feedback.
+
+        If feedback is lost after the warm-up, this warns.
+        """
+        exchange = self._exchange
+        averaged_ids: set[int] = set()
         if exchange is not None:
+            averaged_ids = set(map(id, exchange.params))
             _turn_on_skipping(self.param_groups)
+        lost_world_sizes: set[int] = set()
         for info in self._conformed().infos:
             entry = self.state.get(info.param, {})
             saved_ranks = int(entry[feedback.RANKS]) if feedback.RANKS in entry else 0
-            is_lost = saved_ranks > 0
-            if exchange is not None and id(info.param) in averaged:
+            if exchange is not None and id(info.param) in averaged_ids:
                 with outside_autograd():
                     is_lost = feedback.claim_feedback(info, entry, exchange.rank, exchange.ranks)
             else:
                 feedback.drop_feedback(entry)
+                is_lost = saved_ranks > 0
             if is_lost:
-                lost_from.add(saved_ranks)
-        if lost_from and self._steps_taken() > self._common["warmup_steps"]:
-            rank, ranks = (exchange.rank, exchange.ranks) if exchange else (0, 1)
-            cause = f"the state was saved on {max(lost_from)} ranks"
-            if lost_from == {0}:
-                cause = (
-                    "the state has none; a distributed checkpoint restores it only after attach()"
-                )
-            elif exchange and lost_from == {ranks}:
-                cause = "the state was saved by another rank"
-            warnings.warn(
-                f"QAdam reset the error feedback of rank {rank} of {ranks}, since {cause}. All "
-                "other state is kept; the run goes on, but not bit for bit",
-                stacklevel=3,
-            )
+                lost_world_sizes.add(saved_ranks)
+        if lost_world_sizes and self._steps_taken() > self._common["warmup_steps"]:
+            warnings.warn(_lost_feedback_message(exchange, lost_world_sizes), stacklevel=3)
 
     def _steps_taken(self) -> int:
-        entries = (self.state.get(p, {}) for group in self.param_groups for p in group["params"])
-        counts = [entry[STEP].reshape(()) for entry in entries if STEP in entry]
-        return int(torch.stack([x.to(counts[0].device) for x in counts]).max()) if counts else 0
+        """The largest step count of any parameter. Reading it waits for the device, once."""
+        counts = []
+        for group in self.param_groups:
+            for param in group["params"]:
+                entry = self.state.get(param, {})
+                if STEP in entry:
+                    counts.append(entry[STEP].reshape(()))
+        if not counts:
+            return 0
+        device = counts[0].device
+        return int(torch.stack([count.to(device) for count in counts]).max())
 
     def _begin_exchange(self) -> ExchangeStep:
+        """Check the optimizer, and return what the exchange needs to know for this step."""
         assert self._exchange is not None
-        settings, key = self._settings_for_step(), feedback.feedback_key(self._exchange.rank)
+        settings = self._settings_for_step()
+        key = feedback.feedback_key(self._exchange.rank)
         if any(key not in self.state.get(param, ()) for param in self._exchange.params):
             self._stamp_feedback()
             self._claim_feedback()
             self._exchange.forget()
-        warmup_steps, bits = (self._common[name] for name in _OF_THE_EXCHANGE)
+        warmup_steps = self._common["warmup_steps"]
+        bits = self._common["bits"]
         scale = self._step_state.scale(self.param_groups)
         return ExchangeStep(
             settings, self.state, self._manager, self._steps_taken, warmup_steps, bits, scale
@@ -201,7 +222,8 @@ class QAdam(Optimizer):
             self._check_unattached()
             return self._settings()
         _turn_on_skipping(self.param_groups)
-        _check_coverage(settings := self._settings(), self._exchange.params)
+        settings = self._settings()
+        _check_coverage(settings, self._exchange.params)
         return settings
 
     def _step(self, settings: Settings, part: Part | None = None) -> None:
@@ -218,9 +240,11 @@ class QAdam(Optimizer):
             entry[key].zero_()
 
     def _check_edits(self) -> None:
+        """Raise if the groups disagree on the exchange, or `warmup_steps` was changed too late."""
         _check_agreement(self.param_groups)
-        old, new = self._warmup_in_force, self._common["warmup_steps"]
-        if old not in (None, new) and self._steps_taken() > min(old or 0, new):
+        old = self._warmup_in_force
+        new = self._common["warmup_steps"]
+        if old is not None and old != new and self._steps_taken() > min(old, new):
             raise ValueError(
                 f"warmup_steps cannot change from {old} to {new} after {self._steps_taken()} "
                 "steps: the variance would get the wrong bias correction"
@@ -228,17 +252,22 @@ class QAdam(Optimizer):
         self._warmup_in_force = new
 
     def _check_unattached(self) -> None:
+        """Refuse to step on several ranks without `attach`. On one, drop any loaded feedback."""
         if dist.is_available() and dist.is_initialized():
             _refuse_shards(self._settings().infos)
-            if (ranks := dist.get_world_size()) > 1:
+            ranks = dist.get_world_size()
+            if ranks > 1:
                 raise RuntimeError(
                     f"QAdam runs on {ranks} ranks, but nothing would be compressed: call "
                     "optimizer.attach(ddp_model) on every rank before the first backward pass"
                 )
-        if any(isinstance(e, dict) and feedback.RANKS in e for e in self.state.values()):
+        if any(
+            isinstance(entry, dict) and feedback.RANKS in entry for entry in self.state.values()
+        ):
             self._claim_feedback()
 
     def _stamp_feedback(self) -> None:
+        """Mark this rank's error feedback with the step that it belongs to."""
         if self._exchange is not None:
             with outside_autograd():
                 for param in self._exchange.params:
@@ -256,14 +285,17 @@ class QAdam(Optimizer):
     def _for_torch(
         self, state: dict[Any, Any], saved: list[Group], ids: list[list[Any]]
     ) -> dict[str, Any]:
-        """So that torch's AdamW takes steps of equal size."""
+        """Export AdamW's groups, with the variance rescaled so that its steps keep their size."""
         exported = super()._for_torch(state, saved, ids)
         for group in exported["param_groups"]:
-            beta2, warmup_steps = float(group["betas"][1]), group.pop("warmup_steps")
+            beta2 = float(group["betas"][1])
+            warmup_steps = group.pop("warmup_steps")
             del group["bits"]
             group.update(amsgrad=False, decoupled_weight_decay=True)
-            for entry in filter(None, map(state.get, group["params"])):
-                entry[rule.EXP_AVG_SQ.key] *= _thawing(beta2, int(entry[STEP]), warmup_steps)
+            for param_id in group["params"]:
+                if entry := state.get(param_id):
+                    factor = _variance_factor(beta2, int(entry[STEP]), warmup_steps)
+                    entry[rule.EXP_AVG_SQ.key] *= factor
         return exported
 
     @untraced
@@ -281,46 +313,81 @@ class QAdam(Optimizer):
 
     def _read_saved(self, state_dict: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
         check_groups(self.param_groups, state_dict)
-        entries = [state_dict["state"].get(saved_id) for saved_id in loading.saved_ids(state_dict)]
-        counts = [number(e.get(STEP, 0), "step count") for e in entries if isinstance(e, Mapping)]
-        # Every step that AdamW took was one of warm-up.
-        warmup = {"warmup_steps": max([*map(int, counts), self._common["warmup_steps"]])}
+        # Every step that AdamW took was one of warm-up. QAdam's own groups override this value.
+        warmup = {
+            "warmup_steps": max([*_saved_step_counts(state_dict), self._common["warmup_steps"]])
+        }
         groups = [warmup | _as_qadam_group(saved) for saved in state_dict["param_groups"]]
         settings, state_dict = super()._read_saved(state_dict | {"param_groups": groups})
         _check_agreement(settings.groups)
         if self._exchange is not None:
             _turn_on_skipping(settings.groups)
         for info, saved_id in zip(settings.infos, loading.saved_ids(state_dict), strict=True):
-            if isinstance(entry := state_dict["state"].get(saved_id), Mapping):
+            entry = state_dict["state"].get(saved_id)
+            if isinstance(entry, Mapping):
                 feedback.check_saved_feedback(info, entry)
         return settings, state_dict
 
 
-def _thawing(beta2: float, steps: int, warmup_steps: int) -> float:
-    """From the bias of the last warm-up step to the bias that AdamW would now correct."""
+def _lost_feedback_message(exchange: Exchange | None, lost_world_sizes: set[int]) -> str:
+    """The warning for error feedback that was reset.
+
+    `lost_world_sizes` has the numbers of ranks on which it was saved, with 0 for none saved.
+    """
+    rank = 0 if exchange is None else exchange.rank
+    ranks = 1 if exchange is None else exchange.ranks
+    if lost_world_sizes == {0}:
+        cause = "the state has none; a distributed checkpoint restores it only after attach()"
+    elif exchange is not None and lost_world_sizes == {ranks}:
+        cause = "the state was saved by another rank"
+    else:
+        cause = f"the state was saved on {max(lost_world_sizes)} ranks"
+    return (
+        f"QAdam reset the error feedback of rank {rank} of {ranks}, since {cause}. All "
+        "other state is kept; the run goes on, but not bit for bit"
+    )
+
+
+def _saved_step_counts(state_dict: dict[str, Any]) -> list[int]:
+    counts = []
+    for saved_id in loading.saved_ids(state_dict):
+        entry = state_dict["state"].get(saved_id)
+        if isinstance(entry, Mapping):
+            counts.append(int(number(entry.get(STEP, 0), "step count")))
+    return counts
+
+
+def _variance_factor(beta2: float, steps: int, warmup_steps: int) -> float:
+    """The factor that gives QAdam's variance the bias that AdamW corrects after `steps` steps.
+
+    QAdam's variance keeps the bias that it had at the last step of the warm-up.
+    """
     return (1 - beta2**steps) / (1 - beta2 ** min(steps, warmup_steps))
 
 
 def _as_qadam_group(saved: Mapping[str, Any]) -> Group:
+    """A saved group without AdamW's own options. Raises if they ask for what QAdam cannot do."""
     if not saved.get("decoupled_weight_decay", True) and saved.get("weight_decay"):
         raise ValueError("the checkpoint uses L2 weight decay, but QAdam's is decoupled")
-    for name, value in _OF_ADAMW.items():
+    for name, value in _ADAMW_OPTIONS.items():
         if saved.get(name, value) != value:
             raise ValueError(f"QAdam has no option {name!r}, which the checkpoint has changed")
-    return {k: v for k, v in saved.items() if k not in (*_OF_ADAMW, "decoupled_weight_decay")}
+    dropped = (*_ADAMW_OPTIONS, "decoupled_weight_decay")
+    return {name: value for name, value in saved.items() if name not in dropped}
 
 
 def _check_agreement(groups: Sequence[Group]) -> None:
     for group in groups:
-        check_agreement(group, groups[0], _OF_THE_EXCHANGE)
+        check_agreement(group, groups[0], _EXCHANGE_OPTIONS)
 
 
 def _check_skipping(groups: Sequence[Group]) -> None:
-    if any(g["skip_nonfinite"] is not None and not flag(g, "skip_nonfinite") for g in groups):
-        raise ValueError(
-            "an attached QAdam cannot take skip_nonfinite=False: one inf or NaN would spread to "
-            "its whole block, and stay in the error feedback"
-        )
+    for group in groups:
+        if group["skip_nonfinite"] is not None and not flag(group, "skip_nonfinite"):
+            raise ValueError(
+                "an attached QAdam cannot take skip_nonfinite=False: one inf or NaN would spread "
+                "to its whole block, and stay in the error feedback"
+            )
 
 
 def _turn_on_skipping(groups: Sequence[Group]) -> None:
@@ -339,15 +406,18 @@ def _refuse_shards(infos: Sequence[ParamInfo]) -> None:
 
 
 def _check_coverage(settings: Settings, averaged: Sequence[Tensor]) -> None:
+    """Raise unless the optimizer trains exactly the parameters that DDP has `averaged`."""
     missing = {id(param): param for param in averaged}
-    for place, param in enumerate(settings.params):
-        if missing.pop(id(param), None) is None and (param.requires_grad or param.grad is not None):
+    for index, param in enumerate(settings.params):
+        is_averaged = missing.pop(id(param), None) is not None
+        if not is_averaged and (param.requires_grad or param.grad is not None):
             raise ValueError(
-                f"{settings.info(place).name} is not one that the DDP model averages, so its "
+                f"{settings.info(index).name} is not one that the DDP model averages, so its "
                 "replicas would drift apart"
             )
     if missing:
+        _, example = missing.popitem()
         raise ValueError(
-            f"the DDP model trains a parameter of shape {tuple(missing.popitem()[1].shape)} that "
+            f"the DDP model trains a parameter of shape {tuple(example.shape)} that "
             "is not in this QAdam; give it all of them, or freeze the others before wrapping"
         )

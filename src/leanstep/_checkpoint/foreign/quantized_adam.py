@@ -8,15 +8,16 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-_FIRST, _SECOND = "exp_avg", "exp_avg_sq"
+_FIRST = "exp_avg"
+_SECOND = "exp_avg_sq"
 _NESTED = "__bnb_optimizer_quant_state__"
-_BLOCKS = (256, 2048)  # of bitsandbytes, since its release 0.44 and before
+_BLOCKS = (256, 2048)  # bitsandbytes' block sizes: since its release 0.44, and before
 _ADEMAMIX_OPTIONS = ("alpha", "t_alpha", "t_beta3")  # bitsandbytes saves them with Adam too
-_CHUNK = 1 << 20
+_CHUNK = 1 << 20  # the elements that are decoded at a time, which bounds the scratch memory
 
 
 class SavedByTorchao(Tensor):
-    """Takes the attributes of one of torchao's tensor classes when a file is opened."""
+    """Stands in for torchao's tensor classes when a file is opened, and holds their attributes."""
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:
@@ -29,11 +30,11 @@ TORCHAO_CLASSES: list[Any] = [
     (SavedByTorchao, f"torchao.optim.subclass_{kind.lower()}.OptimState{kind}")
     for kind in ("8bit", "4bit", "Fp8")
 ]
-"""For ``torch.serialization.safe_globals``."""
+"""Makes ``torch.serialization.safe_globals`` open torchao's tensors as `SavedByTorchao`."""
 
 
 class Quantized(NamedTuple):
-    """value = table[code] * scales[index // block], over the flattened tensor."""
+    """A quantized moment. Flattened, its value i is ``table[codes[i]] * scales[i // block]``."""
 
     name: str
     shape: torch.Size
@@ -46,24 +47,33 @@ class Quantized(NamedTuple):
     def checked(
         cls, library: str, shape: torch.Size, codes: Any, table: Any, scales: Any, block: Any = None
     ) -> Quantized:
-        parts, count = (codes, table, scales), shape.numel()
-        if not all(type(part) is Tensor for part in parts):
+        """Build one from what a file holds, and raise if the parts do not fit together.
+
+        Without `block`, the block size is whichever of bitsandbytes' fits the number of scales.
+        """
+        if not all(type(part) is Tensor for part in (codes, table, scales)):
             raise ValueError(f"lacks the codes, table or block scales that {library} saves")
+        count = shape.numel()
         bits = 4 if table.numel() == 16 else 8
-        blocks = _BLOCKS if block is None else [block] * (type(block) is int and block > 0)
-        fitting = [size for size in blocks if scales.shape == (-(-count // size),)]
-        is_whole = codes.element_size() == 1 and codes.numel() * 8 == count * bits
-        if not (fitting and is_whole and table.shape == (2**bits,)):
+        block_sizes: Sequence[int] = ()
+        if block is None:
+            block_sizes = _BLOCKS
+        elif type(block) is int and block > 0:
+            block_sizes = (block,)
+        fitting = [size for size in block_sizes if scales.shape == ((count + size - 1) // size,)]
+        has_all_codes = codes.element_size() == 1 and codes.numel() * 8 == count * bits
+        if not (fitting and has_all_codes and table.shape == (2**bits,)):
             raise ValueError(f"has codes, table and scales of {library}'s that do not fit together")
-        name = f"{library} {'fp8' if codes.is_floating_point() else f'{bits}-bit'}"
-        return cls(name, shape, codes.view(torch.uint8), table, scales, fitting[0])
+        kind = "fp8" if codes.is_floating_point() else f"{bits}-bit"
+        return cls(f"{library} {kind}", shape, codes.view(torch.uint8), table, scales, fitting[0])
 
     @property
     def nbytes(self) -> int:
         return self.codes.nbytes + self.scales.nbytes
 
     def decoded(self) -> Tensor:
-        codes, table = self.codes.reshape(-1), self.table.to(self.codes.device, torch.float32)
+        codes = self.codes.reshape(-1)
+        table = self.table.to(self.codes.device, torch.float32)
         if len(table) == 16:  # a byte stands for two values, the high half first
             table = torch.cartesian_prod(table, table)
         table = table.view(256, -1)
@@ -84,76 +94,120 @@ def _is_torchao(value: object) -> bool:
 
 
 def library_of(entry: Mapping[str, Any]) -> str | None:
-    """None for state in torch's layout or leanstep's."""
+    """The library whose layout a parameter's state has, or None for torch's or leanstep's."""
     if _is_bitsandbytes(entry):
         return "bitsandbytes"
     return "torchao" if any(map(_is_torchao, entry.values())) else None
 
 
 def with_torchs_groups(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """bitsandbytes has options of its own, and its Adam decays as AdamW does."""
-    state, groups = state_dict.get("state"), state_dict.get("param_groups")
+    """The state dict with the groups of torch's AdamW, if bitsandbytes saved it.
+
+    bitsandbytes has options of its own, and its Adam decays weights as AdamW does.
+    """
+    state = state_dict.get("state")
+    groups = state_dict.get("param_groups")
     if not (isinstance(state, Mapping) and any(map(_is_bitsandbytes, state.values()))):
         return state_dict
     if not (isinstance(groups, Sequence) and all(isinstance(g, Mapping) for g in groups)):
         return state_dict
     if any(group.get("alpha") for group in groups):
         raise ValueError("of bitsandbytes' optimizers only Adam and AdamW load, not AdEMAMix")
-    kept = ({k: x for k, x in group.items() if k not in _ADEMAMIX_OPTIONS} for group in groups)
     adamw = {"amsgrad": False, "decoupled_weight_decay": True}
-    return state_dict | {"param_groups": [group | adamw for group in kept]}
+    groups = [_without(group, _ADEMAMIX_OPTIONS) | adamw for group in groups]
+    return state_dict | {"param_groups": groups}
+
+
+def _without(group: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in keys}
 
 
 def from_bitsandbytes(
     state_dict: dict[str, Any], keys: Sequence[str], options: Collection[str]
 ) -> dict[str, Any]:
-    """For its other rules, whose files do not name them. `keys` are those of the moments."""
+    """Decode what bitsandbytes saved for a rule other than Adam. Other state is returned as it is.
+
+    Its files do not name their rule, so the caller gives the `keys` of the rule's moments, and the
+    `options` of its class.
+    """
     if not any(map(_is_bitsandbytes, state_dict.get("state", {}).values())):
         return state_dict
     state = {}
     for saved_id, saved in state_dict["state"].items():
-        entry: dict[str, Any] = {**saved, **saved.get(_NESTED, {})}
-        moments = list[Tensor]()
-        for number in (n for n in (1, 2) if f"state{n}" in entry):
-            x, table = entry[f"state{number}"], entry.get(f"qmap{number}")
-            is_stack = number == 1 and len(keys) > 2  # AdEMAMix's two momenta
-            for place, own in enumerate(x if is_stack else [x]):
-                if own.dtype == torch.uint8:
-                    blocks = entry[f"absmax{number}"][place if is_stack else slice(None)]
-                    own = Quantized.checked("bitsandbytes", own.shape, own, table, blocks).decoded()
-                moments.append(own)
+        if not saved:  # a parameter that has taken no step
+            continue
+        entry = _unnested(saved)
+        moments = _decoded_moments(entry, has_two_momenta=len(keys) > 2)
         state[saved_id] = {"step": entry["step"], **dict(zip(keys, moments, strict=True))}
-    foreign = {*_ADEMAMIX_OPTIONS, "betas", "eps"} - {*options}
-    groups = [{k: x for k, x in g.items() if k not in foreign} for g in state_dict["param_groups"]]
+    foreign = {*_ADEMAMIX_OPTIONS, "betas", "eps"} - set(options)
+    groups = [_without(group, foreign) for group in state_dict["param_groups"]]
     return {"state": state, "param_groups": groups}
 
 
+def _decoded_moments(entry: Mapping[str, Any], has_two_momenta: bool) -> list[Tensor]:
+    """The moments in one of bitsandbytes' entries. AdEMAMix stacks two momenta in `state1`."""
+    moments = []
+    for number in (1, 2):
+        if f"state{number}" not in entry:
+            continue
+        saved = entry[f"state{number}"]
+        table = entry.get(f"qmap{number}")
+        is_stack = number == 1 and has_two_momenta
+        for index, moment in enumerate(saved if is_stack else [saved]):
+            if moment.dtype == torch.uint8:
+                scales = entry[f"absmax{number}"]
+                scales = scales[index] if is_stack else scales[:]
+                moment = _bitsandbytes_moment(moment, table, scales).decoded()
+            moments.append(moment)
+    return moments
+
+
+def _unnested(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """A flat copy of one of bitsandbytes' entries, which may keep its tensors in an inner dict."""
+    flat = {**entry}
+    flat |= flat.pop(_NESTED, {})
+    return flat
+
+
+def _bitsandbytes_moment(codes: Tensor, table: Any, scales: Any) -> Quantized:
+    return Quantized.checked("bitsandbytes", codes.shape, codes, table, scales)
+
+
 def parsed(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """Under torch's keys, with `Quantized` for each compact moment. Errors lack their subject."""
+    """One parameter's Adam state under torch's keys, with a `Quantized` for each compact moment.
+
+    The message of a ValueError lacks its subject, which the caller puts in front.
+    """
     if not _is_bitsandbytes(entry):
-        return {key: _from_torchao(x) if _is_torchao(x) else x for key, x in entry.items()}
-    result = dict(entry)
-    result |= result.pop(_NESTED, {})
+        return {key: _torchao_moment(x) if _is_torchao(x) else x for key, x in entry.items()}
+    result = _unnested(entry)
     if not {"state1", "state2"} <= result.keys():
         raise ValueError("has one moment; of bitsandbytes' optimizers only Adam and AdamW load")
     for number, key in enumerate((_FIRST, _SECOND), 1):
-        result[key] = x = result.pop(f"state{number}")
-        if isinstance(x, Tensor) and x.dtype == torch.uint8:
-            table, scales = (result.pop(f"{part}{number}", None) for part in ("qmap", "absmax"))
-            result[key] = Quantized.checked("bitsandbytes", x.shape, x, table, scales)
+        moment = result.pop(f"state{number}")
+        if isinstance(moment, Tensor) and moment.dtype == torch.uint8:
+            table = result.pop(f"qmap{number}", None)
+            scales = result.pop(f"absmax{number}", None)
+            moment = _bitsandbytes_moment(moment, table, scales)
+        result[key] = moment
     return result
 
 
-def _from_torchao(x: Any) -> Quantized:
-    table = getattr(x, "qmap", None)
-    if table is None and isinstance(x.codes, Tensor) and x.codes.dtype == torch.float8_e4m3fn:
-        table = torch.arange(256, dtype=torch.uint8, device="cpu").view(x.codes.dtype).float()
-    block = getattr(x, "block_size", 0)
-    return Quantized.checked("torchao", x.shape, x.codes, table, x.scale, block)
+def _torchao_moment(moment: Any) -> Quantized:
+    codes = moment.codes
+    table = getattr(moment, "qmap", None)
+    if table is None and isinstance(codes, Tensor) and codes.dtype == torch.float8_e4m3fn:
+        # fp8 needs no table, so this one has the value of each bit pattern.
+        table = torch.arange(256, dtype=torch.uint8, device="cpu").view(codes.dtype).float()
+    block = getattr(moment, "block_size", 0)
+    return Quantized.checked("torchao", moment.shape, codes, table, moment.scale, block)
 
 
 def outline(entry: Mapping[str, Any], owner: str) -> dict[str, Any]:
-    """What `decoded` will give, but of zeros that take no memory: enough to check it by."""
+    """An entry with the keys and shapes that `decoded` gives, which is enough to check it.
+
+    Each compact moment comes as zeros that take no memory. Errors name the parameter as `owner`.
+    """
     try:
         moments = parsed(entry)
     except ValueError as error:
@@ -169,7 +223,8 @@ def decoded(entry: Mapping[str, Any]) -> Mapping[str, Any]:
     moments = parsed(entry)
     result = {key: x.decoded() if isinstance(x, Quantized) else x for key, x in moments.items()}
     if isinstance(moments[_SECOND], Quantized):
-        # A second moment that was rounded to zero would make the step m / eps. This makes it lr.
+        # A second moment that was rounded to zero would make the step m / eps. With the square of
+        # the first moment in its place, the step has the size lr.
         pieces = (result[key].reshape(-1).split(_CHUNK) for key in (_FIRST, _SECOND))
         for first, second in zip(*pieces, strict=True):
             second += first.square() * (second == 0)

@@ -16,10 +16,11 @@ from leanstep._step.settings import Group
 
 
 def translated(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """The state dict with every package's state in leanstep's form. Its groups must be checked."""
-    if not isinstance(state_dict["state"], Mapping):  # loading says what is wrong with it
+    """The state dict with every package's state in leanstep's form. Check its groups beforehand."""
+    if not isinstance(state_dict["state"], Mapping):  # loading will say what is wrong with it
         return state_dict
-    state, groups = dict(state_dict["state"]), []
+    state = dict(state_dict["state"])
+    groups = []
     for group in state_dict["param_groups"]:
         family = FAMILIES.get(family_of(group) or "")
         if family is None or family.package_state is None:
@@ -34,7 +35,7 @@ def translated(state_dict: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_from_package(entry: object) -> bool:
-    """leanstep counts a parameter's steps in a tensor, and these packages do not."""
+    """Whether a package saved the entry. leanstep counts steps in a tensor, and they do not."""
     return isinstance(entry, Mapping) and bool(entry) and not isinstance(entry.get(STEP), Tensor)
 
 

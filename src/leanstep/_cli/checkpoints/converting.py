@@ -1,4 +1,4 @@
-"""``leanstep convert``."""
+"""``leanstep convert``, which rewrites a checkpoint in other formats or for torch."""
 
 import sys
 import warnings
@@ -26,7 +26,6 @@ from leanstep._state.params import STEP, ParamInfo
 from leanstep._transforms.average import AVERAGE
 
 _FP32 = ("fp32", "fp32")
-_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 def convert(
@@ -37,17 +36,21 @@ def convert(
     weights: Path | None,
 ) -> None:
     """Write `source` in today's format version: as it is, with `formats`, or for torch."""
-    weights = weights or (source if source.is_dir() and not files.is_distributed(source) else None)
+    if weights is None and source.is_dir() and not files.is_distributed(source):
+        weights = source  # a Trainer's folder holds the model too
     source = files.optimizer_file(source)
-    checkpoint, as_folder = files.read(source), source.is_dir() and target.suffix not in _SUFFIXES
-    if as_folder and target.exists() and not (target.is_dir() and not any(target.iterdir())):
+    checkpoint = files.read(source)
+    as_folder = source.is_dir() and target.suffix not in files.TORCH_SUFFIXES
+    if as_folder and writing.is_occupied(target):
         raise Refusal(f"{target} exists; name a new folder, or a .pt file")
-    if weights and not writing.is_one_of(target, [source]):
+    is_in_place = writing.is_one_of(target, [source])
+    if weights and not is_in_place:
         model_files.refuse_overwriting(weights, target)
-    if not (as_folder or writing.is_one_of(target, [source])):
+    if not (as_folder or is_in_place):
         _check_target(target, checkpoint)
-    is_kept = for_torch and target.is_file() and _holds_weights(target)
+    needs_backup = for_torch and target.is_file() and _holds_weights(target)
     size_before = files.size_of(source)
+
     shapes = model_files.shapes(weights) if weights else files.tensor_shapes(checkpoint)
     optimizers = saved_optimizers(checkpoint, source)
     with warnings.catch_warnings(record=True) as notes:
@@ -55,44 +58,55 @@ def convert(
         for optimizer in optimizers:
             with blaming(optimizer.place):
                 infos = _recode(optimizer, _FP32 if for_torch else formats, shapes)
-                if for_torch and not as_folder:  # a distributed checkpoint has no such order
-                    own = [checkpoint] * source.is_file()
-                    with_strides = model_files.with_strides(weights) if weights else own
+                if for_torch and not as_folder:  # a distributed checkpoint keeps no memory order
+                    with_strides = _with_strides(weights, source, checkpoint)
                     lay_out_like_weights(optimizer, orders_by_shape(with_strides))
                 new = _for_torch(optimizer) if for_torch else _as_saved(optimizer, infos)
-            for key in (
-                [*optimizer.original] if forms.form_of(optimizer.original) != "grouped" else ()
-            ):
-                del optimizer.original[key]
+            # This edits `checkpoint`. Further keys beside "state" and "param_groups" stay.
+            if forms.form_of(optimizer.original) != "grouped":
+                optimizer.original.clear()
             optimizer.original.update(new)
-    if is_kept:
+
+    if needs_backup:
         print(printable(f"master bits and any average stay in {writing.keep_copy(target)}"))
     writing.write(target, lambda partial: _save(checkpoint, partial), as_folder)
     for note in notes:
         print(printable(f"leanstep: {note.message}"), file=sys.stderr)
+    if formats:
+        change = f"moments now {'/'.join(formats)}"
+    elif for_torch:
+        change = "now in torch's format"
+    else:
+        change = f"now in format {FORMAT_VERSION}"
     for optimizer in optimizers:
-        change = "now in torch's format" if for_torch else f"now in format {FORMAT_VERSION}"
-        change = f"moments now {'/'.join(formats)}" if formats else change
         print(printable(f"{optimizer.place}: {optimizer.rule}, {change}"))
     print(f"wrote {target}: {size(files.size_of(target))}, from {size(size_before)}")
+
+
+def _with_strides(weights: Path | None, source: Path, checkpoint: object) -> list[Any]:
+    """The contents of those files that may show how the weights lie in memory."""
+    if weights:
+        return model_files.with_strides(weights)
+    return [checkpoint] if source.is_file() else []
 
 
 def _holds_weights(target: Path) -> bool:
     """Whether `target` has master bits or an average, of which it may be the only copy."""
     if not target.stat().st_size:
         return False
-    saved = files.read(target)
-    entries = (
-        p.entry for optimizer in saved_optimizers(saved, target) for p in optimizer.parameters
-    )
-    return any(entry.keys() & {*RESIDUAL_KEYS, AVERAGE.key} for entry in entries)
+    for optimizer in saved_optimizers(files.read(target), target):
+        for parameter in optimizer.parameters:
+            if parameter.entry.keys() & {*RESIDUAL_KEYS, AVERAGE.key}:
+                return True
+    return False
 
 
 def _check_target(target: Path, checkpoint: object) -> None:
+    """Refuse to overwrite a file unless it has its optimizers and tensors under the same keys."""
+
     def is_alike(path: Path) -> bool:
-        return (
-            dict(files.contents(files.read(path))).keys() == dict(files.contents(checkpoint)).keys()
-        )
+        existing = dict(files.contents(files.read(path)))
+        return existing.keys() == dict(files.contents(checkpoint)).keys()
 
     if target.suffix == ".safetensors":
         raise Refusal(f"convert writes no safetensors, as {target} would be; `export` does")
@@ -110,14 +124,17 @@ def _save(checkpoint: Any, path: Path) -> None:
 
 
 def _for_torch(saved: SavedOptimizer) -> dict[str, Any]:
-    state, groups = saved.state_dict["state"], saved.state_dict["param_groups"]
+    """The state dict that torch's class would have saved. `_recode` must have made it fp32."""
     if type(saved.optimizer).__name__ not in ("Adam", "SGD", "QAdam", "Muon"):
         raise ValueError(f"torch has no {saved.rule}; --moments fp32 decodes its state")
-    decoded = {
-        p.key: {key: state[p.key][key] for key in (STEP, *(m.key for m in p.info.rule.moments))}
-        for p in saved.parameters
-        if state[p.key][STEP]
-    }
+    state = saved.state_dict["state"]
+    groups = saved.state_dict["param_groups"]
+    decoded = {}
+    for parameter in saved.parameters:
+        entry = state[parameter.key]
+        if entry[STEP]:
+            moment_keys = [moment.key for moment in parameter.info.rule.moments]
+            decoded[parameter.key] = {key: entry[key] for key in (STEP, *moment_keys)}
     exported = saved.optimizer._for_torch(decoded, groups, [group["params"] for group in groups])
     exported["state"] |= {key: state[key] for key in state.keys() - saved_ids(saved.state_dict)}
     return forms.as_flat(exported) if forms.form_of(saved.original) == "flat" else exported
@@ -125,8 +142,10 @@ def _for_torch(saved: SavedOptimizer) -> dict[str, Any]:
 
 def _as_saved(saved: SavedOptimizer, infos: dict[Any, ParamInfo]) -> Any:
     """The state in the form that it came in, with the keys that a template will ask for."""
-    form, optimizer = forms.form_of(saved.original), saved.optimizer
-    state, groups = dict(saved.state_dict["state"]), saved.state_dict["param_groups"]
+    form = forms.form_of(saved.original)
+    optimizer = saved.optimizer
+    state = dict(saved.state_dict["state"])
+    groups = saved.state_dict["param_groups"]
     for key, info in infos.items():
         state[key] = optimizer._saved_entry(info, state[key])
     if form == "named":
@@ -147,7 +166,7 @@ def _as_saved(saved: SavedOptimizer, infos: dict[Any, ParamInfo]) -> Any:
 def _add_later_options(saved: SavedOptimizer) -> None:
     """Give a leanstep checkpoint the options that its release lacked, at their defaults.
 
-    None is added to another library's checkpoint, where loading would let it replace the user's.
+    Another library's checkpoint gets no options, since loading it would replace the user's values.
     """
     live_groups = saved.optimizer.param_groups
     for group, live in zip(saved.state_dict["param_groups"], live_groups, strict=True):
@@ -161,19 +180,14 @@ def _recode(
     formats: tuple[str, str] | None,
     shapes: Sequence[tuple[str, files.Shape]],
 ) -> dict[Any, ParamInfo]:
-    """Without `formats`, each group keeps its own. Returns the parameters as they now are."""
-    groups, infos = saved.state_dict["param_groups"], {}
-    _add_later_options(saved)
-    for group in groups:
-        own = formats or read_moments(group.get("moments", "fp32"))
-        group |= {"moments": own[0] if own[0] == own[1] else own, VERSION_KEY: FORMAT_VERSION}
-        name = saved.rule if saved.rule.isidentifier() else type(saved.optimizer).__name__
-        if identity.DECLARED_KEY not in group:
-            group.setdefault(identity.CLASS_KEY, f"leanstep.{name}")
-    for group, new in zip(
-        merged_groups(saved.optimizer.param_groups, saved.state_dict), groups, strict=True
-    ):
-        read_group(group | {"moments": new["moments"]}, saved.optimizer.read_rule)  # may refuse
+    """Encode the moments of `saved.state_dict` again in `formats`, and update its groups.
+
+    Without `formats`, each group keeps its own. Returns the parameters as they now are, by their
+    keys in the state.
+    """
+    _update_groups(saved, formats)
+    groups = saved.state_dict["param_groups"]
+    infos = {}
     for parameter in saved.parameters:
         parameter = parameter.with_shape_from(shapes)
         if not parameter.knows_shape:
@@ -182,12 +196,29 @@ def _recode(
                 "not record its shape, and no one weight tells it; pass --weights FILE, or load "
                 "the checkpoint into an optimizer with the moments you want"
             )
-        # Integer formats have no code for these, so converting would hide the damage.
-        for key in parameter.non_finite():
+        # Integer formats have no code for inf or NaN, so converting would hide the damage.
+        if non_finite := parameter.non_finite():
+            key = next(iter(non_finite))
             raise ValueError(f"{key!r} of {parameter.info.name} holds inf or NaN")
-        own = read_moments(groups[parameter.info.group]["moments"])
-        infos[parameter.key], entry = parameter.recoded(own)
+        group_formats = read_moments(groups[parameter.info.group]["moments"])
+        infos[parameter.key], entry = parameter.recoded(group_formats)
         if formats == _FP32:
             entry[STEP] = exported_step(entry[STEP])
         saved.state_dict["state"][parameter.key] = entry
     return infos
+
+
+def _update_groups(saved: SavedOptimizer, formats: tuple[str, str] | None) -> None:
+    """Write the formats and today's version into the saved groups. Raises if the rule refuses."""
+    groups = saved.state_dict["param_groups"]
+    _add_later_options(saved)
+    name = saved.rule if saved.rule.isidentifier() else type(saved.optimizer).__name__
+    for group in groups:
+        pair = formats or read_moments(group.get("moments", "fp32"))
+        group["moments"] = pair[0] if pair[0] == pair[1] else pair
+        group[VERSION_KEY] = FORMAT_VERSION
+        if identity.DECLARED_KEY not in group:
+            group.setdefault(identity.CLASS_KEY, f"leanstep.{name}")
+    as_loaded = merged_groups(saved.optimizer.param_groups, saved.state_dict)
+    for loaded, group in zip(as_loaded, groups, strict=True):
+        read_group(loaded | {"moments": group["moments"]}, saved.optimizer.read_rule)

@@ -1,4 +1,4 @@
-"""``leanstep export``."""
+"""``leanstep export``, which writes a checkpoint's master weights or their average."""
 
 import json
 import shutil
@@ -17,7 +17,12 @@ from leanstep._cli.checkpoints import files, model_files, writing
 from leanstep._cli.checkpoints.copies import parts_of, refuse_rearranged
 from leanstep._cli.checkpoints.matching import has_names, matched, tied_names
 from leanstep._cli.checkpoints.renamed import TrainingForm
-from leanstep._cli.checkpoints.saved import SavedParameter, blaming, saved_optimizers
+from leanstep._cli.checkpoints.saved import (
+    SavedOptimizer,
+    SavedParameter,
+    blaming,
+    saved_optimizers,
+)
 from leanstep._formats.floats import HALVES
 from leanstep._formats.weights import RESIDUAL_HIGH
 from leanstep._printing import Refusal, size
@@ -35,7 +40,8 @@ def export(
 ) -> None:
     """Write the checkpoint's model with every trained weight at master precision, or averaged."""
     path = files.optimizer_file(source)
-    weights_path = weights_path or (source if source != path else None)
+    if weights_path is None and source != path:
+        weights_path = source  # a Trainer's folder holds the model too
     _check_target(source, target, weights_path or path)
     checkpoint = files.read(path)
     optimizers = saved_optimizers(checkpoint, path)
@@ -45,47 +51,69 @@ def export(
         weights = model_files.weights(weights_path)
     stored_in = model_files.paths(weights_path or path)
 
-    keys = {RESIDUAL_HIGH.name, *[AVERAGE.key] * averaged}
-    if averaged and not any(AVERAGE.key in p.entry for x in optimizers for p in x.parameters):
+    parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
+    if averaged and not any(AVERAGE.key in parameter.entry for parameter in parameters):
         raise Refusal(f"{path} has no weight average: the run had no ema_decay")
-    named = [p for x in optimizers for p in x.parameters if keys & p.entry.keys() and p.info.label]
-    form = None
+    named = [p for p in parameters if _has_exact_value(p, averaged) and p.info.label]
+    training_form = None
     if weights_path and (weights_path / "config.json").exists() and not has_names(named, weights):
-        weights = (form := TrainingForm(weights_path, weights)).weights
-    tied, exact = tied_names(weights), dict[str, Tensor]()
-    for optimizer in optimizers:
-        wanted = [p for p in optimizer.parameters if keys & p.entry.keys()]
-        with blaming(optimizer.place):
-            # safetensors sorts its names, so such a file does not tell the model's order.
-            has_order = all(file.suffix != _SUFFIX for file in stored_in)
-            names = matched(wanted, weights, in_order, has_order)
-            for parameter, name in zip(wanted, names, strict=True):
-                if name in exact:
-                    raise ValueError(f"{name!r} has state twice")
-                exact[name] = _master(parameter, weights[name], name, averaged)
-    trained = {*exact}
+        training_form = TrainingForm(weights_path, weights)
+        weights = training_form.weights
+
+    tied = tied_names(weights)
+    # safetensors sorts its names, so such a file does not tell the model's order.
+    has_order = all(file.suffix != _SUFFIX for file in stored_in)
+    exact = _exact_weights(optimizers, weights, in_order, has_order, averaged)
+    trained = set(exact)
     with blaming(str(path)):
         distinct = {name: weights[name] for name in tied}
         exact |= dict(parts_of(exact, distinct))
         refuse_rearranged(exact, distinct)
-    # safetensors takes no two tensors on the same memory.
-    result = {
-        name: exact[first] if name in trained else _copy(exact.get(first, weights[name]))
-        for first, names in tied.items()
-        for name in names
-    }
-    result = form.as_saved(result) if form else result
+    result = {}
+    for first, names in tied.items():
+        for name in names:
+            if name in trained:
+                result[name] = exact[first]
+            else:  # safetensors takes no two tensors on the same memory
+                result[name] = _copy(exact.get(first, weights[name]))
+    if training_form:
+        result = training_form.as_saved(result)
 
     if target.suffix == _SUFFIX:
         writing.write(target, lambda file: _save(result, file))
     else:
-        name = "adapter_model" if stored_in[0].name.startswith("adapter") else "model"
+        stem = "adapter_model" if stored_in[0].name.startswith("adapter") else "model"
         writing.write(
-            target, lambda to: _fill(to, source, name, result, bool(exact)), as_folder=True
+            target, lambda folder: _fill(folder, source, stem, result, bool(exact)), as_folder=True
         )
     total = size(sum(tensor.nbytes for tensor in result.values()))
     what = "the average or master bits" if averaged else "master bits"
     print(f"wrote {target}: {total}, with {what} for {len(exact):,} of {len(tied):,} tensors")
+
+
+def _has_exact_value(parameter: SavedParameter, averaged: bool) -> bool:
+    """Whether the state has something to export in place of the saved weight."""
+    return RESIDUAL_HIGH.name in parameter.entry or (averaged and AVERAGE.key in parameter.entry)
+
+
+def _exact_weights(
+    optimizers: list[SavedOptimizer],
+    weights: Mapping[str, Tensor],
+    in_order: bool,
+    has_order: bool,
+    averaged: bool,
+) -> dict[str, Tensor]:
+    """The master weights or averages that the optimizers hold, under each weight's first name."""
+    exact = {}
+    for optimizer in optimizers:
+        wanted = [p for p in optimizer.parameters if _has_exact_value(p, averaged)]
+        with blaming(optimizer.place):
+            names = matched(wanted, weights, in_order, has_order)
+            for parameter, name in zip(wanted, names, strict=True):
+                if name in exact:
+                    raise ValueError(f"{name!r} has state twice")
+                exact[name] = _exact_value(parameter, weights[name], name, averaged)
+    return exact
 
 
 def _check_target(source: Path, target: Path, weights: Path) -> None:
@@ -95,14 +123,12 @@ def _check_target(source: Path, target: Path, weights: Path) -> None:
             raise Refusal(f"{target} is the checkpoint itself")
         writing.check_replaceable(target, "an earlier export", _is_export)
     elif (
-        not source.is_dir()
-        or files.is_distributed(source)
-        or target.suffix in (".pt", ".pth", ".bin", ".ckpt")
+        not source.is_dir() or files.is_distributed(source) or target.suffix in files.TORCH_SUFFIXES
     ):
         raise Refusal(
             f"{target} must end in {_SUFFIX}; only a Trainer's folder is exported to a folder"
         )
-    elif target.exists() and not (target.is_dir() and not any(target.iterdir())):
+    elif writing.is_occupied(target):
         raise Refusal(f"{target} exists; name a new folder, or a {_SUFFIX} file")
 
 
@@ -111,7 +137,8 @@ def _is_export(path: Path) -> bool:
         return _METADATA.items() <= (file.metadata() or {}).items()
 
 
-def _master(parameter: SavedParameter, weight: Tensor, name: str, averaged: bool) -> Tensor:
+def _exact_value(parameter: SavedParameter, weight: Tensor, name: str, averaged: bool) -> Tensor:
+    """The parameter's average if it has one and that is wanted, or else its master weight."""
     info = replace(parameter.info, param=weight.detach())
     has_bits = RESIDUAL_HIGH.name in parameter.entry
     if has_bits and weight.dtype not in HALVES and not is_widened(info, parameter.entry):
@@ -132,24 +159,31 @@ def _save(weights: Mapping[str, Tensor], path: Path) -> None:
 
 
 def _fill(
-    folder: Path, source: Path, name: str, weights: Mapping[str, Tensor], is_wider: bool
+    folder: Path, source: Path, stem: str, weights: Mapping[str, Tensor], is_wider: bool
 ) -> None:
-    """A folder for ``from_pretrained``: the weights, the configuration and the tokenizer."""
+    """Fill `folder` for ``from_pretrained`` with the weights, the configuration and the tokenizer.
+
+    `is_wider` is whether any weight was replaced, so that the configuration must name fp32.
+    """
     for file in source.iterdir():
         if file.is_file() and not file.name.endswith(_NOT_COPIED):
             shutil.copyfile(file, folder / file.name)
-        elif file.is_dir() and not (
-            any(map(file.match, _TRAINING_FOLDERS)) or folder.is_relative_to(file.resolve())
-        ):
-            shutil.copytree(file, folder / file.name, copy_function=shutil.copyfile)
-    if is_wider and (config := folder / "config.json").exists():
+        elif file.is_dir():
+            is_for_training = any(map(file.match, _TRAINING_FOLDERS))
+            if not is_for_training and not folder.is_relative_to(file.resolve()):
+                shutil.copytree(file, folder / file.name, copy_function=shutil.copyfile)
+    config = folder / "config.json"
+    if is_wider and config.exists():
         with blaming(str(source / config.name)):
             content = json.loads(config.read_bytes(), object_hook=_as_float32)
         config.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
-    _save(weights, folder / (name + _SUFFIX))
+    _save(weights, folder / (stem + _SUFFIX))
 
 
 def _as_float32(config: dict[str, Any]) -> dict[str, Any]:
-    """``from_pretrained`` would round the weights to the dtype that the configuration names."""
+    """The configuration with float32 in place of a 16-bit dtype.
+
+    ``from_pretrained`` would round the weights to the dtype that the configuration names.
+    """
     halves = [k for k in ("dtype", "torch_dtype") if config.get(k) in ("bfloat16", "float16")]
     return config | dict.fromkeys(halves, "float32")

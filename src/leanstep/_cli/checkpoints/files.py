@@ -19,6 +19,8 @@ from leanstep._printing import Refusal, is_out_of_memory
 from leanstep._torch.tensors import real_shape
 
 Shape = tuple[int, ...]
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+"""A target with one of these is meant as a file from `torch.save`, and not as a folder."""
 
 
 def is_distributed(path: Path) -> bool:
@@ -33,12 +35,14 @@ def optimizer_file(path: Path) -> Path:
     for file in (path / "optimizer.pt", path / "optimizer.bin", path / "optimizer_0"):
         if file.exists():
             return file
+    # Sorting by length first puts checkpoint-1000 after checkpoint-999.
     inside = sorted(path.glob("checkpoint-*"), key=lambda found: (len(found.name), found.name))
     hint = f"a checkpoint in it, such as {inside[-1]}" if inside else "a file written by torch.save"
     raise Refusal(f"{path} is a directory with no optimizer.pt; name {hint}")
 
 
 def read(path: Path) -> Any:
+    """Load a file from `torch.save`, or a distributed checkpoint. Any failure is a `Refusal`."""
     try:
         with warnings.catch_warnings(), torch.serialization.safe_globals(TORCHAO_CLASSES):
             warnings.simplefilter("ignore")
@@ -48,9 +52,10 @@ def read(path: Path) -> Any:
                 return read_all(path)
             with path.open("rb") as file:
                 limits.check_saved(file)
-            if mappable := zipfile.is_zipfile(path):
+            is_zip = zipfile.is_zipfile(path)
+            if is_zip:
                 _verify_checksums(path)
-            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
             limits.check_tensors(saved, size_of(path))
             return saved
     except limits.TooLarge as error:
@@ -60,7 +65,8 @@ def read(path: Path) -> Any:
     except Exception as error:  # a damaged file can raise nearly anything
         if is_out_of_memory(error):
             raise Refusal(f"there is not enough memory to open {path}") from None
-        if (protocol := _pickle_protocol(path)) > 3:
+        protocol = _pickle_protocol(path)
+        if protocol > 3:
             raise Refusal(
                 f"{path} was saved with pickle_protocol={protocol}, which torch cannot open "
                 "safely; save it again with the default protocol"
@@ -73,23 +79,28 @@ def read(path: Path) -> Any:
 
 
 def size_of(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+    """The bytes of a file, or of all that lies directly in a folder."""
+    if path.is_dir():
+        return sum(file.stat().st_size for file in path.iterdir())
+    return path.stat().st_size
 
 
 def _pickle_protocol(path: Path) -> int:
-    """0 for a file that is too damaged to tell."""
+    """The pickle protocol that a file was saved with, or 0 if it is too damaged to tell."""
     with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
         file: IO[bytes] = stack.enter_context(path.open("rb"))
         if zipfile.is_zipfile(path):
             archive = zipfile.ZipFile(file)
-            file = archive.open(next(n for n in archive.namelist() if n.endswith("/data.pkl")))
+            pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+            file = archive.open(pickles[0])
         opcode, protocol = file.read(2)
-        return protocol if opcode == 0x80 and protocol <= pickle.HIGHEST_PROTOCOL else 0
+        if opcode == pickle.PROTO[0] and protocol <= pickle.HIGHEST_PROTOCOL:
+            return protocol
     return 0
 
 
 def _verify_checksums(path: Path) -> None:
-    """torch writes them, unless told not to, but never reads them."""
+    """Raise if a checksum is wrong. torch writes them, unless told not to, but never reads them."""
     with zipfile.ZipFile(path) as archive:
         if any(record.CRC for record in archive.infolist()) and archive.testzip():
             raise zipfile.BadZipFile

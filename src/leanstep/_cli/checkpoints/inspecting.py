@@ -1,4 +1,4 @@
-"""``leanstep inspect``."""
+"""``leanstep inspect``, which describes the optimizers in a checkpoint."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,11 +23,13 @@ _FINDINGS_SHOWN = 10
 
 def inspect(path: Path, each_tensor: bool) -> bool:
     """Describe every optimizer in a checkpoint, and return whether all its state is finite."""
-    folder, path = path, files.optimizer_file(path)
-    checkpoint = files.read(path)
-    weights = model_files.shapes(folder) if folder != path else files.tensor_shapes(checkpoint)
-    reports, is_finite = [], True
-    for optimizer in saved_optimizers(checkpoint, path):
+    file = files.optimizer_file(path)
+    checkpoint = files.read(file)
+    is_trainers_folder = file != path
+    weights = model_files.shapes(path) if is_trainers_folder else files.tensor_shapes(checkpoint)
+    reports = []
+    is_finite = True
+    for optimizer in saved_optimizers(checkpoint, file):
         with blaming(optimizer.place):
             parameters = [p.with_shape_from(weights) for p in optimizer.parameters]
             findings = [
@@ -54,37 +56,49 @@ def _heading(optimizer: SavedOptimizer) -> list[str]:
         if library := quantized_adam.library_of(parameter.stored):
             form = f"saved by {library}"
     lines = [f"{optimizer.place}: {optimizer.rule}, {form}"]
-    counts = [int(p.entry[STEP]) for p in optimizer.parameters if STEP in p.entry]
-    ends = dict.fromkeys([min(counts), max(counts)] if counts else [])
-    lines.append(f"steps: {' to '.join(f'{end:,}' for end in ends) or 'none counted'}")
-    if averages := {f"{g['ema_format']}, decay {g['ema_decay']}" for g in groups if has_average(g)}:
+    lines.append(f"steps: {_steps(optimizer.parameters)}")
+    averages = {f"{g['ema_format']}, decay {g['ema_decay']}" for g in groups if has_average(g)}
+    if averages:
         lines.append(f"weight average: {'; '.join(sorted(averages))}")
     if first.get("skipped_steps"):
         lines.append(f"skipped steps: {first['skipped_steps']:,}")
     if first.get("loss_scale") == "dynamic":
         lines.append(f"dynamic loss scale: {first.get('dynamic_scale')}")
-    if stateless := sum(len(group["params"]) for group in groups) - len(optimizer.parameters):
+    stateless = sum(len(group["params"]) for group in groups) - len(optimizer.parameters)
+    if stateless:
         lines.append(f"tensors without state: {stateless:,}")
     return lines
 
 
+def _steps(parameters: Sequence[SavedParameter]) -> str:
+    """The parameters' step count, or its range if they differ."""
+    counts = [int(p.entry[STEP]) for p in parameters if STEP in p.entry]
+    if not counts:
+        return "none counted"
+    if min(counts) == max(counts):
+        return f"{counts[0]:,}"
+    return f"{min(counts):,} to {max(counts):,}"
+
+
 def _table(parameters: Sequence[SavedParameter], each_tensor: bool) -> list[str]:
+    """The table of sizes as a list of one string, or an empty list if there is no state."""
     if not parameters:
         return []
-    alike: dict[tuple[str, ...], list[SavedParameter]] = defaultdict(list)
+    by_row: dict[tuple[str, ...], list[SavedParameter]] = defaultdict(list)
     for parameter in parameters:
         info = parameter.info
         name = (info.label or info.index) if each_tensor else info.group
-        masters = str(info.layout.weight.bits) if info.layout.weight.residuals else "-"
-        alike[str(name), parameter.formats, masters].append(parameter)
-    alike["all", "", ""] = list(parameters)
+        master_bits = str(info.layout.weight.bits) if info.layout.weight.residuals else "-"
+        by_row[str(name), parameter.formats, master_bits].append(parameter)
+    by_row["all", "", ""] = list(parameters)
 
     first = "parameter" if each_tensor else "group"
     rows = [[first, "moments", "master bits", "tensors", "parameters", "state", "bytes each"]]
-    for key, part in alike.items():
-        elements = sum(real_view(parameter.info.param).numel() for parameter in part)
-        total = sum(parameter.bytes for parameter in part)
-        about = "" if all(parameter.knows_shape for parameter in part) else "~"
-        shares = [f"{about}{elements:,}", f"{total / elements:.2f}"] if elements else ["-", "-"]
-        rows.append([*key, f"{len(part):,}", shares[0], size(total), shares[1]])
+    for labels, members in by_row.items():
+        elements = sum(real_view(parameter.info.param).numel() for parameter in members)
+        total = sum(parameter.bytes for parameter in members)
+        about = "" if all(parameter.knows_shape for parameter in members) else "~"
+        count = f"{about}{elements:,}" if elements else "-"
+        bytes_each = f"{total / elements:.2f}" if elements else "-"
+        rows.append([*labels, f"{len(members):,}", count, size(total), bytes_each])
     return [table(rows, text_columns=2)]

@@ -21,10 +21,16 @@ _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state")
 
 
 def paths(path: Path) -> list[Path]:
-    """A file, the shards that an index lists, or either from a folder, which may have none."""
+    """The files that hold the weights at `path`: itself, or the shards that it lists as an index.
+
+    In a folder, the usual names of both are looked for, and there may be none.
+    """
     if path.is_dir() and not files.is_distributed(path):
-        found = (path / (name + end) for name in _IN_A_FOLDER for end in ("", ".index.json"))
-        return next((paths(file) for file in found if file.exists()), [])
+        for name in _IN_A_FOLDER:
+            for file in (path / name, path / f"{name}.index.json"):
+                if file.exists():
+                    return paths(file)
+        return []
     if path.suffix != ".json":
         return [path]
     with _opening(path, "an index of shards"):
@@ -39,6 +45,7 @@ def refuse_overwriting(weights: Path, target: Path) -> None:
 
 @contextmanager
 def _opening(path: Path, kind: str) -> Iterator[None]:
+    """Turn the errors of reading `path` into a `Refusal`. `kind` says what the file should be."""
     try:
         path.open("rb").close()  # safetensors calls every file that it cannot open missing
         yield
@@ -49,7 +56,7 @@ def _opening(path: Path, kind: str) -> Iterator[None]:
 
 
 def _read(path: Path) -> Any:
-    """The tensors are mapped, and so cost nothing until they are read."""
+    """The contents of a file. Its tensors are mapped, and so cost nothing until they are read."""
     if path.suffix != ".safetensors":
         return files.read(path)
     with _opening(path, "a safetensors file"), safe_open(path, "pt") as file:
@@ -57,8 +64,10 @@ def _read(path: Path) -> Any:
 
 
 def with_strides(path: Path) -> list[Any]:
-    """What the files hold that keep their tensors' order in memory, which only torch's own do."""
-    return [_read(x) for x in paths(path) if x.suffix != ".safetensors" and not x.is_dir()]
+    """The contents of those files that keep their tensors' order in memory, as only torch's do."""
+    return [
+        _read(file) for file in paths(path) if file.suffix != ".safetensors" and not file.is_dir()
+    ]
 
 
 def shapes(path: Path) -> list[tuple[str, files.Shape]]:
@@ -66,27 +75,41 @@ def shapes(path: Path) -> list[tuple[str, files.Shape]]:
 
 
 def weights(path: Path) -> dict[str, Tensor]:
-    if not (found := paths(path)):
+    """The model's state dict, joined from all of its files."""
+    found = paths(path)
+    if not found:
         raise Refusal(f"{path} has no model.safetensors; name the weights with --weights FILE")
-    return {name: x for file in found for name, x in model_in(_read(file), file).items()}
+    joined: dict[str, Tensor] = {}
+    for file in found:
+        joined |= model_in(_read(file), file)
+    return joined
 
 
 def model_in(checkpoint: Any, path: Path) -> dict[str, Tensor]:
-    """The dict itself if it has only tensors, the one under a usual key, or else the only one."""
+    """The model's state dict in a checkpoint.
+
+    That is the checkpoint itself if it has only tensors, the dict under a usual key such as
+    "model", or else the only dict that has tensors.
+    """
     candidates = {}
     if isinstance(checkpoint, Mapping):
-        candidates = {key: x for key, x in checkpoint.items() if _tensors_in(x)}
-        if not candidates and _tensors_in(checkpoint) == len(checkpoint) > 0:
+        candidates = {key: value for key, value in checkpoint.items() if _tensor_count(value)}
+        if not candidates and _tensor_count(checkpoint) == len(checkpoint) > 0:
             candidates = {"model": checkpoint}
     usual = [key for key in candidates if key in _MODEL_KEYS]
-    if len(keys := usual or list(candidates)) != 1:
+    keys = usual or list(candidates)
+    if len(keys) != 1:
         problem = f"several models, under {', '.join(map(repr, keys))}" if keys else "no model"
         raise Refusal(f"{path} holds {problem}; name the weights with --weights FILE")
-    for name, value in candidates[keys[0]].items():
+    model = candidates[keys[0]]
+    for name, value in model.items():
         if not (isinstance(name, str) and isinstance(value, Tensor)) or value.is_sparse:
             raise Refusal(f"{name!r} in {path} is no dense tensor, so safetensors cannot hold it")
-    return dict(candidates[keys[0]])
+    return dict(model)
 
 
-def _tensors_in(value: object) -> int:
-    return sum(isinstance(x, Tensor) for x in value.values()) if isinstance(value, Mapping) else 0
+def _tensor_count(value: object) -> int:
+    """How many of a dict's values are tensors. It is 0 for anything but a dict."""
+    if not isinstance(value, Mapping):
+        return 0
+    return sum(isinstance(item, Tensor) for item in value.values())

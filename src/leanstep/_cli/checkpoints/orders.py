@@ -15,6 +15,7 @@ from leanstep._torch.tensors import Order, may_be_channels_last, memory_order
 
 
 def orders_by_shape(checkpoints: list[Any]) -> dict[files.Shape, set[Order]]:
+    """For each shape, the orders in memory that the checkpoints' tensors of that shape have."""
     orders = defaultdict(set)
     for _, weight in files.contents(checkpoints):
         if isinstance(weight, Tensor) and weight.layout is torch.strided and not weight.is_nested:
@@ -23,39 +24,51 @@ def orders_by_shape(checkpoints: list[Any]) -> dict[files.Shape, set[Order]]:
 
 
 def lay_out_like_weights(saved: SavedOptimizer, of_shape: dict[files.Shape, set[Order]]) -> None:
-    """torch's fused steps misread moments that lie in another order than their weight."""
+    """Give each moment in `saved.state_dict` its weight's order in memory, or raise if unknown.
+
+    torch's fused steps misread moments that lie in another order than their weight. The order comes
+    from the saved group, or else from the moment as it was saved, or else from `of_shape`.
+    """
     for parameter in saved.parameters:
-        info, entry = parameter.info, saved.state_dict["state"][parameter.key]
+        info = parameter.info
+        entry = saved.state_dict["state"][parameter.key]
         group = saved.state_dict["param_groups"][info.group]
-        known = dict(group.get(ORDERS_KEY, ()))
+        recorded = dict(group.get(ORDERS_KEY, ()))
         described = described_at(group, info.position)
         if described is not None and described.shape == info.param.shape:
-            known[info.position] = described.order
-        for key in (moment.key for moment in info.rule.moments):
-            shape, old = tuple(entry[key].shape), parameter.stored.get(key)
-            if info.position in known:
-                orders: set[Order] = {known[info.position] and tuple(known[info.position])}
+            recorded[info.position] = described.order
+        for moment in info.rule.moments:
+            key = moment.key
+            shape = tuple(entry[key].shape)
+            old = parameter.stored.get(key)
+            orders: set[Order]
+            if info.position in recorded:
+                order = recorded[info.position]
+                if order:
+                    order = tuple(order)
+                orders = {order}
             elif isinstance(old, Tensor) and old.shape == shape and _tells_order(parameter, old):
                 orders = {memory_order(old)}
+            elif of_shape.get(shape):
+                orders = of_shape[shape]
             else:
-                orders = of_shape.get(shape) or (set() if may_be_channels_last(shape) else {None})
+                orders = set() if may_be_channels_last(shape) else {None}
             if len(orders) != 1:
                 raise ValueError(
                     f"the state of {info.name} does not record whether its weight is "
                     "channels_last, which torch's fused step must know; pass --weights with a file "
                     "from torch.save, or load the checkpoint and use export_state_dict()"
                 )
-            if order := next(iter(orders)):
+            (order,) = orders
+            if order:
                 permuted = torch.empty_permuted(shape, order, dtype=entry[key].dtype)
                 entry[key] = permuted.copy_(entry[key])
 
 
 def _tells_order(parameter: SavedParameter, moment: Tensor) -> bool:
-    """Compact state is contiguous, whatever its weight is."""
-    held, is_foreign = (
-        recognize(parameter.info, parameter.entry),
-        parameter.stored is not parameter.entry,
-    )
+    """Whether a saved moment has its weight's order. Compact state is contiguous regardless."""
+    held = recognize(parameter.info, parameter.entry)
+    is_foreign = parameter.stored is not parameter.entry
     rounds = parameter.info.layout.stochastic or any(codec.stochastic for _, codec in held.codecs)
     is_compact = rounds or held.lines or is_foreign
     return not moment.is_sparse and not (is_compact and moment.is_contiguous())

@@ -12,16 +12,20 @@ from leanstep._printing import Refusal, first_sentence
 
 
 class TrainingForm:
-    """Only transformers knows how the two forms correspond, so it loads the model."""
+    """A saved model's `weights` under the names, and in the pieces, that it trains with.
+
+    Only transformers knows how the two forms correspond, so this has it load the model.
+    """
 
     def __init__(self, folder: Path, saved: Mapping[str, Tensor]) -> None:
         try:
             import transformers
 
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            kind: Any = getattr(transformers, (config.architectures or [""])[0])
-            # In fp32, which rounds no weight.
-            self._model, report = kind.from_pretrained(
+            architectures = config.architectures or [""]
+            model_class: Any = getattr(transformers, architectures[0])
+            # Loading in fp32 rounds no weight.
+            self._model, report = model_class.from_pretrained(
                 folder, dtype=torch.float32, output_loading_info=True
             )
         except Exception as error:  # a folder can raise nearly anything
@@ -29,15 +33,21 @@ class TrainingForm:
                 f"the weights in {folder} have other names than their state, and transformers "
                 f"cannot load them: {first_sentence(error)}"
             ) from None
-        for name in (*report["missing_keys"], *report["unexpected_keys"]):
-            raise Refusal(f"{name!r} in {folder} does not fit the model of its configuration")
-        halves = {x.dtype for x in saved.values()} & HALVES.keys()
-        for param in self._model.parameters() if len(halves) == 1 else ():
-            if torch.equal(narrow := param.data.to(*halves), param.data):
-                param.data = narrow
+        misfits = [*report["missing_keys"], *report["unexpected_keys"]]
+        if misfits:
+            raise Refusal(f"{misfits[0]!r} in {folder} does not fit the model of its configuration")
+        # Master bits belong to 16-bit weights, so each weight that fits gets that dtype back.
+        halves = {weight.dtype for weight in saved.values()} & HALVES.keys()
+        if len(halves) == 1:
+            (half,) = halves
+            for param in self._model.parameters():
+                narrow = param.data.to(half)
+                if torch.equal(narrow, param.data):
+                    param.data = narrow
         self.weights: dict[str, Tensor] = dict(self._model.state_dict())
 
     def as_saved(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Convert weights of the training form back to the names and pieces that are saved."""
         from transformers.core_model_loading import revert_weight_conversion
 
         saved = revert_weight_conversion(self._model, dict(weights))

@@ -26,7 +26,7 @@ from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.versions import check_version
 from leanstep._formats.weights import RESIDUAL_DTYPES
 from leanstep._ir.rule import Rule, Step, declared
-from leanstep._ir.state import Moment
+from leanstep._ir.state import Moment, State
 from leanstep._ir.values import Value
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.group_config import saved_formats
@@ -47,18 +47,22 @@ _CODES_IN_A_BYTE = 8 // min(formats.first.storage.bits for formats in MOMENT_FOR
 
 @dataclass(frozen=True)
 class SavedParameter:
+    """One parameter's saved state."""
+
     key: Any
     """Its key in the saved `state`."""
     info: ParamInfo
     entry: Mapping[str, Any]
-    """Of another library's state, only its outline in torch's layout."""
+    """The same object as `stored`, or for another library's state its outline in torch's layout."""
     stored: Mapping[str, Any]
+    """The state in the layout that the file has it in."""
     seed: int
     knows_shape: bool
-    """Packed moments tell the number of rows, but their length only to within one."""
+    """Whether the shape is certain. Packed moments tell the length of a row only to within one."""
 
     @property
     def formats(self) -> str:
+        """The moments' formats, as the table of ``leanstep inspect`` names them."""
         codecs = recognize(self.info, self.entry).only(self.info.rule.moments).codecs
         if self.stored is not self.entry:
             for value in quantized_adam.parsed(self.stored).values():
@@ -84,7 +88,10 @@ class SavedParameter:
         return {key: count for key, count in counts.items() if count}
 
     def with_shape_from(self, weights: Sequence[tuple[str, Shape]]) -> SavedParameter:
-        """Takes the shape of the weight with its name, or else the only shape that fits."""
+        """A copy with the shape of the weight that has its name, or else the only shape that fits.
+
+        It returns this parameter if its shape is known already, or if `weights` do not tell it.
+        """
         if self.knows_shape:
             return self
         named = {shape for name, shape in weights if name == self.info.label}
@@ -98,22 +105,28 @@ class SavedParameter:
 
 @dataclass(frozen=True)
 class SavedOptimizer:
+    """One optimizer's state dict in a checkpoint, after it has been checked."""
+
     place: str
     """The file, and the keys that lead to the state dict in it."""
     rule: str
+    """The name of the class that saved it, for printing."""
     optimizer: Optimizer
-    """Of the class that saved it, over stand-ins."""
+    """An optimizer of the class that can read it, over stand-ins for the parameters."""
     original: dict[str, Any]
     """The dict in the checkpoint, in whichever form."""
     state_dict: dict[str, Any]
     """The same as an ordinary state dict, under the keys of live state."""
     parameters: list[SavedParameter]
-    """Those that have state."""
+    """The parameters that have state."""
 
 
 @contextlib.contextmanager
 def blaming(place: str) -> Iterator[None]:
-    """Nothing in a file can be trusted to have the type, size or value that it should."""
+    """Turn errors into a `Refusal` that names `place`.
+
+    Nothing in a file can be trusted to have the type, size or value that it should.
+    """
     try:
         yield
     except (ValueError, TypeError) as error:
@@ -123,6 +136,7 @@ def blaming(place: str) -> Iterator[None]:
 
 
 def saved_optimizers(checkpoint: object, path: Path) -> list[SavedOptimizer]:
+    """Every optimizer in a checkpoint that was read from `path`. Refuses one that has none."""
     found = []
     for keys, value in contents(checkpoint):
         if is_optimizer_state(value):
@@ -149,53 +163,52 @@ class _SavedRule(Rule):
 
 
 class _OfSavedRule(Optimizer):
+    """Stands in for a user's optimizer class. Its groups declare the rule's moments."""
+
     def __init__(self, params: Any) -> None:
         super().__init__(params, {"lr": 0.0, "declared": ()}, {})
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
-        seconds = {
-            k: Moment(k, True, formats=tuple(f)) for k, second, _, f in group["declared"] if second
-        }
-        moments = (
-            seconds.get(key) or Moment(key, False, seconds.get(by), formats=tuple(formats))
-            for key, _, by, formats in group["declared"]
-        )
+        # Second moments are made first, since a first moment may be scaled by one.
+        seconds = {}
+        for key, is_second, _, formats in group["declared"]:
+            if is_second:
+                seconds[key] = Moment(key, True, formats=tuple(formats))
+        moments = []
+        for key, _, scaled_by, formats in group["declared"]:
+            if key in seconds:
+                moments.append(seconds[key])
+            else:
+                moments.append(Moment(key, False, seconds.get(scaled_by), formats=tuple(formats)))
         return _SavedRule(tuple(moments)), {}
 
 
 def _read_optimizer(place: str, original: dict[str, Any]) -> SavedOptimizer:
+    """Check a saved state dict as loading would, against stand-ins for its parameters."""
     state_dict = references.translated(quantized_adam.with_torchs_groups(grouped(original)))
     saved_groups = state_dict["param_groups"]
     for group in saved_groups:
         check_version(group)
     optimizer_class, name = _optimizer_class(saved_groups)
-    own = [{"params": [torch.empty(()) for _ in g["params"]]} for g in saved_groups]
-    for group, saved in zip(own, saved_groups, strict=True):
-        group["master_bits"] = saved.get("master_bits", 32)
-        group |= (
-            {"declared": saved[identity.DECLARED_KEY]} if optimizer_class is _OfSavedRule else {}
-        )
-    optimizer = optimizer_class(own)
-    # A user's class may have any option, and not only those of ours.
-    optimizer.defaults |= dict.fromkeys(saved_groups[0] if optimizer_class is _OfSavedRule else ())
+    optimizer = _over_stand_ins(optimizer_class, saved_groups)
     settings, read = optimizer._read_saved(state_dict)
-    state_dict = {**state_dict, "state": read["state"]}
+    state = read["state"]
+    state_dict = {**state_dict, "state": state}
+
     parameters = []
     for key, info in zip(loading.saved_ids(state_dict), settings.infos, strict=True):
-        entry = stored = state_dict["state"].get(key, {})
+        stored = state.get(key, {})
         if stored and isinstance(stored, Mapping):
-            entry = stored = state_dict["state"][key] = as_floats(stored, _state_keys(info))
-        if isinstance(stored, Mapping) and quantized_adam.library_of(stored):
-            entry = quantized_adam.outline(stored, f"parameter {key!r}")
-        info = replace(info, label=key if isinstance(key, str) else info.label)
-        if isinstance(rule := info.config.rule, _SavedRule) and isinstance(entry, Mapping):
-            held = tuple(x for x in rule.moments if not entry.keys().isdisjoint(keys_of(x)))
-            info = replace(info, config=replace(info.config, rule=_SavedRule(held)))
-        described = described_at(saved_groups[info.group], info.position)
-        info, knows_shape = _stand_in(info, entry if isinstance(entry, Mapping) else {}, described)
-        parameters.append(SavedParameter(key, info, entry, stored, settings.seed, knows_shape))
+            stored = as_floats(stored, _state_keys(info))
+            state[key] = stored
+        parameters.append(_read_parameter(key, info, stored, saved_groups, settings.seed))
+
+    # Loading refuses compact state of a rule with another name, which `_SavedRule` always has.
+    anonymous = [
+        {key: value for key, value in group.items() if key != identity.RULE_KEY}
+        for group in saved_groups
+    ]
     infos = [parameter.info for parameter in parameters]
-    anonymous = [{k: x for k, x in g.items() if k != identity.RULE_KEY} for g in saved_groups]
     loading.saved_entries(
         infos, state_dict | {"param_groups": anonymous}, saved_formats(state_dict)
     )
@@ -203,16 +216,57 @@ def _read_optimizer(place: str, original: dict[str, Any]) -> SavedOptimizer:
     return SavedOptimizer(place, name, optimizer, original, state_dict, stateful)
 
 
+def _over_stand_ins(optimizer_class: Any, saved_groups: Sequence[Group]) -> Optimizer:
+    """An optimizer whose groups have as many parameters as the saved ones, each of one element."""
+    is_users_rule = optimizer_class is _OfSavedRule
+    groups = []
+    for saved in saved_groups:
+        group = {
+            "params": [torch.empty(()) for _ in saved["params"]],
+            "master_bits": saved.get("master_bits", 32),
+        }
+        if is_users_rule:
+            group["declared"] = saved[identity.DECLARED_KEY]
+        groups.append(group)
+    optimizer: Optimizer = optimizer_class(groups)
+    if is_users_rule:  # a user's class may have any option, and not only those of ours
+        optimizer.defaults |= dict.fromkeys(saved_groups[0])
+    return optimizer
+
+
+def _read_parameter(
+    key: Any, info: ParamInfo, stored: Any, saved_groups: Sequence[Group], seed: int
+) -> SavedParameter:
+    """Give one parameter its name, and a stand-in that fits its `stored` state.
+
+    `stored` has not been checked yet, so it may not even be a dict.
+    """
+    entry = stored
+    if isinstance(stored, Mapping) and quantized_adam.library_of(stored):
+        entry = quantized_adam.outline(stored, f"parameter {key!r}")
+    info = replace(info, label=key if isinstance(key, str) else info.label)
+    rule = info.config.rule
+    if isinstance(rule, _SavedRule) and isinstance(entry, Mapping):
+        # The group declares the moments of all its shapes, and this parameter may have only some.
+        held = tuple(m for m in rule.moments if not entry.keys().isdisjoint(keys_of(m)))
+        info = replace(info, config=replace(info.config, rule=_SavedRule(held)))
+    described = described_at(saved_groups[info.group], info.position)
+    info, knows_shape = _stand_in(info, entry if isinstance(entry, Mapping) else {}, described)
+    return SavedParameter(key, info, entry, stored, seed, knows_shape)
+
+
 def _optimizer_class(groups: Sequence[Mapping[str, Any]]) -> tuple[Any, str]:
     """The class by which to read the groups, and the name of the one that saved them."""
-    first, family = groups[0], identity.family_of(groups[0])
+    first = groups[0]
+    family = identity.family_of(first)
     name = str(first.get(identity.CLASS_KEY, "")).removeprefix("leanstep.")
     if all(identity.DECLARED_KEY in group for group in groups):
         return _OfSavedRule, name
-    for rule in (group[identity.RULE_KEY] for group in groups if identity.RULE_KEY in group):
+    user_rules = [group[identity.RULE_KEY] for group in groups if identity.RULE_KEY in group]
+    if user_rules:
         raise ValueError(
-            f"this is the state of {rule}, which the checkpoint does not describe; load it into "
-            "its own class, and save it again"
+            f"this is the state of {user_rules[0]}, which the checkpoint does not describe; load "
+            "it into its own class, and save it again"
         )
     if family not in OPTIMIZERS:
         raise ValueError(
@@ -220,15 +274,20 @@ def _optimizer_class(groups: Sequence[Mapping[str, Any]]) -> tuple[Any, str]:
         )
     if family == "adam" and not name:
         decoupled = first.get("decoupled_weight_decay")
-        name = "Adam or AdamW" if decoupled is None else "AdamW" if decoupled else "Adam"
+        if decoupled is None:
+            name = "Adam or AdamW"
+        elif decoupled:
+            name = "AdamW"
+        else:
+            name = "Adam"
     return OPTIMIZERS[family], name or OPTIMIZERS[family].__name__
 
 
 def _state_keys(info: ParamInfo) -> set[str]:
     """The keys of all state that the group's rule and average may keep, whatever the shape."""
-    rule, observer = info.config.rule, info.config.observer
-    states = [state for form in (rule, *_vector_form(rule)) for state in declared(form)]
-    states += observer.state if observer else ()
+    states = _states_of_any_shape(info.config.rule)
+    if info.config.observer:
+        states += info.config.observer.state
     return {key for state in states for key in keys_of(state)}
 
 
@@ -245,46 +304,56 @@ def _stand_in(
 
 
 def _guessed_stand_in(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[ParamInfo, bool]:
-    """The same for a file that does not describe its parameters, from the state's shapes."""
-    residuals = [buffer.name for buffer in RESIDUAL_DTYPES if buffer.name in entry]
+    """Like `_stand_in`, from the state's shapes, for a file that does not describe parameters."""
     rule = info.config.rule
-    own = [x for form in (rule, *_vector_form(rule)) for x in declared(form)]
-    keys = [*residuals, *(x.key for x in own if x.per == "element"), AVERAGE.key]
-    lines = [
-        [x.key for x in rule.state if x.per in ("row", "column")],
-        *(keys_of(x)[2:] for x in own),
-    ]
-    factors = [parts for keys_ in lines if (parts := _tensors(entry, keys_))]
-    tensors = _tensors(entry, keys)
+    states = _states_of_any_shape(rule)
+    residual_keys = [buffer.name for buffer in RESIDUAL_DTYPES if buffer.name in entry]
+    element_keys = [state.key for state in states if state.per == "element"]
+    elementwise = _tensors(entry, [*residual_keys, *element_keys, AVERAGE.key])
+    # Each item of `factors` has tensors with a value for each row or for each column: those that
+    # the rule declares so, or a factored moment's, whose keys come after its codes and scales.
+    line_keys = [state.key for state in rule.state if state.per in ("row", "column")]
+    factors = [_tensors(entry, line_keys)]
+    factors += [_tensors(entry, keys_of(state)[2:]) for state in states]
+    factors = [parts for parts in factors if parts]
+
     # Of the weight's dtype, most state shows only whether it is wider or narrower than fp32.
-    dtype = torch.bfloat16 if residuals or info.config.master_bits == 16 else torch.float32
-    for tensor in tensors:
-        dtype = tensor.dtype if tensor.dtype == torch.float64 or tensor.is_complex() else dtype
-    for copy in _tensors(entry, [x.key for x in own if x.formats == ("weight",)]):
-        dtype = copy.dtype
+    dtype = torch.bfloat16 if residual_keys or info.config.master_bits == 16 else torch.float32
+    for tensor in elementwise:
+        if tensor.dtype == torch.float64 or tensor.is_complex():
+            dtype = tensor.dtype
+    weight_copies = _tensors(entry, [state.key for state in states if state.formats == ("weight",)])
+    if weight_copies:
+        dtype = weight_copies[-1].dtype
     info = replace(info, param=torch.empty(0, dtype=dtype))
-    if not (tensors or factors):
+    if not (elementwise or factors):
         return info, True
 
-    # Only rows and columns together tell a shape.
-    sides = ([x.shape for x in parts] for parts in factors if len(parts) > 1 or not tensors)
-    spanned = [tuple(map(max, zip(*shapes, strict=False))) for shapes in sides]
-    candidates = [_with_shape(info, shape) for shape in (*spanned, *map(real_shape, tensors))]
+    shapes: list[Shape] = []
+    for parts in factors:
+        # Only rows and columns together tell a shape, so one alone is a last resort.
+        if len(parts) > 1 or not elementwise:
+            sizes_by_dim = zip(*(part.shape for part in parts), strict=False)
+            shapes.append(tuple(max(sizes) for sizes in sizes_by_dim))
+    shapes += [real_shape(tensor) for tensor in elementwise]
+    candidates = [_with_shape(info, shape) for shape in shapes]
     for candidate in candidates:
         if _fits(candidate, entry):
             return candidate, True
-    if tensors and tensors[0].dim() == 2:
-        rows, width = tensors[0].shape
-        if _fits(unpacked := _with_shape(info, (rows, width * _CODES_IN_A_BYTE)), entry):
+    if elementwise and elementwise[0].dim() == 2:  # perhaps it has several codes in each byte
+        rows, width = elementwise[0].shape
+        unpacked = _with_shape(info, (rows, width * _CODES_IN_A_BYTE))
+        if _fits(unpacked, entry):
             return unpacked, False
-    return candidates[0], True  # the checks that follow say what is wrong
+    return candidates[0], True  # the checks that follow will say what is wrong
 
 
-def _vector_form(rule: Rule) -> list[Rule]:
-    try:
-        return [rule.for_shape((1,))]
-    except ValueError:
-        return []
+def _states_of_any_shape(rule: Rule) -> list[State]:
+    """The state that the rule declares, and that of its variant for vectors if it has one."""
+    forms = [rule]
+    with contextlib.suppress(ValueError):
+        forms.append(rule.for_shape((1,)))
+    return [state for form in forms for state in declared(form)]
 
 
 def _tensors(entry: Mapping[str, Any], keys: Sequence[str]) -> list[Tensor]:
@@ -292,6 +361,7 @@ def _tensors(entry: Mapping[str, Any], keys: Sequence[str]) -> list[Tensor]:
 
 
 def _with_shape(info: ParamInfo, shape: Shape) -> ParamInfo:
+    """`info` with a stand-in of this shape, in which a complex weight has a last dimension of 2."""
     shape = shape[:-1] if info.param.is_complex() else shape
     return replace(info, param=torch.empty((), dtype=info.param.dtype).expand(shape))
 

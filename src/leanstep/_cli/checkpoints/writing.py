@@ -1,4 +1,4 @@
-"""Writes a command's output whole or not at all, and over nothing of another kind."""
+"""Writes a command's output whole or not at all, and never over a file of another kind."""
 
 import itertools
 import os
@@ -17,8 +17,18 @@ def is_one_of(path: Path, others: Iterable[Path]) -> bool:
     return path.exists() and any(other.exists() and path.samefile(other) for other in others)
 
 
+def is_occupied(path: Path) -> bool:
+    """Whether anything but an empty folder is at `path`."""
+    if path.is_dir():
+        return any(path.iterdir())
+    return path.exists()
+
+
 def check_replaceable(path: Path, kind: str, is_of_kind: Callable[[Path], bool]) -> None:
-    """`is_of_kind` is asked of a file that has content, and may fail to read it."""
+    """Refuse to overwrite a file that has content, unless `is_of_kind` accepts it.
+
+    A file that `is_of_kind` fails to read is refused too. `kind` describes the accepted files.
+    """
     if not (path.is_file() and path.stat().st_size):
         return
     try:
@@ -30,10 +40,11 @@ def check_replaceable(path: Path, kind: str, is_of_kind: Callable[[Path], bool])
 
 
 def keep_copy(path: Path) -> Path:
-    """Under a name beside it that nothing has yet."""
-    marks = (f".leanstep{number or ''}" for number in itertools.count())
-    names = (path.with_name(path.stem + mark + path.suffix) for mark in marks)
-    copy = next(name for name in names if not os.path.lexists(name))
+    """Copy a file to an unused name beside it, such as "optimizer.leanstep.pt", and return that."""
+    for number in itertools.count():
+        copy = path.with_name(f"{path.stem}.leanstep{number or ''}{path.suffix}")
+        if not os.path.lexists(copy):
+            break
     write(copy, lambda partial: shutil.copyfile(path, partial), mode_of=path)
     return copy
 
@@ -41,7 +52,10 @@ def keep_copy(path: Path) -> Path:
 def write(
     path: Path, fill: Callable[[Path], object], as_folder: bool = False, mode_of: Path | None = None
 ) -> None:
-    """`fill` is given a file or folder under a temporary name, which takes `path` once whole."""
+    """Have `fill` write a file or folder under a temporary name, and then rename it to `path`.
+
+    It gets the permissions of `mode_of`, or else those of what it replaces.
+    """
     target = Path(os.path.realpath(path))
     partial = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.partial"
     try:
@@ -49,11 +63,17 @@ def write(
             raise Refusal(f"cannot write {path}: it is not a regular file")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            (partial.mkdir if as_folder else partial.touch)(exist_ok=False)
-            mode = (mode_of or (target if target.exists() else partial)).stat().st_mode
+            if as_folder:
+                partial.mkdir(exist_ok=False)
+            else:
+                partial.touch(exist_ok=False)
+            if mode_of is None:
+                mode_of = target if target.exists() else partial
+            mode = mode_of.stat().st_mode
             partial.chmod(mode | stat.S_IWUSR)
             fill(partial)
-            for written in filter(Path.is_file, partial.rglob("*")) if as_folder else [partial]:
+            written_files = filter(Path.is_file, partial.rglob("*")) if as_folder else [partial]
+            for written in written_files:
                 with written.open("r+b") as file:
                     os.fsync(file.fileno())
                 written.chmod(mode & 0o666)  # safetensors makes its files private
