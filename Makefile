@@ -76,12 +76,12 @@ $(BIN)/pip:
 	$(INSTALL) torch
 	touch $@
 
-.venv/.has-leanstep: pyproject.toml .venv/.has-torch
+.venv/.has-leanstep: pyproject.toml src/leanstep/_version.py .venv/.has-torch
 	echo "Installing leanstep ..."
 	$(INSTALL) -e .
 	touch $@
 
-.venv/.has-demo .venv/.has-docs .venv/.has-test .venv/.has-peers: .venv/.has-%: pyproject.toml .venv/.has-torch
+.venv/.has-demo .venv/.has-docs .venv/.has-test .venv/.has-peers: .venv/.has-%: pyproject.toml src/leanstep/_version.py .venv/.has-torch
 	echo "Installing leanstep[$*] ..."
 	$(INSTALL) -e '.[$*]'
 	touch $@ .venv/.has-leanstep
