@@ -228,7 +228,7 @@ def test_bad_files(refused, command):
     circular.append(circular)
     for content, message in [
         ({"weight": torch.ones(3), "list": circular}, "holds no optimizer"),
-        ({"args": argparse.Namespace()}, "holds argparse.Namespace"),
+        ({"args": argparse.Namespace()}, "holds no optimizer"),
         ({"state": {}, "param_groups": 3}, "not a list of groups"),
         (train(torch.optim.RAdam(make_weights()), 1).state_dict(), "neither leanstep nor"),
     ]:

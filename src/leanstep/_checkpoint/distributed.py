@@ -7,14 +7,15 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import WriteItemType
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import Replicate
 
@@ -51,11 +52,21 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+Load = Callable[[IO[bytes]], Any]
+Save = Callable[[Any, IO[bytes]], None]
+"""These read and write an item that is no tensor, in the format of `torch.save`."""
+
+
+def _load_plain(file: IO[bytes]) -> Any:
+    return torch.load(file, CPU, weights_only=True)
+
+
 class Reader(FileSystemReader):
     """Reads items of a checkpoint without collectives, so that ranks may ask for different ones."""
 
-    def __init__(self, directory: str | Path) -> None:
+    def __init__(self, directory: str | Path, load: Load = _load_plain) -> None:
         super().__init__(directory)
+        self._load = load
         with Path(directory, ".metadata").open("rb") as file:
             limits.check_pickle(file)
             file.seek(0)
@@ -107,7 +118,7 @@ class Reader(FileSystemReader):
 
     def read(self, items: dict[str, Any]) -> dict[str, Any]:
         """Fill the tensors of `items` in place, and replace its other values by reading them."""
-        planner = _Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner = _Planner(self._load)
         planner.set_up_planner(items, self.metadata)
         self.set_up_storage_reader(self.metadata, is_coordinator=True)
         self.read_data(planner.create_local_plan(), planner).wait()
@@ -128,13 +139,32 @@ class Reader(FileSystemReader):
 class _Planner(DefaultLoadPlanner):
     """Loads the items that are not tensors safely: within `limits`, and with ``weights_only``."""
 
+    def __init__(self, load: Load) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._load = load
+
     def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
         content = value.read()
         file = io.BytesIO(content)
         limits.check_saved(file)
-        item = torch.load(file, CPU, weights_only=True)
+        item = self._load(file)
         self.state_dict[read_item.dest_index.fqn] = item
         limits.check_tensors(item, len(content))
+
+
+class _SavePlanner(DefaultSavePlanner):
+    """Writes the items that are not tensors with a given function."""
+
+    def __init__(self, save_item: Save) -> None:
+        super().__init__()
+        self._save_item = save_item
+
+    def transform_object(self, write_item: Any, item: Any) -> Any:
+        if write_item.type != WriteItemType.BYTE_IO:
+            return item
+        file = io.BytesIO()
+        self._save_item(item, file)
+        return file
 
 
 class Unread:
@@ -183,20 +213,20 @@ def _with_lists(value: Any) -> Any:
     return items
 
 
-def read_all(directory: str | Path) -> dict[Any, Any]:
+def read_all(directory: str | Path, load: Load = _load_plain) -> dict[Any, Any]:
     """Read the whole checkpoint into host memory."""
-    reader = Reader(directory)
+    reader = Reader(directory, load)
     items = reader.outline(reader.keys)
     large = {name: x.empty() for name, x in items.items() if isinstance(x, Unread)}
     return reader.nested(items | reader.read(large))
 
 
-def write_all(checkpoint: dict[str, Any], directory: Path) -> None:
+def write_all(checkpoint: dict[str, Any], directory: Path, save_item: Save = torch.save) -> None:
     """Write a distributed checkpoint from this process alone."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns that there is no process group
-            save(checkpoint, checkpoint_id=directory, no_dist=True)
+            save(checkpoint, checkpoint_id=directory, planner=_SavePlanner(save_item), no_dist=True)
     except CheckpointException as error:
         raise error.failures[0][0] from None
 

@@ -2,18 +2,17 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from leanstep._checkpoint import forms, identity
 from leanstep._checkpoint.exporting import exported_step
 from leanstep._checkpoint.groups import merged_groups
 from leanstep._checkpoint.loading import saved_ids
 from leanstep._checkpoint.saved_groups import COUNTS_KEY, HEADER_KEYS, count_state, packed
-from leanstep._cli.checkpoints import files, model_files, writing
+from leanstep._cli.checkpoints import files, folders, model_files, objects, writing
 from leanstep._cli.checkpoints.orders import lay_out_like_weights, orders_by_shape
 from leanstep._cli.checkpoints.saved import SavedOptimizer, blaming, saved_optimizers
 from leanstep._formats.versions import FORMAT_VERSION, VERSION_KEY, as_saved, saved_keys
@@ -36,40 +35,43 @@ def convert(
     weights: Path | None,
 ) -> None:
     """Write `source` in today's format version: as it is, with `formats`, or for torch."""
-    if weights is None and source.is_dir() and not files.is_distributed(source):
-        weights = source  # a Trainer's folder holds the model too
-    source = files.optimizer_file(source)
-    checkpoint = files.read(source)
-    as_folder = source.is_dir() and target.suffix not in files.TORCH_SUFFIXES
-    if as_folder and writing.is_occupied(target):
+    first = files.optimizer_file(source)
+    is_trainers_folder = first != source
+    if weights is None and is_trainers_folder:
+        weights = source  # it holds the model too
+    is_file_named = target.is_file() or target.suffix in (*files.TORCH_SUFFIXES, ".safetensors")
+    is_folder_in_place = is_trainers_folder and writing.is_one_of(target, [source])
+    as_folder = is_folder_in_place or (source.is_dir() and not is_file_named)
+    if as_folder and not is_folder_in_place and writing.is_occupied(target):
         raise Refusal(f"{target} exists; name a new folder, or a .pt file")
-    is_in_place = writing.is_one_of(target, [source])
-    if weights and not is_in_place:
-        model_files.refuse_overwriting(weights, target)
-    if not (as_folder or is_in_place):
-        _check_target(target, checkpoint)
-    needs_backup = for_torch and target.is_file() and _holds_weights(target)
-    size_before = files.size_of(source)
 
-    shapes = model_files.shapes(weights) if weights else files.tensor_shapes(checkpoint)
-    optimizers = saved_optimizers(checkpoint, source)
+    paths = files.optimizer_files(source) if as_folder and is_trainers_folder else [first]
+    checkpoints = {path: files.read(path) for path in paths}
+    if not (as_folder or writing.is_one_of(target, [first])):
+        if weights:
+            model_files.refuse_overwriting(weights, target)
+        _check_target(target, checkpoints[first])
+    size_before = sum(map(files.size_of, paths))
+
+    optimizers = []
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
-        for optimizer in optimizers:
-            with blaming(optimizer.place):
-                infos = _recode(optimizer, _FP32 if for_torch else formats, shapes)
-                if for_torch and not as_folder:  # a distributed checkpoint keeps no memory order
-                    with_strides = _with_strides(weights, source, checkpoint)
-                    lay_out_like_weights(optimizer, orders_by_shape(with_strides))
-                new = _for_torch(optimizer) if for_torch else _as_saved(optimizer, infos)
-            # This edits `checkpoint`. Further keys beside "state" and "param_groups" stay.
-            if forms.form_of(optimizer.original) != "grouped":
-                optimizer.original.clear()
-            optimizer.original.update(new)
+        for path, checkpoint in checkpoints.items():
+            stays_distributed = as_folder and path.is_dir()
+            optimizers += _rewrite(checkpoint, path, formats, for_torch, weights, stays_distributed)
 
-    if needs_backup:
-        print(printable(f"master bits and any average stay in {writing.keep_copy(target)}"))
-    writing.write(target, lambda partial: _save(checkpoint, partial), as_folder)
+    if is_folder_in_place:
+        outputs = [_replacing(path, path, checkpoints[path], for_torch) for path in paths]
+    elif as_folder:
+        outputs = [writing.Output(target, partial(_fill, source, checkpoints), as_folder=True)]
+    else:
+        outputs = [_replacing(first, target, checkpoints[first], for_torch)]
+    writing.write_together(outputs)
+
+    for output in outputs:
+        if output.backup:
+            kept = "the old state stays" if output.as_folder else "master bits and any average stay"
+            print(printable(f"{kept} in {output.backup}"))
     for note in notes:
         print(printable(f"leanstep: {note.message}"), file=sys.stderr)
     if formats:
@@ -80,7 +82,58 @@ def convert(
         change = f"now in format {FORMAT_VERSION}"
     for optimizer in optimizers:
         print(printable(f"{optimizer.place}: {optimizer.rule}, {change}"))
-    print(f"wrote {target}: {size(files.size_of(target))}, from {size(size_before)}")
+    written = [target / path.relative_to(source) for path in paths] if as_folder else [target]
+    size_after = sum(map(files.size_of, written))
+    print(f"wrote {', '.join(map(str, written))}: {size(size_after)}, from {size(size_before)}")
+
+
+def _rewrite(
+    checkpoint: object,
+    path: Path,
+    formats: tuple[str, str] | None,
+    for_torch: bool,
+    weights: Path | None,
+    stays_distributed: bool,
+) -> list[SavedOptimizer]:
+    """Convert every optimizer in the `checkpoint` that was read from `path`, and return them."""
+    shapes = model_files.shapes(weights) if weights else files.tensor_shapes(checkpoint)
+    optimizers = saved_optimizers(checkpoint, path)
+    for optimizer in optimizers:
+        with blaming(optimizer.place):
+            infos = _recode(optimizer, _FP32 if for_torch else formats, shapes)
+            if for_torch and not stays_distributed:  # such a checkpoint keeps no memory order
+                with_strides = _with_strides(weights, path, checkpoint)
+                lay_out_like_weights(optimizer, orders_by_shape(with_strides))
+            new = _for_torch(optimizer) if for_torch else _as_saved(optimizer, infos)
+        # Further keys beside "state" and "param_groups" stay.
+        if forms.form_of(optimizer.original) != "grouped":
+            optimizer.original.clear()
+        optimizer.original.update(new)
+    return optimizers
+
+
+def _replacing(source: Path, target: Path, checkpoint: object, for_torch: bool) -> writing.Output:
+    """The output that puts the `checkpoint` from `source` at `target`, with any backup it needs."""
+    if source.is_dir() and source == target:
+        fill = partial(_fill, source, {source: checkpoint})
+        return writing.Output(target, fill, as_folder=True, backup=writing.backup_name(target))
+    backup = None
+    if for_torch and target.is_file() and _holds_weights(target):
+        backup = writing.backup_name(target)
+    return writing.Output(target, partial(_save, checkpoint), backup=backup)
+
+
+def _fill(source: Path, checkpoints: Mapping[Path, object], folder: Path) -> None:
+    """Make `folder` a copy of `source`, with these checkpoints in place of those at their paths."""
+
+    def is_replaced(path: Path) -> bool:
+        if path.parent in checkpoints:  # a distributed checkpoint, which may have other files too
+            return path.name == ".metadata" or path.suffix == ".distcp"
+        return path in checkpoints and path.is_file()
+
+    folders.copy(source, folder, is_replaced)
+    for path, checkpoint in checkpoints.items():
+        _save(checkpoint, folder / path.relative_to(source))
 
 
 def _with_strides(weights: Path | None, source: Path, checkpoint: object) -> list[Any]:
@@ -117,10 +170,10 @@ def _save(checkpoint: Any, path: Path) -> None:
     if path.is_dir():
         from leanstep._checkpoint.distributed import write_all  # which is slow to import
 
-        write_all(checkpoint, path)
+        write_all(checkpoint, path, objects.save)
         return
     with path.open("wb") as file:  # given a path, torch would put the temporary name in the file
-        torch.save(checkpoint, file)
+        objects.save(checkpoint, file)
 
 
 def _for_torch(saved: SavedOptimizer) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """``leanstep export``, which writes a checkpoint's master weights or their average."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from leanstep._checkpoint.average import average_weight
 from leanstep._checkpoint.models import without_ties
-from leanstep._cli.checkpoints import files, model_files, writing
+from leanstep._cli.checkpoints import files, folders, model_files, objects, spread, writing
 from leanstep._cli.checkpoints.copies import parts_of, refuse_rearranged
 from leanstep._cli.checkpoints.matching import has_names, matched, tied_names
 from leanstep._cli.checkpoints.renamed import TrainingForm
@@ -31,8 +30,6 @@ from leanstep._transforms.average import AVERAGE
 
 _SUFFIX = ".safetensors"
 _METADATA = {"format": "pt", "written_by": "leanstep export"}
-_TRAINING_FOLDERS = ("checkpoint-*", "global_step*", "optimizer*", "pytorch_model_fsdp*", ".*")
-_NOT_COPIED = (_SUFFIX, ".index.json", ".pt", ".pth", ".bin", ".pkl", "trainer_state.json")
 
 
 def export(
@@ -40,7 +37,7 @@ def export(
 ) -> None:
     """Write the checkpoint's model with every trained weight at master precision, or averaged."""
     path = files.optimizer_file(source)
-    if weights_path is None and source != path:
+    if source != path and (weights_path is None or writing.is_one_of(weights_path, [source])):
         weights_path = source  # a Trainer's folder holds the model too
     _check_target(source, target, weights_path or path)
     checkpoint = files.read(path)
@@ -55,10 +52,18 @@ def export(
     if averaged and not any(AVERAGE.key in parameter.entry for parameter in parameters):
         raise Refusal(f"{path} has no weight average: the run had no ema_decay")
     named = [p for p in parameters if _has_exact_value(p, averaged) and p.info.label]
+    model_path = weights_path or path
     training_form = None
-    if weights_path and (weights_path / "config.json").exists() and not has_names(named, weights):
-        training_form = TrainingForm(weights_path, weights)
-        weights = training_form.weights
+    in_files = None
+    if not has_names(named, weights):
+        in_files = spread.find(named, model_path, weights)
+        if in_files is None and (model_path / "config.json").exists():
+            training_form = TrainingForm(model_path, weights)
+            weights = training_form.weights
+            if not has_names(named, weights):
+                in_files = spread.find(named, model_path, weights)
+    if in_files:
+        weights = in_files.weights
 
     tied = tied_names(weights)
     # safetensors sorts its names, so such a file does not tell the model's order.
@@ -76,17 +81,33 @@ def export(
                 result[name] = exact[first]
             else:  # safetensors takes no two tensors on the same memory
                 result[name] = _copy(exact.get(first, weights[name]))
+    total = size(sum(tensor.nbytes for tensor in result.values()))
+    other_files: dict[Path, dict[str, Tensor]] = {}
+    if in_files:
+        other_files = in_files.split(result)
+        result = other_files.pop(model_path)
     if training_form:
         result = training_form.as_saved(result)
 
+    if other_files and (target.suffix == _SUFFIX or model_path != source):
+        raise Refusal(
+            f"{next(iter(other_files))} holds trained weights too, so one file cannot take them "
+            "all; export the folder that has both the weights and the state to a new folder"
+        )
     if target.suffix == _SUFFIX:
         writing.write(target, lambda file: _save(result, file))
     else:
-        stem = "adapter_model" if stored_in[0].name.startswith("adapter") else "model"
+        name = _model_file_name(stored_in[0])
+        new_files = {source / name: result, **other_files}
+        replaced = [*new_files, *model_files.with_index(model_path)]
+        in_source = model_files.with_index(source)
+        if in_source and _model_file_name(in_source[0]) == name:
+            replaced += in_source
         writing.write(
-            target, lambda folder: _fill(folder, source, stem, result, bool(exact)), as_folder=True
+            target,
+            lambda folder: _fill(folder, source, new_files, replaced, bool(exact)),
+            as_folder=True,
         )
-    total = size(sum(tensor.nbytes for tensor in result.values()))
     what = "the average or master bits" if averaged else "master bits"
     print(f"wrote {target}: {total}, with {what} for {len(exact):,} of {len(tied):,} tensors")
 
@@ -133,8 +154,7 @@ def _check_target(source: Path, target: Path, weights: Path) -> None:
 
 
 def _is_export(path: Path) -> bool:
-    with safe_open(path, "pt") as file:
-        return _METADATA.items() <= (file.metadata() or {}).items()
+    return _METADATA.items() <= _metadata_of(path).items()
 
 
 def _exact_value(parameter: SavedParameter, weight: Tensor, name: str, averaged: bool) -> Tensor:
@@ -154,30 +174,57 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape).copy_(tensor.detach())
 
 
-def _save(weights: Mapping[str, Tensor], path: Path) -> None:
-    save_file(dict(weights), path, metadata=_METADATA)
+def _save(
+    weights: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None
+) -> None:
+    save_file(dict(weights), path, metadata=(metadata or {}) | _METADATA)
+
+
+def _metadata_of(path: Path) -> dict[str, str]:
+    """The notes in the header of a safetensors file, or none if there is no such file."""
+    if not path.exists():
+        return {}
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+def _model_file_name(saved_in: Path) -> str:
+    """The name under which ``from_pretrained`` looks for the weights that this file held."""
+    return ("adapter_model" if saved_in.name.startswith("adapter") else "model") + _SUFFIX
 
 
 def _fill(
-    folder: Path, source: Path, stem: str, weights: Mapping[str, Tensor], is_wider: bool
+    folder: Path,
+    source: Path,
+    new_files: Mapping[Path, Mapping[str, Tensor]],
+    replaced: list[Path],
+    is_wider: bool,
 ) -> None:
-    """Fill `folder` for ``from_pretrained`` with the weights, the configuration and the tokenizer.
+    """Make `folder` a copy of `source` with new weights, and without the state of training.
 
-    `is_wider` is whether any weight was replaced, so that the configuration must name fp32.
+    `new_files` has the weights by their paths in `source`, and supersedes the files `replaced`.
+    `is_wider` is whether any weight was changed, so that the configuration must name fp32.
     """
-    for file in source.iterdir():
-        if file.is_file() and not file.name.endswith(_NOT_COPIED):
-            shutil.copyfile(file, folder / file.name)
-        elif file.is_dir():
-            is_for_training = any(map(file.match, _TRAINING_FOLDERS))
-            if not is_for_training and not folder.is_relative_to(file.resolve()):
-                shutil.copytree(file, folder / file.name, copy_function=shutil.copyfile)
-    config = folder / "config.json"
-    if is_wider and config.exists():
-        with blaming(str(source / config.name)):
-            content = json.loads(config.read_bytes(), object_hook=_as_float32)
-        config.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
-    _save(weights, folder / (stem + _SUFFIX))
+    replaced = [path.parent.resolve() / path.name for path in replaced]
+
+    def is_left_out(path: Path) -> bool:
+        if path.parent == source and folders.is_for_training(path):
+            return True
+        return path.parent.resolve() / path.name in replaced
+
+    folders.copy(source, folder, is_left_out)
+    for path, weights in new_files.items():
+        file = folder / path.relative_to(source)
+        if file.suffix == _SUFFIX:
+            _save(weights, file, _metadata_of(path))
+        else:
+            with file.open("wb") as opened:
+                objects.save(dict(weights), opened)
+        config = file.with_name("config.json")
+        if is_wider and config.exists():
+            with blaming(str(path.with_name(config.name))):
+                content = json.loads(config.read_bytes(), object_hook=_as_float32)
+            config.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
 
 
 def _as_float32(config: dict[str, Any]) -> dict[str, Any]:

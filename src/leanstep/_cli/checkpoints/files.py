@@ -15,11 +15,12 @@ from torch import Tensor
 from leanstep._checkpoint import limits
 from leanstep._checkpoint.foreign.quantized_adam import TORCHAO_CLASSES
 from leanstep._checkpoint.forms import form_of
+from leanstep._cli.checkpoints import objects
 from leanstep._printing import Refusal, is_out_of_memory
 from leanstep._torch.tensors import real_shape
 
 Shape = tuple[int, ...]
-TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 """A target with one of these is meant as a file from `torch.save`, and not as a folder."""
 
 
@@ -41,6 +42,17 @@ def optimizer_file(path: Path) -> Path:
     raise Refusal(f"{path} is a directory with no optimizer.pt; name {hint}")
 
 
+def optimizer_files(folder: Path) -> list[Path]:
+    """The `optimizer_file` of a trainer's folder, and those of Accelerate's further optimizers."""
+    first = optimizer_file(folder)
+    further = [
+        path
+        for path in sorted(folder.iterdir())
+        if path != first and re.fullmatch(r"optimizer_[1-9]\d*(\.bin)?", path.name)
+    ]
+    return [first, *further]
+
+
 def read(path: Path) -> Any:
     """Load a file from `torch.save`, or a distributed checkpoint. Any failure is a `Refusal`."""
     try:
@@ -49,17 +61,21 @@ def read(path: Path) -> Any:
             if path.is_dir():
                 from leanstep._checkpoint.distributed import read_all  # which is slow to import
 
-                return read_all(path)
+                return read_all(path, objects.load)
             with path.open("rb") as file:
                 limits.check_saved(file)
             is_zip = zipfile.is_zipfile(path)
             if is_zip:
                 _verify_checksums(path)
-            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+            saved = objects.load(path, mmap=is_zip)
             limits.check_tensors(saved, size_of(path))
             return saved
     except limits.TooLarge as error:
         raise Refusal(f"{path} is refused: {error}") from None
+    except objects.Unreadable as error:
+        raise Refusal(
+            f"{path} holds {error}, which cannot be read without running code from the file"
+        ) from None
     except (FileNotFoundError, PermissionError) as error:
         raise Refusal(f"cannot read {error.filename or path}: {error.strerror}") from None
     except Exception as error:  # a damaged file can raise nearly anything

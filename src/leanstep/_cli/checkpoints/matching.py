@@ -15,6 +15,11 @@ from leanstep._torch.tensors import real_shape
 _OPTIONAL_PARTS = {*WRAPPED_MODULES, "modules_to_save", "default"}
 # The buffers of batch norms, which have the shape of their weights.
 _BUFFERS = (".running_mean", ".running_var")
+WHAT_WORKS = (
+    "Resume in the trainer, and pass --weights a torch.save of model.state_dict(), which has the "
+    "optimizer's names; or have the trainer save optimizer.master_state_dict(model) as its weights"
+)
+"""The advice for weights that were saved under other names, as torchtune saves all of them."""
 
 
 def tied_names(weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
@@ -62,13 +67,13 @@ def has_names(parameters: Sequence[SavedParameter], weights: Mapping[str, Tensor
     """Whether each of these named parameters has a weight whose name ends in its own."""
     endings = set()
     for name in weights:
-        parts = _bare(name).split(".")
+        parts = bare(name).split(".")
         for start in range(1, len(parts)):
             endings.add("." + ".".join(parts[start:]))
-    return all(_bare(str(parameter.info.label)) in endings for parameter in parameters)
+    return all(bare(str(parameter.info.label)) in endings for parameter in parameters)
 
 
-def _bare(name: str) -> str:
+def bare(name: str) -> str:
     """A name without what wrappers add to it.
 
     It begins with a dot, so that one name can end in another only at the boundary of a part.
@@ -117,12 +122,12 @@ def _name_matches(
 
     by_bare_name = defaultdict(list)
     for name in weights:
-        by_bare_name[_bare(name)].append(name)
+        by_bare_name[bare(name)].append(name)
 
     def is_unique(bare_name: str) -> bool:
         return len(by_bare_name.get(bare_name, ())) == 1
 
-    endings = [_bare(label) for label in labels]
+    endings = [bare(label) for label in labels]
     prefixes = [name.removesuffix(endings[0]) for name in by_bare_name if name.endswith(endings[0])]
     for prefix in prefixes:
         if all(is_unique(prefix + ending) for ending in endings):
@@ -134,10 +139,7 @@ def _name_matches(
             for parameter, ending in zip(parameters, endings, strict=True)
             if not is_unique(prefix + ending)
         )
-        raise ValueError(
-            f"no one weight has the name of {lost.info.name}. Load the checkpoint, and use "
-            "master_state_dict()"
-        )
+        raise ValueError(f"no one weight has the name of {lost.info.name}. {WHAT_WORKS}")
     return matches
 
 

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from leanstep._cli.checkpoints import files
+from leanstep._cli.checkpoints import files, folders, objects
 from leanstep._cli.checkpoints.writing import is_one_of
 from leanstep._printing import Refusal
 
@@ -33,9 +33,45 @@ def paths(path: Path) -> list[Path]:
         return []
     if path.suffix != ".json":
         return [path]
-    with _opening(path, "an index of shards"):
+    with opening(path, "an index of shards"):
         shards = json.loads(path.read_bytes())["weight_map"].values()
         return [path.with_name(name) for name in dict.fromkeys(shards)]
+
+
+def with_index(path: Path) -> list[Path]:
+    """The `paths` of the weights, and the index beside them that lists just those."""
+    found = paths(path)
+    if not found:
+        return []
+    for name in _IN_A_FOLDER:
+        index = found[0].with_name(f"{name}.index.json")
+        with suppress(Refusal):
+            if index.exists() and paths(index) == found:
+                return [*found, index]
+    return found
+
+
+def beside(path: Path) -> dict[Path, dict[str, Tensor]]:
+    """The contents of the other files of only tensors, in a model's folder and its subfolders."""
+    if not path.is_dir() or files.is_distributed(path):
+        return {}
+    of_model = paths(path)
+
+    def is_left_out(entry: Path) -> bool:
+        return entry in of_model or folders.is_for_training(entry)
+
+    found = {}
+    try:
+        candidates = list(folders.entries(path, is_left_out))
+    except OSError as error:
+        raise Refusal(f"cannot read {error.filename}: {error.strerror}") from None
+    for file in candidates:
+        if file.is_file() and file.suffix in (".safetensors", *files.TORCH_SUFFIXES):
+            with suppress(Refusal):  # any file may have such a suffix
+                content = _read(file)
+                if _tensor_count(content) and _tensor_count(content) == len(content):
+                    found[file] = model_in(content, file)
+    return found
 
 
 def refuse_overwriting(weights: Path, target: Path) -> None:
@@ -44,7 +80,7 @@ def refuse_overwriting(weights: Path, target: Path) -> None:
 
 
 @contextmanager
-def _opening(path: Path, kind: str) -> Iterator[None]:
+def opening(path: Path, kind: str) -> Iterator[None]:
     """Turn the errors of reading `path` into a `Refusal`. `kind` says what the file should be."""
     try:
         path.open("rb").close()  # safetensors calls every file that it cannot open missing
@@ -59,7 +95,7 @@ def _read(path: Path) -> Any:
     """The contents of a file. Its tensors are mapped, and so cost nothing until they are read."""
     if path.suffix != ".safetensors":
         return files.read(path)
-    with _opening(path, "a safetensors file"), safe_open(path, "pt") as file:
+    with opening(path, "a safetensors file"), safe_open(path, "pt") as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
@@ -96,6 +132,15 @@ def model_in(checkpoint: Any, path: Path) -> dict[str, Tensor]:
         candidates = {key: value for key, value in checkpoint.items() if _tensor_count(value)}
         if not candidates and _tensor_count(checkpoint) == len(checkpoint) > 0:
             candidates = {"model": checkpoint}
+        for key in _MODEL_KEYS:
+            if (
+                isinstance(checkpoint.get(key), objects.Sealed)
+                and not candidates.keys() & _MODEL_KEYS
+            ):
+                raise Refusal(
+                    f"{key!r} in {path} is a pickled {checkpoint[key].saved_name}, and no state "
+                    "dict; name a file with its state_dict() with --weights FILE"
+                )
     usual = [key for key in candidates if key in _MODEL_KEYS]
     keys = usual or list(candidates)
     if len(keys) != 1:

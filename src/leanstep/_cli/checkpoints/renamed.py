@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep._cli.checkpoints.matching import WHAT_WORKS
 from leanstep._formats.floats import HALVES
 from leanstep._printing import Refusal, first_sentence
 
@@ -31,7 +32,7 @@ class TrainingForm:
         except Exception as error:  # a folder can raise nearly anything
             raise Refusal(
                 f"the weights in {folder} have other names than their state, and transformers "
-                f"cannot load them: {first_sentence(error)}"
+                f"cannot load them: {first_sentence(error).rstrip('.')}. {WHAT_WORKS}"
             ) from None
         misfits = [*report["missing_keys"], *report["unexpected_keys"]]
         if misfits:

@@ -7,6 +7,7 @@ parameter's shape and no memory.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from leanstep._checkpoint.forms import grouped
 from leanstep._checkpoint.resharding import saved_entry
 from leanstep._checkpoint.saved_groups import Described, described_at
 from leanstep._cli.checkpoints.files import Shape, contents, is_optimizer_state
+from leanstep._cli.checkpoints.objects import sealed_in
 from leanstep._formats.layout import keys_of
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.versions import check_version
@@ -185,7 +187,13 @@ class _OfSavedRule(Optimizer):
 
 def _read_optimizer(place: str, original: dict[str, Any]) -> SavedOptimizer:
     """Check a saved state dict as loading would, against stand-ins for its parameters."""
-    state_dict = references.translated(quantized_adam.with_torchs_groups(grouped(original)))
+    state_dict = grouped(original)
+    if name := sealed_in(state_dict):  # state and options must be understood, not only carried
+        raise ValueError(
+            f"the optimizer's own state holds {name}, which cannot be read without running code "
+            "from the file"
+        )
+    state_dict = references.translated(quantized_adam.with_torchs_groups(state_dict))
     saved_groups = state_dict["param_groups"]
     for group in saved_groups:
         check_version(group)
@@ -342,9 +350,17 @@ def _guessed_stand_in(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[ParamI
             return candidate, True
     if elementwise and elementwise[0].dim() == 2:  # perhaps it has several codes in each byte
         rows, width = elementwise[0].shape
-        unpacked = _with_shape(info, (rows, width * _CODES_IN_A_BYTE))
-        if _fits(unpacked, entry):
-            return unpacked, False
+        row_length = width * _CODES_IN_A_BYTE
+        unpacked_shapes: list[Shape] = [(rows, row_length)]
+        # Codes lie in a matrix, but values for each row or column keep the weight's dimensions.
+        for line in _tensors(entry, line_keys):
+            if line.dim() > 2 and line.numel():
+                outer = tuple(line.shape[1:-1])
+                unpacked_shapes.append((rows, *outer, row_length // math.prod(outer)))
+        for shape in unpacked_shapes:
+            unpacked = _with_shape(info, shape)
+            if _fits(unpacked, entry):
+                return unpacked, False
     return candidates[0], True  # the checks that follow will say what is wrong
 
 

@@ -1,11 +1,14 @@
 """Writes a command's output whole or not at all, and never over a file of another kind."""
 
+import contextlib
+import functools
 import itertools
 import os
 import secrets
 import shutil
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -39,51 +42,94 @@ def check_replaceable(path: Path, kind: str, is_of_kind: Callable[[Path], bool])
         raise Refusal(f"{path} exists and is not {kind}; name another file, or remove it first")
 
 
-def keep_copy(path: Path) -> Path:
-    """Copy a file to an unused name beside it, such as "optimizer.leanstep.pt", and return that."""
+def backup_name(path: Path) -> Path:
+    """An unused name beside `path`, such as "optimizer.leanstep.pt"."""
     for number in itertools.count():
-        copy = path.with_name(f"{path.stem}.leanstep{number or ''}{path.suffix}")
-        if not os.path.lexists(copy):
+        backup = path.with_name(f"{path.stem}.leanstep{number or ''}{path.suffix}")
+        if not os.path.lexists(backup):
             break
-    write(copy, lambda partial: shutil.copyfile(path, partial), mode_of=path)
-    return copy
+    return backup
 
 
-def write(
-    path: Path, fill: Callable[[Path], object], as_folder: bool = False, mode_of: Path | None = None
-) -> None:
-    """Have `fill` write a file or folder under a temporary name, and then rename it to `path`.
+@dataclass(frozen=True)
+class Output:
+    """A file or folder that is to be written."""
 
-    It gets the permissions of `mode_of`, or else those of what it replaces.
+    path: Path
+    fill: Callable[[Path], object]
+    """Writes the content to the empty file or folder that it is given."""
+    as_folder: bool = False
+    backup: Path | None = None
+    """Where to keep what is at `path` now. Without it, no folder with content is replaced."""
+
+
+def write(path: Path, fill: Callable[[Path], object], as_folder: bool = False) -> None:
+    """Have `fill` write a file or folder under a temporary name, and then rename it to `path`."""
+    write_together([Output(path, fill, as_folder)])
+
+
+def write_together(outputs: Sequence[Output]) -> None:
+    """Write each output under a temporary name, and rename them only once all are whole."""
+    with contextlib.ExitStack() as cleanup:
+        renames = []
+        for output in outputs:
+            with _refusing_errors(output.path):
+                target = Path(os.path.realpath(output.path))
+                partial = _staged(output, target, target, cleanup)
+                if output.backup and not output.as_folder:
+                    copy = Output(output.backup, functools.partial(shutil.copyfile, target))
+                    renames.append((copy, _staged(copy, copy.path, target, cleanup), copy.path))
+                renames.append((output, partial, target))
+        for output, partial, target in renames:
+            with _refusing_errors(output.path):
+                if output.backup and output.as_folder:
+                    _swap_folder(partial, target, output.backup)
+                else:
+                    partial.replace(target)
+
+
+def _staged(output: Output, target: Path, mode_of: Path, cleanup: contextlib.ExitStack) -> Path:
+    """Write `output` under a temporary name beside `target`, which `cleanup` will remove.
+
+    It gets the permissions of `mode_of`, if that exists.
     """
-    target = Path(os.path.realpath(path))
+    if target.exists() and not output.as_folder and not target.is_file():
+        raise Refusal(f"cannot write {output.path}: it is not a regular file")
+    target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.partial"
+    if output.as_folder:
+        cleanup.callback(shutil.rmtree, partial, ignore_errors=True)
+        partial.mkdir(exist_ok=False)
+    else:
+        cleanup.callback(partial.unlink, missing_ok=True)
+        partial.touch(exist_ok=False)
+    mode = (mode_of if mode_of.exists() else partial).stat().st_mode
+    partial.chmod(mode | stat.S_IWUSR)
+    output.fill(partial)
+    for written in partial.rglob("*") if output.as_folder else [partial]:
+        if written.is_file() and not written.is_symlink():
+            with written.open("r+b") as file:
+                os.fsync(file.fileno())
+            written.chmod(mode & 0o666)  # safetensors makes its files private
+    partial.chmod(mode)
+    return partial
+
+
+def _swap_folder(new: Path, target: Path, backup: Path) -> None:
+    """Move `target` to `backup` and `new` into its place. No rename replaces a full folder."""
     try:
-        if target.exists() and not as_folder and not target.is_file():
-            raise Refusal(f"cannot write {path}: it is not a regular file")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            if as_folder:
-                partial.mkdir(exist_ok=False)
-            else:
-                partial.touch(exist_ok=False)
-            if mode_of is None:
-                mode_of = target if target.exists() else partial
-            mode = mode_of.stat().st_mode
-            partial.chmod(mode | stat.S_IWUSR)
-            fill(partial)
-            written_files = filter(Path.is_file, partial.rglob("*")) if as_folder else [partial]
-            for written in written_files:
-                with written.open("r+b") as file:
-                    os.fsync(file.fileno())
-                written.chmod(mode & 0o666)  # safetensors makes its files private
-            partial.chmod(mode)
-            partial.replace(target)
-        finally:
-            if as_folder:
-                shutil.rmtree(partial, ignore_errors=True)
-            else:
-                partial.unlink(missing_ok=True)
+        target.rename(backup)
+        new.rename(target)
+    finally:
+        if not target.exists():
+            backup.rename(target)
+
+
+@contextlib.contextmanager
+def _refusing_errors(path: Path) -> Iterator[None]:
+    """Turn the errors of writing `path` into a `Refusal`."""
+    try:
+        yield
     except (OSError, RuntimeError, SafetensorError) as error:
         # When a write fails or is stopped, torch raises an error of its own on top of the cause.
         if isinstance(error.__context__, KeyboardInterrupt | SystemExit):
