@@ -206,6 +206,10 @@ ANY = {
     "out": lambda m: torch.mul(m.table.grad, m.table.grad, out=m.table.grad).clone(),
     "copy": lambda m: m.table.grad.mul_(2).copy_(m.table.detach()[0]).clone(),
     "set data": set_data,
+    "reshape in place": lambda m: (
+        m.table.grad.t_().unsqueeze_(0)[0, 1].mul_(2).clone() + m.table.grad.squeeze_(0).t_().sum()
+    ),
+    "as items": lambda m: (torch.tensor([m.table.grad[0, 0]]), f"{m.table.grad[0, 1]:.5f}"),
     "assign": assign,
     "concatenate": lambda m: torch.cat([x.flatten() for x in grads(m)]),
     "as numbers": lambda m: (
@@ -244,8 +248,6 @@ def test_what_cannot_be_right_raises():
     model(0).backward()
     with pytest.raises(ValueError, match="read-only"):
         model.table.grad.numpy()[0] = 0
-    with pytest.raises(RuntimeError, match="in place"):
-        model.table.grad.t_()
     with pytest.raises(RuntimeError, match="data pointer"):
         model.table.grad.data_ptr()
     with pytest.raises(ValueError, match="QAdam"):

@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from leanstep._distributed.sharding import has_dtensors, local_part
+from leanstep._distributed.sharding import has_dtensors, is_dtensor, local_part
 from leanstep._frameworks.clipping import is_clipping_to_infinity
 from leanstep._frameworks.recipe import USE_OFFLOAD
 from leanstep._offload import transfers
@@ -27,6 +27,8 @@ class AppliedGradient(Source):
 
     Any operation that would have changed the update raises.
     """
+
+    is_spent = True
 
     def __init__(self, sums: Tensor, row: int, mark: ScalerMark) -> None:
         """`sums` is what `measured` returned for the bucket, and `row` is this gradient's row."""
@@ -66,6 +68,7 @@ class AppliedGradient(Source):
     def zero(self) -> bool:
         self._sums = self._sums.new_zeros(1, 1)
         self._row = 0
+        self.is_spent = False
         return True
 
     def scale(self, scaling: Scaling) -> bool:
@@ -76,7 +79,9 @@ class AppliedGradient(Source):
         return self._sums[self._row, 0].sqrt() if order == 2 else None
 
     def converted(self) -> Source:
-        return AppliedGradient(self._sums, self._row, self._mark)
+        copy = AppliedGradient(self._sums, self._row, self._mark)
+        copy.is_spent = self.is_spent
+        return copy
 
 
 class AppliedGradients:
@@ -100,10 +105,12 @@ class AppliedGradients:
         stand_ins = self._stand_ins
         are_sharded = has_dtensors(params)
         for row, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            key = id(param)
             if grad.is_sparse:  # autograd could not add the next one to a dense stand-in
                 param.grad = None
+                stand_ins.pop(key, None)
+                self._kinds.pop(key, None)
                 continue
-            key = id(param)
             source = AppliedGradient(sums, row, self._mark)
             kind = grad.shape, grad.dtype, grad.device
             # A stand-in that the user still holds must keep its norm. Nobody does if the only
@@ -118,17 +125,27 @@ class AppliedGradients:
             else:
                 param.grad = stand_ins[key]
 
-    def unapplied(self, params: list[Tensor]) -> list[Tensor]:
-        """The parameters that have a gradient which has not been applied."""
+    def changed(self, params: list[Tensor]) -> list[Tensor]:
+        """The parameters whose ``.grad`` is not what their latest update left there."""
         stand_in_of = self._stand_ins.get
+        changed = []
         # This runs at every step. Comparing identities rules most parameters out quickly.
-        return [
-            param
-            for param in params
-            if param.grad is not None
-            and param.grad is not stand_in_of(id(param))
-            and not isinstance(source_of(param.grad), AppliedGradient)
-        ]
+        for param in params:
+            grad = param.grad
+            stand_in = stand_in_of(id(param))
+            if grad is stand_in:
+                if stand_in is None or stand_in.source.is_spent:
+                    continue
+            elif stand_in is not None and is_dtensor(grad):
+                source = source_of(grad)
+                if source is not None and source.is_spent:
+                    continue
+            changed.append(param)
+        return changed
+
+
+def has_unapplied_gradient(param: Tensor) -> bool:
+    return param.grad is not None and not isinstance(source_of(param.grad), AppliedGradient)
 
 
 def clear_applied(param: Tensor, is_kept: bool = True) -> None:

@@ -58,7 +58,10 @@ class GradientHooks:
         """
         wanted = dict.fromkeys(params)
         self.watch(wanted)
-        for param in self._hooks.keys() - wanted.keys():
+        self.unwatch(self._hooks.keys() - wanted.keys())
+
+    def unwatch(self, params: Iterable[Tensor]) -> None:
+        for param in params:
             self._hooks.pop(param).remove()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -15,8 +15,9 @@ from torch.nn.parameter import is_lazy
 
 from leanstep._backward.autograd import BackwardCall
 from leanstep._backward.hooks import GradientHooks
+from leanstep._backward.sharing import are_gradients_shared, gradient_owners, gradient_storage
 from leanstep._backward.stepping import BackwardSteps
-from leanstep._distributed.sharding import is_dtensor, local_part
+from leanstep._distributed.sharding import local_part
 from leanstep._frameworks import checks
 from leanstep._frameworks.fsdp import SyncWatch
 from leanstep._offload.host_gradients import HostGradient
@@ -28,7 +29,7 @@ from leanstep._state.manager import needs_state
 from leanstep._step.settings import Group, Settings
 from leanstep._torch import pinned
 from leanstep._torch.modes import outside_autograd
-from leanstep._torch.private import autograd_engine, is_view
+from leanstep._torch.private import autograd_engine
 from leanstep._torch.tensors import why_unreadable
 
 _SHARED = (
@@ -74,6 +75,8 @@ class GradientOffload:
         """The backward pass at whose end the waiting gradients will be sent."""
         self._refused_in: BackwardCall | None = None
         """The backward pass in which memory ran out. It offloads no more, and raises at its end."""
+        self._shared: dict[int, list[Tensor]] = {}
+        """The parameters whose gradients wait for other owners to let go, by storage address."""
         self._param_ids: list[int] = []
         self._has_checked_frameworks = False
 
@@ -109,13 +112,45 @@ class GradientOffload:
             return
         if isinstance(source, HostGradient) and source.resident is None:  # it is on the host
             return
-        del grad  # `_offload` would take this reference for one of the user's
+        del grad, source  # these references would be taken for the user's
         with self._lock, outside_autograd():
             if not self._has_checked_frameworks:
                 checks.check_gradient_offload(list(self._hooks))
                 self._has_checked_frameworks = True
-            if self._refused_in is None or self._refused_in.abandoned:
-                self._offload(param, group["backend"])
+            storage = gradient_storage(param)
+            if storage is None:
+                self._offload(param)
+            else:
+                params = [*self._shared.pop(storage, ()), param]
+                # A flat buffer may hold thousands of gradients, so the quick count comes first.
+                if gradient_owners(param) > len(params):
+                    self._shared[storage] = params
+                else:
+                    self._offload_unless_shared(storage, params)
+
+    def _offload_unless_shared(self, storage: int, params: list[Tensor]) -> None:
+        """Offload the gradients on one storage, or let them wait if it has other owners.
+
+        Autograd itself may be such an owner. It gives parameters that were concatenated the pieces
+        of one gradient, and those leave together when the last has arrived.
+        """
+        params = [param for param in dict.fromkeys(params) if gradient_storage(param) == storage]
+        if params and are_gradients_shared(params):
+            self._shared[storage] = params
+            return
+        for param in params:
+            self._offload(param)
+
+    def _end_backward(self) -> None:
+        """Offload the gradients that only the backward pass had shared, and send all that wait."""
+        with self._lock, outside_autograd():
+            for storage in list(self._shared):
+                self._offload_unless_shared(storage, self._shared.pop(storage))
+            for outbox in list(self._outboxes.values()):
+                outbox.flush_all()
+            if self._shared:
+                self._shared.clear()
+                warnings.warn(_SHARED, stacklevel=1)
 
     def _send_at_end_of_backward(self) -> None:
         """Arrange that the gradients which still wait when the backward pass ends are sent then.
@@ -125,10 +160,16 @@ class GradientOffload:
         with self._lock:
             is_arranged = self._running is not None and not self._running.abandoned
             if not is_arranged and autograd_engine().current_task() != -1:
-                self._running = BackwardCall(partial(_send_waiting, self._outboxes), lambda: None)
+                # The engine may keep its callbacks for a while, and must not keep the host memory.
+                on_end = partial(_call_if_alive, weakref.WeakMethod(self._end_backward))
+                self._running = BackwardCall(on_end, lambda: None)
 
-    def _offload(self, param: Tensor, backend: str) -> None:
-        """Send a parameter's gradient to the host, unless other code holds it or its memory."""
+    def _offload(self, param: Tensor) -> None:
+        """Send a parameter's gradient to the host, and leave a stand-in."""
+        place = self._optimizer._place_of(param)
+        if place is None or not (self._refused_in is None or self._refused_in.abandoned):
+            return
+        backend = self._optimizer.param_groups[place[0]]["backend"]
         assert param.grad is not None
         local = local_part(param.grad)
         values = (local.fetched() if isinstance(local, StandIn) else local).detach()
@@ -142,18 +183,7 @@ class GradientOffload:
             warnings.warn(str(error), RuntimeWarning, stacklevel=1)
             self._refused_in = BackwardCall(partial(_raise, str(error)), lambda: None)
             return
-        # FSDP's gradients are views too, but of a buffer that it does not read again.
-        may_be_shared = not (is_dtensor(param.grad) or isinstance(local, StandIn))
-        # If the gradient outlives our references to it, other code holds it. A view shares its
-        # memory in any case, so it is kept alive to be put back.
-        view = local if is_view(local) else None
-        survivor = weakref.ref(local)
-        del local
         set_local_gradient(param, StandIn.of(source, source.like, values.device))
-        if may_be_shared and (view is not None or survivor() is not None):
-            param.grad = survivor()
-            warnings.warn(_SHARED, stacklevel=1)
-            return
         self._homes[param] = _Home(memory, weakref.ref(source))
         await_download(values)
         source.write(values)
@@ -200,10 +230,10 @@ class GradientOffload:
         return self._outboxes[device]
 
 
-def _send_waiting(outboxes: dict[torch.device, Outbox]) -> None:
-    with outside_autograd():
-        for outbox in list(outboxes.values()):
-            outbox.flush_all()
+def _call_if_alive(weak_method: weakref.WeakMethod[Callable[[], None]]) -> None:
+    method = weak_method()
+    if method is not None:
+        method()
 
 
 def _gradient_dtype(param: Tensor) -> torch.dtype:

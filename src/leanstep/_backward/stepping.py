@@ -15,8 +15,15 @@ import torch
 from torch import Tensor
 
 from leanstep._backward import autograd
-from leanstep._backward.applied_gradients import AppliedGradients, ScalerMark, clear_applied
+from leanstep._backward.applied_gradients import (
+    AppliedGradients,
+    ScalerMark,
+    clear_applied,
+    has_unapplied_gradient,
+)
 from leanstep._backward.hooks import GradientHooks
+from leanstep._backward.late_edits import TakenStep
+from leanstep._distributed.sharding import has_dtensors
 from leanstep._frameworks import checks, reentrant
 from leanstep._frameworks.ddp import DdpWatch
 from leanstep._offload import transfers
@@ -30,13 +37,14 @@ from leanstep._step.results import StepResult
 from leanstep._step.settings import Group, Settings
 from leanstep._torch import pinned
 from leanstep._torch.modes import Uninterrupted, outside_autograd
-from leanstep._torch.private import autograd_engine, local_tensors, mark_stepped
+from leanstep._torch.private import autograd_engine, local_tensors, mark_stepped, storage_owners
 
 _NEEDS_ALL = (
     "step_in_backward cannot work with a rule that needs all gradients for its step. Use "
     "offload_gradients=True"
 )
 _HALF_STEP = "backward() has updated some weights and not the others"
+_MEASURING_LOCK = threading.RLock()  # all optimizers share the launches that measure gradients
 
 
 class Steppable(Protocol):
@@ -85,6 +93,8 @@ class _Pass:
         """The result of each bucket's update, by the indices in the bucket."""
         self.expected: dict[int, tuple[int, float]] = {}
         """The index and the share of a bucket, by id, of parameters whose gradients come whole."""
+        self.may_hold_back = False
+        """Whether an update can still be put off to the end of the pass."""
 
 
 class StepInBackward:
@@ -139,6 +149,11 @@ class BackwardSteps:
         self.hooks = GradientHooks(self, _warn_of_dropped_optimizer)
         self._pass: _Pass | None = None
         self._passes_since_step = 0
+        self._taken: TakenStep | None = None
+        """The step of the latest pass, until ``step()`` has checked it or another pass begins."""
+        self._ceded: set[Tensor] = set()
+        """The parameters that a later optimizer has taken over."""
+        self._has_shards = False
         self._checked: list[object] = []
         """The ids of the trainable parameters, then the groups' configs, as last checked."""
         self._places: dict[int, tuple[int, float]] = {}
@@ -163,14 +178,37 @@ class BackwardSteps:
         settings = optimizer._settings()
         refuse_whole_step_needs(settings)
         checks.refuse_late_averaging(settings)
-        for info in settings.infos:
-            if any(info.param in other.hooks for other in _ACTIVE):
-                raise RuntimeError(
-                    f"step_in_backward is already on for {info.name}; call remove() on the "
-                    "handle that it returned"
-                )
-        self.hooks.watch(settings.params)
+        if not is_from_option:
+            _refuse_second_handle(settings)
+        self.take_over(settings.params)
         _ACTIVE.add(self)
+
+    def take_over(self, params: list[Tensor]) -> None:
+        """Hook the parameters, in place of any other optimizer that steps them in backward."""
+        for other in list(_ACTIVE):
+            if other is not self:
+                other._cede([param for param in params if param in other.hooks])
+        self._ceded.difference_update(params)
+        self.hooks.watch(params)
+
+    def watch(self, params: list[Tensor]) -> None:
+        """Hook the parameters, except those that another optimizer has taken over."""
+        self.hooks.watch(self._not_ceded(params))
+
+    def _cede(self, params: list[Tensor]) -> None:
+        if not params:
+            return
+        _finish(self._transfers)
+        self._taken = None
+        self._ceded.update(params)
+        self.hooks.unwatch(params)
+        for param in params:
+            clear_applied(param)
+
+    def _not_ceded(self, params: list[Tensor]) -> list[Tensor]:
+        if not self._ceded:
+            return params
+        return [param for param in params if param not in self._ceded]
 
     def remove(self) -> None:
         self._end_failed_pass()
@@ -192,6 +230,7 @@ class BackwardSteps:
 
     def forget_pass(self) -> None:
         self._pass = None
+        self._taken = None
         self._has_stand_ins = True
         self._scaler_mark.was_scaled = False
 
@@ -200,11 +239,16 @@ class BackwardSteps:
         passes = self._passes_since_step
         self._passes_since_step = 0
         self._optimizer._await_state()
-        unapplied = self._applied.unapplied(settings.params)
+        changed = self._applied.changed(settings.params)
+        if self._taken is not None and (passes <= 1 or any(map(has_unapplied_gradient, changed))):
+            self._taken.refuse_edited_options(settings)
+            self._taken.refuse_edited_gradients(settings, changed)
+        self._taken = None
+        unapplied = list(filter(has_unapplied_gradient, changed))
         if unapplied:
             refuse_whole_step_needs(settings)
             self._clear_stand_ins()
-            self.hooks.watch(unapplied)  # a wrapper may have swapped them in
+            self.watch(unapplied)  # a wrapper may have swapped them in
             self._optimizer._step(settings)
             for param in unapplied:
                 param.grad = None
@@ -226,13 +270,15 @@ class BackwardSteps:
                 and key in current.expected
                 and key not in current.arrivals
                 and current.call.is_outermost()
-                and param.grad is not None
+                and (grad := param.grad) is not None
             ):
                 current.arrivals[key] = 1
+                _unshare_gradient(param, grad)
                 self._enqueue(current, param.device, *current.expected[key])
                 return
             if self._has_stand_ins or self._pass is None or self._pass.call.abandoned:
                 self._end_failed_pass()
+                self._taken = None
                 clear_applied(param, is_kept=self.is_accumulating or self._reentrant)
                 self._clear_stand_ins()
                 if self.is_accumulating or param.grad is None:
@@ -255,7 +301,10 @@ class BackwardSteps:
             if not current.call.is_outermost():
                 self._reentrant = True
                 current.expected = {}
-            if self._arrives_whole.get(key, not self._reentrant) and param.grad is not None:
+            if param.grad is None:
+                return
+            _unshare_gradient(param, param.grad)
+            if self._arrives_whole.get(key, not self._reentrant):
                 self._enqueue(current, param.device, index, share_of_bucket(param))
 
     def _end_failed_pass(self) -> None:
@@ -288,6 +337,8 @@ class BackwardSteps:
             self._reentrant |= reentrant.is_in_running_graph()
             self._wrappers_checked = self._optimizer._ddp.wrappers_seen
         current = _Pass(settings)
+        # Ranks must fill their buckets alike, and what holds a weight may differ between them.
+        current.may_hold_back = not self._has_shards
         if not self._reentrant:
             if not self._places:
                 self._places = {
@@ -308,7 +359,8 @@ class BackwardSteps:
             kinds = self._optimizer._plan.check(settings, self._optimizer.state, indices)
         if any(rounds_of(kind.spec, settings.step).needs_all_tensors for kind in set(kinds)):
             raise ValueError(_NEEDS_ALL)
-        self.hooks.watch_only(settings.params)
+        self.hooks.watch_only(self._not_ceded(settings.params))
+        self._has_shards = has_dtensors(settings.params)
         self._checked = situation
         self._places = {}
         self._applied = AppliedGradients(self._scaler_mark)
@@ -332,6 +384,10 @@ class BackwardSteps:
         """Update the parameters in a device's bucket, and replace their gradients by stand-ins."""
         bucket = current.waiting.pop(device)
         settings = current.settings
+        if current.may_hold_back:
+            _hold_back_shared_weights(bucket, settings.params)
+            if not bucket.indices:
+                return
         part = Part(tuple(sorted(bucket.indices)), is_first=not current.results)
         params = [settings.params[index] for index in part.indices]
         grads = local_tensors([param.grad for param in params])  # type: ignore[misc]
@@ -339,7 +395,8 @@ class BackwardSteps:
 
         def update() -> None:
             self._optimizer._step(settings, part)
-            sums.append(measured(grads, settings.configs[0].backend))
+            with _MEASURING_LOCK:
+                sums.append(measured(grads, settings.configs[0].backend))
 
         with Uninterrupted(), outside_autograd():
             transfers.await_download(grads[0])
@@ -360,11 +417,16 @@ class BackwardSteps:
         current = self._pass
         if current is None:
             return
+        current.may_hold_back = False
         queued = current.applied.union(*(bucket.indices for bucket in current.waiting.values()))
         others = sorted(set(range(len(current.settings.params))) - queued)
+        if self._ceded:
+            params = current.settings.params
+            others = [index for index in others if params[index] not in self._ceded]
         self._update_remaining(current, others)
         observed = self._observe_idle(current, others)
         self.forget_pass()
+        self._taken = TakenStep(current.settings, current.indices, current.applied)
         if self._reentrant:
             for key, count in current.arrivals.items():
                 self._arrives_whole[key] = self._arrives_whole.get(key, True) and count == 1
@@ -402,6 +464,41 @@ class BackwardSteps:
             with outside_autograd():
                 self._optimizer._step(settings, Part(observed, is_first=False))
         return observed
+
+
+def _unshare_gradient(param: Tensor, grad: Tensor) -> None:
+    """Copy a gradient whose memory other tensors have too, since it may change before the update.
+
+    A gradient that is too large to wait needs no copy: the pass goes on only after its update.
+    """
+    is_shared = type(grad) is Tensor and not grad.is_sparse and storage_owners(grad) > 1
+    if is_shared and grad.nbytes <= transfers.WAITING_GRADIENT_BYTES:
+        param.grad = grad.clone()
+
+
+def _hold_back_shared_weights(bucket: _Bucket, params: list[Tensor]) -> None:
+    """Take the weights whose memory other tensors have too out of a bucket, until the pass ends.
+
+    Autograd does not wait for an operation that read a weight through ``.data`` or ``detach()``.
+    The backward of that operation may be still to come, and needs the weight as it was.
+    """
+    for index in [index for index in bucket.indices if storage_owners(params[index]) > 1]:
+        bucket.indices.remove(index)
+        grad = params[index].grad
+        is_dense = type(grad) is Tensor and not grad.is_sparse
+        if grad is not None and is_dense and grad.nbytes > transfers.WAITING_GRADIENT_BYTES:
+            params[index].grad = grad.clone()  # it was not expected to wait, and so not copied
+
+
+def _refuse_second_handle(settings: Settings) -> None:
+    """Raise if another handle has any of the parameters, since only its owner should end it."""
+    with_handles = [steps for steps in _ACTIVE if not steps.is_from_option]
+    for info in settings.infos:
+        if any(info.param in steps.hooks for steps in with_handles):
+            raise RuntimeError(
+                f"step_in_backward is already on for {info.name}; call remove() on the handle "
+                "that it returned, or pass step_in_backward=True to take the weights over"
+            )
 
 
 def _warn_of_dropped_optimizer(param: Tensor) -> None:

@@ -20,6 +20,9 @@ from leanstep._torch.devices import refuse_capture
 from leanstep._torch.modes import outside_autograd
 from leanstep._torch.tensors import memory_order, why_unreadable
 
+_MOST_SCALINGS = 8
+"""How many multiplications may wait. Each is repeated whenever the gradient is read or measured."""
+
 
 class HostGradient(Source):
     """The values behind the stand-in of an offloaded gradient.
@@ -83,6 +86,8 @@ class HostGradient(Source):
         return True
 
     def scale(self, scaling: Scaling) -> bool:
+        if len(self._scalings) >= _MOST_SCALINGS:
+            self.write(self.read())
         self._scalings.append(scaling)
         return True
 

@@ -34,6 +34,8 @@ _PACKS_IN_RING = 18
 _PACKS_IN_MODEL = 8  # so that a small model's pack takes only a fraction of its gradients' memory
 _GRADIENTS_IN_PACK = 4  # a gradient counts as small if this many of its size fit in a pack
 
+_LAUNCH_LOCK = threading.RLock()  # all optimizers share the cached launches, and so their scratch
+
 
 class GradientPart(NamedTuple):
     """New values of a gradient, and the place on the host of the sum that they are added to.
@@ -114,7 +116,8 @@ class Shipment:
                 old_sum = memory.narrow(0, offset, part.new.nbytes).view(part.new.dtype)
                 sums.append(scaled(part.scalings, old_sum))
             operands = Operands.of({SUM: sums, GRAD: [part.new for part in parts]})
-            finish = launch.run(operands, results.view(-1))
+            with _LAUNCH_LOCK:
+                finish = launch.run(operands, results.view(-1))
         if finish is not None and self._unfinished is not None:
             self._unfinished.append(finish)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
@@ -15,7 +16,13 @@ from torch import Tensor
 
 from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._torch.modes import untraced
-from leanstep._torch.private import replace_local, storageless, tree_map, written_arguments
+from leanstep._torch.private import (
+    refuse_as_data,
+    replace_local,
+    storageless,
+    tree_map,
+    written_arguments,
+)
 
 aten = torch.ops.aten
 
@@ -36,6 +43,9 @@ class Source:
     The methods after `read` and `write` are shortcuts that spare fetching the values. A source
     declines one by returning False or None.
     """
+
+    is_spent = False
+    """Whether the values are those that an update has used and freed."""
 
     def __init__(self, resident: Tensor | None = None) -> None:
         self.resident = resident
@@ -95,6 +105,7 @@ class StandIn(Tensor):
 
     @staticmethod
     def of(source: Source, like: Tensor, device: torch.device) -> StandIn:
+        _guard_data_assignments()
         stand_in = storageless(StandIn, like, device)
         stand_in.source = source
         return stand_in
@@ -108,6 +119,12 @@ class StandIn(Tensor):
             wholes[source] = source.read() if source.resident is None else source.resident
         return self.view_of(wholes[source]) if self.view_of else wholes[source]
 
+    def kept_on_device(self) -> Tensor:
+        """The values, in memory that the stand-in and its views use from now on."""
+        if self.source.resident is None:
+            self.source.resident = self.source.read()
+        return self.fetched()
+
     @classmethod
     @untraced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -115,11 +132,12 @@ class StandIn(Tensor):
         if op.is_view:
             return _view(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
-            raise RuntimeError(f"{op} cannot reshape this .grad in place; assign a new one instead")
+            return _change_layout(op, args, kwargs)
         if "_foreach_" not in op.name():
             return _run(op, args, kwargs)
         # One tensor at a time, so that the device never holds all gradients.
-        parts = [_run(op, _one_of_each_list(args, place), kwargs) for place in range(len(args[0]))]
+        count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
+        parts = [_run(op, _one_of_each_list(args, place, count), kwargs) for place in range(count)]
         return None if parts[0] is None else [part[0] for part in parts]
 
     # torch implements what follows directly on the storage, so it never reaches the dispatch above.
@@ -136,7 +154,7 @@ class StandIn(Tensor):
         else:
             source = Source(new.detach())
             view_of = None
-        Tensor.data.__set__(self, storageless(StandIn, new, new.device))  # type: ignore[attr-defined]
+        Tensor.data.__set__(self, StandIn.of(source, new, new.device))  # type: ignore[attr-defined]
         self.source = source
         self.view_of = view_of
 
@@ -147,6 +165,34 @@ class StandIn(Tensor):
 
     def tolist(self) -> Any:
         return self.fetched().tolist()
+
+    def share_memory_(self) -> StandIn:
+        # As in torch, only a CPU's memory needs sharing. An applied gradient has none left.
+        if self.is_cpu and self.source.converted() is None:
+            self.kept_on_device().share_memory_()
+        return self
+
+    # `torch.tensor([grad])` converts each item to a number while the dispatch is switched off.
+
+    def __float__(self) -> float:
+        return float(self.fetched())
+
+    def __int__(self) -> int:
+        return int(self.fetched())
+
+    def __index__(self) -> int:
+        return self.fetched().__index__()
+
+    def __complex__(self) -> complex:
+        return complex(self.fetched())
+
+    def __bool__(self) -> bool:
+        return bool(self.fetched())
+
+    def __format__(self, format_spec: str) -> str:
+        if self.dim() == 0 and (format_spec or self.source.converted() is None):
+            return format(self.fetched(), format_spec)
+        return object.__format__(self, format_spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         # Only an applied gradient has a converted source, and its values are gone.
@@ -161,6 +207,16 @@ class StandIn(Tensor):
         return self.fetched().__reduce_ex__(protocol)
 
 
+@cache
+def _guard_data_assignments() -> object:
+    """Install the guard once, with the first stand-in. The cache keeps it alive."""
+    return refuse_as_data(
+        StandIn,
+        "this tensor stands in for values that leanstep has offloaded or applied, so it has no "
+        "memory to become another tensor's .data. Assign its clone(), or use copy_()",
+    )
+
+
 def source_of(grad: Tensor | None) -> Source | None:
     """The source of a gradient, or of its shard, if that is a stand-in and not a view of one."""
     local = local_part(grad) if grad is not None and is_dtensor(grad) else grad
@@ -172,9 +228,35 @@ def set_local_gradient(param: Tensor, local: Tensor) -> None:
     param.grad = replace_local(param.grad, local) if is_dtensor(param.grad) else local
 
 
-def _one_of_each_list(args: Sequence[Any], place: int) -> list[Any]:
-    """The arguments of a foreach operation, with each list cut down to its item at `place`."""
-    return [arg[place : place + 1] if isinstance(arg, list | tuple) else arg for arg in args]
+def _one_of_each_list(args: Sequence[Any], place: int, count: int) -> list[Any]:
+    """The arguments of a foreach operation, with each list cut down to its item at `place`.
+
+    The lists have `count` items. A list of numbers may be given as a tensor.
+    """
+
+    def is_list(arg: Any) -> bool:
+        if isinstance(arg, Tensor):
+            return count > 1 and arg.shape == (count,)
+        return isinstance(arg, list | tuple)
+
+    return [arg[place : place + 1] if is_list(arg) else arg for arg in args]
+
+
+def _change_layout(op: Any, args: Any, kwargs: Any) -> Tensor:
+    """Run an operation that changes a tensor's shape, strides or storage, as `unsqueeze_` does.
+
+    Its result shares memory with its arguments, so their values have to stay on the device.
+    """
+
+    def keep(arg: Any) -> Any:
+        return arg.kept_on_device().detach() if isinstance(arg, StandIn) else arg
+
+    target: Tensor = args[0]
+    plain_args, plain_kwargs = tree_map(keep, (args, kwargs))
+    changed = op(*plain_args, **plain_kwargs)
+    if isinstance(target, StandIn):
+        target.data = changed
+    return target
 
 
 def _view(op: Any, args: Any, kwargs: Any) -> Any:

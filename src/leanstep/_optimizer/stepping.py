@@ -163,7 +163,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
             if optimizer is not None:
                 optimizer._follow_options()
                 if optimizer._in_backward:
-                    optimizer._in_backward.hooks.watch(optimizer._settings().params)
+                    optimizer._in_backward.watch(optimizer._settings().params)
 
         self._gradient_offload = None
         if self._in_backward:
@@ -305,7 +305,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
             self._manager.note_dtype(info.param)
         self._ddp.look_for_wrapper(param_group["params"])
         if self._in_backward is not None:
-            self._in_backward.hooks.watch(param_group["params"])
+            self._in_backward.take_over(param_group["params"])
         if param_group["offload_gradients"]:
             if self._gradient_offload is None:
                 self._gradient_offload = GradientOffload(self)

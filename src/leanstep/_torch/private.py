@@ -116,9 +116,13 @@ def never_traced(function: _F) -> _F:
     return function
 
 
-def is_view(tensor: Tensor) -> bool:
-    """Whether the tensor is a view. Gradients that autograd allocates never are."""
-    return tensor._base is not None
+def storage_owners(tensor: Tensor) -> int:
+    """How many tensors lie on a dense tensor's storage, including the tensor itself.
+
+    Views count, and so do the results of `.data` and `detach()`, which leave no other trace.
+    """
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` is an owner too
 
 
 def storageless(kind: type[_T], like: Tensor, device: torch.device) -> _T:
@@ -131,6 +135,26 @@ def storageless(kind: type[_T], like: Tensor, device: torch.device) -> _T:
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def refuse_as_data(kind: type[Tensor], message: str) -> torch.library.Library:
+    """Make ``tensor.data = other`` raise if only `other` is of the storageless class `kind`.
+
+    The assignment would copy a null address, and reading it would crash the process. It calls no
+    method of `other`, and only asks one operator whether the two are compatible. So that operator
+    gets a kernel for tensor subclasses, which gives torch's own answer in every other case. The
+    kernel lasts as long as the result.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(tensor: Tensor, other: Tensor) -> Any:
+        if isinstance(other, kind) and not isinstance(tensor, kind):
+            raise RuntimeError(message)
+        return operator.decompose(tensor, other)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, never_traced(is_compatible), "PythonTLSSnapshot")
+    return library
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
