@@ -1,5 +1,7 @@
 """Loops that share or edit gradients, with torch's SGD in the same loop as the oracle."""
 
+import contextlib
+import copy
 import threading
 import warnings
 
@@ -8,6 +10,7 @@ import torch
 from torch import nn
 
 import leanstep
+from leanstep._backward import stepping
 from leanstep._offload import buckets
 from leanstep._offload.stand_ins import StandIn
 
@@ -225,19 +228,37 @@ def test_an_edit_between_backward_and_step_raises(edit):
     assert [param.tolist() for param in params] == [[0] * 4] * 2
 
 
-@pytest.mark.parametrize("replaced", [0, 1])
-def test_a_parameter_is_replaced_in_a_loop_without_step(replaced):
+REPLACEMENTS = {
+    "one item": lambda group, new: group["params"].__setitem__(0, new[0]),
+    "each item": lambda group, new: [group["params"].__setitem__(*x) for x in enumerate(new)],
+    "slice": lambda group, new: group["params"].__setitem__(slice(None), new),
+    "extend": lambda group, new: (group["params"].clear(), group["params"].extend(new)),
+    "list": lambda group, new: group.update(params=list(new)),
+}
+
+
+@pytest.mark.parametrize("how", REPLACEMENTS)
+def test_parameters_are_replaced_in_a_loop_without_step(how):
     def loop(params, build):
         optimizer = build()
-        for step in range(4):
-            if step == 2:
-                params[replaced] = optimizer.param_groups[0]["params"][replaced] = weights(1)[0]
+        for step in range(6):
+            if step in (2, 4):
+                REPLACEMENTS[how](optimizer.param_groups[0], weights())
+                params[:] = optimizer.param_groups[0]["params"]
             backward(params)
             if isinstance(optimizer, torch.optim.SGD):
                 optimizer.step()
                 optimizer.zero_grad()
 
     assert_as_torch(loop, IN_BACKWARD)
+
+
+def test_a_groups_list_stays_the_users_and_is_copied_as_a_plain_list():
+    optimizer = leanstep.SGD(weights(), **IN_BACKWARD)
+    assert type(copy.deepcopy(optimizer.param_groups)[0]["params"]) is list
+    mine = optimizer.param_groups[0]["params"] = weights()
+    backward(mine)
+    assert optimizer.param_groups[0]["params"] is mine
 
 
 @pytest.mark.parametrize("taken", [1, 2])
@@ -251,16 +272,31 @@ def test_a_second_optimizer_takes_its_weights_over(taken):
     assert [param[0].item() for param in params] == [-16, -16 if taken == 2 else -2]
 
 
-def test_threads_measure_their_own_gradients():
+def test_threads_measure_their_own_gradients(monkeypatch):
+    """The launches that measure are shared, so two threads must never be inside them at once."""
+    measured = stepping.measured
+    inside = threading.Barrier(2)
     wrong = []
+
+    def measured_alone(*arguments):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            inside.wait(timeout=0.3)
+            wrong.append("both threads measure at once")
+        return measured(*arguments)
+
+    monkeypatch.setattr(stepping, "measured", measured_alone)
 
     def train(size):
         params = weights(shape=(1 << 16,))
         _optimizer = leanstep.SGD(params, lr=1.0, **IN_BACKWARD)
-        for _ in range(100):
+        for _ in range(50):
             sum((param * size).sum() for param in params).backward()
             wrong.extend(x for x in params if x.grad.norm() != 256 * size)
 
+    backward_once = leanstep.SGD(weights(shape=(1 << 16,)), lr=1.0, **IN_BACKWARD)
+    with monkeypatch.context() as patch:  # compile first, so that the threads run side by side
+        patch.setattr(stepping, "measured", measured)
+        backward(backward_once.param_groups[0]["params"])
     threads = [threading.Thread(target=train, args=(size,)) for size in (1.0, 2.0)]
     for thread in threads:
         thread.start()

@@ -7,7 +7,7 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
@@ -23,6 +23,7 @@ from leanstep._backward.applied_gradients import (
 )
 from leanstep._backward.hooks import GradientHooks
 from leanstep._backward.late_edits import TakenStep
+from leanstep._backward.parameter_lists import listen_to_groups
 from leanstep._distributed.sharding import has_dtensors
 from leanstep._frameworks import checks, reentrant
 from leanstep._frameworks.ddp import DdpWatch
@@ -44,6 +45,10 @@ _NEEDS_ALL = (
     "offload_gradients=True"
 )
 _HALF_STEP = "backward() has updated some weights and not the others"
+_HELD_BACK = (
+    "step_in_backward keeps a gradient until backward() ends if another tensor shares its weight's "
+    "memory, as those of a model.state_dict() do. Drop or clone such tensors to save the memory"
+)
 _MEASURING_LOCK = threading.RLock()  # all optimizers share the launches that measure gradients
 
 
@@ -95,6 +100,8 @@ class _Pass:
         """The index and the share of a bucket, by id, of parameters whose gradients come whole."""
         self.may_hold_back = False
         """Whether an update can still be put off to the end of the pass."""
+        self.held_back_bytes = 0
+        """The size of the gradients whose updates were put off in that way."""
 
 
 class StepInBackward:
@@ -181,6 +188,7 @@ class BackwardSteps:
         if not is_from_option:
             _refuse_second_handle(settings)
         self.take_over(settings.params)
+        listen_to_groups(optimizer.param_groups, self)
         _ACTIVE.add(self)
 
     def take_over(self, params: list[Tensor]) -> None:
@@ -194,6 +202,18 @@ class BackwardSteps:
     def watch(self, params: list[Tensor]) -> None:
         """Hook the parameters, except those that another optimizer has taken over."""
         self.hooks.watch(self._not_ceded(params))
+
+    def on_new_parameters(self, params: Iterable[object] | None) -> None:
+        """Hook the parameters that have entered a group or, given None, those of all groups."""
+        if self not in _ACTIVE:
+            return
+        if params is None:
+            try:
+                groups = self._optimizer.param_groups
+            except ReferenceError:  # the lists are being freed with the optimizer
+                return
+            params = [param for group in groups for param in group.get("params", ())]
+        self.watch([param for param in params if isinstance(param, Tensor)])
 
     def _cede(self, params: list[Tensor]) -> None:
         if not params:
@@ -214,6 +234,7 @@ class BackwardSteps:
         self._end_failed_pass()
         self._clear_stand_ins()
         self.hooks.watch_only(())
+        _ACTIVE.discard(self)
 
     def finish_updates(self) -> None:
         """Wait for the updates that run beside the backward pass, and notice a failed pass."""
@@ -241,7 +262,8 @@ class BackwardSteps:
         self._optimizer._await_state()
         changed = self._applied.changed(settings.params)
         if self._taken is not None and (passes <= 1 or any(map(has_unapplied_gradient, changed))):
-            self._taken.refuse_edited_options(settings)
+            if passes == 1:
+                self._taken.refuse_edited_options(settings)
             self._taken.refuse_edited_gradients(settings, changed)
         self._taken = None
         unapplied = list(filter(has_unapplied_gradient, changed))
@@ -332,6 +354,7 @@ class BackwardSteps:
         settings = self._optimizer._settings()
         refuse_whole_step_needs(settings)
         self._check_parameters(settings)
+        listen_to_groups(settings.groups, self)
         if self._wrappers_checked != self._optimizer._ddp.wrappers_seen:
             checks.check_step_in_backward(settings, self.knows_micro_batches)
             self._reentrant |= reentrant.is_in_running_graph()
@@ -385,7 +408,7 @@ class BackwardSteps:
         bucket = current.waiting.pop(device)
         settings = current.settings
         if current.may_hold_back:
-            _hold_back_shared_weights(bucket, settings.params)
+            current.held_back_bytes += _hold_back_shared_weights(bucket, settings.params)
             if not bucket.indices:
                 return
         part = Part(tuple(sorted(bucket.indices)), is_first=not current.results)
@@ -435,6 +458,8 @@ class BackwardSteps:
         self._optimizer._plan.keep_only([*current.results, observed])
         self._optimizer._result = StepResult.combined(current.results.values())
         mark_stepped(self._optimizer)
+        if current.held_back_bytes > transfers.WAITING_GRADIENT_BYTES:
+            warnings.warn(_HELD_BACK, stacklevel=1)
 
     def _update_remaining(self, current: _Pass, indices: list[int]) -> None:
         """Update the waiting buckets, and those of these parameters that have a gradient.
@@ -476,18 +501,22 @@ def _unshare_gradient(param: Tensor, grad: Tensor) -> None:
         param.grad = grad.clone()
 
 
-def _hold_back_shared_weights(bucket: _Bucket, params: list[Tensor]) -> None:
+def _hold_back_shared_weights(bucket: _Bucket, params: list[Tensor]) -> int:
     """Take the weights whose memory other tensors have too out of a bucket, until the pass ends.
 
     Autograd does not wait for an operation that read a weight through ``.data`` or ``detach()``.
-    The backward of that operation may be still to come, and needs the weight as it was.
+    The backward of that operation may be still to come, and needs the weight as it was. The result
+    is the size in bytes of the gradients that now wait.
     """
+    total = 0
     for index in [index for index in bucket.indices if storage_owners(params[index]) > 1]:
         bucket.indices.remove(index)
         grad = params[index].grad
-        is_dense = type(grad) is Tensor and not grad.is_sparse
-        if grad is not None and is_dense and grad.nbytes > transfers.WAITING_GRADIENT_BYTES:
-            params[index].grad = grad.clone()  # it was not expected to wait, and so not copied
+        if type(grad) is Tensor and not grad.is_sparse:
+            total += grad.nbytes
+            if grad.nbytes > transfers.WAITING_GRADIENT_BYTES:
+                params[index].grad = grad.clone()  # it was not expected to wait, so has no copy
+    return total
 
 
 def _refuse_second_handle(settings: Settings) -> None:
