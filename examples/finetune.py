@@ -99,13 +99,15 @@ def main(argv: list[str] | None = None) -> None:
         per_device_train_batch_size=arguments.batch_size,
         per_device_eval_batch_size=arguments.batch_size,
         logging_steps=max(1, arguments.steps // 10),
+        max_grad_norm=1.0 if arguments.torch else 0.0,  # leanstep clips inside its step
         save_strategy="no",
         dataloader_pin_memory=torch.cuda.is_available(),
         report_to="none",
     )
     set_seed(args.seed)
     try:
-        optimizer = leanstep.for_trainer(args, moments=arguments.moments, master_bits=24)
+        options = {"moments": arguments.moments, "master_bits": 24, "max_grad_norm": 1.0}
+        optimizer = None if arguments.torch else leanstep.for_trainer(args, **options)
         text = load_text(arguments.text, arguments.encoding)
         arguments.out.mkdir(parents=True, exist_ok=True)
         tokenizer = AutoTokenizer.from_pretrained(arguments.model)
@@ -124,7 +126,7 @@ def main(argv: list[str] | None = None) -> None:
         args,
         train_dataset=training,
         eval_dataset=validation,
-        optimizer_cls_and_kwargs=None if arguments.torch else optimizer,
+        optimizer_cls_and_kwargs=optimizer,
     )
     bf16_on_cpu = arguments.bf16 and args.device.type == "cpu"
     with ProductsInFp32() if bf16_on_cpu else contextlib.nullcontext():

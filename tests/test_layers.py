@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.pages import ROOT
+from support.simulated_device.planned_waits import named_functions
 
 import leanstep
 
@@ -135,3 +136,11 @@ def test_tests_import_nothing_from_the_benchmarks():
 def test_public_classes_name_the_package_as_their_module():
     public = (getattr(leanstep, name) for name in leanstep.__all__)
     assert {kind.__module__ for kind in public if isinstance(kind, type)} == {"leanstep"}
+
+
+@pytest.mark.parametrize("name", sorted(named_functions()))
+def test_the_simulated_device_watches_only_functions_that_exist(name):
+    """After a rename, it would silently stop looking for waits there."""
+    module, _, function = f"leanstep.{name}".rpartition(".")
+    nodes = ast.walk(MODULES[module])
+    assert function in {node.name for node in nodes if isinstance(node, ast.FunctionDef)}

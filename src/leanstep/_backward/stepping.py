@@ -49,7 +49,6 @@ _HELD_BACK = (
     "step_in_backward keeps a gradient until backward() ends if another tensor shares its weight's "
     "memory, as those of a model.state_dict() do. Drop or clone such tensors to save the memory"
 )
-_MEASURING_LOCK = threading.RLock()  # all optimizers share the launches that measure gradients
 
 
 class Steppable(Protocol):
@@ -418,8 +417,7 @@ class BackwardSteps:
 
         def update() -> None:
             self._optimizer._step(settings, part)
-            with _MEASURING_LOCK:
-                sums.append(measured(grads, settings.configs[0].backend))
+            sums.append(measured(grads, settings.configs[0].backend))
 
         with Uninterrupted(), outside_autograd():
             transfers.await_download(grads[0])

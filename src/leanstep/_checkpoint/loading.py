@@ -21,7 +21,7 @@ from leanstep._formats.versions import as_live
 from leanstep._formats.weights import MASTER_DTYPE, RESIDUAL_HIGH, WEIGHT
 from leanstep._ir.rule import Observer, declared
 from leanstep._ir.state import State
-from leanstep._state.bits import as_floats
+from leanstep._state.bits import as_floats, may_have_bits
 from leanstep._state.blank import is_blank, is_zero
 from leanstep._state.manager import AllState, StateManager
 from leanstep._state.masters import is_widened
@@ -79,7 +79,7 @@ def with_floats(infos: Sequence[ParamInfo], state_dict: Mapping[str, Any]) -> di
     state = dict(state_dict["state"])
     for info, saved_id in zip(infos, saved_ids(state_dict), strict=True):
         entry = state.get(saved_id)
-        if entry and isinstance(entry, Mapping):
+        if isinstance(entry, Mapping) and may_have_bits(entry):
             state[saved_id] = as_floats(entry, declared_keys(info.layout))
     return {**state_dict, "state": state}
 

@@ -8,10 +8,11 @@ JSON string: what the group's parameters are, what state they have, and every la
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from leanstep import _legacy as legacy
 from leanstep._checkpoint.identity import CLASS_KEY, DECLARED_KEY, RULE_KEY
@@ -71,6 +72,7 @@ class Described(NamedTuple):
         return cls(shape, dtype, order)
 
 
+@cache
 def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -89,12 +91,20 @@ def live_header(class_name: str) -> Group:
     return {VERSION_KEY: FORMAT_VERSION, CLASS_KEY: class_name, RECORD_KEY: None}
 
 
-def state_kinds(entry: Mapping[str, Any], keys: Collection[str]) -> list[tuple[str, str]]:
-    """The key and the dtype's name of each of an entry's tensors that has one of `keys`."""
+def alike_entries(
+    entries: Iterable[tuple[ParamInfo, Mapping[str, Any]]],
+) -> list[tuple[ParamInfo, dict[str, str], int]]:
+    """The entries, sorted into sets with equal keys and dtypes, of which a model has only a few.
+
+    Each set is given by one of its parameters, the name of each key's dtype, and its size.
+    """
+    sets: dict[tuple[tuple[str, ...], tuple[Any, ...]], list[ParamInfo]] = {}
+    for info, entry in entries:
+        dtypes = tuple(map(getattr, entry.values(), repeat("dtype"), repeat("")))
+        sets.setdefault((tuple(entry), dtypes), []).append(info)
     return [
-        (key, _name_of(value.dtype) if isinstance(value, Tensor) else "")
-        for key, value in entry.items()
-        if key in keys and key != ROUNDING_ID
+        (infos[0], dict(zip(keys, map(_name_of, dtypes), strict=True)), len(infos))
+        for (keys, dtypes), infos in sets.items()
     ]
 
 
@@ -104,8 +114,9 @@ def count_state(entries: Iterable[tuple[ParamInfo, Mapping[str, Any]]]) -> tuple
     Only the tensors that leanstep manages are counted, since others may differ from rank to rank.
     """
     counts: Counter[tuple[str, str]] = Counter()
-    for info, entry in entries:
-        counts.update(state_kinds(entry, info.managed_keys))
+    for info, dtypes, size in alike_entries(entries):
+        for key in (dtypes.keys() & info.managed_keys) - {ROUNDING_ID}:
+            counts[key, dtypes[key]] += size
     return tuple((key, dtype, count) for (key, dtype), count in sorted(counts.items()))
 
 

@@ -12,7 +12,7 @@ from leanstep._checkpoint.saved_groups import (
     packed,
 )
 from leanstep._formats.versions import as_saved, is_placeholder, saved_keys
-from leanstep._state.bits import as_integers
+from leanstep._state.bits import as_integers, may_have_bits
 from leanstep._state.manager import StateManager
 from leanstep._state.params import ParamInfo
 from leanstep._state.parking import on_one_device
@@ -38,9 +38,12 @@ def saved_form(optimizer: Saver, live: Mapping[str, Any], settings: Settings) ->
     for info in infos:
         loading.mark_as_scaled(info, state[info.index])
         entry = resharding.saved_entry(info, state[info.index], settings.seed)
-        entry = as_integers(optimizer._saved_entry(info, entry), optimizer._float_keys(info))
+        entry = optimizer._saved_entry(info, entry)
+        if may_have_bits(entry):
+            entry = as_integers(entry, optimizer._float_keys(info))
         entries[info.index] = optimizer._manager.lent.lend(info, entry)
-    entries = on_one_device(entries)
+    if not all(info.param.is_cpu for info in infos):
+        entries = on_one_device(entries)
 
     infos_by_group: list[list[ParamInfo]] = [[] for _ in settings.configs]
     for info in infos:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from leanstep._checkpoint.loading import saved_ids
-from leanstep._checkpoint.saved_groups import COUNTS_KEY, PARAMETERS_KEY, state_kinds
+from leanstep._checkpoint.saved_groups import COUNTS_KEY, PARAMETERS_KEY, alike_entries
 from leanstep._formats.floats import HALVES
 from leanstep._formats.versions import VERSION_KEY
 from leanstep._formats.weights import RESIDUAL_KEYS
@@ -75,6 +75,7 @@ def _arrivals(
 ) -> list[_Arrivals]:
     """Count the state that `state_dict` has for each group."""
     arrivals = [_Arrivals() for _ in state_dict["param_groups"]]
+    entries: list[list[tuple[ParamInfo, Mapping[str, Any]]]] = [[] for _ in arrivals]
     # In a broadcast, rank 0 has all saved keys and the others get only those of their live state.
     # All ranks must raise together, so all count only the latter.
     is_broadcast = dcp.is_broadcasting()
@@ -83,13 +84,17 @@ def _arrivals(
         entry = state_dict["state"].get(saved_id)
         arrived.has_halves |= info.param.dtype.to_real() in HALVES
         if entry and isinstance(entry, Mapping):
-            arrived.keys_in_use |= info.managed_keys
-            keys = live.get(info.param, ()) if is_broadcast else entry
-            arrived.tensors.update(state_kinds(entry, keys))
+            if is_broadcast:
+                entry = {key: entry[key] for key in entry.keys() & live.get(info.param, ())}
+            entries[info.group].append((info, entry))
         elif info.param.requires_grad:
             arrived.removed += 1
         else:
             arrived.lacks_frozen = True
+    for arrived, of_group in zip(arrivals, entries, strict=True):
+        for info, dtypes, size in alike_entries(of_group):
+            arrived.keys_in_use |= info.managed_keys
+            arrived.tensors.update(dict.fromkeys(dtypes.items(), size))
     return arrivals
 
 

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
 def _dtensor_class() -> Any:
     """The class DTensor or, if its module is not imported yet, an empty tuple that nothing matches.
 
@@ -41,7 +44,9 @@ def has_dtensors(tensors: Sequence[Tensor]) -> bool:
 
 def local_part(tensor: Tensor) -> Tensor:
     """The plain tensor that this rank holds of `tensor`, after any pending collective on it."""
-    return local_tensors([tensor])[0] if has_wrappers([tensor]) else tensor
+    if type(tensor) in _PLAIN_TYPES or not has_wrappers([tensor]):
+        return tensor
+    return local_tensors([tensor])[0]
 
 
 def narrowed(whole: Tensor, ranges: Sequence[range]) -> Tensor:

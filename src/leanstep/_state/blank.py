@@ -32,7 +32,7 @@ def is_zero(value: object) -> bool:
     if value.is_sparse:
         return False
     local = local_part(value)
-    return not why_unreadable(local) and not local.any()
+    return not why_unreadable(local) and not (local.any() if local.dim() else local)
 
 
 class LentState:

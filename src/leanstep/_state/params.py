@@ -43,6 +43,11 @@ def declared_keys(layout: Layout) -> frozenset[str]:
     return frozenset(keys)
 
 
+@cache
+def _managed_keys(layout: Layout) -> frozenset[str]:
+    return declared_keys(layout) | _SHARED_KEYS
+
+
 @lru_cache(maxsize=4096)
 def _for_shape(rule: Rule, shape: tuple[int, ...]) -> Rule:
     shaped_rule = rule.for_shape(shape)
@@ -133,7 +138,7 @@ class ParamInfo:
     @property
     def managed_keys(self) -> frozenset[str]:
         """The keys of the state that follows the layout. Other state is carried along as it is."""
-        return declared_keys(self.layout) | _SHARED_KEYS
+        return _managed_keys(self.layout)
 
     def real_dtype(self, tensor: Tensor) -> torch.dtype:
         """The real dtype of the parameter or of its gradient. It raises if that is unsupported."""

@@ -1,5 +1,6 @@
 """Measures gradients outside a step, by the step's own kernel, so that both find the same sums."""
 
+import threading
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -14,6 +15,8 @@ from leanstep._formats.weights import GRAD
 from leanstep._schedule.control import MEASURES, trace_squares
 from leanstep._torch.devices import control_device, current_stream
 from leanstep._torch.private import sparse_parts
+
+_LAUNCH_LOCK = threading.RLock()  # all optimizers share the cached launches, and so their scratch
 
 
 def measured(grads: Sequence[Tensor], backend: str) -> Tensor:
@@ -31,8 +34,9 @@ def measured(grads: Sequence[Tensor], backend: str) -> Tensor:
     sums = torch.zeros(
         len(for_kernel), len(MEASURES), dtype=torch.float64, device=control_device(device)
     )
-    for launch in _launches(backend, device, current_stream(device), kinds):
-        launch.run(Operands.of({GRAD: for_kernel}), sums.view(-1))
+    with _LAUNCH_LOCK:
+        for launch in _launches(backend, device, current_stream(device), kinds):
+            launch.run(Operands.of({GRAD: for_kernel}), sums.view(-1))
     for row, grad in others.items():
         norm = torch.linalg.vector_norm(sparse_parts(grad)[1] if grad.is_sparse else grad)
         sums[row, 0] = norm.to(sums.device).double() ** 2

@@ -9,7 +9,7 @@ _IN_THE_LOOP = {
     "_algorithms.qadam.hook._exchange",
     "_backward.stepping._end",
     "_backward.hooks.__call__",
-    "_backward.offloading._send_waiting",
+    "_backward.offloading._end_backward",
     "_offload.stand_ins._add",
     "_offload.stand_ins._norm",
     "_offload.stand_ins._scale",
@@ -39,6 +39,10 @@ _PLANNED = {
         "_algorithms.qadam.optimizer._steps_taken",
     ],
 }
+
+
+def named_functions():
+    return _IN_THE_LOOP.union(*_PLANNED.values())
 
 
 def is_planned(callers):
