@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import leanstep
-from leanstep._backward import stepping
 from leanstep._offload import buckets
 from leanstep._offload.stand_ins import StandIn
+from leanstep._step import measuring
 
 OFFLOAD = {"offload_gradients": True}
 IN_BACKWARD = {"step_in_backward": True}
@@ -274,7 +274,7 @@ def test_a_second_optimizer_takes_its_weights_over(taken):
 
 def test_threads_measure_their_own_gradients(monkeypatch):
     """The launches that measure are shared, so two threads must never be inside them at once."""
-    measured = stepping.measured
+    launches = measuring._launches
     inside = threading.Barrier(2)
     wrong = []
 
@@ -282,9 +282,9 @@ def test_threads_measure_their_own_gradients(monkeypatch):
         with contextlib.suppress(threading.BrokenBarrierError):
             inside.wait(timeout=0.3)
             wrong.append("both threads measure at once")
-        return measured(*arguments)
+        return launches(*arguments)
 
-    monkeypatch.setattr(stepping, "measured", measured_alone)
+    monkeypatch.setattr(measuring, "_launches", measured_alone)
 
     def train(size):
         params = weights(shape=(1 << 16,))
@@ -295,7 +295,7 @@ def test_threads_measure_their_own_gradients(monkeypatch):
 
     backward_once = leanstep.SGD(weights(shape=(1 << 16,)), lr=1.0, **IN_BACKWARD)
     with monkeypatch.context() as patch:  # compile first, so that the threads run side by side
-        patch.setattr(stepping, "measured", measured)
+        patch.setattr(measuring, "_launches", launches)
         backward(backward_once.param_groups[0]["params"])
     threads = [threading.Thread(target=train, args=(size,)) for size in (1.0, 2.0)]
     for thread in threads:
