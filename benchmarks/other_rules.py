@@ -36,8 +36,12 @@ def measure(rule: str, shapes: list[tuple[int, ...]], device: torch.device, roun
     table_row(f"{rule}: ms", alone.median("ours") * 1e3)
     limit = 6.2 if rule == "Prodigy" else None
     table_row(f"{rule}: bytes of state", ours.memory().bytes_per_parameter, limit)
-    if not importlib.util.find_spec(references.MODULES[rule].partition(".")[0]):
+    package = references.MODULES[rule].partition(".")[0]
+    if not importlib.util.find_spec(package):
         print(f"| {rule}: its package | not installed | |")
+        return
+    if package == "bitsandbytes" and device.type == "cuda" and not torch.backends.cuda.is_built():
+        print(f"| {rule}: its package | has kernels that the simulated GPU cannot run | |")
         return
     for name, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items():
         steps = {"ours": ours.step, "theirs": built(references.reference(rule), dtype).step}

@@ -157,9 +157,10 @@ def test_compressed_exchange(compiling, bits):
 
 
 FUSED = """
-import re, sys, torch, leanstep, without_gpu
+import re, sys, torch, leanstep
+from support import without_gpu
 from leanstep._backends.triton_kernels.launch import TritonBackend
-from leanstep._runtime import binder
+from leanstep._step import binder
 
 CASES = [
     (leanstep.SGD, {"momentum": 0.9}),
