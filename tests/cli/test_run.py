@@ -17,13 +17,15 @@ from leanstep._cli.main import main
 from leanstep._launcher.running import setting
 
 SCRIPT = """
-import transformers
+import torch, transformers
 from support import trainers
 
 if __name__ == "__main__":
     parser = transformers.HfArgumentParser(transformers.TrainingArguments)
     (args,) = parser.parse_args_into_dataclasses()
     trainers.trained(trainers.gpt2(), args, resume=args.resume_from_checkpoint)
+    if torch.distributed.is_initialized():  # otherwise gloo's threads may abort the exit
+        torch.distributed.destroy_process_group()
 """
 # Every value is far from its default, and eps is large enough for clipping to matter.
 FLAGS = (

@@ -27,6 +27,11 @@ from support.ranks import on_simulated_ranks
 from support.sharded import Setup, outcome
 from support.sharded import train as train_sharded
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 import leanstep
@@ -225,6 +230,28 @@ def sharded_run(setup, offload):
 def test_shards(setup):
     runs = (on_simulated_ranks(2, sharded_run, setup, x, load_bytes=1 << 16) for x in (True, False))
     assert_same_bits(*runs)
+
+
+def resumed_from_a_full_state_dict(setup):
+    model, optimizer = setup.build()
+    options = StateDictOptions(full_state_dict=True)
+    saved = get_optimizer_state_dict(model, train_sharded(optimizer, 2), options=options)
+    twin, resumed = setup.build()
+    twin.load_state_dict(model.state_dict())
+    set_optimizer_state_dict(twin, resumed, saved, options=options)
+    assert_same_bits(*(outcome(train_sharded(x, 1, start=2)) for x in (resumed, optimizer)))
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        Setup("AdamW", Storage(torch.float32, ("int8", "factored")), options={"offload": True}),
+        Setup("AdamWScheduleFree", LEAN),  # whose blank y is saved on the host
+    ],
+    ids=["factors", "schedule-free"],
+)
+def test_state_that_is_partly_on_the_host_takes_torchs_full_state_dict(setup):
+    on_simulated_ranks(2, resumed_from_a_full_state_dict, setup)
 
 
 def qadam_run(offload):
