@@ -81,7 +81,7 @@ class Reader(FileSystemReader):
         limits.check_bytes(claimed_bytes, size_on_disk)
         nesting = self.metadata.planner_data or {}
         self.keys = {name: tuple(nesting.get(name, [name])) for name in items}
-        """For each item's flat name, the keys that led to it in the dict that was saved."""
+        """Maps an item's name in the checkpoint to its path of keys in the saved, nested dict."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self.metadata

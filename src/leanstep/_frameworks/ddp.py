@@ -20,6 +20,7 @@ from torch.nn.modules.module import (
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from leanstep._torch.hooks import remove_hooks
 from leanstep._torch.modes import untraced
 from leanstep._torch.private import ddp_averages
 
@@ -55,7 +56,7 @@ class DdpWatch:
         """When this grows, checks that depend on DDP must be repeated."""
         self._has_param = weakref.WeakMethod(has_param)
         self._forward_hooks: list[RemovableHandle] = []
-        weakref.finalize(self, _remove_all, self._forward_hooks)
+        weakref.finalize(self, remove_hooks, self._forward_hooks)
         _WATCHES.add(self)
 
     def look_for_wrapper(self, params: Sequence[Tensor]) -> None:
@@ -75,7 +76,7 @@ class DdpWatch:
 
     def stop_looking(self) -> None:
         """Call it once there are gradients: any wrapper has run its forward pass by then."""
-        _remove_all(self._forward_hooks)
+        remove_hooks(self._forward_hooks)
 
     def notice(self, model: nn.Module) -> None:
         """Take note that DDP wraps `model`, and refuse gradients that it cannot reduce."""
@@ -100,11 +101,6 @@ def _is_accumulator_held(param: Tensor) -> bool:
     return bool(metadata().pop(_MARK, False))
 
 
-def _remove_all(hooks: list[RemovableHandle]) -> None:
-    while hooks:
-        hooks.pop().remove()
-
-
 def _note(wrapper: DistributedDataParallel, model: nn.Module) -> None:
     for watch in list(_WATCHES):
         watch.notice(model)
@@ -126,13 +122,16 @@ register_module_module_registration_hook(_on_submodule)
 
 
 def refuse_accum_dtype(params: Sequence[Tensor]) -> None:
-    """For parameters whose gradients are to have another dtype than they have."""
+    """Raise if DDP averages any of `params`, which have an `accum_dtype` it cannot reduce."""
     if averages_any(params):
         raise ValueError(_ACCUM_DTYPE)
 
 
 def warn_of_gradient_copy(params: Sequence[Tensor]) -> None:
-    """With offloaded gradients DDP gives right results, but keeps its buckets on the device."""
+    """Warn if DDP averages any of `params`, since its buckets stay on the device.
+
+    The results are right, but offloading the gradients saves none of that memory.
+    """
     if averages_any(params):
         size = sum(param.nbytes for param in params if param.requires_grad)
         warnings.warn(

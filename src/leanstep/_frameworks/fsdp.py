@@ -16,6 +16,7 @@ from leanstep._formats.layout import choose_layout
 from leanstep._frameworks import stack, trainer
 from leanstep._ir.state import FACTORED
 from leanstep._schedule.stages import Scope
+from leanstep._torch.hooks import remove_hooks
 from leanstep._torch.modes import untraced
 from leanstep._torch.private import (
     fsdp_defers_reduction,
@@ -80,10 +81,10 @@ class SyncWatch:
 
     def __init__(self) -> None:
         self._hooks: list[RemovableHandle] = []
-        weakref.finalize(self, _remove_all, self._hooks)
+        weakref.finalize(self, remove_hooks, self._hooks)
 
     def watch_only(self, params: Sequence[Tensor]) -> None:
-        _remove_all(self._hooks)
+        remove_hooks(self._hooks)
         if has_dtensors(params):
             modules = fsdp_modules_of(params)
             check = _SyncCheck(modules)
@@ -111,8 +112,3 @@ class _SyncCheck:
                 "sync_each_batch=True",
                 stacklevel=1,
             )
-
-
-def _remove_all(hooks: list[RemovableHandle]) -> None:
-    while hooks:
-        hooks.pop().remove()

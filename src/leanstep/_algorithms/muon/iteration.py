@@ -122,7 +122,10 @@ def newton_schulz(x: Tensor, steps: Sequence[Coefficients]) -> Tensor:
 
 
 def _restarts(x: Tensor, count: int) -> Sequence[int]:
-    """Those of `count` steps before which R is computed anew."""
+    """The numbers of the iteration's steps that begin by computing the Gram matrix R anew.
+
+    The iteration has `count` steps, and `x` is its batch of matrices.
+    """
     short, long = sorted(x.shape[1:])
     if long <= _GRAM_FROM * short:
         return range(count)

@@ -189,7 +189,11 @@ class Muon(Optimizer):
         return super().__getstate__() | {"_routes": dict(self._routes)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As `Optimizer.load_state_dict`. A run keeps the routes that it began with."""
+        """Load as `Optimizer.load_state_dict` does.
+
+        Each parameter goes on with the algorithm that it was saved with, Muon or AdamW, even if
+        this release would choose the other for it.
+        """
         params = {route.name: param for param, route in self._routes.items()}
         saved = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
         if not isinstance(saved, list):
@@ -200,7 +204,11 @@ class Muon(Optimizer):
     def load_distributed(
         self, model: nn.Module, directory: str | os.PathLike[str], key: str = "optimizer"
     ) -> None:
-        """As `Optimizer.load_distributed`. A run keeps the routes that it began with."""
+        """Load as `Optimizer.load_distributed` does.
+
+        Each parameter goes on with the algorithm that it was saved with, Muon or AdamW, even if
+        this release would choose the other for it.
+        """
         from leanstep._checkpoint.distributed import Reader  # torch's package is slow to import
 
         names = names_in(model)

@@ -9,8 +9,9 @@ EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
 EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
 
 LARGEST_STEP = 2.0
-"""In multiples of the learning rate. The variance is raised where a step would be larger.
+"""The longest step that a weight may take, in multiples of the learning rate.
 
+Where a step would be longer, the frozen variance is raised to shorten it.
 A steady gradient gives a step of 1, and so leaves the variance frozen.
 """
 

@@ -39,7 +39,9 @@ def matched(
     in_order: bool,
     has_order: bool,
 ) -> list[str]:
-    """For each of one optimizer's parameters, its weight's first name.
+    """Find the weight that each of an optimizer's parameters belongs to, and return its name.
+
+    A tied weight has several names, of which the first is returned.
 
     `has_order` is whether `weights` are in the model's order. `in_order` is whether the user says
     that each group's parameters are in that order too.

@@ -15,7 +15,7 @@ from leanstep._torch.tensors import Order, may_be_channels_last, memory_order
 
 
 def orders_by_shape(checkpoints: list[Any]) -> dict[files.Shape, set[Order]]:
-    """For each shape, the orders in memory that the checkpoints' tensors of that shape have."""
+    """Map each shape in the checkpoints to the memory orders of the tensors with that shape."""
     orders = defaultdict(set)
     for _, weight in files.contents(checkpoints):
         if isinstance(weight, Tensor) and weight.layout is torch.strided and not weight.is_nested:

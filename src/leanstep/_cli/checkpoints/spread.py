@@ -30,7 +30,7 @@ class Spread:
 
     weights: dict[str, Tensor]
     origins: dict[str, tuple[Path, str]]
-    """For each name in `weights`, the path of its model or file, and its name there."""
+    """Where each weight came from: the path of its model or file, and its name in that file."""
 
     def split(self, weights: Mapping[str, Tensor]) -> dict[Path, dict[str, Tensor]]:
         """Put new values of `self.weights` back under their paths and saved names."""
