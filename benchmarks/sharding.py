@@ -6,6 +6,7 @@ Starts its own gloo ranks on loopback, with one thread each. Every figure is the
 import argparse
 import os
 import socket
+import sys
 import tempfile
 from pathlib import Path
 
@@ -124,6 +125,8 @@ def run_rank(rank: int, arguments: argparse.Namespace, directory: Path) -> None:
             measure_loading("lean, rows cut", 0, mesh, directory)
             measure_loading("lean, blocks split by columns", 1, mesh, directory)
     dist.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)  # FSDP keeps gloo's threads running, and they may abort Python's shutdown
 
 
 def main() -> None:

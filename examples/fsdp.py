@@ -138,3 +138,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # FSDP keeps gloo's threads running after the process group is destroyed. One that frees a
+    # tensor while Python shuts down aborts the process, so the shutdown is skipped.
+    os._exit(0)

@@ -90,7 +90,7 @@ def test_a_mere_wrapper_is_stepped_and_a_scaled_one_refused():
 
 
 FLOAT8 = """
-import torch, leanstep
+import os, torch, leanstep
 from torch.distributed.fsdp import fully_shard
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
@@ -112,6 +112,7 @@ for is_sharded in (False, True):
             optimizer.load_state_dict(optimizer.state_dict())
         results.append(loss)
     torch.testing.assert_close(*results, rtol=1e-3, atol=0)
+os._exit(0)  # FSDP keeps gloo's threads running, and they may abort Python's shutdown
 """
 
 

@@ -89,6 +89,7 @@ def _on_rank(rank, device, folder):
     for bits in (8, 1):
         qadams_replicas_agree(device, bits)
     dist.destroy_process_group()
+    os._exit(0)  # FSDP keeps gloo's threads running, and they may abort Python's shutdown
 
 
 def two_ranks(device):
