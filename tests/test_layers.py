@@ -14,8 +14,8 @@ PACKAGE = Path(leanstep.__file__).parent
 LAYERS = [
     *("_version", "_legacy", "_printing", "_torch", "_ir", "rules", "_transforms", "_formats"),
     *("_backends", "_distributed", "_schedule", "_frameworks", "_options", "_state", "_offload"),
-    *("_step", "_backward", "_checkpoint", "_optimizer", "_algorithms", "_paddle", "_launcher"),
-    *("_cli", "axolotl", "__init__", "__main__"),
+    *("_step", "_backward", "_casting", "_checkpoint", "_optimizer", "_algorithms", "_paddle"),
+    *("_launcher", "_cli", "axolotl", "__init__", "__main__"),
 ]
 MODULES = {
     ".".join(("leanstep", *path.relative_to(PACKAGE).with_suffix("").parts)): ast.parse(

@@ -17,6 +17,7 @@ from leanstep._algorithms.sgd import SGD
 from leanstep._algorithms.stable_adamw import StableAdamW
 from leanstep._legacy import restore_old_paths as _restore_old_paths
 from leanstep._optimizer.base import Optimizer
+from leanstep._optimizer.cast_weights import cast_weights
 from leanstep._optimizer.for_trainer import configure_trainer, for_trainer
 from leanstep._optimizer.groups import create_optimizer, param_groups
 from leanstep._options.shared import Options
@@ -42,6 +43,7 @@ __all__ = [
     "Prodigy",
     "QAdam",
     "StableAdamW",
+    "cast_weights",
     "configure_trainer",
     "create_optimizer",
     "for_trainer",

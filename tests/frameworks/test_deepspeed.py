@@ -114,3 +114,18 @@ def refuses(stage):
 @pytest.mark.parametrize("stage", STAGES)
 def test_what_needs_whole_tensors_is_refused_by_name(stage):
     on_ranks(2, refuses, stage)
+
+
+def refuses_cast_weights(stage):
+    def make(model):
+        optimizer = leanstep.AdamW(model.parameters())
+        leanstep.cast_weights(model, optimizer)
+        return optimizer
+
+    with pytest.raises(ValueError, match="weights cannot be cast under DeepSpeed"):
+        train(engine_of(stage, make), range(1))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_cast_weights_are_refused(stage):
+    on_ranks(2, refuses_cast_weights, stage)

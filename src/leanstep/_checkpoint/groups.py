@@ -13,7 +13,7 @@ from leanstep._checkpoint.identity import (
     family_of_class,
     rule_options,
 )
-from leanstep._checkpoint.saved_groups import HEADER_KEYS
+from leanstep._checkpoint.saved_groups import HEADER_KEYS, PARAMETERS_KEY
 from leanstep._formats.versions import check_version
 from leanstep._options.plain import is_same, plain_options
 from leanstep._options.shared import OPTIONS, TORCH_SWITCHES
@@ -118,10 +118,11 @@ def in_order_of(groups: Sequence[Group], state_dict: dict[str, Any]) -> dict[str
         reordered = {**saved, "param_names": names}
         if not keeps_ids:
             reordered["params"] = [id_of.get(name) for name in names]
-        ratios = saved.get("lr_ratio")
-        if isinstance(ratios, list | tuple) and len(ratios) == len(names):
-            ratio_of = dict(zip(saved["param_names"], ratios, strict=True))
-            reordered["lr_ratio"] = [ratio_of.get(name) for name in names]
+        for key in ("lr_ratio", PARAMETERS_KEY):  # these may have an item for each parameter
+            items = saved.get(key)
+            if isinstance(items, list | tuple) and len(items) == len(names):
+                item_of = dict(zip(saved["param_names"], items, strict=True))
+                reordered[key] = [item_of.get(name) for name in names]
         ordered.append(reordered)
     return state_dict | {"param_groups": ordered}
 

@@ -121,12 +121,13 @@ def by_group(
         group = saved[info.group]
         ratios[info.group].append(options.pop("lr_ratio", None))
         param_counts = {tuple(kind): count for *kind, count in options.pop(COUNTS_KEY, ())}
-        options.pop(PARAMETERS_KEY, None)
+        (described,) = options.pop(PARAMETERS_KEY, (None,))
         if group["params"]:
             _refuse_other_options(group, name, options)
         group.update(options)
         if info.index != ELSEWHERE:
             group["params"].append(name)
+            group.setdefault(PARAMETERS_KEY, []).append(described and Described.read(described))
             counts[info.group].update(param_counts)
     for group, group_ratios, group_counts in zip(saved, ratios, counts, strict=True):
         group[COUNTS_KEY] = tuple((*kind, count) for kind, count in group_counts.items())

@@ -13,8 +13,10 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from leanstep import _legacy as legacy
+from leanstep._casting.weight import CastWeight
 from leanstep._checkpoint.identity import CLASS_KEY, DECLARED_KEY, RULE_KEY
 from leanstep._formats.noise import ROUNDING_ID
 from leanstep._formats.versions import FORMAT_VERSION, VERSION_KEY, as_live, is_placeholder
@@ -22,7 +24,7 @@ from leanstep._options.plain import named_dtype, plain_options
 from leanstep._options.shared import OPTIONS
 from leanstep._state.bits import FLOAT_OF
 from leanstep._state.params import STEP, ParamInfo
-from leanstep._step.settings import Group
+from leanstep._step.settings import Group, Settings
 from leanstep._torch.tensors import memory_order
 
 RECORD_KEY = "format_record"
@@ -54,22 +56,28 @@ class Described(NamedTuple):
 
     Compact state does not show that order.
     """
+    cast_gradient: str | None = None
+    """If `cast_weights` had cast the weight, the dtype of its gradient. `dtype` is then float32."""
 
     @classmethod
     def of(cls, info: ParamInfo) -> "Described":
         order = None if info.sharding else memory_order(info.local)
-        return cls(tuple(info.param.shape), _name_of(info.param.dtype), order)
+        shape = tuple(info.param.shape)
+        if isinstance(info.param, CastWeight):
+            return cls(shape, "float32", order, _name_of(info.param.grad_dtype))
+        return cls(shape, _name_of(info.param.dtype), order)
 
     @classmethod
     def read(cls, saved: Sequence[Any]) -> "Described":
-        """Check and convert the three fields as a file holds them."""
-        shape, dtype, order = saved
-        if not isinstance(named_dtype(dtype), torch.dtype):
-            raise ValueError(f"{dtype!r} is no dtype")
+        """Check and convert the fields as a file holds them."""
+        shape, dtype, order, cast_gradient = cls(*saved)
+        for name in (dtype, cast_gradient or dtype):
+            if not isinstance(named_dtype(name), torch.dtype):
+                raise ValueError(f"{name!r} is no dtype")
         shape = tuple(map(int, shape))
         if order:
             order = tuple(map(int, order))
-        return cls(shape, dtype, order)
+        return cls(shape, dtype, order, cast_gradient)
 
 
 @cache
@@ -81,6 +89,17 @@ def described_at(group: Mapping[str, Any], position: int) -> Described | None:
     """An `unpacked` group's description of one parameter, or None if the group has been resized."""
     described = group.get(PARAMETERS_KEY, ())
     return described[position] if len(described) == len(group["params"]) else None
+
+
+def cast_in(settings: Settings, state_dict: Mapping[str, Any]) -> dict[Tensor, torch.dtype]:
+    """The weights that `unpacked` groups name as cast, and their gradients' dtypes."""
+    cast = {}
+    for group, saved in zip(settings.groups, state_dict["param_groups"], strict=True):
+        for position, param in enumerate(group["params"]):
+            described = described_at(saved, position)
+            if described and described.cast_gradient:
+                cast[param] = named_dtype(described.cast_gradient)
+    return cast
 
 
 def live_header(class_name: str) -> Group:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from leanstep._casting.saved import as_of_fp32_weight
 from leanstep._checkpoint import identity, loading, resharding
 from leanstep._checkpoint.saved_groups import (
     COUNTS_KEY,
@@ -38,7 +39,7 @@ def saved_form(optimizer: Saver, live: Mapping[str, Any], settings: Settings) ->
     for info in infos:
         loading.mark_as_scaled(info, state[info.index])
         entry = resharding.saved_entry(info, state[info.index], settings.seed)
-        entry = optimizer._saved_entry(info, entry)
+        entry = as_of_fp32_weight(info, optimizer._saved_entry(info, entry))
         if may_have_bits(entry):
             entry = as_integers(entry, optimizer._float_keys(info))
         entries[info.index] = optimizer._manager.lent.lend(info, entry)

@@ -24,7 +24,8 @@ from leanstep._torch.hooks import remove_hooks
 from leanstep._torch.modes import untraced
 from leanstep._torch.private import ddp_averages
 
-_WRAPPERS: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+_WRAPPERS: weakref.WeakKeyDictionary[DistributedDataParallel, None] = weakref.WeakKeyDictionary()
+"""An ordered set, so that all ranks go through the wrappers alike."""
 _WATCHES: "weakref.WeakSet[DdpWatch]" = weakref.WeakSet()
 _MARK = "leanstep"
 _ACCUM_DTYPE = (
@@ -35,13 +36,18 @@ _ACCUM_DTYPE = (
 
 def averages_any(params: Sequence[Tensor]) -> bool:
     """Whether a live wrapper averages the gradient of any of these parameters."""
+    return bool(wrappers_of(params))
+
+
+def wrappers_of(params: Sequence[Tensor]) -> list[DistributedDataParallel]:
+    """The live wrappers that average the gradient of any of these parameters, oldest first."""
     if not _WRAPPERS:
-        return False
+        return []
     ids = set(map(id, params))
     if not any(ddp_averages(wrapper, ids) for wrapper in _WRAPPERS):
-        return False
+        return []
     gc.collect()  # a wrapper that the user has dropped may still be waiting for the collector
-    return any(ddp_averages(wrapper, ids) for wrapper in _WRAPPERS)
+    return [wrapper for wrapper in _WRAPPERS if ddp_averages(wrapper, ids)]
 
 
 class DdpWatch:
@@ -54,6 +60,8 @@ class DdpWatch:
     def __init__(self, has_param: Callable[[Tensor], object]) -> None:
         self.wrappers_seen = 0
         """When this grows, checks that depend on DDP must be repeated."""
+        self.on_wrapper: Callable[[DistributedDataParallel, nn.Module], None] | None = None
+        """Called with each new wrapper, which is still being built, and with its model."""
         self._has_param = weakref.WeakMethod(has_param)
         self._forward_hooks: list[RemovableHandle] = []
         weakref.finalize(self, remove_hooks, self._forward_hooks)
@@ -78,9 +86,11 @@ class DdpWatch:
         """Call it once there are gradients: any wrapper has run its forward pass by then."""
         remove_hooks(self._forward_hooks)
 
-    def notice(self, model: nn.Module) -> None:
+    def notice(self, wrapper: DistributedDataParallel, model: nn.Module) -> None:
         """Take note that DDP wraps `model`, and refuse gradients that it cannot reduce."""
         self.wrappers_seen += 1
+        if self.on_wrapper is not None:
+            self.on_wrapper(wrapper, model)
         has_param = self._has_param()
         for param in model.parameters():
             is_wider = param.requires_grad and param.grad_dtype != param.dtype
@@ -103,8 +113,8 @@ def _is_accumulator_held(param: Tensor) -> bool:
 
 def _note(wrapper: DistributedDataParallel, model: nn.Module) -> None:
     for watch in list(_WATCHES):
-        watch.notice(model)
-    _WRAPPERS.add(wrapper)
+        watch.notice(wrapper, model)
+    _WRAPPERS[wrapper] = None
 
 
 def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:

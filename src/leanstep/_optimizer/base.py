@@ -378,7 +378,7 @@ class Optimizer(SteppingOptimizer):
             state_dict = loading.with_floats(settings.infos, state_dict)
             entries = loading.saved_entries(settings.infos, state_dict, saved_formats(state_dict))
             groups.warn_of_overrides(self.param_groups, settings.groups, self.defaults)
-            with Uninterrupted():
+            with Uninterrupted(), self._casting.loading(saved_groups.cast_in(settings, state_dict)):
                 self._replace_state(settings, entries, loading.unowned_entries(state_dict))
                 self._ranks.restarts += 1
         if accelerate.is_swapping_parameters():

@@ -23,6 +23,8 @@ from torch.optim.optimizer import ParamsT
 from leanstep import _legacy as legacy
 from leanstep._backward.offloading import GradientOffload
 from leanstep._backward.stepping import BackwardSteps, StepInBackward
+from leanstep._casting.casting import Casting
+from leanstep._casting.saved import without_master_bits
 from leanstep._checkpoint import saved_groups
 from leanstep._checkpoint.identity import class_name, rule_options
 from leanstep._distributed.partition import Partition
@@ -119,8 +121,13 @@ class SteppingOptimizer(torch.optim.Optimizer):
         self._in_backward: BackwardSteps | None = None
         self._gradient_offload: GradientOffload | None = None
         self._ddp = ddp.DdpWatch(self._place_of)
+        self._casting = Casting(self)
         self._places: dict[int, tuple[int, int]] = {}
         """The last known group and position of each parameter, by its id. See `_place_of`."""
+
+    def __del__(self) -> None:
+        if "_casting" in vars(self) and self._casting.weights:
+            self._casting.bequeath(self.state)
 
     def _new_state(self, entries: Mapping[Any, Any], is_offloaded: bool = False) -> OptimizerState:
         state_class = OffloadedState if is_offloaded else OptimizerState
@@ -208,7 +215,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
         attributes = {
             **super().__getstate__(),
             "defaults": defaults,
-            "state": defaultdict(dict, self.state),
+            "state": defaultdict(dict, without_master_bits(self.state, self._casting.weights)),
             "_half_dtypes": self._manager.half_dtypes,
             "_keys": self._manager.keys_by_class,
         }
@@ -299,6 +306,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
         finally:
             self.param_groups = groups  # `_add_in_torch` leaves a stand-in there if it raises
         groups.append(param_group)
+        self._casting.on_new_parameters(param_group["params"])
         apply_accum_dtype(param_group["params"], param_group["accum_dtype"])
         for info in infos:
             self._places[id(info.param)] = info.group, info.position
@@ -408,6 +416,8 @@ class SteppingOptimizer(torch.optim.Optimizer):
     def _take_step(self) -> None:
         # This is `outside_autograd` written out, since its generator would slow a small step.
         with torch.inference_mode(False), torch.no_grad(), plain_tensors():
+            if self._casting.is_started:
+                self._casting.before_step()
             settings = self._settings_for_step()
             self._follow_options()
             if self._in_backward:
@@ -426,6 +436,8 @@ class SteppingOptimizer(torch.optim.Optimizer):
             step_state = self._step_state
             groups = settings.groups
             self._manager.lent.recall()
+            if self._casting.weights:
+                self._casting.after_update()
             indices = None if part is None else part.indices
             step = self._plan.prepare(settings, self.state, indices, self._extension)
             if part is None or part.is_first:

@@ -125,6 +125,11 @@ def storage_owners(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` is an owner too
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """Whether it has a storage, which sparse tensors and those of `torch.func` lack."""
+    return torch._C._has_storage(tensor)
+
+
 def storageless(kind: type[_T], like: Tensor, device: torch.device) -> _T:
     """A tensor of the subclass `kind` without storage, made as in torch's guide to subclasses.
 
@@ -376,6 +381,31 @@ def ddp_uses_python_reducer(model: Any) -> bool:
     return bool(getattr(model, "_use_python_reducer", False))
 
 
+def ddp_comm_hooks(model: Any) -> list[tuple[Callable[..., Any], object]]:
+    """The communication hooks that users have given a DDP model, each with its state."""
+    return list(model._comm_hooks)
+
+
+def hook_ddp_reducer(model: Any, state: object, hook: Callable[..., Any]) -> None:
+    """Give a communication hook to the model's present reducer alone."""
+    dist._register_comm_hook(model.reducer, state, hook)  # type: ignore[attr-defined]
+
+
+def rebuild_ddp_reducer(model: Any) -> None:
+    """Give a DDP model a reducer for its parameters as they are now, as unpickling one does."""
+    model._remove_autograd_hooks()
+    params, expects_sparse = model._build_params_for_reducer()
+    names = model._build_debug_param_to_name_mapping(params)
+    model._ddp_init_helper(params, expects_sparse, names, model.static_graph)
+    model._has_rebuilt_buckets = False
+    if model.static_graph:
+        model._static_graph_delay_allreduce_enqueued = False
+        model.reducer._set_static_graph()
+        model.logger._set_static_graph()
+    for hook, state in ddp_comm_hooks(model):
+        hook_ddp_reducer(model, state, hook)
+
+
 # Autograd and process groups
 
 
@@ -404,6 +434,11 @@ def autograd_engine() -> AutogradEngine:
 def plain_tensors() -> AbstractContextManager[object]:
     """Turns off subclasses' `__torch_function__`, as torch's guide to subclasses does."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def outside_transforms() -> AbstractContextManager[object]:
+    """Leaves `torch.func`'s transforms, inside which new tensors have no memory of their own."""
+    return torch._C._DisableFuncTorch()
 
 
 def default_store() -> Any:

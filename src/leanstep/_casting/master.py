@@ -1,0 +1,116 @@
+"""Reads and writes a cast weight's fp32 value: its own 16 bits, and the optimizer's master bits."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from leanstep._backward.offloading import GradientOffload
+from leanstep._backward.stepping import BackwardSteps
+from leanstep._distributed.partition import Partition
+from leanstep._formats.weights import RESIDUAL_KEYS
+from leanstep._frameworks.ddp import DdpWatch
+from leanstep._options.shared import kernel_seed
+from leanstep._state.manager import StateManager
+from leanstep._state.masters import master_weight, split_master
+from leanstep._state.params import ELSEWHERE, ParamInfo
+from leanstep._step.plan import Extension
+from leanstep._step.settings import Group, Settings
+
+
+class Owner(Protocol):
+    """What casting uses of the optimizer, whose class belongs to a later layer."""
+
+    state: Any
+    param_groups: list[Group]
+    _manager: StateManager
+    _partition: Partition
+    _ddp: DdpWatch
+    _extension: Extension | None
+    _in_backward: BackwardSteps | None
+    _gradient_offload: GradientOffload | None
+    _set_aside: dict[Tensor, Tensor]
+
+    def _place_of(self, param: Tensor) -> tuple[int, int] | None: ...
+    def _info(self, param: Tensor, caller: str) -> ParamInfo: ...
+    def _settings(self) -> Settings: ...
+
+
+class MasterBits:
+    """The way from one cast weight to its other bits. Use it with tensors in plain mode.
+
+    The weight holds this object, which holds the optimizer weakly. An optimizer that dies leaves
+    the bits here, so that the model keeps its values.
+    """
+
+    def __init__(self, optimizer: Owner, param: Tensor) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._config = optimizer._info(param, "cast_weights").config
+        self._seed = kernel_seed(optimizer.param_groups[0]["seed"])
+        self._inherited: dict[str, Tensor] = {}
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer that has cast the weight, or None if that has died."""
+        return self._optimizer()
+
+    def inherit(self, entry: Mapping[str, Any]) -> None:
+        """Keep the bits in `entry`, which is the weight's state in an optimizer that is dying."""
+        self._inherited = _residuals_in(entry)
+
+    def residuals(self, param: Tensor) -> dict[str, Tensor]:
+        optimizer = self.optimizer
+        if optimizer is None:
+            return self._inherited
+        if optimizer._in_backward is not None:
+            optimizer._in_backward.finish_updates()
+        return _residuals_in(optimizer.state.get(param, {}))
+
+    def store_residuals(self, param: Tensor, residuals: Mapping[str, Tensor]) -> None:
+        """Put the bits into the weight's state. The next step gives new tensors their place."""
+        held = self.residuals(param)
+        new = {}
+        for key, residual in residuals.items():
+            if key in held:
+                held[key].data.copy_(residual)
+            else:
+                new[key] = residual
+        optimizer = self.optimizer
+        if optimizer is None:
+            self._inherited |= new
+        elif new:
+            optimizer._manager.adopt(self._info(param), new, list(new))
+            optimizer.state[param].update(new)
+
+    def read(self, param: Tensor) -> Tensor:
+        """A new fp32 tensor with the weight's value, on its device and in its memory order."""
+        optimizer = self.optimizer
+        if optimizer is not None and param in optimizer._set_aside:
+            values = optimizer.ema_weight(param)
+        else:
+            values = master_weight(self._info(param), self.residuals(param))
+        if values.device == param.device and values.stride() == param.stride():
+            return values  # type: ignore[no-any-return]
+        return torch.empty_like(param, dtype=torch.float32).copy_(values)
+
+    def write(self, param: Tensor, values: Tensor) -> None:
+        """Give the weight new values. As with ``param.data``, autograd is not told."""
+        visible, residuals = split_master(self._info(param), values, self._seed)
+        optimizer = self.optimizer
+        if optimizer is None or param not in optimizer._set_aside:
+            self.store_residuals(param, residuals)
+        param.data.copy_(visible)
+
+    def _info(self, param: Tensor) -> ParamInfo:
+        optimizer = self.optimizer
+        if optimizer is not None and optimizer._place_of(param) is not None:
+            self._config = optimizer._info(param, "cast_weights").config
+        return ParamInfo(param, None, ELSEWHERE, 0, 0, self._config, {})
+
+
+def _residuals_in(entry: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {key: entry[key] for key in RESIDUAL_KEYS if key in entry}

@@ -1,0 +1,67 @@
+"""What keeps an optimizer's weights, or one of them, from being cast."""
+
+import torch
+from torch import Tensor
+
+from leanstep._casting.master import Owner
+from leanstep._distributed.sharding import has_dtensors
+from leanstep._frameworks import ddp
+from leanstep._frameworks.checks import flattened_by
+from leanstep._ir.rule import declared, rule_name
+from leanstep._torch.private import storage_owners
+
+
+def refuse_unsupported(optimizer: Owner) -> None:
+    """Raise if a wrapper or a rule needs the weights in the dtype that they have."""
+    settings = optimizer._settings()
+    params = settings.params
+    framework = flattened_by(params)
+    if has_dtensors(params):
+        framework = "FSDP2 (fully_shard), or any other user of DTensors,"
+    if framework:
+        raise ValueError(
+            f"weights cannot be cast under {framework} which keeps copies of them in a dtype of "
+            "its own. Use its mixed precision instead, or load the model in bf16"
+        )
+    if optimizer._partition.whole_groups():
+        raise ValueError(
+            "weights cannot be cast under ZeroRedundancyOptimizer, since only one rank would have "
+            "each weight's other bits. Load the model in bf16 instead"
+        )
+    if optimizer._extension is not None:
+        raise ValueError(
+            f"weights cannot be cast for {type(optimizer).__name__}, whose state follows DDP's "
+            "buckets. Load the model in bf16 instead"
+        )
+    for config in settings.configs:
+        if any("weight" in state.formats for state in declared(config.rule)):
+            raise ValueError(
+                f"weights cannot be cast for {rule_name(config.rule)}, which keeps state in the "
+                "weights' dtype, and would lose its other bits"
+            )
+    wrappers = ddp.wrappers_of(params)
+    if any(wrapper.mixed_precision is not None for wrapper in wrappers):
+        raise ValueError("weights cannot be cast under DDP's own mixed_precision; use autocast")
+    for group, config in zip(settings.groups, settings.configs, strict=True):
+        if wrappers and config.accum_dtype not in (None, torch.bfloat16):
+            ddp.refuse_accum_dtype(group["params"])
+
+
+def why_held(param: Tensor) -> str | None:
+    """Why other code would lose sight of the weight if it were cast, or None."""
+    if storage_owners(param) > 1 or (param.is_cpu and param.is_shared()):
+        return (
+            "other tensors share their memory, and would no longer follow them. A state_dict() or "
+            "a .data that is kept does that; keep a copy instead"
+        )
+    if param.requires_grad and _has_hooked_accumulator(param):
+        return "a library has hooked their gradients' accumulators, which a new dtype would replace"
+    return None
+
+
+def _has_hooked_accumulator(param: Tensor) -> bool:
+    """Whether Python code has hooked the node, as Horovod does. All such hooks share one dict."""
+    with torch.inference_mode(False), torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(param).node
+    with node.register_hook(lambda *_: None) as handle:
+        return len(handle.hooks_dict_ref() or ()) > 1

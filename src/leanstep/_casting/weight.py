@@ -1,0 +1,361 @@
+"""A parameter that is stored in bf16, and whose values are read and written in fp32.
+
+Products under autocast get the stored tensor. Any other function gets a *loan*: the fp32 value,
+decoded into memory of its own. A result that lies in that memory, as ``p.data`` and the entries of
+``state_dict()`` do, is a `LiveView`. It follows the weight, and what is written to it reaches the
+weight. The loan ends with its last view.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from leanstep._casting import functions
+from leanstep._casting.master import MasterBits
+from leanstep._frameworks import compiler
+from leanstep._torch.modes import outside_autograd, untraced
+from leanstep._torch.private import (
+    has_storage,
+    outside_transforms,
+    plain_tensors,
+    tree_map,
+    versions,
+)
+
+_LINK = "_leanstep_link"
+
+
+class _Link:
+    """What a cast weight has that an ordinary parameter lacks."""
+
+    def __init__(self, master: MasterBits) -> None:
+        self.master = master
+        self.loan: Callable[[], _Loan | None] = lambda: None
+        """A weak reference to the loan, if there is one."""
+
+
+class CastWeight(nn.Parameter):
+    """The class that a parameter has while it is cast. Copies and pickles of it are ordinary."""
+
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
+        """Libraries make a parameter like another one by calling its type."""
+        return nn.Parameter(data, requires_grad)  # type: ignore[arg-type]
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        # `torch.compile` traces this method, and the graph breaks only at its last line.
+        kwargs = kwargs or {}
+        with plain_tensors():
+            if functions.takes_bf16(function, args, kwargs, _device_type(args, kwargs)):
+                return function(*args, **kwargs)
+        return _call_with_fp32(function, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return memo.setdefault(id(self), self._as_fp32())  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        param = self._as_fp32()
+        vars(param).update({key: value for key, value in vars(self).items() if key != _LINK})
+        return param.__reduce_ex__(protocol)
+
+    def _as_fp32(self) -> nn.Parameter:
+        with _unrecorded():
+            return nn.Parameter(master_of(self).read(self), self.requires_grad)
+
+
+class LiveView(Tensor):
+    """An fp32 tensor in a loan's memory. Copies and pickles of it are ordinary tensors."""
+
+    loan: _Loan
+    known_version: object
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if functions.is_property(function):
+            with plain_tensors():
+                return function(*args, **(kwargs or {}))
+        return _call_with_fp32(function, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self._as_plain(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._as_plain().__reduce_ex__(protocol)
+
+    def _as_plain(self) -> Tensor:
+        self.loan.refresh()
+        with plain_tensors():
+            return self.data.requires_grad_(self.requires_grad)
+
+    def __del__(self) -> None:
+        """Pass on what C++ code has written, as DDP's broadcast does, unseen by any method."""
+        if "loan" in vars(self) and _version(self) != self.known_version and self.loan.is_current:
+            self.loan.write_back()
+
+
+class _Loan:
+    """A cast weight's fp32 value, in memory that all its views share."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight: Tensor | None = weight
+        """None once the loan has ended. Its views then keep the memory for themselves."""
+        self._weight_version = _version(weight)
+        with _unrecorded():
+            self.values = master_of(weight).read(weight)
+
+    @classmethod
+    def of(cls, weight: Tensor) -> _Loan:
+        link = vars(weight)[_LINK]
+        loan: _Loan | None = link.loan()
+        if loan is None:
+            loan = cls(weight)
+            link.loan = weakref.ref(loan)
+        loan.refresh()
+        return loan
+
+    @property
+    def is_current(self) -> bool:
+        return self.weight is not None and _version(self.weight) == self._weight_version
+
+    def refresh(self) -> None:
+        if self.weight is not None and not self.is_current:
+            with _unrecorded():
+                self.values.data.copy_(master_of(self.weight).read(self.weight))
+            self._weight_version = _version(self.weight)
+
+    def write_back(self) -> None:
+        if self.weight is not None:
+            with _unrecorded():
+                master_of(self.weight).write(self.weight, self.values)
+            self._weight_version = None  # fewer than 32 master bits have rounded the values
+
+    def end(self) -> None:
+        if self.weight is not None:
+            vars(self.weight)[_LINK].loan = lambda: None
+            self.weight = None
+
+
+class _Widen(torch.autograd.Function):
+    """Gives the fp32 values in the weight's place, and passes their gradient on to the weight."""
+
+    @staticmethod
+    def forward(weight: Tensor, loan: _Loan) -> Tensor:
+        return loan.values.data
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def master_of(weight: Tensor) -> MasterBits:
+    return vars(weight)[_LINK].master  # type: ignore[no-any-return]
+
+
+def cast(param: Tensor, master: MasterBits) -> None:
+    """Store an fp32 parameter in bf16, and its other bits in `master`."""
+    with _unrecorded():
+        values = param.data
+        param.data = torch.empty_like(values, dtype=torch.bfloat16)
+        try:
+            master.write(param, values)
+        except BaseException:
+            param.data = values
+            raise
+        # A compiled graph that has saved the weight would still read its memory as fp32.
+        torch.autograd.graph.increment_version(param)
+    vars(param)[_LINK] = _Link(master)
+    param.__class__ = CastWeight
+
+
+def release(weight: Tensor, data: Tensor | None = None) -> None:
+    """Make a cast weight an ordinary parameter again, with `data` or else its fp32 value."""
+    loan = _Loan.of(weight)
+    optimizer = master_of(weight).optimizer
+    with _unrecorded():
+        weight.data = loan.values if data is None else data
+        torch.autograd.graph.increment_version(weight)
+    loan.end()
+    del vars(weight)[_LINK]
+    weight.__class__ = nn.Parameter
+    set_gradient_dtype(weight, weight.dtype)
+    if optimizer is not None:
+        optimizer._casting.on_release(weight)
+
+
+def set_gradient_dtype(param: Tensor, dtype: torch.dtype) -> None:
+    """Convert a parameter's gradient, and have later ones arrive in the same dtype."""
+    with outside_autograd():
+        grad = param.grad
+        param.grad = None  # torch refuses a `grad_dtype` that the present gradient lacks
+        if param.grad_dtype != dtype:
+            param.grad_dtype = dtype
+        if grad is not None and grad.shape == param.shape:
+            param.grad = grad.to(param.device, dtype)
+
+
+@contextmanager
+def _unrecorded() -> Iterator[None]:
+    with outside_transforms(), outside_autograd():
+        yield
+
+
+def _version(tensor: Tensor) -> object:
+    with plain_tensors():
+        return versions([tensor])[0]
+
+
+def _device_type(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """The type of the device that a call computes on."""
+    for arg in (*args, *kwargs.values()):
+        if isinstance(arg, CastWeight):
+            return arg.device.type
+    return "cpu"  # the weight is in a list, which no product takes
+
+
+@untraced
+def _call_with_fp32(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Call a function with loans in the place of cast weights, and pass on what it writes."""
+    with plain_tensors():
+        if compiler.is_calling():
+            return function(*args, **kwargs)
+        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+            raise RuntimeError(
+                "a trace would hold only the bf16 part of cast weights; trace "
+                "copy.deepcopy(model), which is an ordinary fp32 model"
+            )
+        if function == functions.SET_DATA:
+            return _set_data(*args)
+        if function == functions.SET_GRAD:
+            return _set_grad(*args)
+        call = _Call(widens_inputs=function in functions.PRODUCTS)
+        args, kwargs = tree_map(call.lend, (args, kwargs))
+        result = function(*args, **kwargs)
+        # Collectives write without advancing a tensor's version, and may do so later.
+        is_collective = str(getattr(function, "__module__", "")).startswith("torch.distributed")
+        if is_collective and hasattr(result, "wait"):
+            result.wait()
+        call.pass_on_writes(is_collective)
+        if function in functions.TO_NUMPY:
+            result.flags.writeable = False  # nothing would tell of a write
+            return result
+        return call.with_live_views(result)
+
+
+class _Call:
+    """The tensors that one call of a function has borrowed.
+
+    Args:
+        widens_inputs: Whether the function needs all tensors in one dtype. Code that has cast its
+            input to ``weight.dtype`` must work outside autocast too.
+    """
+
+    def __init__(self, widens_inputs: bool) -> None:
+        self._widens_inputs = widens_inputs
+        self._borrowed: list[tuple[Tensor, Tensor, _Loan, object]] = []
+        """Each argument, what stands in its place, that one's loan, and its version before."""
+        self._loans: dict[int, _Loan] = {}
+        """The loans by the address of their memory."""
+        self._written_weights: dict[int, Tensor] = {}
+        """The weights that were written, by the id of what stood in their place."""
+
+    def lend(self, arg: Any) -> Any:
+        """What the function gets in the place of `arg`."""
+        if isinstance(arg, CastWeight):
+            loan = _Loan.of(arg)
+            if arg.requires_grad and torch.is_grad_enabled():
+                lent = _Widen.apply(arg, loan)  # type: ignore[no-untyped-call]
+            else:
+                with _unrecorded():
+                    lent = loan.values.data
+        elif isinstance(arg, LiveView):
+            loan, lent = arg.loan, arg
+            loan.refresh()
+        elif self._widens_inputs and isinstance(arg, Tensor) and arg.dtype == torch.bfloat16:
+            return arg.float()
+        else:
+            return arg
+        self._borrowed.append((arg, lent, loan, _version(lent)))
+        self._loans[loan.values.untyped_storage().data_ptr()] = loan
+        return lent
+
+    def pass_on_writes(self, has_written_all: bool) -> None:
+        for arg, lent, loan, version in self._borrowed:
+            if has_written_all or _version(lent) != version:
+                loan.write_back()
+                if isinstance(arg, LiveView):
+                    arg.known_version = _version(arg)
+                else:
+                    torch.autograd.graph.increment_version(arg)
+                    self._written_weights[id(lent)] = arg
+
+    def with_live_views(self, result: Any) -> Any:
+        """The result, with a `LiveView` for each tensor that lies in a loan's memory."""
+        if type(result) in (tuple, list):
+            return type(result)(map(self.with_live_views, result))
+        if id(result) in self._written_weights:  # a method that works in place returns its tensor
+            return self._written_weights[id(result)]
+        if type(result) is not Tensor or not has_storage(result):
+            return result
+        loan = self._loans.get(result.untyped_storage().data_ptr())
+        if loan is None:
+            return result
+        view = result.as_subclass(LiveView)
+        view.known_version = _version(view)
+        view.loan = loan
+        return view
+
+
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    """Do ``tensor.data = data``, where either may be a cast weight or a view of one."""
+    source = None
+    if isinstance(data, CastWeight | LiveView):
+        source = data.loan if isinstance(data, LiveView) else _Loan.of(data)
+        source.refresh()
+        data = data.data if isinstance(data, LiveView) else source.values
+    if not isinstance(tensor, CastWeight):
+        tensor.data = data
+        return
+    loan = _Loan.of(tensor)
+    is_alike = (data.device, data.shape, data.stride()) == (
+        tensor.device,
+        tensor.shape,
+        tensor.stride(),
+    )
+    if data.dtype != torch.float32 or not is_alike:  # as when the model is moved or converted
+        release(tensor, data)
+    elif source is not loan or not data.is_set_to(loan.values):
+        loan.end()  # its views keep the old values, as they would after any such assignment
+        with _unrecorded():
+            master_of(tensor).write(tensor, data)
+
+
+def _set_grad(tensor: Tensor, grad: Tensor | None) -> None:
+    """Do ``tensor.grad = grad`` for code that takes a cast weight's gradient to be in fp32."""
+    if isinstance(tensor, CastWeight) and grad is not None and grad.dtype == torch.float32:
+        grad = grad.to(tensor.grad_dtype)
+    tensor.grad = grad
