@@ -4,6 +4,7 @@
 - Version 2 adds factors, and the weight average as a lag behind the weight.
 - Version 3 stores the average itself, names its class, and saves codes under keys of their own.
 - Version 4 gives groups a record, and saves the wide floats that torch does not know as integers.
+  Schedule-free AdamW and StableAdamW count in their groups, and the former's `z` is fp32.
 
 The keys here are spelt out, since they must stay what they were.
 """
@@ -11,7 +12,7 @@ The keys here are spelt out, since they must stay what they were.
 import json
 import pkgutil
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +20,8 @@ RENAMED_STATE = {"ema_lag": "ema", "ema_lag_scale": "ema_scale"}
 """Version 2's keys of the average. Without a count of its steps, a live average is a lag too."""
 ORDERS_KEY = "memory_orders"
 """In a group of version 3: pairs of a parameter's position and its order in memory."""
+FORMER_FORMATS = {"z": ("int16",)}
+"""By its key, the formats that state had in version 3, and no longer takes."""
 _RENAMED_OPTIONS = {"dampening.compact": "dampening", "ns_steps.compact": "ns_steps"}
 _RENAMED_ATTRIBUTES = {"_peers": "_partition"}
 
@@ -97,7 +100,62 @@ def was_saved_as(key: str, found: str, second_format: str) -> bool:
 
     Version 2 kept the average's lag in fp16, and until version 3 AMSGrad could be in int4.
     """
+    if found in FORMER_FORMATS.get(key, ()):
+        return True
     return (key, found) == ("ema", "fp16") or found == second_format == "int4"
+
+
+def without_counters(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A live group of an earlier version, without the counts of steps that version 4 has added.
+
+    ZeRO loads into groups that exist, so those counts would be left from before the load.
+    """
+    return {key: value for key, value in group.items() if key not in ("k", "step")}
+
+
+def steps_of_group(entries: Sequence[Any]) -> int:
+    """A group's count of steps, from state that counted by tensor: that of its busiest one."""
+    return max(map(_steps, entries), default=0)
+
+
+def _steps(entry: Any) -> int:
+    """An entry's count of steps, or 0 if it has no valid one, which loading then refuses."""
+    try:
+        return int(entry["step"])
+    except (KeyError, TypeError, ValueError, OverflowError, RuntimeError):
+        return 0
+
+
+def schedule_free_numbers(group: Mapping[str, Any], entries: Sequence[Any]) -> dict[str, float]:
+    """The numbers of a schedule-free group, which are taken out of its `entries`.
+
+    Version 3 kept them for each tensor, with the tensor's `lr_ratio` multiplied in.
+    """
+    ratios = group.get("lr_ratio", 1.0)
+    if not isinstance(ratios, list | tuple):
+        ratios = [ratios] * len(entries)
+    steps = steps_of_group(entries)
+    numbers = {"k": steps, "lr_max": -1.0, "weight_sum": 0.0, "scheduled_lr": 0.0}
+    most_steps = 0
+    for entry, ratio in zip(entries, ratios, strict=False):
+        if not isinstance(entry, dict):
+            continue
+        largest_rate = entry.pop("lr_max", None)
+        weight_sum = entry.pop("weight_sum", None)
+        if _steps(entry) <= most_steps or not ratio:
+            continue
+        if largest_rate is None or weight_sum is None:
+            raise ValueError(
+                "the checkpoint has neither 'k' in its groups nor 'lr_max' and 'weight_sum' in its "
+                "state. If it is a distributed one of an earlier release, torch has skipped those: "
+                "load it with optimizer.load_distributed(model, directory)"
+            )
+        most_steps = _steps(entry)
+        numbers["lr_max"] = float(largest_rate) / ratio
+        numbers["weight_sum"] = float(weight_sum) / ratio ** group.get("weight_lr_power", 2)
+        warm_up = min(steps / max(group.get("warmup_steps", 0), 1), 1)
+        numbers["scheduled_lr"] = float(group.get("lr", 0)) * warm_up
+    return numbers
 
 
 def drop_abandoned_moments(entry: dict[str, Any], keys_in_use: Collection[str]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from leanstep._checkpoint.identity import Family, PackageState
+from leanstep._checkpoint.identity import Family
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.registry import register
 from leanstep._options.checks import flag, is_on, is_sequence, number, read_decay, scheduled
@@ -165,7 +165,7 @@ def _from_transformers(entry: dict[str, Any], group: Group) -> None:
 @register(
     Family(
         signature=frozenset({"clip_threshold", "relative_step", "scale_parameter"}),
-        package_state=PackageState(_from_transformers),
+        from_package=_from_transformers,
     ),
     replaces=[r"transformers\.optimization\.Adafactor"],
 )

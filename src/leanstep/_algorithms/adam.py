@@ -1,5 +1,6 @@
 """Adam (Kingma and Ba, 2015), AdamW (Loshchilov and Hutter, 2019) and AMSGrad."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -37,14 +38,24 @@ _AMSGRAD_MOMENTS = (_AMSGRAD_EXP_AVG, _AMSGRAD_EXP_AVG_SQ, MAX_EXP_AVG_SQ)
 
 
 def adam_direction(
-    step: Step, grad: Value, gain: Value | float, *, bias_correction: bool, amsgrad: bool = False
+    step: Step,
+    grad: Value,
+    gain: Value | float,
+    *,
+    bias_correction: bool,
+    amsgrad: bool = False,
+    kept: Sequence[Value] = (),
 ) -> Value:
-    """Advance the moments and return `gain * m / (sqrt(v) + eps)`."""
+    """Advance the moments and return `gain * m / (sqrt(v) + eps)`.
+
+    `kept` has the factors of the two old moments, if those are not the betas.
+    """
     beta1, beta2 = step["beta1"], step["beta2"]
+    kept1, kept2 = kept or (beta1, beta2)
     first = _AMSGRAD_EXP_AVG if amsgrad else EXP_AVG
     second = _AMSGRAD_EXP_AVG_SQ if amsgrad else EXP_AVG_SQ
-    m = step.moments[first] = beta1 * step.moments[first] + (1 - beta1) * grad
-    v = step.moments[second] = beta2 * step.moments[second] + (1 - beta2) * grad * grad
+    m = step.moments[first] = kept1 * step.moments[first] + (1 - beta1) * grad
+    v = step.moments[second] = kept2 * step.moments[second] + (1 - beta2) * grad * grad
     if amsgrad:
         v = step.moments[MAX_EXP_AVG_SQ] = maximum(v, step.moments[MAX_EXP_AVG_SQ])
     if step.is_estimated(second):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from leanstep._checkpoint.identity import Family, PackageState
+from leanstep._checkpoint.identity import Family
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.registry import register
 from leanstep._options.checks import Betas, flag, is_on, number, read_adam_numbers
@@ -33,7 +33,8 @@ EXP_AVG = Moment("exp_avg", scaled_by=EXP_AVG_SQ)
 GRADIENT_SUM = Moment("s", formats=("fp32", "bf16", "fp16", "int8"))  # int4 would be all noise
 START = State("p0", first="weight", formats=("weight",))
 NUMERATOR = State("d_numerator", per="step")
-STEPS = State("k", per="step")
+DENOMINATOR = State("d_denom", per="step")
+STEPS = State("k", per="step", first=0)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class ProdigyRule(Decaying):
 
     @property
     def state(self) -> tuple[State, ...]:
-        return (self._d, self._d_max, NUMERATOR, STEPS, START)
+        return (self._d, self._d_max, self._d_hat, NUMERATOR, DENOMINATOR, STEPS, START)
 
     @property
     def _d(self) -> State:
@@ -62,6 +63,10 @@ class ProdigyRule(Decaying):
     @property
     def _d_max(self) -> State:
         return State("d_max", per="step", first=self.d0)
+
+    @property
+    def _d_hat(self) -> State:
+        return State("d_hat", per="step", first=self.d0)
 
     def update(self, step: Step) -> Value:
         moments = step.moments
@@ -91,29 +96,36 @@ class ProdigyRule(Decaying):
         s = moments[GRADIENT_SUM] = beta3 * moments[GRADIENT_SUM] + share * grad
         progress = finite(grad * (step.state[START] - step.weight)) * (d / self.d0 * rate)
         size = abs(s) * select(is_moving, 1, 0)
-        # The formula multiplies eps by the new `d`. This one leaves out the current step's
-        # estimate, which would take a second sweep.
-        new_d = minimum(step.state[self._d_max], d * step["growth_rate"])
-        self._estimate(step, step.total(progress, "all"), step.total(size, "all"))
-        if not self.has_momentum:  # the new `d` then scales the whole update
-            new_d = step.state[self._d]
+        total_size = step.total(size, "all")
+        self._estimate(step, step.total(progress, "all"), total_size)
+
+        # The update needs the new `d`, so it takes a second sweep.
+        new_d = step.state[self._d]
+        if not self.has_momentum:
             m = new_d / d * m
+        rate = select(total_size > 0, rate, 0)
         update = rate * m / (sqrt(v) + new_d * step["eps"])
         return self.decayed(step, rate, update) - update
 
     def _estimate(self, step: Step, progress: Value, size: Value) -> None:
         """Updates `d` and its averages from sums over all parameters, unless `size` is zero."""
-        keys = (self._d, self._d_max, NUMERATOR, STEPS)
-        before = [step.state[key] for key in keys]
-        d, d_max, numerator, count = before
-        numerator = step["beta3"] * numerator + progress
+        state = step.state
+        d = state[self._d]
+        numerator = step["beta3"] * state[NUMERATOR] + progress
         estimate = step["d_coef"] * numerator / size
-        d_max = maximum(d_max, estimate)
+        d_max = maximum(state[self._d_max], estimate)
         # The first estimate above `d0` is taken whole, whatever the growth rate.
         base = select(d == self.d0, maximum(d, estimate), d)
-        d = minimum(d_max, base * step["growth_rate"])
-        for key, old, new in zip(keys, before, (d, d_max, numerator, count + 1), strict=True):
-            step.state[key] = select(size > 0, new, old)
+        new_values = {
+            self._d: minimum(d_max, base * step["growth_rate"]),
+            self._d_max: d_max,
+            self._d_hat: estimate,
+            NUMERATOR: numerator,
+            DENOMINATOR: size,
+            STEPS: state[STEPS] + 1,
+        }
+        for key, new in new_values.items():
+            state[key] = select(size > 0, new, state[key])
 
 
 def _from_prodigyopt(entry: dict[str, Any], group: Group) -> None:
@@ -132,7 +144,7 @@ def _from_prodigyopt(entry: dict[str, Any], group: Group) -> None:
 @register(
     Family(
         signature=frozenset({"d_coef", "safeguard_warmup"}),
-        package_state=PackageState(_from_prodigyopt, stale_keys=("d_denom", "d_hat")),
+        from_package=_from_prodigyopt,
     ),
     replaces=[r"prodigyopt\.prodigy\.Prodigy"],
 )

@@ -6,8 +6,8 @@ two. The model holds y for training and x for evaluation, and the state holds z.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from leanstep._checkpoint.identity import Family, PackageState
+from leanstep import _legacy as legacy
+from leanstep._checkpoint.identity import Family
 from leanstep._checkpoint.loading import saved_ids
 from leanstep._checkpoint.models import drop_copies
 from leanstep._distributed.sharding import is_dtensor, local_part
-from leanstep._frameworks import deepspeed
+from leanstep._frameworks import deepspeed, trainer
 from leanstep._frameworks.checks import flattened_by
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.registry import register
@@ -48,38 +49,43 @@ from leanstep.rules import (
 )
 
 EXP_AVG_SQ = Moment("exp_avg_sq", second=True)
-Z = State("z", first="weight", formats=("int16", "fp32"))
-LARGEST_RATE = State("lr_max", per="tensor")
-WEIGHT_SUM = State("weight_sum", per="tensor")
+# A step may move z by a millionth of a neighbour's size, so it can share no scale with a block.
+Z = State("z", first="weight")
 Y = State("y")
 """The master weight of training, while the model holds x. Computing it back would round."""
+STEPS = State("k", per="group", first=0)
+RATE = State("scheduled_lr", per="group")
+LARGEST_RATE = State("lr_max", per="group", first=-1.0)
+WEIGHT_SUM = State("weight_sum", per="group")
 
 
 @dataclass(frozen=True)
 class ScheduleFreeRule(Decaying):
     is_training: bool
     moments = (EXP_AVG_SQ,)
+    counted_by = STEPS
+    _kept_on_host = (Y.key,)
 
     @property
     def state(self) -> tuple[State, ...]:
-        if self.is_training:
-            return (Z, LARGEST_RATE, WEIGHT_SUM)
-        return (Z, LARGEST_RATE, WEIGHT_SUM, Y)
+        in_both_modes = (STEPS, RATE, LARGEST_RATE, WEIGHT_SUM, Z)
+        return in_both_modes if self.is_training else (*in_both_modes, Y)
+
+    def advance(self, step: Step) -> None:
+        state = step.state
+        state[STEPS] += 1
+        state[RATE] = step.lr * _warm_up(step)
+        state[LARGEST_RATE] = maximum(state[LARGEST_RATE], state[RATE])
+        state[WEIGHT_SUM] += _weighting(step)
 
     def update(self, step: Step) -> Value:
         state = step.state
         beta2 = step["beta2"]
         grad = step.grad
         y = step.weight
-
+        rate = step.lr * _warm_up(step)
         # The share that this step's z gets in the average x.
-        rate = step.lr * minimum(step.count / step["warmup_steps"], 1)
-        largest_rate = maximum(state[LARGEST_RATE], rate)
-        state[LARGEST_RATE] = largest_rate
-        weighting = step.count ** step["r"] * largest_rate ** step["weight_lr_power"]
-        weight_sum = state[WEIGHT_SUM] + weighting
-        state[WEIGHT_SUM] = weight_sum
-        share = select(weight_sum > 0, weighting / weight_sum, 0)
+        share = select(state[WEIGHT_SUM] > 0, _weighting(step) / state[WEIGHT_SUM], 0)
 
         v = beta2 * step.moments[EXP_AVG_SQ] + (1 - beta2) * grad * grad
         step.moments[EXP_AVG_SQ] = v
@@ -91,25 +97,30 @@ class ScheduleFreeRule(Decaying):
         return y + (share * (z - y) - rate * (1 - step["beta1"] * (1 - share)) * direction)
 
 
+def _warm_up(step: Step) -> Value:
+    return minimum(step.state[STEPS] / step["warmup_steps"], 1)
+
+
+def _weighting(step: Step) -> Value:
+    """How much this step's z counts in the average."""
+    return step.state[STEPS] ** step["r"] * step.state[LARGEST_RATE] ** step["weight_lr_power"]
+
+
 def _from_schedulefree(entry: Entry, group: Group) -> None:
     """Complete, in place, a parameter's entry that the package schedulefree saved.
 
-    That package keeps its counts in the group, and keeps no y while the model holds x.
+    That package counts only in the group, and keeps no y while the model holds x.
     """
-    entry[STEP] = group["k"]
-    for state in (LARGEST_RATE, WEIGHT_SUM):
-        entry[state.key] = torch.tensor(float(group[state.key]), dtype=torch.float64, device="cpu")
+    entry[STEP] = group[STEPS.key]
     if not group["train_mode"]:
-        entry[Y.key] = torch.zeros_like(entry[Z.key])
+        entry[Y.key] = torch.zeros_like(entry[Z.key], device="cpu")
 
 
 # schedulefree's other classes follow other formulas, and so are not replaced.
 @register(
     Family(
         signature=frozenset({"betas", "warmup_steps", "weight_lr_power"}),
-        package_state=PackageState(
-            _from_schedulefree, stale_keys=("k", "lr_max", "weight_sum", "scheduled_lr")
-        ),
+        from_package=_from_schedulefree,
     ),
     replaces=[r"schedulefree\.adamw_schedulefree\.AdamWScheduleFree"],
 )
@@ -170,6 +181,7 @@ class AdamWScheduleFree(Optimizer):
 
     def train(self) -> None:
         """Give the model ``y`` again, bit for bit. A weight that was edited keeps the edit."""
+        trainer.save_the_average(self, self._is_under_zero)
         self._switch(True, _resume_training)
 
     def eval(self) -> None:
@@ -185,13 +197,10 @@ class AdamWScheduleFree(Optimizer):
             return
         if self._set_aside or self._is_parked:
             raise RuntimeError("the mode cannot change inside ema_weights() or parked()")
-        is_under_zero = (
-            self._partition.whole_groups()
-            or flattened_by(self._settings().params) == deepspeed.NAME
-        )
-        if is_under_zero and not train_mode:
+        if not train_mode and self._is_under_zero():
             raise RuntimeError("under ZeRO, eval() cannot reach the whole model; use fully_shard")
         self._await_state()
+        self._settings()  # which makes the groups live, if a wrapper has loaded them
         with Uninterrupted(), outside_autograd():
             # Both directions use y, which only the state of evaluation has. Making room for it may
             # fail, and so comes before any weight changes.
@@ -209,12 +218,30 @@ class AdamWScheduleFree(Optimizer):
             for info in infos:
                 entry = self.state[info.param]
                 if entry[STEP]:  # before the first step, x and y are the same
-                    move(info, entry, evaluating.seed)
+                    move(_computing_on_host(info), entry, evaluating.seed)
                 if train_mode:
                     del entry[Y.key]
             for group in (*groups, *self._partition.whole_groups()):
                 group["train_mode"] = train_mode
             self._damage = None
+
+    def _is_under_zero(self) -> bool:
+        if self._partition.whole_groups():
+            return True
+        return flattened_by(self._settings().params) == deepspeed.NAME
+
+    def _upgrades(self, group: Group, entries: list[Any]) -> Group:
+        if STEPS.key in group:
+            return {}
+        return legacy.schedule_free_numbers(group, entries)
+
+    def _result_of_run(self, info: ParamInfo, entry: Mapping[str, Any]) -> Tensor:
+        if not _holds_y(entry):
+            return super()._result_of_run(info, entry)
+        return _moved(info, master_weight(info, entry), _z(info, entry), to_average=True)
+
+    def _adds_to_weight(self, entry: Mapping[str, Any]) -> bool:
+        return _holds_y(entry) or super()._adds_to_weight(entry)
 
     def _checked_group(self, group: Group) -> list[ParamInfo]:
         if self.param_groups:
@@ -251,9 +278,20 @@ class AdamWScheduleFree(Optimizer):
         return settings, state_dict
 
 
+def _holds_y(entry: Mapping[str, Any]) -> bool:
+    """Whether the parameter that has this state holds y, and that differs from x."""
+    return Y.key not in entry and bool(entry.get(STEP))
+
+
+def _computing_on_host(info: ParamInfo) -> ParamInfo:
+    """`info` as if its state were offloaded, so that temporary tensors take no device memory."""
+    return replace(info, config=replace(info.config, offload=True))
+
+
 def _begin_evaluating(info: ParamInfo, entry: Entry, seed: int) -> None:
     """Keep y in the state, and give the model x."""
-    y = info.shard_elements(entry[Y.key]).copy_(local_part(master_weight(info, entry)))
+    y = local_part(master_weight(info, entry))
+    info.shard_elements(entry[Y.key]).copy_(y)
     set_master(info, entry, _moved(info, y, _z(info, entry), to_average=True), seed)
 
 
@@ -263,7 +301,7 @@ def _resume_training(info: ParamInfo, entry: Entry, seed: int) -> None:
     An element that is not what `_begin_evaluating` left was edited, or was loaded without its y.
     For such an element, y is computed from the weight.
     """
-    y = info.shard_elements(entry[Y.key])
+    y = info.shard_elements(entry[Y.key]).to(info.state_device)
     z = _z(info, entry)
     expected = split_master(info, _moved(info, y, z, to_average=True), seed)[0]
     computed = _moved(info, local_part(master_weight(info, entry)), z, to_average=False)
@@ -271,7 +309,7 @@ def _resume_training(info: ParamInfo, entry: Entry, seed: int) -> None:
     set_master(info, entry, y.where(is_unchanged, computed), seed)
 
 
-def _z(info: ParamInfo, entry: Entry) -> Tensor:
+def _z(info: ParamInfo, entry: Mapping[str, Any]) -> Tensor:
     return local_part(decoded(info, entry, [Z])[Z.key])
 
 

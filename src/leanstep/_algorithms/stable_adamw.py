@@ -1,27 +1,46 @@
 """StableAdamW (Wortsman et al., 2023)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from leanstep import _legacy as legacy
 from leanstep._algorithms.adam import EXP_AVG_SQ, AdamFamily, adam_direction
 from leanstep._checkpoint.identity import Family
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.registry import register
-from leanstep._options.checks import Betas, flag, is_on, number, read_adam_numbers
+from leanstep._options.checks import Betas, flag, is_on, is_sequence, number, read_adam_numbers
+from leanstep._options.plain import is_same
 from leanstep._options.shared import Options
-from leanstep._step.settings import Group, Hyperparameters
-from leanstep.rules import Rule, Step, Value, finite, maximum, sqrt
+from leanstep._state.params import ParamInfo
+from leanstep._step.settings import Group, Hyperparameters, Settings
+from leanstep.rules import Rule, State, Step, Value, finite, maximum, select, sqrt
+
+STEPS = State("step", per="group", first=0)
 
 
 @dataclass(frozen=True)
 class StableAdamWRule(AdamFamily):
     """A tensor's rate falls when its gradient outgrows the second moment."""
 
+    state = (STEPS,)
+    counted_by = STEPS
+
+    def advance(self, step: Step) -> None:
+        step.state[STEPS] += 1
+
     def update(self, step: Step) -> Value:
-        direction = adam_direction(step, step.grad, 1.0, bias_correction=True)
+        # optimi stores corrected moments, which stand still while a tensor has no gradient. Ours
+        # are uncorrected, so they must catch up with the correction of the steps that they missed.
+        has_gap = (step.last_count > 0) & (step.last_count != step.count - 1)
+        kept = []
+        for beta in (step["beta1"], step["beta2"]):
+            catching_up = (1 - beta ** (step.count - 1)) / (1 - beta**step.last_count)
+            kept.append(beta * select(has_gap, catching_up, 1))
+        direction = adam_direction(step, step.grad, 1.0, bias_correction=True, kept=kept)
         v_hat = step.moments[EXP_AVG_SQ] * (1 / (1 - step["beta2"] ** step.count))
         mean = step.mean(finite(step.grad**2 / maximum(v_hat, step["eps"] ** 2)))
         rate = step.lr / maximum(sqrt(mean), 1)
@@ -39,7 +58,8 @@ class StableAdamW(Optimizer):
         decouple_lr: Divide the decay by ``max_lr``, so that only the schedule's shape scales it.
         max_lr: By default ``lr``.
 
-    The other arguments are those of `AdamW`, in the order of ``optimi.StableAdamW``.
+    The other arguments are those of `AdamW`, in the order of ``optimi.StableAdamW``. As there,
+    ``t`` is ``group["step"]``, and a group also has its betas as ``beta1`` and ``beta2``.
     """
 
     def __init__(
@@ -67,6 +87,47 @@ class StableAdamW(Optimizer):
             "maximize": maximize,
         }
         super().__init__(params, defaults, options)
+
+    def _reset_runtime(self) -> None:
+        super()._reset_runtime()
+        self._last_betas: dict[int, tuple[Any, Any]] = {}
+        """By a group's id, the betas on which its two spellings last agreed."""
+
+    def _checked_group(self, group: Group) -> list[ParamInfo]:
+        group.setdefault("betas", self.defaults["betas"])
+        self._last_betas[id(group)] = tuple(self.defaults["betas"])
+        self._align_betas(group)
+        return super()._checked_group(group)
+
+    def _settings(self) -> Settings:
+        for group in self.param_groups:
+            self._align_betas(group)
+        return super()._settings()
+
+    def _align_betas(self, group: Group) -> None:
+        """Make ``beta1`` and ``beta2`` agree with ``betas``, by following whichever was edited."""
+        if not (is_sequence(group["betas"]) and len(group["betas"]) == 2):
+            return  # `read_rule` refuses them
+        pair = tuple(group["betas"])
+        last = self._last_betas.get(id(group), pair)
+        if pair is last and group.get("beta1") is last[0] and group.get("beta2") is last[1]:
+            return
+        betas = list(pair)
+        for index, name in enumerate(("beta1", "beta2")):
+            single = group.get(name, last[index])
+            if is_same(single, last[index]) or is_same(single, pair[index]):
+                continue
+            if not is_same(pair[index], last[index]):
+                raise ValueError(f"a group has {name}={single!r}, but betas={group['betas']!r}")
+            betas[index] = single
+            group["betas"] = tuple(betas)
+        group["beta1"], group["beta2"] = self._last_betas[id(group)] = tuple(group["betas"])
+
+    def _upgrades(self, group: Group, entries: list[Any]) -> Group:
+        if STEPS.key in group:
+            return {}
+        betas = dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
+        return {STEPS.key: legacy.steps_of_group(entries), **betas}
 
     def read_rule(self, group: Group) -> tuple[Rule, Hyperparameters]:
         numbers = read_adam_numbers(group)

@@ -84,7 +84,7 @@ def encoded_entry(
 
 def _checked_edits(info: ParamInfo, edited: Entry) -> Entry:
     """`edited` under the keys of live state. Raises if it is incomplete or cannot be encoded."""
-    required = [state.key for state in declared(info.rule) if state.per != "step"]
+    required = [state.key for state in declared(info.rule) if not state.is_in_groups]
     if info.config.observer:
         required.append(LAG)
     if edited:

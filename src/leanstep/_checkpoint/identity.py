@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from leanstep._ir.rule import Rule
 
@@ -17,13 +17,8 @@ DECLARED_KEY = "user_moments"
 """The moments that a user's rule declares, so that the commands can read them without its code."""
 
 
-class PackageState(NamedTuple):
-    """How to read the state of the package that a rule follows."""
-
-    translate: Callable[[dict[str, Any], dict[str, Any]], None]
-    """Takes a copy of one parameter's state and its group, and rewrites the state as leanstep's."""
-    stale_keys: tuple[str, ...] = ()
-    """Keys of the package's groups that leanstep would never update, and so drops."""
+Translate: TypeAlias = Callable[[dict[str, Any], dict[str, Any]], None]
+"""Rewrites as leanstep's a copy of one parameter's state that a package saved, given its group."""
 
 
 class Family(NamedTuple):
@@ -38,7 +33,7 @@ class Family(NamedTuple):
     """
     switches: frozenset[str] = frozenset()
     """Further options of this family, which the other classes must refuse."""
-    package_state: PackageState | None = None
+    from_package: Translate | None = None
     bitsandbytes_moments: tuple[str, ...] = ()
     """The moments that bitsandbytes keeps as `state1` and `state2`, unless they are Adam's."""
 

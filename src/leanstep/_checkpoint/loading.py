@@ -197,7 +197,7 @@ def _check_entry(info: ParamInfo, entry: Mapping[str, Any], formats: Formats | N
     check_placement(info, entry)
     held = dict(stored.codecs)
     for state in declared(info.rule):
-        if state not in held and state.per != "step":
+        if state not in held and not state.is_in_groups:
             raise StateError(info, state.key, "is missing: is this another optimizer's state?")
     if STEP not in entry and (formats or any(moment.second for moment in info.rule.moments)):
         raise StateError(info, STEP, "is missing")

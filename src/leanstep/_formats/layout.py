@@ -276,7 +276,7 @@ def choose_layout(
 
     asked = {}
     for state in declared(rule):
-        if state.per != "step":
+        if not state.is_in_groups:
             asked[state] = second_format if is_second(state) else first_format
     if observer:
         asked |= dict.fromkeys(observer.state, observer.format)

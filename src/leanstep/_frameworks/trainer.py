@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 from leanstep._frameworks import stack
@@ -79,3 +81,68 @@ def refuse_options(args: TrainingArguments, options: Mapping[str, Any]) -> None:
             "Trainer would not multiply the loss by loss_scale; for its own loss scaling, set "
             "fp16=True in TrainingArguments"
         )
+
+
+def save_the_average(optimizer: Any, is_under_zero: Callable[[], bool]) -> None:
+    """If a Trainer is training with this schedule-free optimizer, make it save the average.
+
+    Trainer calls ``eval()`` only to evaluate, so by itself it would save the training weights.
+    """
+    for trainer in stack.arguments_of(_MODULE, "train"):
+        callbacks = getattr(trainer, "callback_handler", None)
+        if callbacks is None or not _wraps(trainer.optimizer, optimizer):
+            continue
+        if any(isinstance(callback, _ModeSwitch) for callback in callbacks.callbacks):
+            continue
+        if is_under_zero():
+            warnings.warn(
+                "under ZeRO, eval() cannot reach the whole model, so Trainer will save the "
+                "training weights and not their average; use FSDP2",
+                stacklevel=1,
+            )
+            continue
+        trainer.add_callback(_ModeSwitch())
+        trainer.save_model = partial(_save_average, trainer, vars(trainer).get("save_model"))
+
+
+def _wraps(outer: Any, optimizer: Any) -> bool:
+    """Whether `outer` is `optimizer`, or wraps it as Accelerate and DeepSpeed do."""
+    while outer is not None and outer is not optimizer:
+        outer = vars(outer).get("optimizer")
+    return outer is optimizer
+
+
+def _switch(optimizer: Any, mode: str) -> None:
+    """Call the optimizer's method `mode`. A later run of the same Trainer may have another rule."""
+    if hasattr(optimizer, mode):
+        getattr(optimizer, mode)()
+
+
+def _save_average(trainer: Any, replaced: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for ``save_model``, or for what someone else had `replaced` that by.
+
+    The optimizer stays in evaluation mode, since a checkpoint must have it as it has the model.
+    """
+    _switch(trainer.optimizer, "eval")
+    if replaced is not None:
+        return replaced(*args, **kwargs)
+    return type(trainer).save_model(trainer, *args, **kwargs)
+
+
+class _ModeSwitch:
+    """A callback that leaves the average in the model when training ends.
+
+    It cannot wait for ``on_train_end``. Before that event Trainer may load its best checkpoint,
+    which holds an average already.
+    """
+
+    def on_step_begin(self, *_: Any, optimizer: Any = None, **others: Any) -> None:
+        _switch(optimizer, "train")
+
+    def on_epoch_end(self, *_: Any, optimizer: Any = None, **others: Any) -> None:
+        _switch(optimizer, "eval")
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if not name.startswith("on_"):
+            raise AttributeError(name)
+        return lambda *_, **others: None

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Literal, Protocol, TypeAlias
+from typing import ClassVar, Literal, Protocol, TypeAlias
 
 from leanstep._ir.state import Moment, State
 from leanstep._ir.values import (
@@ -44,7 +44,7 @@ class Step:
         state: The value of each of the rule's other declarations. One that is not assigned keeps
             its value.
         lr: The learning rate, times ``lr_ratio``.
-        count: The number of this step for this tensor, from 1.
+        count: The number of this step, from 1: for this tensor, or by `Rule.counted_by`.
     """
 
     weight: Value
@@ -62,6 +62,12 @@ class Step:
     """For a weight with master bits, whether the 16 bits that the model sees are not zero."""
     _sample_every: int = 1
     _sums_of_all: list[Value] = field(default_factory=list)
+    _last_count: Value | None = None
+
+    @property
+    def last_count(self) -> Value:
+        """The `count` of this tensor's previous step, or 0 at its first."""
+        return self.count - 1 if self._last_count is None else self._last_count
 
     def __getitem__(self, name: str) -> Value:
         """One of the hyperparameters that `Optimizer.read_rule` returned with the rule."""
@@ -176,9 +182,14 @@ class Rule(ABC):
 
     Attributes:
         sample_every: See `Step.is_sampled`.
+        counted_by: State of the group whose value is `Step.count`. By default each tensor counts
+            the steps in which it had a gradient.
     """
 
     sample_every: int = 1
+    counted_by: ClassVar[State | None] = None
+    _kept_on_host: ClassVar[tuple[str, ...]] = ()
+    """The keys of state that stays on the host. A rule that has any of it must take no step."""
 
     @property
     def needs_lr(self) -> bool:
@@ -198,6 +209,13 @@ class Rule(ABC):
     @abstractmethod
     def update(self, step: Step) -> Value:
         """Assign ``step.moments`` and ``step.state``, and return the new weight."""
+
+    def advance(self, step: Step) -> None:  # noqa: B027
+        """Assign the group's state in ``step.state``. `update` then reads the new values.
+
+        It runs once in each step, even if no tensor of the group has a gradient. It may read that
+        state, ``step[name]`` and ``step.lr``, which here is without ``lr_ratio``.
+        """
 
     def for_shape(self, shape: Sequence[int]) -> Rule:
         """Return the rule for a parameter of this unsharded shape, or raise ValueError."""
@@ -259,6 +277,22 @@ def _check_declarations(rule: Rule) -> None:
     for moment in rule.moments:
         if moment.scaled_by not in (None, *rule.moments):
             raise ValueError(f"{name} scales {moment.key!r} by a moment that it does not keep")
+    counter = rule.counted_by
+    if counter is not None and not (counter in rule.state and counter.per == "group"):
+        raise ValueError(f"{name}.counted_by must be among its state, with per='group'")
+
+
+def advance_group(rule: Rule, step: Step) -> dict[State, Value]:
+    """Trace `Rule.advance`, and return the group's new state. Raises if the rule made a mistake."""
+    name = type(rule).__name__
+    of_group = set(step.state)
+    try:
+        rule.advance(step)
+    except KeyError as error:
+        raise ValueError(f"{name}.advance reads {error}, which is no state of the group") from error
+    if step.state.keys() != of_group or step.moments or step._sums_of_all:
+        raise ValueError(f"{name}.advance may use no state but the group's, and no sum")
+    return {state: _checked_result(name, state.key, value) for state, value in step.state.items()}
 
 
 def apply_rule(rule: Rule, step: Step) -> tuple[Value, dict[State, Value]]:
@@ -279,6 +313,8 @@ def apply_rule(rule: Rule, step: Step) -> tuple[Value, dict[State, Value]]:
     for state, old in before.items():
         if isinstance(state, Moment) and after.get(state) is old:
             raise ValueError(f"{name} never assigns step.moments for {state.key!r}")
+        if state.per == "group" and after.get(state) is not old:
+            raise ValueError(f"{name} must assign {state.key!r} in advance(), not in update()")
         level = _checked_result(name, state.key, after.get(state)).level
         is_other_side = {level, old.level} == {Level.ROW, Level.COLUMN}
         if state.per != "element" and (level > old.level or is_other_side):

@@ -6,7 +6,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias, get_args
 
-Extent: TypeAlias = Literal["element", "row", "column", "tensor", "step"]
+Extent: TypeAlias = Literal["element", "row", "column", "tensor", "group", "step"]
 
 FORMATS_BY_PRECISION = ("int4", "int8", "bf16", "fp16", "int16", "weight", "fp32")
 FACTORED = "factored"
@@ -17,9 +17,9 @@ class State:
     """Something that a rule keeps. Its memory, sharding, offload and saving follow from this.
 
     Attributes:
-        key: Its key in a parameter's state or, with ``per="step"``, in the parameter groups.
-        per: Whether it has one value for each ``"element"``, ``"row"``, ``"column"`` or
-            ``"tensor"``, or one for the whole ``"step"``.
+        key: Its key in a parameter's state or, if it `is_in_groups`, in the parameter groups.
+        per: Whether it has one value for each ``"element"``, ``"row"``, ``"column"``, ``"tensor"``
+            or ``"group"``, or one for the whole ``"step"``.
         first: The value that the first step reads. It is a number or, with ``per="element"``, may
             be ``"weight"``.
         formats: With ``per="element"``, the formats in which it may be stored. It gets the one that
@@ -44,6 +44,11 @@ class State:
         known = (*FORMATS_BY_PRECISION, FACTORED) if self.per == "element" else ("fp32",)
         if not (isinstance(self.formats, tuple) and set(self.formats) <= set(known)):
             raise ValueError(f"the formats of {self.key!r} must be a tuple out of {known}")
+
+    @property
+    def is_in_groups(self) -> bool:
+        """Whether the parameter groups hold it, and not the parameters' state."""
+        return self.per in ("group", "step")
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ from leanstep._checkpoint.exporting import exported_groups, exported_state
 from leanstep._checkpoint.foreign import quantized_adam, references
 from leanstep._distributed.sharding import local_part
 from leanstep._formats.versions import VERSION_KEY
+from leanstep._formats.weights import RESIDUAL_HIGH
 from leanstep._frameworks import accelerate, dcp
 from leanstep._optimizer.group_config import read_step_state, saved_formats
 from leanstep._optimizer.stepping import SteppingOptimizer
@@ -231,8 +232,9 @@ class Optimizer(SteppingOptimizer):
             settings = self._settings()
             infos = settings.infos
             self._step_state.synchronize(self.param_groups)
-            for group in (*self.param_groups, *self._partition.whole_groups()):
-                group.update(settings.step_state)
+            for own_groups in (self.param_groups, self._partition.whole_groups()):
+                for group, config in zip(own_groups, settings.configs, strict=False):
+                    group.update(settings.step_state | config.group_state)
         else:
             chosen = [params] if isinstance(params, Tensor) else params
             infos = [self._info(param, "reset_state") for param in chosen]
@@ -291,6 +293,14 @@ class Optimizer(SteppingOptimizer):
     def _saved_entry(self, info: ParamInfo, entry: dict[str, Any]) -> dict[str, Any]:
         """The entry to save for a parameter. A subclass may save more than the live `entry`."""
         return entry
+
+    def _result_of_run(self, info: ParamInfo, entry: Mapping[str, Any]) -> Tensor:
+        """A new tensor with the weight that a finished model should have, at master precision."""
+        return models.without_ties(info, master_weight(info, entry))
+
+    def _adds_to_weight(self, entry: Mapping[str, Any]) -> bool:
+        """Whether `_result_of_run` may differ from the weight that the model holds."""
+        return RESIDUAL_HIGH.name in entry
 
     def _float_keys(self, info: ParamInfo) -> frozenset[str]:
         """The keys of a parameter's saved state under which integers stand for floats."""
@@ -395,14 +405,26 @@ class Optimizer(SteppingOptimizer):
             for saved in state_dict["param_groups"]
         ]
         state_dict = state_dict | {"param_groups": unpacked}
-        state_dict = references.translated(state_dict)
-        state_dict = groups.in_order_of(self.param_groups, loading.with_live_keys(state_dict))
+        state_dict = self._upgraded(references.translated(state_dict))
+        state_dict = groups.in_order_of(self.param_groups, state_dict)
         merged = groups.merged_groups(self.param_groups, state_dict)
         class_name = identity.class_name(type(self))
         for group, saved in zip(merged, state_dict["param_groups"], strict=True):
             groups.refuse_other_class(saved, class_name, self.defaults, self._continues)
             read_step_state(group, INITIAL_COUNTERS)  # which refuses counters that are invalid
-        return self._reader.read(merged, self.read_rule), state_dict
+        settings = self._reader.read(merged, self.read_rule)
+        for group, config in zip(merged, settings.configs, strict=True):
+            read_step_state(group, config.step_state | config.group_state)
+        return settings, state_dict
+
+    def _upgraded(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """A copy of a state dict with unpacked groups, under live keys and with `_upgrades`."""
+        state_dict = loading.with_live_keys(state_dict)
+        upgraded = []
+        for saved in state_dict["param_groups"]:
+            entries = [state_dict["state"].get(saved_id) for saved_id in saved["params"]]
+            upgraded.append(saved | self._upgrades(saved, entries))
+        return state_dict | {"param_groups": upgraded}
 
     def _adapted_group(self, saved: Group) -> Group:
         """A saved group in this class's terms. A subclass with `_continues` may translate it."""

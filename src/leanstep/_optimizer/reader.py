@@ -100,9 +100,9 @@ class SettingsReader:
             if not has_same_objects and checked.snapshot != self._snapshot(group, checked.unread):
                 checked = self._check_group(index, group, read_rule)
         group.update(self._header)  # in the live groups, since ZeRO saves those
+        for key, value in checked.config.group_state.items():
+            group.setdefault(key, value)
         for key, value in checked.config.step_state.items():
-            if key in self._names or key in ("lr", "params", *INITIAL_COUNTERS):
-                raise ValueError(f"a rule cannot call state of the whole step {key!r}: it is taken")
             first.setdefault(key, value)
             group.setdefault(key, first[key])
         return checked
@@ -111,6 +111,10 @@ class SettingsReader:
         """Check all of a group's options, and remember the result."""
         self._partition.refuse_ratios_by_position(group["lr_ratio"])
         config, numbers = read_group(group, read_rule)
+        for key in (*config.step_state, *config.group_state):
+            if key in self._names or key in ("lr", "params", *INITIAL_COUNTERS):
+                whose = "the whole step" if key in config.step_state else "a group"
+                raise ValueError(f"a rule cannot call state of {whose} {key!r}: it is taken")
         lr_ratios = read_lr_ratios(group)
         unread = frozenset(x.data_ptr() for x in numbers.values() if isinstance(x, Tensor))
         options = {name: _frozen(group[name], unread, by_id=False) for name in self._names}

@@ -28,6 +28,7 @@ from leanstep._casting.saved import without_master_bits
 from leanstep._checkpoint import saved_groups
 from leanstep._checkpoint.identity import class_name, rule_options
 from leanstep._distributed.partition import Partition
+from leanstep._formats.versions import FORMAT_VERSION, VERSION_KEY
 from leanstep._frameworks import ddp, zero
 from leanstep._frameworks.dcp import OptimizerState
 from leanstep._frameworks.lightning import OffloadedState
@@ -250,9 +251,26 @@ class SteppingOptimizer(torch.optim.Optimizer):
             if saved_groups.is_saved(group):  # a wrapper has loaded a checkpoint on its own
                 options = self._reader.last_options(index) or self.defaults
                 saved_groups.make_live(group, options, self.state)
+            if group.get(VERSION_KEY, FORMAT_VERSION) != FORMAT_VERSION:
+                self._upgrade_live_group(index, group)
         # A GradScaler sets `found_inf` and `grad_scale` around its call of step().
         has_scaler = "found_inf" in self.__dict__
         return self._reader.read(self.param_groups, self.read_rule, has_scaler)
+
+    def _upgrade_live_group(self, index: int, group: Group) -> None:
+        """Upgrade a group that a pickle or ZeRO has brought from an earlier release."""
+        entries = [self.state.get(param) for param in group["params"]]
+        upgrades = self._upgrades(legacy.without_counters(group), entries)
+        for target in (group, *self._partition.whole_groups()[index : index + 1]):
+            target.update(upgrades | {VERSION_KEY: FORMAT_VERSION})
+
+    def _upgrades(self, group: Group, entries: list[Any]) -> Group:
+        """The values to add to a group that an earlier release or another class has saved.
+
+        `entries` has the state of each of its parameters. What the group takes over from them is
+        removed from them.
+        """
+        return {}
 
     def _settings_for_step(self) -> Settings:
         """The settings for a step. A subclass that has more to check before one overrides this."""
@@ -438,9 +456,9 @@ class SteppingOptimizer(torch.optim.Optimizer):
             self._manager.lent.recall()
             if self._casting.weights:
                 self._casting.after_update()
-            indices = None if part is None else part.indices
-            step = self._plan.prepare(settings, self.state, indices, self._extension)
-            if part is None or part.is_first:
+            step = self._plan.prepare(settings, self.state, part, self._extension)
+            is_first = part is None or part.is_first
+            if is_first:
                 self._ddp.stop_looking()
                 self._ranks.before(step.batch, settings, step.present, step_state.last_loaded_scale)
             step_state.warn_if_unread(groups)
@@ -467,6 +485,8 @@ class SteppingOptimizer(torch.optim.Optimizer):
                     finish_transfers()
             if settings.step.may_skip or settings.step_state:
                 step_state.after_step(groups)
+            if settings.has_group_state and is_first:
+                step_state.of_groups.after_step(groups)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

@@ -62,7 +62,7 @@ MATRIX_SCRATCH = Buffer("matrix scratch", Storage.I16)
 class Stage(NamedTuple):
     action: Action
     work: Mapping[Any, Any]
-    """The program, or the `MatrixWork`, for each kernel spec that has any."""
+    """The program, or the `MatrixWork`, for each kernel spec or group spec that has any."""
     name: str = ""
     """For `LINE_SUMS`, the name under which later programs read the sums."""
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from leanstep._ir.program import Program
 from leanstep._schedule import control
 from leanstep._schedule.control import StepConfig
+from leanstep._schedule.groups import GroupSpec, group_stages
 from leanstep._schedule.rounds import Round, rounds_of
 from leanstep._schedule.stages import Action, Reduce, Scope, Stage
 from leanstep._schedule.trace import KernelSpec
@@ -29,12 +30,15 @@ def schedule(
     config: StepConfig,
     clipping: tuple[bool, ...],
     closing: Closing | None = None,
+    groups: tuple[GroupSpec, ...] = (),
+    advances_groups: bool = True,
 ) -> tuple[Stage | Reduce, ...]:
     """The stages of a step over parameters of `specs`. `clipping` says which groups clip.
 
     The first stage is always the sweep that measures gradients.
     """
-    stages = [*_decisions(specs, config, clipping), *_rounds(specs, config)]
+    before, after = group_stages(groups, config, advances_groups)
+    stages = [*_decisions(specs, config, clipping), *before, *_rounds(specs, config), *after]
     if closing is not None:
         sweeps = {spec: closing(spec) for spec in specs if spec.rule}
         stages.append(Stage(Action.FLAT_SWEEP, sweeps))

@@ -22,6 +22,7 @@ from leanstep._ir.values import (
     select,
 )
 from leanstep._schedule.control import LR_RATIO, StepConfig, unscaled_gradient
+from leanstep._schedule.groups import group_scalar
 from leanstep._transforms.gradients import GradTransform
 
 
@@ -130,13 +131,15 @@ def _blank_step(spec: KernelSpec, config: StepConfig) -> Step:
     layout = spec.layout.state
     weight = spec.layout.weight.decode()
     grad = unscaled_gradient(spec.grad_dtype, config.loss_scale is not None, weight.type)
+    last_count = spec.count.load()
+    counter = spec.rule.counted_by if spec.rule else None
     return Step(
         weight=weight,
         grad=spec.transform.apply(grad).to(weight.type),
         moments={},
         state={},
         lr=scalar("lr") * scalar(LR_RATIO),
-        count=spec.count.load() + 1,
+        count=last_count + 1 if counter is None else scalar(group_scalar(counter.key)),
         _hyperparameters=spec.hyperparameters,
         _functions=spec.functions,
         _estimated=layout.estimates,
@@ -144,6 +147,7 @@ def _blank_step(spec: KernelSpec, config: StepConfig) -> Step:
         _is_stack=layout.geometry.stack_dims > 0,
         _is_visible=spec.layout.weight.is_visible(),
         _sample_every=spec.rule.sample_every if spec.rule else 1,
+        _last_count=last_count,
     )
 
 
@@ -159,6 +163,8 @@ def _stored(spec: KernelSpec) -> dict[State, Value]:
         for state in spec.rule.state:
             if state.per == "step":
                 values[state] = scalar(step_scalar(state.key))
+            elif state.per == "group":
+                values[state] = scalar(group_scalar(state.key))
     estimates = {}
     for state, codec in layout.estimates.items():
         parts = [values[part] for part in codec.parts(state)]
@@ -171,7 +177,7 @@ def _with_first_value(state: State, stored: Value, step: Step) -> Value:
 
     State is always allocated as zeros, so that nothing about it is fixed before its first step.
     """
-    if not state.first or state.per == "step":
+    if not state.first or state.is_in_groups:
         return stored
     first = step.weight if isinstance(state.first, str) else constant(state.first, stored.type)
-    return select(step.count == 1, first, stored)
+    return select(step.last_count == 0, first, stored)

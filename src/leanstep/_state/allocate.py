@@ -19,7 +19,11 @@ _HUGE_PAGE = 2 << 20
 
 
 def zeros(
-    info: ParamInfo, slot: Slot, order: Order, shape: tuple[int, ...] | None = None
+    info: ParamInfo,
+    slot: Slot,
+    order: Order,
+    shape: tuple[int, ...] | None = None,
+    device: torch.device | None = None,
 ) -> Tensor:
     """Zeros for a slot, in the memory order `order`.
 
@@ -27,7 +31,9 @@ def zeros(
     """
     shape = slot.shape(info.state_shape if shape is None else shape)
     order = order or tuple(range(len(shape)))
-    tensor = torch.empty_permuted(shape, order, dtype=slot.dtype, device=info.device_of(slot))
+    tensor = torch.empty_permuted(
+        shape, order, dtype=slot.dtype, device=device or info.device_of(slot)
+    )
     return _like_weight(info, slot, with_huge_pages(tensor).zero_())
 
 
@@ -39,7 +45,7 @@ def _like_weight(info: ParamInfo, slot: Slot, tensor: Tensor) -> Tensor:
 
 def is_usable(info: ParamInfo, slot: Slot, tensor: Tensor) -> bool:
     """Whether a state tensor that has the right format can be used without a copy."""
-    if tensor.device != info.device_of(slot) or tensor.dtype.to_real() != slot.dtype:
+    if tensor.device != info.home_of(slot) or tensor.dtype.to_real() != slot.dtype:
         return False
     must_be_pinned = slot.buffer.name in info.offloaded and tensor.numel() > 0
     if must_be_pinned and not (tensor.is_contiguous() and is_pinned(tensor)):
@@ -54,7 +60,7 @@ def copy_of(info: ParamInfo, slot: Slot, old: Tensor | None) -> Tensor:
         kind = _pinned_kind(info, slot)
         new = _like_weight(info, slot, pinned_zeros(shape, slot.dtype, info.param.device, kind))
     else:
-        new = zeros(info, slot, info.order)
+        new = zeros(info, slot, info.order, device=info.home_of(slot))
     if old is not None and not old.is_meta:
         real_view(new).copy_(real_view(old))
     return new

@@ -91,7 +91,7 @@ def _steps_taken(info: ParamInfo, entry: Mapping[str, Any], held: Collection[Sta
 
     Raises if steps were taken, but state is missing that only the first step can begin.
     """
-    needed = [state for state in declared(info.rule) if state.per != "step"]
+    needed = [state for state in declared(info.rule) if not state.is_in_groups]
     # torch's SGD counts no steps, and only asks whether its momentum has begun.
     has_begun = any(state in held for state in needed)
     steps = entry.get(STEP, int(has_begun))

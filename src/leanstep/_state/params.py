@@ -76,7 +76,12 @@ class GroupConfig:
     @cached_property
     def step_state(self) -> dict[str, Any]:
         """The initial values of the state that the rule keeps for the whole step."""
-        return {state.key: float(state.first) for state in self.rule.state if state.per == "step"}
+        return {state.key: state.first for state in self.rule.state if state.per == "step"}
+
+    @cached_property
+    def group_state(self) -> dict[str, Any]:
+        """The initial values of the state that the rule keeps for each group."""
+        return {state.key: state.first for state in self.rule.state if state.per == "group"}
 
 
 @dataclass
@@ -179,6 +184,12 @@ class ParamInfo:
 
     def device_of(self, slot: Slot) -> torch.device:
         return self.param.device if slot.averaged_dims else self.state_device
+
+    def home_of(self, slot: Slot) -> torch.device:
+        """Where a slot's live tensor lies. Conversions work on `device_of`."""
+        if slot.buffer.name in self.rule._kept_on_host and not self.param.is_meta:
+            return CPU
+        return self.device_of(slot)
 
     @property
     def estimates_span_ranks(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep import _legacy as legacy
 from leanstep._distributed.sharding import is_dtensor, local_part, why_unusable
 from leanstep._formats.factored import FACTORS
 from leanstep._formats.floats import HALVES
@@ -128,8 +129,9 @@ def _possible_codecs(declared: State) -> list[Codec]:
     """The codecs that declared state may be stored with, in order of preference."""
     codecs = []
     if declared.per == "element":
+        names = {*MOMENT_FORMATS, *declared.formats, *legacy.FORMER_FORMATS.get(declared.key, ())}
         for name, moment_format in FORMATS.items():
-            if name in MOMENT_FORMATS or name in declared.formats:
+            if name in names:
                 codecs.append(moment_format.second if is_second(declared) else moment_format.first)
     return [*codecs, *WEIGHT_CODECS.values()]
 

@@ -80,7 +80,8 @@ class Batch:
         if any(rounds.needs_all_tensors for rounds in all_rounds):
             settings.partition.require("to sum over all tensors")
         clipping = tuple(config.transform.clips for config in key.group_configs)
-        stages = schedule(specs, key.config, clipping, key.closing)
+        groups = tuple(dict.fromkeys(key.group_specs))
+        stages = schedule(specs, key.config, clipping, key.closing, groups, key.advances_groups)
 
         names = {name: None for config in key.group_configs for name in config.hyperparameters}
         self._names = (*SHARED_NUMBERS, *names)

@@ -25,6 +25,7 @@ from leanstep._ir.program import Program
 from leanstep._offload.buckets import Buckets
 from leanstep._offload.sweep import OffloadedSweep
 from leanstep._schedule.control import StepConfig
+from leanstep._schedule.groups import GroupSpec
 from leanstep._schedule.stages import Action, Scope, Stage
 from leanstep._schedule.step import Closing
 from leanstep._state.params import GroupConfig
@@ -55,6 +56,12 @@ class BatchKey(NamedTuple):
     """Ranks that must take the same step, although they share no DTensor."""
     buckets: Buckets | None
     """How gradients come back from the host, if they are offloaded."""
+    advances_groups: bool
+    """Whether the batch advances the groups' state. Of a step in backward, the first part does."""
+
+    @property
+    def group_specs(self) -> list[GroupSpec]:
+        return [GroupSpec(config.rule, config.hyperparameters) for config in self.group_configs]
 
 
 class Binder:
@@ -211,8 +218,12 @@ class Binder:
             self._bind_control(program, site, jobs, self.owners[jobs])
 
     def each_group(self, stage: Stage) -> None:
-        """Bind a stage that runs once for each parameter group."""
-        jobs = np.arange(len(self.key.group_configs))
+        """Bind a stage that runs once for each group that it has work for.
+
+        Work under the key None is for all groups.
+        """
+        has_work = [None in stage.work or spec in stage.work for spec in self.key.group_specs]
+        jobs = np.flatnonzero(has_work)
         owners = np.array([jobs, jobs, np.zeros_like(jobs)]).T
         self._bind_control(_only_program(stage.work), self.control, jobs, owners)
 

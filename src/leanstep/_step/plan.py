@@ -121,26 +121,29 @@ class Plan:
         self,
         settings: Settings,
         state: AllState,
-        only: tuple[int, ...] | None = None,
+        part: Part | None = None,
         extension: Extension | None = None,
     ) -> PreparedStep:
-        """Check all that a step will touch, for every parameter or `only` for these indices.
+        """Check all that a step will touch, for every parameter or only for those of `part`.
 
         If the step is refused, the entries that were added to `state` are removed again.
         """
         count = len(state)
         try:
-            if only is not None:
-                groups = slice(settings.group_of(only[0]), settings.group_of(only[-1]) + 1)
+            groups = slice(0, len(settings.groups))
+            if part is not None:
+                only = part.indices
+                if not settings.has_group_state:  # that is advanced for all groups at once
+                    groups = slice(settings.group_of(only[0]), settings.group_of(only[-1]) + 1)
                 params = [settings.params[index] for index in only]
-                return self._prepare(settings, state, only, params, groups, extension)
+                advances = part.is_first and settings.has_group_state
+                return self._prepare(settings, state, only, params, groups, extension, advances)
             grouping = settings.bounds, settings.configs
             is_new = grouping != self._grouping or len(state) == 0
             if is_new:
                 settings.refuse_duplicates()
                 settings.apply_accum_dtype()
             everything = range(len(settings.params))
-            groups = slice(0, len(settings.groups))
             step = self._prepare(settings, state, everything, settings.params, groups, extension)
             if is_new and len(step.indices) < len(everything):
                 self.conform(settings, state, everything)
@@ -234,6 +237,7 @@ class Plan:
         candidates: list[Tensor],
         groups: slice,
         extension: Extension | None,
+        advances_groups: bool = True,
     ) -> PreparedStep:
         """Prepare a step for `candidates`, which are the parameters with the indices `chosen`.
 
@@ -277,7 +281,8 @@ class Plan:
         # The last step's reader serves again, unless the situation or a fingerprint has changed.
         closing = extension.closing if extension else None
         options = settings.of_groups(groups)
-        situation = present, taking, specs, options, extension is None, closing, buckets
+        stages = extension is None, closing, buckets, advances_groups
+        situation = present, taking, specs, options, stages
         last = self._last.get(chosen)
         snapshot = None
         if last and last.situation == situation:
@@ -291,7 +296,9 @@ class Plan:
             indices = list(compress(chosen, taking))
             has_grads = list(compress(present, taking))
             kinds = self._find_kinds(settings, state, indices, grads, has_grads)
-            reader = self._find_reader(settings, chosen, groups, indices, kinds, extension, buckets)
+            reader = self._find_reader(
+                settings, chosen, groups, indices, kinds, extension, buckets, advances_groups
+            )
             snapshot = take_snapshot(reader.keys, indices, check=True)
             last = _LastStep(situation, snapshot.fingerprints.tobytes(), indices, reader)
             self._last[chosen] = last
@@ -306,7 +313,9 @@ class Plan:
                 del snapshot  # for the same reason as above
                 for place in unguarded:
                     self._manager.conform(settings.info(last.indices[place]), state, settings.seed)
-                return self._prepare(settings, state, chosen, candidates, groups, extension)
+                return self._prepare(
+                    settings, state, chosen, candidates, groups, extension, advances_groups
+                )
 
         batch = reader.batch
         step_state = self._step_state.operands(settings, batch.device)
@@ -329,6 +338,7 @@ class Plan:
         kinds: list[ParamKind],
         extension: Extension | None,
         buckets: Buckets | None,
+        advances_groups: bool,
     ) -> OperandReader:
         """The reader of a batch for parameters of these kinds, from the cache if it is there."""
         refuse_flat_pieces(settings, indices, kinds)
@@ -343,6 +353,7 @@ class Plan:
             closing=extension.closing if extension else None,
             replicas=extension.replicas if extension else None,
             buckets=buckets,
+            advances_groups=advances_groups,
         )
         reader = self._readers.pop((chosen, key), None)
         if reader is None:

@@ -20,6 +20,7 @@ Hyperparameters: TypeAlias = dict[str, Any]
 
 # Settings are read at every step, and `map` with these keeps the loops over the groups in C.
 _FUNCTIONS = attrgetter("functions")
+_GROUP_STATE = attrgetter("group_state")
 _OFFLOADS_GRADIENTS = itemgetter("offload_gradients")
 
 SHARED_NUMBERS = ("lr", "min_grad_value", "max_grad_value", "max_grad_norm", "rescale_grad", "seed")
@@ -56,6 +57,7 @@ class Settings:
             key: value for config in self.configs for key, value in config.step_state.items()
         }
         """The initial values of the state that the groups' rules keep for the whole step."""
+        self.has_group_state = any(map(_GROUP_STATE, self.configs))
         self.offloads_gradients = any(map(_OFFLOADS_GRADIENTS, self.options))
 
     def of_groups(self, groups: slice) -> tuple[object, ...]:

@@ -1,7 +1,7 @@
 """State of the whole step: the loss scale, the counts of skipped steps, and what rules declare."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,8 +9,9 @@ from torch import Tensor
 from leanstep._backends.base import Operands
 from leanstep._distributed.partition import Partition
 from leanstep._schedule.control import INITIAL_COUNTERS, LOWEST_SCALE
+from leanstep._step.group_state import GroupState, ReadNumbers, shown
 from leanstep._step.settings import Group, Settings
-from leanstep._torch.devices import CPU, HostCopy, is_capturing, refuse_capture, upload, upload_into
+from leanstep._torch.devices import CPU, LaggingCopy, refuse_capture, upload, upload_into
 
 _WARN_AFTER = 10  # skipped steps in a row
 _RAISE_AFTER = 100
@@ -23,20 +24,19 @@ class StepState:
     Groups are the one place besides `state` that all checkpoint tools save. On a GPU the mirror
     lags a little, so that no step waits for it. If the groups hold other numbers than were last
     mirrored, those were loaded or edited, and they replace the numbers in the tensor.
-
-    `read` is a function that checks some named numbers of a group, and returns them.
     """
 
-    def __init__(
-        self, partition: Partition, read: Callable[[Group, Iterable[str]], list[float]]
-    ) -> None:
+    def __init__(self, partition: Partition, read: ReadNumbers) -> None:
         self._partition = partition
         self._read = read
+        self.of_groups = GroupState(partition, read)
+        self._joined = (_NO_OPERANDS, _NO_OPERANDS, _NO_OPERANDS)
+        """The operands of the whole step, those of the groups, and both together."""
         self._initial: dict[str, float] = INITIAL_COUNTERS
         """The name and the first value of each number, in the order of the tensor."""
         self._mirrored: list[float] | None = None
         """The numbers that were last written to the groups, or taken from them."""
-        self._in_flight: HostCopy | None = None
+        self._on_host = LaggingCopy()
         self._set_counters(torch.zeros(len(INITIAL_COUNTERS), dtype=torch.float64, device=CPU))
         self.scale_was_read = False
         """Whether the user has asked for the loss scale, or has been warned for not asking."""
@@ -44,7 +44,19 @@ class StepState:
         """The dynamic scale as it was last loaded or edited."""
 
     def operands(self, settings: Settings, device: torch.device) -> Operands:
-        """The numbers on `device`, as operands for the programs that run once in a step."""
+        """The numbers on `device`, as operands for the programs of the step and of the groups.
+
+        The result stays the same object while the tensors do.
+        """
+        of_step = self._operands_of_step(settings, device)
+        if not settings.has_group_state:
+            return of_step
+        of_groups = self.of_groups.operands(settings, device)
+        if of_step is not self._joined[0] or of_groups is not self._joined[1]:
+            self._joined = of_step, of_groups, of_step.beside(of_groups)
+        return self._joined[2]
+
+    def _operands_of_step(self, settings: Settings, device: torch.device) -> Operands:
         if not (settings.step.may_skip or settings.step_state):
             return _NO_OPERANDS
         initial = INITIAL_COUNTERS | settings.step_state
@@ -87,7 +99,7 @@ class StepState:
 
     def after_step(self, groups: Sequence[Group]) -> None:
         """Mirror the numbers if they have reached the host, and report too many skipped steps."""
-        numbers = self._latest_known()
+        numbers = self._on_host.latest(self._counters)
         if numbers is not None:
             skips_before = groups[0]["skips_in_a_row"]
             self._mirror(groups, numbers)
@@ -95,15 +107,16 @@ class StepState:
 
     def synchronize(self, groups: Sequence[Group]) -> None:
         """Wait for the device, and bring the groups fully up to date."""
+        self.of_groups.synchronize(groups)
         self._adopt_edits(groups)
         self._mirror(groups, self._counters.tolist())
-        self._in_flight = None
+        self._on_host.forget()
 
     def adopt(self, groups: Sequence[Group]) -> None:
         """Copy the groups' numbers into the tensor, in place, since a CUDA graph may use it."""
         refuse_capture(self._counters.device, "take up an edited loss scale or skip count")
         self._mirrored = self._read(groups[0], self._initial)
-        self._in_flight = None
+        self._on_host.forget()
         upload_into(self._counters, self._mirrored)
         self.last_loaded_scale = self._mirrored[0]
 
@@ -116,23 +129,11 @@ class StepState:
         self._operands = Operands.of(views)
         self._counters = counters
 
-    def _latest_known(self) -> list[float] | None:
-        """The newest numbers that can be had without waiting for the device, if there are any."""
-        counters = self._counters
-        if is_capturing(counters.device):
-            return None
-        if counters.is_cpu:
-            return counters.tolist()
-        arrived = self._in_flight.arrived() if self._in_flight else None
-        if self._in_flight is None or arrived is not None:
-            self._in_flight = HostCopy(counters)
-        return None if arrived is None else arrived.tolist()
-
     def _mirror(self, groups: Sequence[Group], numbers: list[float]) -> None:
         """Write `numbers` to every group, each as an int or a float like its first value."""
         self._mirrored = numbers
         pairs = zip(self._initial.items(), numbers, strict=True)
-        counters = {name: type(initial)(value) for (name, initial), value in pairs}
+        counters = {name: shown(value, initial) for (name, initial), value in pairs}
         # ZeRO's groups get them too. It copies those over ours before each step, and old numbers
         # in them would look like an edit.
         for group in (*groups, *self._partition.whole_groups()):

@@ -98,3 +98,25 @@ class HostCopy:
         if is_capturing(self._device):  # querying the event would end the capture
             return None
         return self._copy if self._event.query() else None
+
+
+class LaggingCopy:
+    """Follows a tensor of numbers from the host, without ever waiting for its device."""
+
+    def __init__(self) -> None:
+        self._in_flight: HostCopy | None = None
+
+    def latest(self, tensor: Tensor) -> list[float] | None:
+        """The newest numbers that have arrived, if any have since the last call."""
+        if is_capturing(tensor.device):
+            return None
+        if tensor.is_cpu:
+            return tensor.tolist()
+        arrived = self._in_flight.arrived() if self._in_flight else None
+        if self._in_flight is None or arrived is not None:
+            self._in_flight = HostCopy(tensor)
+        return None if arrived is None else arrived.tolist()
+
+    def forget(self) -> None:
+        """Drop the copy that is on its way, since the host knows newer numbers."""
+        self._in_flight = None

@@ -138,6 +138,8 @@ def from_bitsandbytes(
             continue
         entry = _unnested(saved)
         moments = _decoded_moments(entry, has_two_momenta=len(keys) > 2)
+        if "state2" in entry and entry["state2"].dtype == torch.uint8:
+            _repair_zeros(moments[-1], moments[:-1])
         state[saved_id] = {"step": entry["step"], **dict(zip(keys, moments, strict=True))}
     foreign = {*_ADEMAMIX_OPTIONS, "betas", "eps"} - set(options)
     groups = [_without(group, foreign) for group in state_dict["param_groups"]]
@@ -223,9 +225,16 @@ def decoded(entry: Mapping[str, Any]) -> Mapping[str, Any]:
     moments = parsed(entry)
     result = {key: x.decoded() if isinstance(x, Quantized) else x for key, x in moments.items()}
     if isinstance(moments[_SECOND], Quantized):
-        # A second moment that was rounded to zero would make the step m / eps. With the square of
-        # the first moment in its place, the step has the size lr.
-        pieces = (result[key].reshape(-1).split(_CHUNK) for key in (_FIRST, _SECOND))
-        for first, second in zip(*pieces, strict=True):
-            second += first.square() * (second == 0)
+        _repair_zeros(result[_SECOND], [result[_FIRST]])
     return result
+
+
+def _repair_zeros(second: Tensor, momenta: Sequence[Tensor]) -> None:
+    """Raise, in place, each element of a second moment that was rounded to zero.
+
+    It would make the step m / eps. With the squares of the momenta in its place, the step has the
+    size lr.
+    """
+    pieces = (moment.reshape(-1).split(_CHUNK) for moment in (second, *momenta))
+    for piece, *of_momenta in zip(*pieces, strict=True):
+        piece += sum(m.square() for m in of_momenta) * (piece == 0)

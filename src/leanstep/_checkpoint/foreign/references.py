@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint.identity import FAMILIES, PackageState, family_of
+from leanstep._checkpoint.identity import FAMILIES, Translate, family_of
 from leanstep._state.params import STEP
 from leanstep._state.recode import Entry
 from leanstep._step.settings import Group
@@ -20,18 +20,15 @@ def translated(state_dict: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(state_dict["state"], Mapping):  # loading will say what is wrong with it
         return state_dict
     state = dict(state_dict["state"])
-    groups = []
     for group in state_dict["param_groups"]:
         family = FAMILIES.get(family_of(group) or "")
-        if family is None or family.package_state is None:
-            groups.append(group)
+        if family is None or family.from_package is None:
             continue
-        package = family.package_state
         for saved_id in group["params"]:
-            if _is_from_package(state.get(saved_id)):
-                state[saved_id] = _translated_entry(package, saved_id, state[saved_id], group)
-        groups.append({key: x for key, x in group.items() if key not in package.stale_keys})
-    return state_dict | {"state": state, "param_groups": groups}
+            saved = state.get(saved_id)
+            if _is_from_package(saved):
+                state[saved_id] = _translated(family.from_package, saved_id, saved, group)
+    return state_dict | {"state": state}
 
 
 def _is_from_package(entry: object) -> bool:
@@ -39,10 +36,10 @@ def _is_from_package(entry: object) -> bool:
     return isinstance(entry, Mapping) and bool(entry) and not isinstance(entry.get(STEP), Tensor)
 
 
-def _translated_entry(package: PackageState, saved_id: Any, saved: Entry, group: Group) -> Entry:
+def _translated(translate: Translate, saved_id: Any, saved: Any, group: Group) -> Entry:
     entry = dict(saved)
     try:
-        package.translate(entry, group)
+        translate(entry, group)
         entry[STEP] = torch.tensor(entry[STEP], device="cpu")
     except (KeyError, AttributeError, IndexError, RuntimeError, TypeError) as error:
         raise ValueError(

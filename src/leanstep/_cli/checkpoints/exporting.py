@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from leanstep._checkpoint.average import average_weight
-from leanstep._checkpoint.models import without_ties
 from leanstep._cli.checkpoints import files, folders, model_files, objects, spread, writing
 from leanstep._cli.checkpoints.copies import parts_of, refuse_rearranged
 from leanstep._cli.checkpoints.matching import has_names, matched, tied_names
@@ -25,7 +24,7 @@ from leanstep._cli.checkpoints.saved import (
 from leanstep._formats.floats import HALVES
 from leanstep._formats.weights import RESIDUAL_HIGH
 from leanstep._printing import Refusal, size
-from leanstep._state.masters import is_widened, master_weight
+from leanstep._state.masters import is_widened
 from leanstep._transforms.average import AVERAGE
 
 _SUFFIX = ".safetensors"
@@ -51,7 +50,12 @@ def export(
     parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
     if averaged and not any(AVERAGE.key in parameter.entry for parameter in parameters):
         raise Refusal(f"{path} has no weight average: the run had no ema_decay")
-    named = [p for p in parameters if _has_exact_value(p, averaged) and p.info.label]
+    named = [
+        parameter
+        for optimizer in optimizers
+        for parameter in _with_exact_values(optimizer, averaged)
+        if parameter.info.label
+    ]
     model_path = weights_path or path
     training_form = None
     in_files = None
@@ -108,13 +112,19 @@ def export(
             lambda folder: _fill(folder, source, new_files, replaced, bool(exact)),
             as_folder=True,
         )
-    what = "the average or master bits" if averaged else "master bits"
+    is_schedule_free = any(hasattr(saved.optimizer, "eval") for saved in optimizers)
+    what = "the average or master bits" if averaged or is_schedule_free else "master bits"
     print(f"wrote {target}: {total}, with {what} for {len(exact):,} of {len(tied):,} tensors")
 
 
-def _has_exact_value(parameter: SavedParameter, averaged: bool) -> bool:
-    """Whether the state has something to export in place of the saved weight."""
-    return RESIDUAL_HIGH.name in parameter.entry or (averaged and AVERAGE.key in parameter.entry)
+def _with_exact_values(saved: SavedOptimizer, averaged: bool) -> list[SavedParameter]:
+    """The parameters whose state has something to export in place of the saved weight."""
+    return [
+        parameter
+        for parameter in saved.parameters
+        if saved.optimizer._adds_to_weight(parameter.entry)
+        or (averaged and AVERAGE.key in parameter.entry)
+    ]
 
 
 def _exact_weights(
@@ -127,13 +137,13 @@ def _exact_weights(
     """The master weights or averages that the optimizers hold, under each weight's first name."""
     exact = {}
     for optimizer in optimizers:
-        wanted = [p for p in optimizer.parameters if _has_exact_value(p, averaged)]
+        wanted = _with_exact_values(optimizer, averaged)
         with blaming(optimizer.place):
             names = matched(wanted, weights, in_order, has_order)
             for parameter, name in zip(wanted, names, strict=True):
                 if name in exact:
                     raise ValueError(f"{name!r} has state twice")
-                exact[name] = _exact_value(parameter, weights[name], name, averaged)
+                exact[name] = _exact_value(optimizer, parameter, weights[name], name, averaged)
     return exact
 
 
@@ -157,8 +167,10 @@ def _is_export(path: Path) -> bool:
     return _METADATA.items() <= _metadata_of(path).items()
 
 
-def _exact_value(parameter: SavedParameter, weight: Tensor, name: str, averaged: bool) -> Tensor:
-    """The parameter's average if it has one and that is wanted, or else its master weight."""
+def _exact_value(
+    saved: SavedOptimizer, parameter: SavedParameter, weight: Tensor, name: str, averaged: bool
+) -> Tensor:
+    """The parameter's average if it has one and that is wanted, or else the result of its run."""
     info = replace(parameter.info, param=weight.detach())
     has_bits = RESIDUAL_HIGH.name in parameter.entry
     if has_bits and weight.dtype not in HALVES and not is_widened(info, parameter.entry):
@@ -167,7 +179,7 @@ def _exact_value(parameter: SavedParameter, weight: Tensor, name: str, averaged:
         )
     if averaged and AVERAGE.key in parameter.entry:
         return average_weight(info, parameter.entry).contiguous()
-    return without_ties(info, master_weight(info, parameter.entry)).contiguous()
+    return saved.optimizer._result_of_run(info, parameter.entry).contiguous()
 
 
 def _copy(tensor: Tensor) -> Tensor:

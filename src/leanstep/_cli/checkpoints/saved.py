@@ -19,6 +19,7 @@ from torch import Tensor
 from leanstep._checkpoint import identity, loading
 from leanstep._checkpoint.foreign import quantized_adam, references
 from leanstep._checkpoint.forms import grouped
+from leanstep._checkpoint.groups import check_groups
 from leanstep._checkpoint.resharding import saved_entry
 from leanstep._checkpoint.saved_groups import Described, described_at
 from leanstep._cli.checkpoints.files import Shape, contents, is_optimizer_state
@@ -199,6 +200,9 @@ def _read_optimizer(place: str, original: dict[str, Any]) -> SavedOptimizer:
         check_version(group)
     optimizer_class, name = _optimizer_class(saved_groups)
     optimizer = _over_stand_ins(optimizer_class, saved_groups)
+    check_groups(optimizer.param_groups, state_dict)
+    state_dict = optimizer._upgraded(state_dict)
+    saved_groups = state_dict["param_groups"]
     settings, read = optimizer._read_saved(state_dict)
     state = read["state"]
     state_dict = {**state_dict, "state": state}
