@@ -14,6 +14,8 @@ MODULES = {
     "AdamWScheduleFree": "schedulefree",
     "StableAdamW": "optimi",
     "AdEMAMix": "bitsandbytes.optim",
+    "Lion": "optimi",
+    **dict.fromkeys(("AdamW", "Adam", "SGD", "Muon"), "torch.optim"),
 }
 
 
@@ -21,5 +23,5 @@ def reference(rule):
     kind = getattr(importlib.import_module(MODULES[rule]), rule)
     # Without a real GPU, optimi would still try Triton.
     has_gpu = torch.backends.cuda.is_built() and torch.cuda.is_available()
-    is_plain = rule == "StableAdamW" and not has_gpu
+    is_plain = MODULES[rule] == "optimi" and not has_gpu
     return partial(kind, triton=False) if is_plain else kind

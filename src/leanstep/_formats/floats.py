@@ -15,6 +15,8 @@ from leanstep._ir.values import INT_MIN, Buffer, Storage, Type, Value, minimum, 
 
 MAGNITUDE = 0x7FFFFFFF
 F32_INFINITY = 0x7F800000
+OCTAVE = 1 << 23
+"""Adding this to the bits of an fp32 number doubles the number."""
 
 _FP16_INFINITY = 0x7C000000
 _FP16_SMALLEST_NORMAL = 0x04000000

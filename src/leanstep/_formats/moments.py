@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from leanstep._formats.floats import F32_INFINITY, FP16, HALVES, MAGNITUDE
+from leanstep._formats.floats import F32_INFINITY, FP16, HALVES, MAGNITUDE, OCTAVE
 from leanstep._formats.noise import Noise
+from leanstep._formats.outliers import LAST_LINEAR, TwoGrids
 from leanstep._ir.values import (
     INT_MIN,
     Storage,
@@ -29,8 +30,6 @@ from leanstep._ir.values import (
     sqrt,
 )
 
-OCTAVE = 1 << 23
-"""Adding this to the bits of an fp32 number doubles the number."""
 _ONE = 127 * OCTAVE  # the bits of 1.0
 
 ROOT_UNIT = 2.0**63 * 4 / 3
@@ -139,11 +138,21 @@ class Linear(Codec):
     """Whether the stored value is the moment divided by the `rough_root` of the second moment."""
     scaled = True
 
+    @property
+    def _has_two_grids(self) -> bool:
+        """Whether a block with outliers gets `TwoGrids`. A ratio is bounded, and needs none."""
+        return self.storage.bits == 8 and not self.relative
+
     def decode(self, codes: Value, scale: Value) -> Value:
         # Shifting a code to the top of the word gives it its sign. The scale undoes the shift.
         spare = 32 - self.storage.bits
         unit = ROOT_UNIT if self.relative else 1.0
-        return (codes << spare).to(Type.F32) * (scale * unit * 2.0**-spare)
+        signed = (codes << spare).to(Type.F32)
+        if not self._has_two_grids:
+            return signed * (scale * unit * 2.0**-spare)
+        grids = TwoGrids.stored_in(scale)
+        spacing = select(grids.is_used, grids.edge * (1 / LAST_LINEAR), scale)
+        return grids.decode(signed * 2.0**-spare, signed * (spacing * 2.0**-spare))
 
     def encode(self, x: Value, noise: Noise) -> Encoded:
         unit = ROOT_UNIT if self.relative else 1.0
@@ -166,11 +175,21 @@ class Linear(Codec):
             jitter = jitter ^ ((above > below).to(Type.I32) * 0xFFFFFF)
         # This is the code with 24 bits of fraction. The factor is slightly too small, so that
         # rounding cannot pass the last code.
-        fine = (x * (largest_code * (2**24 - 8) / top)).to(Type.I32)
+        factor = largest_code * (2**24 - 8) / top
+        scale = top * (1 / (largest_code * unit))
+        grids = None
+        if self._has_two_grids:
+            grids = TwoGrids.choose(x.bits() & MAGNITUDE, top.bits())
+            factor = select(grids.is_used, LAST_LINEAR * (2**24 - 8) / grids.edge, factor)
+            scale = select(grids.is_used, grids.bits.as_float(), scale)
+        fine = (x * factor).to(Type.I32)
         if not self.relative:
             # Beside a spike, a small value must not now and then be rounded up to the spike's size.
             fine = select((fine > 2**18) | (fine < -(2**18)), fine, 0)
-        return Encoded((fine + jitter).shift_signed(24), top * (1 / (largest_code * unit)))
+        rounded = fine + jitter
+        if grids is not None:
+            rounded = grids.encode(x, rounded, noise)
+        return Encoded(rounded.shift_signed(24), scale)
 
 
 class Logarithmic(Codec):

@@ -5,6 +5,7 @@ Each phase runs over the whole tile before the next begins, and per-block values
 the tile's blocks side by side. So no loop waits for a result that it has just asked for.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 from leanstep._backends.base import Addressing
@@ -20,7 +21,7 @@ from leanstep._backends.cpu.instructions import (
     shift_in_avx2,
     spell_constant,
 )
-from leanstep._backends.cpu.phases import Phases
+from leanstep._backends.cpu.phases import Path, Phases
 from leanstep._backends.cpu.target import Target
 from leanstep._backends.cpu.tile import (
     BLOCK_LANES,
@@ -316,26 +317,65 @@ class _Writer:
                 self._run_tile(tile, blocks)
 
     def _run_tile(self, tile: Tile, blocks: str) -> None:
-        code = self.code
         for node in self.phases.nodes(0, Level.BLOCK):
             if node.op == "load":
                 self._move_blocks(tile, blocks, node.attribute, node, is_store=False)
-        for phase in range(self.phases.last + 1):
-            conditions = self.phases.conditions(phase)
-            is_needed = code.variable("i8", int(not conditions))  # a bit for each lane
-            with code.loop(blocks, BLOCK_LANES) as first:
-                self._compute_blocks(tile, phase, first)
-                for node in conditions:
-                    holds = self._recall(node, first, BLOCK_LANES)
-                    bits = code.cast(vector("i1", BLOCK_LANES), holds, "i8")
-                    so_far = code.load("i8", is_needed)
-                    code.store("i8", code.let(f"or i8 {so_far}, {bits}"), is_needed)
-            with code.when(code.let(f"icmp ne i8 {code.load('i8', is_needed)}, 0")):
-                for at in tile.vectors(self.lanes if conditions else self.widest):
-                    self._run_vector(phase, tile, at)
+        self._run_phases(tile, blocks)
         for buffer, node in self.program.stores.items():
             if buffer.per_block:
                 self._move_blocks(tile, blocks, buffer, node, is_store=True)
+
+    def _run_phases(self, tile: Tile, blocks: str) -> None:
+        """Writes all phases, with a branch wherever a tile of usual blocks can do less."""
+        code, phases = self.code, self.phases
+        whole = phases.path()
+        for phase in range(phases.last + 1):
+            if shortcut := phases.shortcut(phase):
+                is_unusual = self._run_blocks(
+                    tile, blocks, phase, shortcut, phases.conditions(phase)
+                )
+                with code.when(is_unusual):
+                    self._run_rest(tile, blocks, phase, whole)
+                with code.when(code.let(f"xor i1 {is_unusual}, true")):
+                    self._run_rest(tile, blocks, phase + 1, shortcut)
+                return
+            if conditions := phases.conditions(phase):
+                with code.when(self._run_blocks(tile, blocks, phase, whole, conditions)):
+                    self._run_pass(tile, phase, whole, self.lanes)
+            elif exceptions := phases.exceptions(phase):
+                usual = phases.path(exceptions)
+                is_unusual = self._run_blocks(tile, blocks, phase, whole, exceptions)
+                with code.when(is_unusual):
+                    self._run_pass(tile, phase, whole, self.widest)
+                with code.when(code.let(f"xor i1 {is_unusual}, true")):
+                    self._run_pass(tile, phase, usual, self.widest)
+            else:
+                self._run_blocks(tile, blocks, phase, whole)
+                self._run_pass(tile, phase, whole, self.widest)
+
+    def _run_rest(self, tile: Tile, blocks: str, first_phase: int, path: Path) -> None:
+        """Writes the phases from `first_phase` on, without further branches."""
+        for phase in range(first_phase, self.phases.last + 1):
+            self._run_blocks(tile, blocks, phase, path)
+            self._run_pass(tile, phase, path, self.widest)
+
+    def _run_blocks(
+        self, tile: Tile, blocks: str, phase: int, path: Path, conditions: Sequence[Value] = ()
+    ) -> str:
+        """Writes a phase's per-block work. Returns whether a block meets any of `conditions`."""
+        code = self.code
+        found = code.variable("i8", 0)  # a bit for each lane
+        with code.loop(blocks, BLOCK_LANES) as first:
+            self._compute_blocks(tile, phase, first, path)
+            for node in conditions:
+                holds = self._recall(node, first, BLOCK_LANES)
+                bits = code.cast(vector("i1", BLOCK_LANES), holds, "i8")
+                code.store("i8", code.let(f"or i8 {code.load('i8', found)}, {bits}"), found)
+        return code.let(f"icmp ne i8 {code.load('i8', found)}, 0")
+
+    def _run_pass(self, tile: Tile, phase: int, path: Path, widest: int) -> None:
+        for at in tile.vectors(widest):
+            self._run_vector(phase, tile, at, path)
 
     def _move_blocks(
         self, tile: Tile, blocks: str, buffer: Buffer, node: Value, *, is_store: bool
@@ -374,7 +414,7 @@ class _Writer:
             value = code.let(f"icmp slt {vector(element, lanes)} {value}, zeroinitializer")
         return value
 
-    def _compute_blocks(self, tile: Tile, phase: int, first: str) -> None:
+    def _compute_blocks(self, tile: Tile, phase: int, first: str, path: Path) -> None:
         """Computes the phase's per-block values for `BLOCK_LANES` blocks from `first` on.
 
         It also resets those blocks' partial results for the reductions that the phase feeds.
@@ -382,24 +422,30 @@ class _Writer:
         code = self.code
         lanes = BLOCK_LANES
 
+        def in_lanes(node: Value) -> str:
+            if node in self.uniform:
+                return code.splat(ELEMENT[node.type], self.uniform[node], lanes)
+            return self._recall(node, first, lanes)
+
         def partials(node: Value) -> list[str]:
             start = code.offset(_PARTIAL, self.partial[node], first)
             return [code.offset(_PARTIAL, start, block) for block in range(lanes)]
 
         for node in self.phases.nodes(phase, Level.BLOCK):
-            if node.op in REDUCTION_IDENTITY:
+            if node not in path.needed:
+                continue
+            if node in path.decided:
+                self._keep(node, in_lanes(node.args[2]), first, lanes)
+            elif node.op in REDUCTION_IDENTITY:
                 parts = [code.load(_PARTIAL, pointer) for pointer in partials(node)]
                 self._keep(node, reduce_each(code, _REDUCTIONS[node.op], parts), first, lanes)
             elif node.op != "load":
-                args = [
-                    code.splat(ELEMENT[arg.type], self.uniform[arg], lanes)
-                    if arg in self.uniform
-                    else self._recall(arg, first, lanes)
-                    for arg in node.args
-                ]
+                args = [in_lanes(arg) for arg in node.args]
                 self._keep(node, compute(code, node, args, lanes), first, lanes)
         with code.when(code.i64("icmp sgt", code.i64("add", first, lanes), tile.joined)):
             for node in self.phases.reductions_fed_by(phase):
+                if node not in path.needed:
+                    continue
                 identity = code.splat("i32", REDUCTION_IDENTITY[node.op], lanes)
                 for pointer in partials(node):
                     code.store(_PARTIAL, identity, pointer)
@@ -439,14 +485,14 @@ class _Writer:
                 folded = combine(code, op, BLOCK_LANES, (folded, code.load(_PARTIAL, pointer)))
             code.store(_PARTIAL, folded, pointer)
 
-    def _run_vector(self, phase: int, tile: Tile, at: Vector) -> None:
+    def _run_vector(self, phase: int, tile: Tile, at: Vector, path: Path) -> None:
         """Writes one phase's work on one vector: its values, stores, reductions and sums."""
         code, phases = self.code, self.phases
         lanes = at.lanes
         access = self.access(code, lanes, at.valid)
         in_tile = code.i64("mul", at.slot, self.lanes)
-        computed = phases.nodes(phase, Level.ELEMENT)
-        reductions = phases.reductions_fed_by(phase)
+        computed = [node for node in phases.nodes(phase, Level.ELEMENT) if node in path.needed]
+        reductions = [node for node in phases.reductions_fed_by(phase) if node in path.needed]
         totals = self.totals if phase == phases.last else {}
         stores = {
             buffer: node
@@ -468,13 +514,16 @@ class _Writer:
                 values[node] = compute(code, node, [fetch(arg) for arg in node.args], lanes)
             return values[node]
 
-        args = [arg for node in computed for arg in node.args]
+        args = [arg for node in computed for arg in node.args if arg in path.needed]
         terms = [node.args[0] for node in reductions]
         for node in (*args, *terms, *stores.values(), *totals):
             if node.level < Level.ELEMENT or phases.of[node] < phase:
                 fetch(node)
         for node in computed:
-            values[node] = self._evaluate(node, values, tile, at, access)
+            if node in path.decided:
+                values[node] = values[node.args[2]]
+            else:
+                values[node] = self._evaluate(node, values, tile, at, access)
             if node in self.kept:
                 self._keep(node, values[node], in_tile, lanes)
 

@@ -1,9 +1,19 @@
 """Splits a program at its block reductions into phases, each one pass over a tile."""
 
 from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
 
 from leanstep._ir.program import Program
 from leanstep._ir.values import REDUCTION_IDENTITY, Buffer, Level, Value
+
+
+class Path(NamedTuple):
+    """What is left of a program in a tile where some per-block conditions hold in no block."""
+
+    needed: frozenset[Value]
+    decided: frozenset[Value] = frozenset()
+    """The selects that those conditions decide. Each is simply its last argument."""
 
 
 class Phases:
@@ -14,6 +24,7 @@ class Phases:
         if selects_cheaply:
             self._cheap_ops.add("select")
         self._nodes = program.nodes
+        self._results = program.elementwise_results
         self.of = dict(program.phases)
         """The phase in which each value is computed."""
         self.last = max(self.of.values())
@@ -89,3 +100,36 @@ class Phases:
         if has_other_work or any(len(node.args) == 1 for node in reductions):
             return []
         return list(dict.fromkeys(node.args[1] for node in reductions))
+
+    def exceptions(self, phase: int) -> list[Value]:
+        """The per-block conditions by which the phase chooses between per-element values.
+
+        Formats use those for unusual blocks, so most tiles can take a shorter path.
+        """
+        selects = [node for node in self.nodes(phase, Level.ELEMENT) if node.op == "select"]
+        conditions = dict.fromkeys(node.args[0] for node in selects)
+        return [node for node in conditions if node.level is Level.BLOCK]
+
+    def path(self, false: Collection[Value] = ()) -> Path:
+        """The path of a tile in which the conditions `false` hold nowhere. It computes them too."""
+        implied = set(false)
+        for node in self._nodes:
+            if node.op == "and" and not implied.isdisjoint(node.args):
+                implied.add(node)
+        decided = {node for node in self._nodes if node.op == "select" and node.args[0] in implied}
+        needed = {*self._results, *false}
+        for node in reversed(self._nodes):
+            if node in needed:
+                needed.update(node.args[2:] if node in decided else node.args)
+        return Path(frozenset(needed), frozenset(decided))
+
+    def shortcut(self, phase: int) -> Path | None:
+        """The path for the rest of a tile that can skip this phase's pass.
+
+        There is one if the pass only serves to find the exceptions of the next phase.
+        """
+        conditions = self.conditions(phase)
+        if not (conditions and self.exceptions(phase + 1)):
+            return None
+        path = self.path(conditions)
+        return path if path.needed.isdisjoint(self.reductions_fed_by(phase)) else None
