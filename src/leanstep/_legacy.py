@@ -91,7 +91,7 @@ def live_group(saved: Mapping[str, Any]) -> dict[str, Any]:
     if group.get("muon_beta2") == {}:
         del group["muon_beta2"]
     if isinstance(packed, str) and packed.startswith("{"):
-        group |= json.loads(packed)
+        group |= {"backend": "auto"} | json.loads(packed)
     return group
 
 

@@ -10,7 +10,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 from data.every_class import record
 from data.version1.record import take_steps
-from support.common import assert_same_bits, assert_same_run, make_weights, train, weights_of
+from support.common import (
+    assert_same_bits,
+    assert_same_run,
+    make_weights,
+    train,
+    undescribed,
+    weights_of,
+)
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -38,6 +45,17 @@ def assert_go_on_alike(resumed, source):
     assert_same_run(*(record.go_on(x, record.STEPS, 2) for x in (resumed, source)))
 
 
+def unpickled(version, case):
+    return pickle.loads(sample(version, case)["pickle"].numpy().tobytes())
+
+
+def recorded_run(version, case):
+    """The run that a sample has. Version 3 rounded schedule-free's z, so ours would differ."""
+    if version == 3 and case.startswith("ScheduleFree"):
+        return unpickled(version, case)
+    return record.trained(case)
+
+
 def model_of(optimizer):
     model = torch.nn.Module()
     for index, weight in enumerate(weights_of(optimizer)):
@@ -48,11 +66,43 @@ def model_of(optimizer):
 @each_case
 @pytest.mark.parametrize("version", [3, 4])
 def test_every_recorded_state_dict_and_pickle_goes_on(version, case):
-    saved, source = sample(version, case), record.trained(case)
+    saved, source = sample(version, case), recorded_run(version, case)
     resumed = fresh_beside(source, record.build(case))
     resumed.load_state_dict(saved["state_dict"])
     assert_go_on_alike(resumed, source)
-    assert_go_on_alike(pickle.loads(saved["pickle"].numpy().tobytes()), record.trained(case))
+    assert_go_on_alike(unpickled(version, case), recorded_run(version, case))
+
+
+@pytest.mark.parametrize(
+    "case", ["ScheduleFree-training", "ScheduleFree-evaluating", "StableAdamW"]
+)
+def test_version_3_counted_by_tensor_and_goes_on_by_group(case):
+    old, new = (
+        record.go_on(x, record.STEPS, 2) for x in (unpickled(3, case), record.trained(case))
+    )
+    for key in ("k", "lr_max", "weight_sum", "scheduled_lr", "step", "beta1", "beta2"):
+        assert old.param_groups[0].get(key) == new.param_groups[0].get(key)
+    assert keys_and_dtypes(old.state_dict()) == keys_and_dtypes(new.state_dict())
+    masters = [[x.master_weight(weight) for weight in weights_of(x)] for x in (old, new)]
+    torch.testing.assert_close(*masters, rtol=0, atol=1e-4)
+
+
+def test_schedule_frees_numbers_of_version_3_lose_their_ratio_and_follow_the_busiest_tensor():
+    saved = sample(3, "ScheduleFree-training")["state_dict"]
+    saved["param_groups"][0]["lr_ratio"] = [1.0, 0.5]
+    numbers = {
+        "step": torch.tensor(9),
+        "lr_max": torch.tensor(2.0),
+        "weight_sum": torch.tensor(8.0),
+    }
+    saved["state"][1] |= numbers
+    optimizer = record.build("ScheduleFree-training")
+    with pytest.warns(UserWarning, match="lr_ratio"):
+        optimizer.load_state_dict(saved)
+    assert [optimizer.param_groups[0][key] for key in ("k", "lr_max", "weight_sum")] == [9, 4, 32]
+    del saved["state"][1]["lr_max"]
+    with pytest.raises(ValueError, match="load_distributed"):
+        optimizer.load_state_dict(saved)
 
 
 def keys_and_dtypes(state_dict):
@@ -121,11 +171,26 @@ def test_a_cast_to_or_from_saved_bits_is_refused(tmp_path, saved, loading):
 def test_a_converted_distributed_checkpoint_takes_torchs_route(tmp_path, version, case):
     dcp.save({"o": sample(version, case)["state_dict"]}, checkpoint_id=tmp_path / "old")
     assert main(["convert", str(tmp_path / "old"), str(tmp_path / "new")]) == 0
-    source = record.trained(case)
+    source = recorded_run(version, case)
     resumed = fresh_beside(source, record.build(case))
     model_of(resumed)
     dcp.load({"o": resumed}, checkpoint_id=tmp_path / "new")
     assert_go_on_alike(resumed, source)
+
+
+def test_converting_drops_what_version_3_packed_in_place_of_the_backend(tmp_path):
+    saved = sample(3, "Lion")["state_dict"]
+    saved["param_groups"][0]["backend"] = json.dumps({"state_counts": [["exp_avg_scale", 1]]})
+    torch.save(saved, path := tmp_path / "optimizer.pt")
+    assert main(["convert", str(path), str(path), "--moments", "fp32"]) == 0
+    assert torch.load(path)["param_groups"][0]["backend"] == "auto"
+
+
+def test_converting_keeps_master_bits_beside_prodigys_first_weights_in_fp32(tmp_path):
+    saved = train(leanstep.Prodigy(make_weights(dtype=torch.bfloat16)), 2).state_dict()
+    torch.save(undescribed(saved), path := tmp_path / "optimizer.pt")
+    assert main(["convert", str(path), str(path)]) == 0
+    assert_same_bits(torch.load(path)["state"], saved["state"])
 
 
 def test_a_partial_load_of_an_earlier_version_is_refused(tmp_path):

@@ -10,6 +10,7 @@ import torch
 from data.peers import record
 from support.common import assert_same_bits, assert_same_run, unchanged
 from support.processes import installed, python
+from support.references import reference
 
 import leanstep
 from leanstep._checkpoint.foreign import quantized_adam
@@ -200,3 +201,21 @@ def test_a_language_model_continues_from_the_real_libraries(tmp_path, monkeypatc
     ).stdout
     print(out)
     assert list(map(float, out.split())) == pytest.approx([0] * 5, abs=0.001)
+
+
+def test_a_second_moment_that_ademamix_rounded_to_zero_makes_no_huge_step():
+    weight = torch.nn.Parameter(torch.zeros(16, 256))
+    stock = reference("AdEMAMix")([weight], optim_bits=8, weight_decay=0)
+    weight.grad = torch.full_like(weight, 1e-4)
+    weight.grad[:, 0] = 1
+    with torch.compiler.set_stance("force_eager"):  # bitsandbytes would compile for a minute
+        stock.step()
+    stock.state[weight]["state2"][:, 1:] = 0  # the nearest code, which its CPU kernel does not pick
+    optimizer = leanstep.AdEMAMix([weight])
+    keys = ("exp_avg", "exp_avg_slow", "exp_avg_sq")
+    saved = quantized_adam.from_bitsandbytes(stock.state_dict(), keys, optimizer.defaults)
+    optimizer.load_state_dict(saved)
+    before = weight.detach().clone()
+    weight.grad.zero_()
+    optimizer.step()
+    assert 0 < (weight - before).abs().max() < 2 * optimizer.defaults["lr"]

@@ -27,6 +27,7 @@ CASES = [
     ),
     ("Prodigy", {"weight_decay": 0.01, "decouple": False, "slice_p": 11, "d_coef": 0.5}),
     ("Prodigy", {"betas": (0.0, 0.99), "beta3": 0.9, "growth_rate": 1.02, "d0": 1e-5}),
+    ("Prodigy", {"eps": 1e-4}),
     ("AdamWScheduleFree", {}),
     ("AdamWScheduleFree", {"weight_decay": 0.5, "warmup_steps": 9, "r": 0.5, "weight_lr_power": 1}),
     ("StableAdamW", {"lr": 3e-3, "weight_decay": 0.5}),
@@ -113,11 +114,11 @@ def test_transformers_schedule_logs_adafactors_rate():
     assert rates[0] == pytest.approx(rates[1], rel=1e-4)
 
 
-def test_prodigy_takes_one_sweep_and_6_2_bytes():
+def test_prodigy_takes_two_sweeps_and_6_2_bytes():
     optimizer = leanstep.Prodigy(make_weights([(256, 768)], LEAN.dtype), **LEAN.options)
     with mock.patch.object(launch, "compile_kernel", wraps=launch.compile_kernel) as compiled:
         train(optimizer, 1)
-    assert sum(bool(call.args[0].buffers) for call in compiled.call_args_list) == 1
+    assert sum(bool(call.args[0].buffers) for call in compiled.call_args_list) == 2
     assert optimizer.memory().bytes_per_parameter <= 6.2
 
 

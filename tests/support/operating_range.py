@@ -10,6 +10,7 @@ from support.references import reference
 
 SHAPES = [(32, 128), (32, 128), (32,)]
 """The matrices are just large enough for int8. The second group has the last two tensors."""
+WEIGHT_SIZE = 0.02
 OUTLIERS = [(0, 5), (7, 3), (7, 90), (7, 91)]
 """One block has a lone outlier, and another has three of different sizes."""
 OUTLIER_SIZES = [1e5, 1e5, -1e3, 30]
@@ -23,26 +24,61 @@ class Case(NamedTuple):
     pattern: str = "steady"
     """Besides "steady": the second matrix's gradients are "late" or "rare", or the first's have
     "outliers" at one step."""
+    second_rate: float = 0.5
+    """The second group's rate over the first's."""
 
     def __str__(self):
         return f"{self.pattern}-lr{self.lr:g}-g{self.size:g}-{self.steps}"
 
 
+class PlainLamb(torch.optim.Optimizer):
+    """The formula of LAMB's paper, since the class follows no one package."""
+
+    def __init__(self, params, lr, weight_decay):
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                count, m, v = self.state[weight].get("all", (0, 0, 0))
+                count += 1
+                m = 0.9 * m + 0.1 * weight.grad
+                v = 0.999 * v + 0.001 * weight.grad**2
+                self.state[weight]["all"] = count, m, v
+                update = m / (1 - 0.9**count) / ((v / (1 - 0.999**count)).sqrt() + 1e-6)
+                update += group["weight_decay"] * weight
+                weight -= group["lr"] * weight.norm() / update.norm() * update
+
+
 def options_for(rule, case):
-    """The options of the class, and those of its second group."""
+    """The options of the class, and those of its second group.
+
+    They give each rule steps of about AdamW's size, so that rounding the weights costs all alike.
+    """
     options = {"lr": case.lr, "weight_decay": 0.01}
-    second = {"lr": case.lr / 2, "weight_decay": 0.0}
+    second = {"lr": case.lr * case.second_rate, "weight_decay": 0.0}
     if rule == "Prodigy":  # it finds its own rate, which its package needs equal in all groups
-        return options | {"lr": 1.0, "d0": min(case.lr, 1e-4)}, {"weight_decay": 0.0}
-    if rule == "SGD":  # its steps grow with the gradient, so its rate must undo that
-        rate = case.lr / case.size / 10
-        return {"lr": rate, "momentum": 0.9}, {"lr": rate / 2, "nesterov": True}
-    if rule == "Adam":  # its decay is part of the gradient
+        options |= {"lr": 1.0, "d0": min(case.lr, 1e-4), "use_bias_correction": True}
+        del second["lr"]
+    elif rule == "SGD":
+        options = {"lr": case.lr / case.size / 10, "momentum": 0.9}
+        second = {"lr": options["lr"] * case.second_rate, "nesterov": True}
+    elif rule == "Lamb":  # its rate is a share of the weights' size, and never a large one
+        options["lr"] = min(case.lr / WEIGHT_SIZE, 0.1)
+        second["lr"] = options["lr"] * case.second_rate
+    elif rule == "Adam":  # its decay is part of the gradient
         options["weight_decay"] *= case.size
-    if rule == "Adafactor":
+    elif rule == "Adafactor":
         options |= {"relative_step": False, "scale_parameter": False}
-    if rule == "AdamWScheduleFree":
+    elif rule == "AdamWScheduleFree":
         options["warmup_steps"] = case.steps // 4
+    elif rule == "Muon":
+        options["adjust_lr_fn"] = "match_rms_adamw"
+    elif rule == "StableAdamW":
+        options["eps"] = 1e-8
     return options, second
 
 
@@ -65,7 +101,7 @@ def _gradients(weights, case, step):
 
 
 def start():
-    return [(normal(shape, 77 + n) * 0.02).bfloat16() for n, shape in enumerate(SHAPES)]
+    return [(normal(shape, 77 + n) * WEIGHT_SIZE).bfloat16() for n, shape in enumerate(SHAPES)]
 
 
 def _groups(rule, dtype, second):
@@ -79,8 +115,9 @@ def _groups(rule, dtype, second):
 def run(rule, case, storages=(PLAIN, LEAN)):
     """The package's optimizer, and ours in each storage, after the same gradients."""
     options, second = options_for(rule, case)
+    package = PlainLamb if rule == "Lamb" else reference(rule)
     weights, groups = _groups(rule, torch.float32, second)
-    optimizers = [in_training(reference(rule)(groups, **options))]
+    optimizers = [in_training(package(groups, **options))]
     for storage in storages:
         groups = _groups(rule, storage.dtype, second)[1]
         optimizers.append(build(rule, groups, **options, **storage.options))

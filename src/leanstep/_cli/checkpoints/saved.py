@@ -24,6 +24,7 @@ from leanstep._checkpoint.resharding import saved_entry
 from leanstep._checkpoint.saved_groups import Described, described_at
 from leanstep._cli.checkpoints.files import Shape, contents, is_optimizer_state
 from leanstep._cli.checkpoints.objects import sealed_in
+from leanstep._formats.floats import HALVES
 from leanstep._formats.layout import keys_of
 from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._formats.versions import check_version
@@ -335,7 +336,8 @@ def _guessed_stand_in(info: ParamInfo, entry: Mapping[str, Any]) -> tuple[ParamI
         if tensor.dtype == torch.float64 or tensor.is_complex():
             dtype = tensor.dtype
     weight_copies = _tensors(entry, [state.key for state in states if state.formats == ("weight",)])
-    if weight_copies:
+    # A wider copy tells nothing, since fp32 moments make it fp32 whatever the weight is.
+    if weight_copies and weight_copies[-1].dtype in HALVES:
         dtype = weight_copies[-1].dtype
     info = replace(info, param=torch.empty(0, dtype=dtype))
     if not (elementwise or factors):
