@@ -85,7 +85,7 @@ def test_a_scripts_run_goes_on_from_its_own_checkpoint(kind, args, kwargs):
         (AdamW, torch.bfloat16, ("int8", 24)),
         (bnb.AdamW32bit, torch.bfloat16, ("bf16", 32)),
         (reference("Prodigy"), torch.bfloat16, ("int8", 24)),
-        (reference("AdamWScheduleFree"), torch.bfloat16, ("int8", 16)),
+        (reference("AdamWScheduleFree"), torch.float32, ("fp32", 32)),
         (reference("Adafactor"), torch.bfloat16, ("fp32", 16)),
     ],
 )
@@ -95,6 +95,13 @@ def test_the_state_is_no_larger_than_the_scripts_own(kind, dtype, formats):
         ours = train(in_training(kind(make_weights([(512, 512)], dtype))), 1)
     assert (ours.param_groups[0]["moments"], ours.param_groups[0]["master_bits"]) == formats
     assert state_bytes(ours) <= state_bytes(stock)
+
+
+def test_schedule_free_on_bf16_weights_offloads_what_its_z_takes_more():
+    with running(), torch.device("meta"):
+        weight = torch.ones(2**14, 2**14, dtype=torch.bfloat16, requires_grad=True)
+        optimizer = reference("AdamWScheduleFree")([weight])
+    assert optimizer.param_groups[0]["offload"] and optimizer.memory().device < 100
 
 
 def test_eight_bits_stay_eight_and_pages_become_an_offload():

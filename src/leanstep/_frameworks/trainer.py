@@ -130,16 +130,19 @@ def _save_average(trainer: Any, replaced: Any, *args: Any, **kwargs: Any) -> Any
 
 
 class _ModeSwitch:
-    """A callback that leaves the average in the model when training ends.
-
-    It cannot wait for ``on_train_end``. Before that event Trainer may load its best checkpoint,
-    which holds an average already.
-    """
+    """A callback that leaves the average in the model when training ends."""
 
     def on_step_begin(self, *_: Any, optimizer: Any = None, **others: Any) -> None:
         _switch(optimizer, "train")
 
-    def on_epoch_end(self, *_: Any, optimizer: Any = None, **others: Any) -> None:
+    def on_epoch_end(
+        self, args: Any, state: Any, control: Any, optimizer: Any = None, **others: Any
+    ) -> None:
+        # Trainer loads its best checkpoint before `on_train_end`, and that is an average already.
+        if control.should_training_stop or args.load_best_model_at_end:
+            _switch(optimizer, "eval")
+
+    def on_train_end(self, *_: Any, optimizer: Any = None, **others: Any) -> None:
         _switch(optimizer, "eval")
 
     def __getattr__(self, name: str) -> Callable[..., None]:

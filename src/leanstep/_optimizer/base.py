@@ -224,7 +224,7 @@ class Optimizer(SteppingOptimizer):
         """Forget the state and step counts of `params`, or of all, as before a first step.
 
         The weight average starts again. Master weights, the loss scale and the counts of skipped
-        steps stay.
+        steps stay, and so do the groups' counts unless all state is reset.
         """
         if self._in_backward is not None:
             self._in_backward.finish_updates()
@@ -235,6 +235,7 @@ class Optimizer(SteppingOptimizer):
             for own_groups in (self.param_groups, self._partition.whole_groups()):
                 for group, config in zip(own_groups, settings.configs, strict=False):
                     group.update(settings.step_state | config.group_state)
+            self._step_state.synchronize(self.param_groups)  # a CUDA graph reads no group
         else:
             chosen = [params] if isinstance(params, Tensor) else params
             infos = [self._info(param, "reset_state") for param in chosen]
