@@ -58,8 +58,10 @@ def test_vectors_as_wide_as_for_avx512_give_the_same_bits(monkeypatch, storage):
 
 @pytest.mark.skipif(not ON_X86, reason="runs x86-64 code")
 @pytest.mark.parametrize("features", ["+avx2", AVX512, AVX512 + ",+avx512vbmi"])
-@pytest.mark.parametrize("moments", [("int8", "fp16"), "int4"], ids=str)
-def test_every_kind_of_tile_with_and_without_a_spike(monkeypatch, features, moments):
+@pytest.mark.parametrize(
+    ("rule", "moments"), [("AdamW", ("int8", "fp16")), ("AdamW", "int4"), ("Lion", "int8")], ids=str
+)
+def test_every_kind_of_tile_with_and_without_a_spike(monkeypatch, features, rule, moments):
     """Whole blocks, rows that share a vector, rows that end early, and transposed ones."""
     if not {*features.split(",")} <= {*native_target().features.split(",")}:
         pytest.skip("this processor lacks the instructions")
@@ -68,7 +70,7 @@ def test_every_kind_of_tile_with_and_without_a_spike(monkeypatch, features, mome
 
     def run(name):
         shapes = [(35, 256), (331, 16), (40, 200), (30, 17, 3, 3)]
-        optimizer = build_stored("AdamW", Storage(torch.bfloat16, moments, 24), name, shapes)
+        optimizer = build_stored(rule, Storage(torch.bfloat16, moments, 24), name, shapes)
         weights = weights_of(optimizer)
         weights[-1].data = weights[-1].data.to(memory_format=torch.channels_last)
         for step in range(3):

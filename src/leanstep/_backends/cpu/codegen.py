@@ -5,6 +5,7 @@ Each phase runs over the whole tile before the next begins, and per-block values
 the tile's blocks side by side. So no loop waits for a result that it has just asked for.
 """
 
+import itertools
 from collections.abc import Sequence
 from enum import IntEnum
 
@@ -326,38 +327,56 @@ class _Writer:
                 self._move_blocks(tile, blocks, buffer, node, is_store=True)
 
     def _run_phases(self, tile: Tile, blocks: str) -> None:
-        """Writes all phases, with a branch wherever a tile of usual blocks can do less."""
+        """Writes all phases, with a branch where a tile of usual blocks can skip much of them."""
+        code, phases = self.code, self.phases
+        for phase in range(phases.last + 1):
+            shortcut = phases.shortcut(phase)
+            if shortcut is None:
+                self._run_phase(tile, blocks, phase)
+                continue
+            is_unusual = self._run_blocks(tile, blocks, phase, shortcut, phases.conditions(phase))
+            with code.when(is_unusual):
+                for later in range(phase, phases.last + 1):
+                    self._run_phase(tile, blocks, later)
+            with code.when(code.let(f"xor i1 {is_unusual}, true")):
+                for later in range(phase + 1, phases.last + 1):
+                    self._run_blocks(tile, blocks, later, shortcut)
+                    for at in tile.vectors(self.widest):
+                        self._run_vector(later, tile, at, shortcut)
+            return
+
+    def _run_phase(self, tile: Tile, blocks: str, phase: int) -> None:
+        """Writes a phase's per-block work and its pass, in which each block does what it needs."""
         code, phases = self.code, self.phases
         whole = phases.path()
-        for phase in range(phases.last + 1):
-            if shortcut := phases.shortcut(phase):
-                is_unusual = self._run_blocks(
-                    tile, blocks, phase, shortcut, phases.conditions(phase)
-                )
+        conditions = phases.conditions(phase)
+        exceptions = phases.exceptions(phase)
+        any_holds = self._run_blocks(tile, blocks, phase, whole, conditions)
+        if conditions:
+            with code.when(any_holds):
+                for at in tile.vectors(self.lanes):
+                    with code.when(self._holds_in(at, conditions)):
+                        self._run_vector(phase, tile, at, whole)
+        elif exceptions:
+            usual = phases.path(exceptions)
+            for at in tile.vectors(self.widest):
+                is_unusual = self._holds_in(at, exceptions)
                 with code.when(is_unusual):
-                    self._run_rest(tile, blocks, phase, whole)
+                    self._run_vector(phase, tile, at, whole)
                 with code.when(code.let(f"xor i1 {is_unusual}, true")):
-                    self._run_rest(tile, blocks, phase + 1, shortcut)
-                return
-            if conditions := phases.conditions(phase):
-                with code.when(self._run_blocks(tile, blocks, phase, whole, conditions)):
-                    self._run_pass(tile, phase, whole, self.lanes)
-            elif exceptions := phases.exceptions(phase):
-                usual = phases.path(exceptions)
-                is_unusual = self._run_blocks(tile, blocks, phase, whole, exceptions)
-                with code.when(is_unusual):
-                    self._run_pass(tile, phase, whole, self.widest)
-                with code.when(code.let(f"xor i1 {is_unusual}, true")):
-                    self._run_pass(tile, phase, usual, self.widest)
-            else:
-                self._run_blocks(tile, blocks, phase, whole)
-                self._run_pass(tile, phase, whole, self.widest)
+                    self._run_vector(phase, tile, at, usual)
+        else:
+            for at in tile.vectors(self.widest):
+                self._run_vector(phase, tile, at, whole)
 
-    def _run_rest(self, tile: Tile, blocks: str, first_phase: int, path: Path) -> None:
-        """Writes the phases from `first_phase` on, without further branches."""
-        for phase in range(first_phase, self.phases.last + 1):
-            self._run_blocks(tile, blocks, phase, path)
-            self._run_pass(tile, phase, path, self.widest)
+    def _holds_in(self, at: Vector, conditions: Sequence[Value]) -> str:
+        """Whether any of the per-block `conditions` holds in a block that the vector has."""
+        code = self.code
+        holds = "false"
+        for node, row in itertools.product(conditions, range(at.blocks)):
+            of_block = self._recall(node, code.i64("add", at.block, row), 1)
+            holds = code.let(f"or i1 {holds}, {of_block}")
+        return holds
 
     def _run_blocks(
         self, tile: Tile, blocks: str, phase: int, path: Path, conditions: Sequence[Value] = ()
@@ -372,10 +391,6 @@ class _Writer:
                 bits = code.cast(vector("i1", BLOCK_LANES), holds, "i8")
                 code.store("i8", code.let(f"or i8 {code.load('i8', found)}, {bits}"), found)
         return code.let(f"icmp ne i8 {code.load('i8', found)}, 0")
-
-    def _run_pass(self, tile: Tile, phase: int, path: Path, widest: int) -> None:
-        for at in tile.vectors(widest):
-            self._run_vector(phase, tile, at, path)
 
     def _move_blocks(
         self, tile: Tile, blocks: str, buffer: Buffer, node: Value, *, is_store: bool
