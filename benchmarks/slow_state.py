@@ -41,6 +41,13 @@ class Forced(Rule):
     def state(self):
         return tuple(map(self._forced, self.rule.state))
 
+    @property
+    def counted_by(self):
+        return self.rule.counted_by
+
+    def advance(self, step):
+        self.rule.advance(step)
+
     def update(self, step):
         moments = {x: step.moments[self._forced(x)] for x in self.rule.moments}
         state = {x: step.state[self._forced(x)] for x in self.rule.state}
