@@ -15,6 +15,7 @@ from support.simulated_device.testing import Gpu
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 import leanstep
@@ -142,6 +143,62 @@ def check_rates(rule):
 @pytest.mark.parametrize("rule", ["AdamW", "Lamb"])
 def test_ranks_that_differ_are_told_as_in_an_ordinary_step(rule):
     on_ranks(2, check_rates, rule)
+
+
+def sharded_ones():
+    return nn.Parameter(
+        distribute_tensor(torch.ones(4, 2, device=common.DEVICE), mesh(1), [Shard(0)])
+    )
+
+
+@mock.patch.dict(buckets.BUCKET_ELEMENTS, cpu=1, other=1)
+def check_shared_weights(options):
+    """LAMB's norms need collectives, and only one rank keeps an alias of the third weight."""
+
+    def train(in_backward, alias):
+        first, second, third = params = [sharded_ones() for _ in range(3)]
+        optimizer = leanstep.Lamb(params, lr=0.5, eps=1.0, step_in_backward=in_backward, **options)
+        _kept = third.detach() if dist.get_rank() else None
+        for _ in range(2):
+            ((first * alias(second)).cumsum(1) * second * third).to_local().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return outcome(optimizer)
+
+    for alias in (lambda x: x.data, torch.Tensor.detach):
+        assert_same_bits(train(True, alias), train(False, alias))
+
+
+def test_shards_that_an_earlier_operation_reads_outside_autograd():
+    on_ranks(2, check_shared_weights, {})
+
+
+def test_shards_that_an_earlier_operation_reads_on_gpus():
+    on_simulated_ranks(2, check_shared_weights, {"offload": True})
+
+
+@mock.patch.dict(buckets.BUCKET_ELEMENTS, cpu=1)
+def check_late_uses():
+    first, second = params = [sharded_ones() for _ in range(2)]
+    optimizer = leanstep.SGD(params, step_in_backward=True)
+    hidden = checkpoint(lambda x: x * second.detach(), first, use_reentrant=False)
+    with pytest.raises(RuntimeError, match="was read after"):
+        (hidden * second).to_local().sum().backward()
+
+    model = fully_shard(nn.Linear(4, 4), mesh=mesh(1))
+    kept = []
+    model.weight.register_post_accumulate_grad_hook(lambda param: kept.append(param.grad.data))
+    optimizer = leanstep.SGD(model.parameters(), step_in_backward=True)
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    model(torch.ones(4)).sum().backward()
+    kept[-1].div_(8)
+    with pytest.raises(RuntimeError, match="edited through another tensor"):
+        optimizer.step()
+
+
+def test_late_uses_of_shards_and_of_their_gradients_raise():
+    on_ranks(2, check_late_uses)
 
 
 def check_zero():

@@ -1,13 +1,13 @@
 """Loops that share or edit gradients, with torch's SGD in the same loop as the oracle."""
 
 import contextlib
-import copy
 import threading
 import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import leanstep
 from leanstep._offload import buckets
@@ -114,6 +114,29 @@ def test_a_stand_in_cannot_become_the_data_of_a_plain_tensor(options):
     assert buffer.sum() == 0
 
 
+STORAGE_USES = {
+    "share": lambda grad: grad.untyped_storage().share_memory_(),
+    "set_": lambda grad: torch.empty(0).set_(grad.untyped_storage()).sum(),
+    "fill": lambda grad: grad.untyped_storage().fill_(0),
+    "free": lambda grad: grad.untyped_storage().resize_(0),
+    "read": lambda grad: grad.untyped_storage()[0],
+    "copy": lambda grad: torch.ones(4).untyped_storage().copy_(grad.untyped_storage()),
+    "typed": lambda grad: grad.storage(),
+    "unbound": lambda grad: torch.empty(0).set_(torch.Tensor.untyped_storage(grad), 0, (4,)).sum(),
+}
+
+
+@pytest.mark.parametrize("use", STORAGE_USES)
+@pytest.mark.parametrize("options", [OFFLOAD, IN_BACKWARD])
+def test_a_stand_ins_storage_cannot_be_used(options, use):
+    params = weights()
+    _optimizer = leanstep.SGD(params, **options)
+    backward(params)
+    assert params[0].grad.untyped_storage().nbytes() == 16
+    with pytest.raises(RuntimeError):
+        STORAGE_USES[use](params[0].grad)
+
+
 USES = {
     "format": lambda grads: (f"{grads[0]:.2f}", f"{grads[0]}"),
     "list": lambda grads: torch.tensor(grads).tolist(),
@@ -207,6 +230,46 @@ def test_a_weight_that_an_earlier_operation_reads_outside_autograd(alias, monkey
     assert_as_torch(loop, IN_BACKWARD)
 
 
+class Marked(nn.Parameter):
+    """A user's own class of parameters."""
+
+
+@pytest.mark.parametrize("make", [nn.Parameter, Marked, torch.Tensor.requires_grad_])
+@pytest.mark.parametrize("is_made_before", [False, True])
+def test_a_weight_that_a_checkpointed_segment_reads(make, is_made_before, monkeypatch):
+    """The error's advice works, and either way the weight keeps its class."""
+    monkeypatch.setitem(buckets.BUCKET_ELEMENTS, "cpu", 4)
+    first, second = make(torch.ones(4)), make(torch.ones(4))
+    kind = type(second)
+    _optimizer = leanstep.SGD([first, second], lr=1.0, **IN_BACKWARD)
+    alias = second.detach() if is_made_before else None
+
+    def segment(x):
+        return x * (second.detach() if alias is None else alias) * 3
+
+    loss = (checkpoint(segment, first, use_reentrant=False) * second).sum()
+    if is_made_before:
+        loss.backward()
+        assert (first.tolist(), second.tolist()) == ([-2] * 4, [-2] * 4)
+    else:
+        with pytest.raises(RuntimeError, match=r"parameter 1 .* was read after"):
+            loss.backward()
+    assert type(second) is kind
+
+
+def test_hooks_may_describe_an_updated_weight_and_read_their_own(monkeypatch):
+    monkeypatch.setitem(buckets.BUCKET_ELEMENTS, "cpu", 4)
+    first, second = params = weights()
+    _optimizer = leanstep.SGD(params, lr=1.0, **IN_BACKWARD)
+    seen = []
+    second.register_post_accumulate_grad_hook(lambda param: seen.append(param.sum().item()))
+    first.register_hook(
+        lambda _: seen.extend([second.shape, second.grad.norm(), torch.ones_like(second).sum()])
+    )
+    backward(params)
+    assert seen == [0, (4,), 2, 4]
+
+
 LATE_EDITS = {
     "'lr' of group 0 was changed": lambda group: group.update(lr=0.5),
     "'weight_decay' of group 0 was changed": lambda group: group.update(weight_decay=0.5),
@@ -253,12 +316,14 @@ def test_parameters_are_replaced_in_a_loop_without_step(how):
     assert_as_torch(loop, IN_BACKWARD)
 
 
-def test_a_groups_list_stays_the_users_and_is_copied_as_a_plain_list():
-    optimizer = leanstep.SGD(weights(), **IN_BACKWARD)
-    assert type(copy.deepcopy(optimizer.param_groups)[0]["params"]) is list
+def test_a_group_keeps_the_list_that_it_is_given():
+    optimizer = leanstep.SGD(weights(), lr=1.0, **IN_BACKWARD)
     mine = optimizer.param_groups[0]["params"] = weights()
     backward(mine)
+    mine[:] = weights()
+    backward(mine)
     assert optimizer.param_groups[0]["params"] is mine
+    assert [param.tolist() for param in mine] == [[0] * 4] * 2
 
 
 @pytest.mark.parametrize("taken", [1, 2])

@@ -8,12 +8,13 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from leanstep._backward.held_gradients import HeldGradients, HeldMemory
 from leanstep._distributed.sharding import has_dtensors, is_dtensor, local_part
 from leanstep._frameworks.clipping import is_clipping_to_infinity
 from leanstep._frameworks.recipe import USE_OFFLOAD
 from leanstep._offload import transfers
 from leanstep._offload.stand_ins import Scaling, Source, StandIn, set_local_gradient, source_of
-from leanstep._torch.private import autograd_engine
+from leanstep._torch.private import autograd_engine, other_gradient_references, running_node
 
 
 class ScalerMark:
@@ -29,6 +30,8 @@ class AppliedGradient(Source):
     """
 
     is_spent = True
+    memory: HeldMemory | None = None
+    """Where the gradient was, if other code held that memory."""
 
     def __init__(self, sums: Tensor, row: int, mark: ScalerMark) -> None:
         """`sums` is what `measured` returned for the bucket, and `row` is this gradient's row."""
@@ -65,11 +68,27 @@ class AppliedGradient(Source):
             self.resident = other
         return self.resident is not None
 
+    def plus(self, other: Tensor) -> Tensor | None:
+        """The new gradient, if autograd is adding it out of place, as for ``create_graph=True``."""
+        param = getattr(running_node(), "variable", None)
+        if torch.is_grad_enabled() and param is not None and source_of(param.grad) is self:
+            return other.clone()
+        return None
+
     def zero(self) -> bool:
         self._sums = self._sums.new_zeros(1, 1)
         self._row = 0
         self.is_spent = False
+        if self.memory is not None and (held := self.memory.tensor()) is not None:
+            held.zero_()
         return True
+
+    def zeroed_memory(self) -> Tensor | None:
+        """The gradient's memory, if other code still holds that and the loop has zeroed it."""
+        if self.memory is None or (self.is_spent and not self.memory.is_the_loops):
+            return None
+        held = self.memory.tensor()
+        return None if held is None or (self.is_spent and held.any()) else held
 
     def scale(self, scaling: Scaling) -> bool:
         """Accept only a clip to infinity, which is how frameworks find out the norm."""
@@ -92,15 +111,23 @@ class AppliedGradients:
 
     def __init__(self, mark: ScalerMark) -> None:
         self._mark = mark
+        self.held = HeldGradients()
         self._stand_ins: dict[int, StandIn] = {}
         self._kinds: dict[int, tuple[object, ...]] = {}
         """The shape, dtype and device that each stand-in was made with."""
 
-    def replace(self, params: list[Tensor], grads: list[Tensor], sums: Tensor) -> None:
+    def keep_only(self, params: list[Tensor]) -> None:
+        keys = set(map(id, params))
+        for key in self._stand_ins.keys() - keys:
+            del self._stand_ins[key], self._kinds[key]
+
+    def replace(
+        self, params: list[Tensor], grads: list[Tensor], sums: Tensor, held: dict[int, HeldMemory]
+    ) -> None:
         """Put a stand-in in each parameter's ``.grad``, so that the gradient can be freed.
 
         `grads` are the plain tensors that this rank holds of the parameters' gradients, and `sums`
-        has a row for each of them.
+        has a row for each of them. `held` is what `HeldGradients.before_update` returned.
         """
         stand_ins = self._stand_ins
         are_sharded = has_dtensors(params)
@@ -112,6 +139,8 @@ class AppliedGradients:
                 self._kinds.pop(key, None)
                 continue
             source = AppliedGradient(sums, row, self._mark)
+            if key in held:
+                source.memory = held[key]
             kind = grad.shape, grad.dtype, grad.device
             # A stand-in that the user still holds must keep its norm. Nobody does if the only
             # references are the dict's and the argument of `getrefcount`.
@@ -134,38 +163,101 @@ class AppliedGradients:
             grad = param.grad
             stand_in = stand_in_of(id(param))
             if grad is stand_in:
-                if stand_in is None or stand_in.source.is_spent:
+                if stand_in is None or _is_untouched(stand_in.source):
                     continue
             elif stand_in is not None and is_dtensor(grad):
                 source = source_of(grad)
-                if source is not None and source.is_spent:
+                if source is not None and _is_untouched(source):
                     continue
             changed.append(param)
         return changed
+
+    def restore_held(self, params: list[Tensor], awaits_step: bool) -> None:
+        """Put zeroed gradients that other code holds back in ``.grad``, for autograd to add to.
+
+        While the loop `awaits_step`, memory that is all zero may just have been a gradient of zero.
+        """
+        for param in params:
+            if is_zeroed(param) or (not awaits_step and _has_zeroed_memory(param)):
+                self.clear(param)
+
+    def clear(self, param: Tensor, is_kept: bool = True) -> None:
+        """Replace an applied gradient's stand-in by the new gradient that it has got, or by None.
+
+        A stand-in that the loop has zeroed stays until it gets a gradient, since torch would step
+        with its zeros. If other code holds the zeroed gradient, it expects the next one there.
+
+        The stand-in holds the very tensor that autograd passed to it. Other operations may
+        overwrite that once the hook returns, so it is copied. The exception is a gradient that is
+        too large to wait, unless it `is_kept` for later: the pass goes on only after its update.
+        """
+        source = source_of(param.grad)
+        if not isinstance(source, AppliedGradient):
+            return
+        new_grad = source.resident
+        source.resident = None
+        zeros = source.zeroed_memory()
+        # The source's references are the stand-in's, the variable's and `getrefcount`'s argument.
+        if not source.is_spent and (sys.getrefcount(source) > 3 or self._is_held(param)):
+            zeros = source.resident = _zeros_like_gradient(param) if zeros is None else zeros
+        if zeros is not None and _fits(zeros, param):
+            set_local_gradient(param, zeros if new_grad is None else zeros.add_(new_grad))
+            self.held.the_loops.add(id(param))
+        elif new_grad is None:
+            if source.is_spent:
+                param.grad = None
+        elif is_kept or new_grad.nbytes <= transfers.WAITING_GRADIENT_BYTES:
+            set_local_gradient(param, _copy_like_weight(param, new_grad))
+        elif new_grad.is_contiguous() and param.is_contiguous():
+            set_local_gradient(param, new_grad)
+            self.held.lent.add(id(param))
+        else:
+            set_local_gradient(param, _copy_like_weight(param, new_grad))
+
+    def _is_held(self, param: Tensor) -> bool:
+        """Whether other code refers to the stand-in in a parameter's ``.grad``."""
+        is_cached = param.grad is self._stand_ins.get(id(param))
+        return other_gradient_references([param]) > is_cached
+
+    def release(self, param: Tensor) -> None:
+        """Leave no stand-in in ``.grad``, since no step in backward will look after it."""
+        self.clear(param)
+        if is_zeroed(param):
+            give_zero_gradient(param)
+
+
+def _is_untouched(source: Source) -> bool:
+    return source.is_spent and source.resident is None
 
 
 def has_unapplied_gradient(param: Tensor) -> bool:
     return param.grad is not None and not isinstance(source_of(param.grad), AppliedGradient)
 
 
-def clear_applied(param: Tensor, is_kept: bool = True) -> None:
-    """Replace an applied gradient's stand-in by the new gradient that it has got, or by None.
-
-    The stand-in holds the very tensor that autograd passed to it. Other operations may overwrite
-    that once the hook returns, so it is copied. The exception is a gradient that is too large to
-    wait, unless it `is_kept` for later: the backward pass goes on only after its update.
-    """
+def is_zeroed(param: Tensor) -> bool:
+    """Whether ``.grad`` is the stand-in of an applied gradient, and the loop has zeroed it."""
     source = source_of(param.grad)
-    if not isinstance(source, AppliedGradient):
-        return
-    new_grad = source.resident
-    source.resident = None
-    if new_grad is None:
-        param.grad = None
-        return
-    can_wait = is_kept or new_grad.nbytes <= transfers.WAITING_GRADIENT_BYTES
-    needs_copy = can_wait or not (new_grad.is_contiguous() and param.is_contiguous())
-    set_local_gradient(param, _copy_like_weight(param, new_grad) if needs_copy else new_grad)
+    return isinstance(source, AppliedGradient) and not source.is_spent
+
+
+def _has_zeroed_memory(param: Tensor) -> bool:
+    source = source_of(param.grad)
+    return isinstance(source, AppliedGradient) and source.zeroed_memory() is not None
+
+
+def give_zero_gradient(param: Tensor) -> None:
+    param.grad = torch.zeros_like(param, dtype=param.grad_dtype)
+
+
+def _zeros_like_gradient(param: Tensor) -> Tensor:
+    return torch.zeros_like(local_part(param), dtype=param.grad_dtype)
+
+
+def _fits(local: Tensor, param: Tensor) -> bool:
+    """Whether a tensor can be this rank's part of the gradient. The model may have been cast."""
+    assert param.grad is not None
+    grad = local_part(param.grad)
+    return (local.shape, local.dtype, local.device) == (grad.shape, grad.dtype, grad.device)
 
 
 def _copy_like_weight(param: Tensor, grad: Tensor) -> Tensor:

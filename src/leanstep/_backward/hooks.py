@@ -31,12 +31,17 @@ class GradientHooks:
         self._owner = weakref.ref(owner)
         self._on_orphan = on_orphan
         self._hooks: dict[Tensor, _Hook] = {}
+        self._ids: set[int] = set()
+        """The ids of the hooked parameters, which are quicker to look up than tensors."""
 
     def __contains__(self, param: Tensor) -> bool:
         return param in self._hooks
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self._hooks)
+
+    def has_all(self, params: Iterable[object]) -> bool:
+        return self._ids.issuperset(map(id, params))
 
     def watch(self, params: Iterable[Tensor]) -> None:
         """Hook the parameters, even frozen ones, since they may be unfrozen at any time."""
@@ -49,6 +54,7 @@ class GradientHooks:
                 if can_train and not param.is_inference():
                     param.requires_grad_(True)  # torch refuses to hook a frozen parameter
                     self._hooks[param] = _Hook(param, self._owner, self._on_orphan)
+                    self._ids.add(id(param))
                     param.requires_grad_(was_trainable)
 
     def watch_only(self, params: Iterable[Tensor]) -> None:
@@ -63,6 +69,7 @@ class GradientHooks:
     def unwatch(self, params: Iterable[Tensor]) -> None:
         for param in params:
             self._hooks.pop(param).remove()
+            self._ids.remove(id(param))
 
 
 class _Hook:

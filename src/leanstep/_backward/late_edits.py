@@ -6,10 +6,11 @@ from torch import Tensor
 
 from leanstep._backward.applied_gradients import AppliedGradient
 from leanstep._offload.stand_ins import source_of
+from leanstep._options.shared import OPTIONS
 from leanstep._step.settings import Settings
 from leanstep._torch.private import versions
 
-_NO_EFFECT_ON_RESULTS = ("backend", "offload", "offload_gradients", "step_in_backward")
+_EDIT_EARLIER = "Edit it in a hook on the parameter that is set before the optimizer is made"
 
 
 class TakenStep:
@@ -27,9 +28,13 @@ class TakenStep:
         self._group_of = settings.group_of
         self._indices = indices
         self._applied = applied
+        self.was_overwritten = False
+        """Whether a checkpoint has been loaded since."""
 
     def refuse_edited_options(self, settings: Settings) -> None:
         """Raise if a group that was updated now has another learning rate or option."""
+        if self.was_overwritten:
+            _refuse("a checkpoint was loaded", "Load it before backward()")
         rates = _rates(settings)
         if rates == self._rates and settings.options == self._options:
             return
@@ -38,23 +43,45 @@ class TakenStep:
                 continue
             used = {"lr": self._rates[group], **self._options[group]}
             for name, value in {"lr": rates[group], **settings.options[group]}.items():
-                if value != used[name] and name not in _NO_EFFECT_ON_RESULTS:
+                matters = name not in OPTIONS or OPTIONS[name].affects_results
+                if matters and value != used[name]:
                     _refuse(f"{name!r} of group {group} was changed", "Set it before backward()")
 
     def refuse_edited_gradients(self, settings: Settings, changed: list[Tensor]) -> None:
         """Raise if a parameter that was updated is among those whose ``.grad`` has `changed`."""
         for param in changed:
-            if self._indices.get(id(param)) not in self._applied:
-                continue
-            source = source_of(param.grad)
-            if param.grad is None:
-                edit = "set to None"
-            elif isinstance(source, AppliedGradient) and not source.is_spent:
-                edit = "zeroed"
-            else:
-                edit = "assigned"
-            name = next(info.name for info in settings.infos if info.param is param)
-            _refuse(f"the .grad of {name} was {edit}", "Edit it in a hook on the parameter")
+            if self._indices.get(id(param)) in self._applied:
+                _refuse(_edit_of(settings, param), _EDIT_EARLIER)
+
+    def refuse_edited_memory(self, settings: Settings, edited: set[int]) -> None:
+        """Raise if any parameter has one of the ids whose applied gradients were `edited`."""
+        for info in settings.infos if edited else ():
+            if id(info.param) in edited:
+                edit = f"the gradient of {info.name} was edited through another tensor"
+                _refuse(edit, _EDIT_EARLIER)
+
+
+def refuse_edits_by_hooks(settings: Settings, changed: list[Tensor]) -> None:
+    """Raise if the ``.grad`` of any parameter has `changed` since its update in this pass."""
+    if changed:
+        raise RuntimeError(
+            f"{_edit_of(settings, changed[0])} by a hook after step_in_backward had applied it, so "
+            f"this step is wrong. {_EDIT_EARLIER}"
+        )
+
+
+def _edit_of(settings: Settings, param: Tensor) -> str:
+    source = source_of(param.grad)
+    if param.grad is None:
+        edit = "set to None"
+    elif not isinstance(source, AppliedGradient):
+        edit = "assigned"
+    elif source.resident is not None:
+        edit = "added to"
+    else:
+        edit = "zeroed"
+    name = next(info.name for info in settings.infos if info.param is param)
+    return f"the .grad of {name} was {edit}"
 
 
 def _rates(settings: Settings) -> list[object]:

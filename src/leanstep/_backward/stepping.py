@@ -6,24 +6,29 @@ import contextlib
 import threading
 import warnings
 import weakref
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, Protocol
+from itertools import chain
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
 from leanstep._backward import autograd
+from leanstep._backward.active import Active
 from leanstep._backward.applied_gradients import (
     AppliedGradients,
     ScalerMark,
-    clear_applied,
+    give_zero_gradient,
     has_unapplied_gradient,
+    is_zeroed,
 )
 from leanstep._backward.hooks import GradientHooks
-from leanstep._backward.late_edits import TakenStep
-from leanstep._backward.parameter_lists import listen_to_groups
+from leanstep._backward.late_edits import TakenStep, refuse_edits_by_hooks
+from leanstep._backward.late_reads import ReadGuard
+from leanstep._backward.passes import Bucket, Pass
+from leanstep._backward.requirements import NEEDS_ALL, refuse_whole_step_needs
 from leanstep._distributed.sharding import has_dtensors
 from leanstep._frameworks import checks, reentrant
 from leanstep._frameworks.ddp import DdpWatch
@@ -31,19 +36,21 @@ from leanstep._offload import transfers
 from leanstep._offload.buckets import share_of_bucket
 from leanstep._offload.transfers import Transfers
 from leanstep._schedule.rounds import rounds_of
-from leanstep._schedule.stages import Scope
 from leanstep._step.measuring import measured
 from leanstep._step.plan import Part, Plan, is_observed
 from leanstep._step.results import StepResult
 from leanstep._step.settings import Group, Settings
 from leanstep._torch import pinned
 from leanstep._torch.modes import Uninterrupted, outside_autograd
-from leanstep._torch.private import autograd_engine, local_tensors, mark_stepped, storage_owners
-
-_NEEDS_ALL = (
-    "step_in_backward cannot work with a rule that needs all gradients for its step. Use "
-    "offload_gradients=True"
+from leanstep._torch.private import (
+    autograd_engine,
+    fsdp_parameter_ids,
+    is_any_storage_shared,
+    local_tensors,
+    mark_stepped,
+    storage_owners,
 )
+
 _HALF_STEP = "backward() has updated some weights and not the others"
 _HELD_BACK = (
     "step_in_backward keeps a gradient until backward() ends if another tensor shares its weight's "
@@ -63,44 +70,9 @@ class Steppable(Protocol):
     _in_backward: BackwardSteps | None
 
     def _settings(self) -> Settings: ...
+    def _follow_options(self) -> None: ...
     def _await_state(self) -> None: ...
     def _step(self, settings: Settings, part: Part | None = None) -> None: ...
-
-
-class _Bucket:
-    """Gradients of one device that wait for their update."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.indices: set[int] = set()
-        self.filled = 0.0
-        """The fraction of the bucket that the gradients fill."""
-        self.has_streams = device.type == "cuda"
-        self.streams: set[Any] = set()
-        """The streams on which the gradients arrived. FSDP uses two."""
-
-
-class _Pass:
-    """The step that one ``backward()`` takes."""
-
-    call: autograd.BackwardCall
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.indices = {id(param): index for index, param in enumerate(settings.params)}
-        """Each parameter's index, by its id."""
-        self.arrivals: Counter[int] = Counter()
-        """How often each parameter's hook has run, by its id."""
-        self.waiting: dict[torch.device, _Bucket] = {}
-        self.applied: set[int] = set()
-        """The indices of the parameters that have been updated."""
-        self.results: dict[tuple[int, ...], StepResult] = {}
-        """The result of each bucket's update, by the indices in the bucket."""
-        self.expected: dict[int, tuple[int, float]] = {}
-        """The index and the share of a bucket, by id, of parameters whose gradients come whole."""
-        self.may_hold_back = False
-        """Whether an update can still be put off to the end of the pass."""
-        self.held_back_bytes = 0
-        """The size of the gradients whose updates were put off in that way."""
 
 
 class StepInBackward:
@@ -140,7 +112,7 @@ class StepInBackward:
             self._steps.is_accumulating = was_accumulating
 
 
-_ACTIVE: weakref.WeakSet[BackwardSteps] = weakref.WeakSet()
+_ACTIVE: Active[BackwardSteps] = Active()
 
 
 class BackwardSteps:
@@ -153,17 +125,20 @@ class BackwardSteps:
         self._optimizer: Steppable = weakref.proxy(optimizer)
         self._lock = threading.RLock()  # autograd has a thread for each device
         self.hooks = GradientHooks(self, _warn_of_dropped_optimizer)
-        self._pass: _Pass | None = None
+        self._pass: Pass | None = None
         self._passes_since_step = 0
         self._taken: TakenStep | None = None
         """The step of the latest pass, until ``step()`` has checked it or another pass begins."""
         self._ceded: set[Tensor] = set()
         """The parameters that a later optimizer has taken over."""
         self._has_shards = False
+        self._gathered: set[int] = set()
+        """The ids of the shards that FSDP gathers, so that no operation reads them directly."""
+        self._guard = ReadGuard()
         self._checked: list[object] = []
         """The ids of the trainable parameters, then the groups' configs, as last checked."""
         self._places: dict[int, tuple[int, float]] = {}
-        """A cache of `_Pass.expected` for all parameters."""
+        """A cache of `Pass.expected` for all parameters."""
         self._scaler_mark = ScalerMark()
         self._applied = AppliedGradients(self._scaler_mark)
         self._wrappers_checked: int | None = None
@@ -187,13 +162,13 @@ class BackwardSteps:
         if not is_from_option:
             _refuse_second_handle(settings)
         self.take_over(settings.params)
-        listen_to_groups(optimizer.param_groups, self)
         _ACTIVE.add(self)
 
     def take_over(self, params: list[Tensor]) -> None:
         """Hook the parameters, in place of any other optimizer that steps them in backward."""
-        for other in list(_ACTIVE):
+        for other in _ACTIVE.members():
             if other is not self:
+                other._follow_groups()
                 other._cede([param for param in params if param in other.hooks])
         self._ceded.difference_update(params)
         self.hooks.watch(params)
@@ -202,17 +177,35 @@ class BackwardSteps:
         """Hook the parameters, except those that another optimizer has taken over."""
         self.hooks.watch(self._not_ceded(params))
 
-    def on_new_parameters(self, params: Iterable[object] | None) -> None:
-        """Hook the parameters that have entered a group or, given None, those of all groups."""
-        if self not in _ACTIVE:
+    def before_backward(self, is_alone: bool) -> None:
+        """Follow what the loop has done to groups and gradients since the last ``backward()``."""
+        if self._pass is not None and not self._pass.call.abandoned:  # it runs in another thread
             return
-        if params is None:
-            try:
-                groups = self._optimizer.param_groups
-            except ReferenceError:  # the lists are being freed with the optimizer
-                return
-            params = [param for group in groups for param in group.get("params", ())]
-        self.watch([param for param in params if isinstance(param, Tensor)])
+        params = self._follow_groups()
+        with_gradients = [param for param in params if param.grad is not None]
+        if is_alone:  # otherwise autograd may be adding to these gradients
+            self._applied.restore_held(with_gradients, awaits_step=self._taken is not None)
+        self._applied.held.note_the_loops(with_gradients)
+        if is_alone and params and self.is_from_option:
+            is_still_on = self._optimizer.param_groups[0].get("step_in_backward", True)
+            if not is_still_on:
+                self._optimizer._follow_options()
+
+    def after_backward(self) -> None:
+        self._applied.held.after_backward()
+
+    def _follow_groups(self) -> list[Tensor]:
+        """Hook the parameters that the groups have now, and return them. Nothing is checked."""
+        try:
+            groups = self._optimizer.param_groups
+        except ReferenceError:  # the optimizer is gone, and a handle or an error keeps this object
+            return []
+        members = list(chain.from_iterable(group["params"] for group in groups))
+        if self.hooks.has_all(members):
+            return members
+        params = [member for member in members if isinstance(member, Tensor)]
+        self.watch(params)
+        return params
 
     def _cede(self, params: list[Tensor]) -> None:
         if not params:
@@ -222,7 +215,7 @@ class BackwardSteps:
         self._ceded.update(params)
         self.hooks.unwatch(params)
         for param in params:
-            clear_applied(param)
+            self._applied.release(param)
 
     def _not_ceded(self, params: list[Tensor]) -> list[Tensor]:
         if not self._ceded:
@@ -231,7 +224,8 @@ class BackwardSteps:
 
     def remove(self) -> None:
         self._end_failed_pass()
-        self._clear_stand_ins()
+        for param in self.hooks:
+            self._applied.release(param)
         self.hooks.watch_only(())
         _ACTIVE.discard(self)
 
@@ -248,9 +242,14 @@ class BackwardSteps:
         if self._pass and self._pass.results:
             raise RuntimeError(f"{_HALF_STEP}, so the optimizer's state is not whole")
 
-    def forget_pass(self) -> None:
+    def on_load(self) -> None:
+        self._forget_pass()
+        if self._taken is not None:
+            self._taken.was_overwritten = True
+
+    def _forget_pass(self) -> None:
+        self._guard.lift()
         self._pass = None
-        self._taken = None
         self._has_stand_ins = True
         self._scaler_mark.was_scaled = False
 
@@ -260,25 +259,49 @@ class BackwardSteps:
         self._passes_since_step = 0
         self._optimizer._await_state()
         changed = self._applied.changed(settings.params)
-        if self._taken is not None and (passes <= 1 or any(map(has_unapplied_gradient, changed))):
+        taken = self._taken
+        has_unapplied = any(map(has_unapplied_gradient, changed))
+        if taken is not None and (passes <= 1 or has_unapplied):
             if passes == 1:
-                self._taken.refuse_edited_options(settings)
-            self._taken.refuse_edited_gradients(settings, changed)
+                taken.refuse_edited_options(settings)
+            taken.refuse_edited_gradients(settings, changed)
+            taken.refuse_edited_memory(settings, self._applied.held.edited())
         self._taken = None
-        unapplied = list(filter(has_unapplied_gradient, changed))
-        if unapplied:
-            refuse_whole_step_needs(settings)
-            self._clear_stand_ins()
-            self.watch(unapplied)  # a wrapper may have swapped them in
-            self._optimizer._step(settings)
-            for param in unapplied:
-                param.grad = None
-        elif passes > 1:
+        self._applied.held.forget_values()
+        if passes > 1 and (taken is not None or not has_unapplied):
             raise RuntimeError(
                 f"backward() ran {passes} times before this step(), and under step_in_backward "
                 "each took a step. Run all but the last inside `with handle.accumulate():`, or "
                 "use offload_gradients=True instead"
             )
+        due = [param for param in changed if has_unapplied_gradient(param) or is_zeroed(param)]
+        if due:
+            self._step_now(settings, due)
+
+    def _step_now(self, settings: Settings, params: list[Tensor]) -> None:
+        """Take an ordinary step with the gradients of these parameters, and leave stand-ins."""
+        refuse_whole_step_needs(settings)
+        self.watch(params)  # a wrapper may have swapped them in
+        by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
+        for param in params:
+            self._applied.release(param)
+            by_device[param.device].append(param)
+        due = set(map(id, params))
+        applied = [(param, param.grad) for param in settings.params if id(param) not in due]
+        try:
+            for param, _ in applied:
+                param.grad = None
+            self._optimizer._step(settings)
+        finally:
+            for param, stand_in in applied:
+                param.grad = stand_in
+        for on_device in by_device.values():
+            held = self._applied.held.before_update(on_device)
+            grads = local_tensors([param.grad for param in on_device])  # type: ignore[misc]
+            sums = measured(grads, settings.configs[0].backend)
+            self._applied.replace(on_device, grads, sums, held)
+        self._applied.held.forget_values()
+        self._has_stand_ins = True
 
     def on_gradient(self, param: Tensor) -> None:
         """Queue a parameter's update, and begin a pass if this is its first gradient."""
@@ -291,18 +314,18 @@ class BackwardSteps:
                 and key in current.expected
                 and key not in current.arrivals
                 and current.call.is_outermost()
-                and (grad := param.grad) is not None
+                and param.grad is not None
             ):
                 current.arrivals[key] = 1
-                _unshare_gradient(param, grad)
+                self._applied.held.protect(param)
                 self._enqueue(current, param.device, *current.expected[key])
                 return
-            if self._has_stand_ins or self._pass is None or self._pass.call.abandoned:
+            if self._pass is None or self._pass.call.abandoned:
                 self._end_failed_pass()
                 self._taken = None
-                clear_applied(param, is_kept=self.is_accumulating or self._reentrant)
-                self._clear_stand_ins()
+                self._applied.clear(param, is_kept=self.is_accumulating or self._reentrant)
                 if self.is_accumulating or param.grad is None:
+                    self._clear_stand_ins()
                     return
                 self._pass = self._begin()
             current = self._pass
@@ -324,7 +347,7 @@ class BackwardSteps:
                 current.expected = {}
             if param.grad is None:
                 return
-            _unshare_gradient(param, param.grad)
+            self._applied.held.protect(param)
             if self._arrives_whole.get(key, not self._reentrant):
                 self._enqueue(current, param.device, index, share_of_bucket(param))
 
@@ -338,29 +361,34 @@ class BackwardSteps:
         if self._pass and self._pass.call.abandoned:
             if self._pass.results:
                 self._optimizer._damage = f"a failed {_HALF_STEP}"
-            self.forget_pass()
+            self._forget_pass()
 
     def _clear_stand_ins(self) -> None:
         if not self._has_stand_ins:
             return
         for param in self.hooks:
             if param.grad is not None:
-                clear_applied(param)
+                self._applied.clear(param)
         self._has_stand_ins = False
 
-    def _begin(self) -> _Pass:
+    def _begin(self) -> Pass:
         """Check whatever has changed since the last pass, and return a new one."""
         settings = self._optimizer._settings()
         refuse_whole_step_needs(settings)
         self._check_parameters(settings)
-        listen_to_groups(settings.groups, self)
         if self._wrappers_checked != self._optimizer._ddp.wrappers_seen:
             checks.check_step_in_backward(settings, self.knows_micro_batches)
             self._reentrant |= reentrant.is_in_running_graph()
             self._wrappers_checked = self._optimizer._ddp.wrappers_seen
-        current = _Pass(settings)
-        # Ranks must fill their buckets alike, and what holds a weight may differ between them.
-        current.may_hold_back = not self._has_shards
+        current = Pass(settings)
+        self._applied.held.begin_pass()
+        for param in [param for param in self.hooks if param.grad is not None]:
+            if is_zeroed(param):  # autograd is quicker without a stand-in to add to
+                current.zeroed.add(id(param))
+                param.grad = None
+            else:
+                self._applied.clear(param)
+        self._has_stand_ins = False
         if not self._reentrant:
             if not self._places:
                 self._places = {
@@ -368,7 +396,8 @@ class BackwardSteps:
                     for index, param in enumerate(settings.params)
                 }
             current.expected = self._places
-        current.call = autograd.BackwardCall(self._end, partial(_finish, self._transfers))
+        always = partial(_clean_up, self._guard, self._transfers)
+        current.call = autograd.BackwardCall(self._end, always)
         return current
 
     def _check_parameters(self, settings: Settings) -> None:
@@ -380,21 +409,24 @@ class BackwardSteps:
         with outside_autograd():
             kinds = self._optimizer._plan.check(settings, self._optimizer.state, indices)
         if any(rounds_of(kind.spec, settings.step).needs_all_tensors for kind in set(kinds)):
-            raise ValueError(_NEEDS_ALL)
+            raise ValueError(NEEDS_ALL)
+        for param in set(self.hooks).difference(settings.params):
+            self._applied.release(param)
         self.hooks.watch_only(self._not_ceded(settings.params))
         self._has_shards = has_dtensors(settings.params)
+        self._gathered = fsdp_parameter_ids() if self._has_shards else set()
         self._checked = situation
         self._places = {}
-        self._applied = AppliedGradients(self._scaler_mark)
+        self._applied.keep_only(settings.params)
 
-    def _enqueue(self, current: _Pass, device: torch.device, index: int, share: float) -> None:
+    def _enqueue(self, current: Pass, device: torch.device, index: int, share: float) -> None:
         """Add a parameter to its device's bucket, and update any bucket that has no more room."""
         bucket = current.waiting.get(device)
         if bucket is not None and bucket.filled + share > 1 and bucket.indices - {index}:
             self._update(current, device)
             bucket = None
         if bucket is None:
-            bucket = current.waiting[device] = _Bucket(device)
+            bucket = current.waiting[device] = Bucket(device)
         bucket.indices.add(index)
         bucket.filled += share
         if bucket.has_streams:
@@ -402,43 +434,88 @@ class BackwardSteps:
         if bucket.filled >= 1:
             self._update(current, device)
 
-    def _update(self, current: _Pass, device: torch.device) -> None:
+    def _update(self, current: Pass, device: torch.device) -> None:
         """Update the parameters in a device's bucket, and replace their gradients by stand-ins."""
         bucket = current.waiting.pop(device)
         settings = current.settings
-        if current.may_hold_back:
-            current.held_back_bytes += _hold_back_shared_weights(bucket, settings.params)
-            if not bucket.indices:
-                return
+        # A later hook may have dropped a gradient while it waited.
+        bucket.indices = {x for x in bucket.indices if settings.params[x].grad is not None}
+        if not (current.is_ending or self._has_shards):
+            self._hold_back_shared_weights(current, bucket)
+        if not bucket.indices:
+            return
         part = Part(tuple(sorted(bucket.indices)), is_first=not current.results)
         params = [settings.params[index] for index in part.indices]
-        grads = local_tensors([param.grad for param in params])  # type: ignore[misc]
+        shared = self._shared_shards(params) if self._has_shards and not current.is_ending else []
         sums: list[Tensor] = []
 
         def update() -> None:
-            self._optimizer._step(settings, part)
+            with current.postponed.of(shared) if shared else contextlib.nullcontext():
+                self._optimizer._step(settings, part)
             sums.append(measured(grads, settings.configs[0].backend))
 
         with Uninterrupted(), outside_autograd():
+            held = self._applied.held.before_update(params)
+            grads = local_tensors([param.grad for param in params])  # type: ignore[misc]
             transfers.await_download(grads[0])
             if any(config.offload for config in settings.configs) and pinned.has_own_memory(device):
                 device_transfers = Transfers.of(device)
                 self._transfers.add(device_transfers)
                 size = sum(map(transfers.gradient_bytes, grads))
                 device_transfers.side.run(update, size, grads, bucket.streams)
+                if shared:  # the pass must not read them while they have their new values
+                    device_transfers.side.join()
             else:
                 with transfers.in_turn_with(bucket.streams, device):
                     update()
             current.results[part.indices] = self._optimizer._result
             current.applied.update(part.indices)
-            self._applied.replace(params, grads, sums[0])
+            self._applied.replace(params, grads, sums[0], held)
+            if not current.is_ending:
+                unchanged = set(map(id, shared))
+                self._guard.add([x for x in params if id(x) not in unchanged], self._refuse_read)
+
+    def _hold_back_shared_weights(self, current: Pass, bucket: Bucket) -> None:
+        """Take the weights whose memory other tensors have too out of a bucket, until the end."""
+        params = current.settings.params
+        if not is_any_storage_shared(map(params.__getitem__, bucket.indices)):
+            return
+        for index in [index for index in bucket.indices if storage_owners(params[index]) > 1]:
+            bucket.indices.remove(index)
+            param = params[index]
+            self._applied.held.protect(param, is_held_back=True)
+            if type(param.grad) is Tensor and not param.grad.is_sparse:
+                current.held_back_bytes += param.grad.nbytes
+
+    def _shared_shards(self, params: list[Tensor]) -> list[Tensor]:
+        return [
+            param
+            for param, shard in zip(params, local_tensors(params), strict=True)
+            if id(param) not in self._gathered and storage_owners(shard) > 1
+        ]
+
+    def _refuse_read(self, param: Tensor) -> NoReturn:
+        current = self._pass
+        assert current is not None
+        self._arrives_whole[id(param)] = False
+        name = current.settings.info(current.indices[id(param)]).name
+        self._guard.lift()
+        raise RuntimeError(
+            f"{name} was read after step_in_backward had updated it, so this step is wrong. If "
+            "reentrant checkpoints share the weight and would give it more gradient, pass "
+            "use_reentrant=False. If a hook or a checkpointed segment reads it outside autograd, "
+            "give that a weight.detach() that was made beforehand, and the update will wait"
+        )
 
     def _end(self) -> None:
         """Complete the step, once ``backward()`` has computed every gradient."""
         current = self._pass
         if current is None:
             return
-        current.may_hold_back = False
+        current.is_ending = True
+        self._guard.lift()
+        updated = [current.settings.params[index] for index in current.applied]
+        refuse_edits_by_hooks(current.settings, self._applied.changed(updated))
         queued = current.applied.union(*(bucket.indices for bucket in current.waiting.values()))
         others = sorted(set(range(len(current.settings.params))) - queued)
         if self._ceded:
@@ -446,7 +523,9 @@ class BackwardSteps:
             others = [index for index in others if params[index] not in self._ceded]
         self._update_remaining(current, others)
         observed = self._observe_idle(current, others)
-        self.forget_pass()
+        with outside_autograd():
+            current.postponed.finish()
+        self._forget_pass()
         self._taken = TakenStep(current.settings, current.indices, current.applied)
         if self._reentrant:
             for key, count in current.arrivals.items():
@@ -459,19 +538,22 @@ class BackwardSteps:
         if current.held_back_bytes > transfers.WAITING_GRADIENT_BYTES:
             warnings.warn(_HELD_BACK, stacklevel=1)
 
-    def _update_remaining(self, current: _Pass, indices: list[int]) -> None:
+    def _update_remaining(self, current: Pass, indices: list[int]) -> None:
         """Update the waiting buckets, and those of these parameters that have a gradient.
 
-        Such a gradient was held back, or came only from earlier micro-batches.
+        Such a gradient was held back, came only from earlier micro-batches, or was left at zero.
         """
         for index in indices:
             param = current.settings.params[index]
+            key = id(param)
+            if key in current.zeroed and key not in current.arrivals and param.grad is None:
+                give_zero_gradient(param)
             if param.grad is not None:
                 self._enqueue(current, param.device, index, share_of_bucket(param))
         for device in list(current.waiting):
             self._update(current, device)
 
-    def _observe_idle(self, current: _Pass, indices: list[int]) -> tuple[int, ...]:
+    def _observe_idle(self, current: Pass, indices: list[int]) -> tuple[int, ...]:
         """Run the observers of those of these parameters that got no update.
 
         It returns the indices of the parameters that were observed.
@@ -489,37 +571,9 @@ class BackwardSteps:
         return observed
 
 
-def _unshare_gradient(param: Tensor, grad: Tensor) -> None:
-    """Copy a gradient whose memory other tensors have too, since it may change before the update.
-
-    A gradient that is too large to wait needs no copy: the pass goes on only after its update.
-    """
-    is_shared = type(grad) is Tensor and not grad.is_sparse and storage_owners(grad) > 1
-    if is_shared and grad.nbytes <= transfers.WAITING_GRADIENT_BYTES:
-        param.grad = grad.clone()
-
-
-def _hold_back_shared_weights(bucket: _Bucket, params: list[Tensor]) -> int:
-    """Take the weights whose memory other tensors have too out of a bucket, until the pass ends.
-
-    Autograd does not wait for an operation that read a weight through ``.data`` or ``detach()``.
-    The backward of that operation may be still to come, and needs the weight as it was. The result
-    is the size in bytes of the gradients that now wait.
-    """
-    total = 0
-    for index in [index for index in bucket.indices if storage_owners(params[index]) > 1]:
-        bucket.indices.remove(index)
-        grad = params[index].grad
-        if type(grad) is Tensor and not grad.is_sparse:
-            total += grad.nbytes
-            if grad.nbytes > transfers.WAITING_GRADIENT_BYTES:
-                params[index].grad = grad.clone()  # it was not expected to wait, so has no copy
-    return total
-
-
 def _refuse_second_handle(settings: Settings) -> None:
     """Raise if another handle has any of the parameters, since only its owner should end it."""
-    with_handles = [steps for steps in _ACTIVE if not steps.is_from_option]
+    with_handles = [steps for steps in _ACTIVE.members() if not steps.is_from_option]
     for info in settings.infos:
         if any(info.param in steps.hooks for steps in with_handles):
             raise RuntimeError(
@@ -529,7 +583,7 @@ def _refuse_second_handle(settings: Settings) -> None:
 
 
 def _warn_of_dropped_optimizer(param: Tensor) -> None:
-    clear_applied(param)
+    AppliedGradients(ScalerMark()).release(param)
     warnings.warn(
         "backward() no longer updates the weights of an optimizer that was dropped while "
         "step_in_backward was on. Keep it or the handle, or call remove() first",
@@ -538,30 +592,12 @@ def _warn_of_dropped_optimizer(param: Tensor) -> None:
     )
 
 
+def _clean_up(guard: ReadGuard, used: set[Transfers]) -> None:
+    guard.lift()
+    _finish(used)
+
+
 def _finish(used: set[Transfers]) -> None:
     for device_transfers in used:
         device_transfers.side.join()
         device_transfers.finish()
-
-
-def refuse_whole_step_needs(settings: Settings) -> None:
-    """Refuse options and rules that need every gradient, or every rank's, before any update."""
-    first = settings.groups[0]
-    if settings.step.clip_scope not in (None, Scope.TENSOR):
-        raise ValueError(
-            f"step_in_backward cannot clip by a {first['clip_scope']} norm, which is known only "
-            "after backward(). Use offload_gradients=True instead; or max_grad_value, or "
-            "clip_scope='tensor' with skip_nonfinite=False"
-        )
-    if first["loss_scale"] == "dynamic":
-        raise ValueError(
-            "step_in_backward cannot skip a whole step, as loss_scale='dynamic' needs. Use a "
-            "fixed loss_scale with skip_nonfinite=False"
-        )
-    if settings.step.checks:
-        raise ValueError(
-            "step_in_backward cannot skip a whole step for a gradient that is not finite. Pass "
-            "skip_nonfinite=False; max_grad_norm and loss_scale turn it on otherwise"
-        )
-    if settings.step_state:
-        raise ValueError(_NEEDS_ALL)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -60,6 +60,9 @@ class Source:
     def add(self, other: Tensor) -> bool:
         return False
 
+    def plus(self, other: Tensor) -> Tensor | None:
+        return None
+
     def zero(self) -> bool:
         return False
 
@@ -94,6 +97,34 @@ class HostValues(Source):
 
     def write(self, values: Tensor) -> None:
         self._values.copy_(values)
+
+
+_NO_MEMORY = (
+    "this tensor stands in for values that leanstep has offloaded or applied, so it has no memory"
+)
+
+
+class _NoStorage(torch.UntypedStorage):
+    """A stand-in's storage, which can only be described, as `torch.compile` needs.
+
+    It is on the meta device, so that torch's C++ code does not follow its address either.
+    """
+
+    _DESCRIPTIONS = frozenset(("device", "element_size", "is_shared", "nbytes", "size"))
+
+    def __getattribute__(self, name: str) -> Any:
+        if not (name.startswith("_") or name in _NoStorage._DESCRIPTIONS):
+            _refuse_storage()
+        return super().__getattribute__(name)
+
+    def __getitem__(self, *_: object) -> NoReturn:
+        _refuse_storage()
+
+    __setitem__ = __getitem__
+
+
+def _refuse_storage() -> NoReturn:
+    raise RuntimeError(f"{_NO_MEMORY} to reach through its storage. Use its clone()")
 
 
 class StandIn(Tensor):
@@ -158,6 +189,12 @@ class StandIn(Tensor):
         self.source = source
         self.view_of = view_of
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return _NoStorage(self.numel() * self.element_size(), device="meta")  # type: ignore[no-untyped-call]
+
+    def storage(self) -> NoReturn:
+        _refuse_storage()
+
     def numpy(self, *, force: bool = False) -> Any:
         array = self.fetched().numpy(force=force)
         array.flags.writeable = self.source.resident is not None  # an edit to a copy would be lost
@@ -212,8 +249,7 @@ def _guard_data_assignments() -> object:
     """Install the guard once, with the first stand-in. The cache keeps it alive."""
     return refuse_as_data(
         StandIn,
-        "this tensor stands in for values that leanstep has offloaded or applied, so it has no "
-        "memory to become another tensor's .data. Assign its clone(), or use copy_()",
+        f"{_NO_MEMORY} to become another tensor's .data. Assign its clone(), or use copy_()",
     )
 
 
@@ -345,6 +381,10 @@ def _add(op: Any, grad: StandIn, other: Any, alpha: float = 1) -> Tensor | None:
     return grad if is_plain_sum and grad.source.add(other) else None
 
 
+def _plus(op: Any, grad: StandIn, other: Any, alpha: float = 1) -> Tensor | None:
+    return grad.source.plus(other) if type(other) is Tensor and alpha == 1 else None
+
+
 def _zero(op: Any, grad: StandIn) -> Tensor | None:
     return grad if grad.source.zero() else None
 
@@ -405,6 +445,7 @@ def _convert(op: Any, grad: StandIn, **options: Any) -> Tensor | None:
 
 _ANSWERS: dict[str, Callable[..., Tensor | None]] = {
     "add_": _add,
+    "add": _plus,
     "copy_": _copy,
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
     **dict.fromkeys(("_to_copy", "clone"), _convert),

@@ -465,7 +465,7 @@ class Optimizer(SteppingOptimizer):
             self._partition.mirror(self.param_groups, to_wrapper=True)
             self._damage = None
             if self._in_backward is not None:
-                self._in_backward.forget_pass()
+                self._in_backward.on_load()
 
         try:
             finish()

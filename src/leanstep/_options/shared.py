@@ -103,6 +103,8 @@ class Option(NamedTuple):
 
     With "the loop", the training loop can do the option's work itself, as it can with clipping.
     """
+    affects_results: bool = True
+    """False if it only chooses where or when the work is done."""
     is_torchs: bool = False
     """Whether it is one of the switches by which torch's optimizers choose an implementation."""
     is_choice: bool = False
@@ -225,16 +227,20 @@ OPTIONS: dict[str, Option] = {
         flag,
         saved="never",
         on_load="constructor",
+        affects_results=False,
         may_differ_by_rank=True,
         other_name="is_paged",
     ),
-    "offload_gradients": Option(False, flag, saved="never", on_load="constructor"),
+    "offload_gradients": Option(
+        False, flag, saved="never", on_load="constructor", affects_results=False
+    ),
     "step_in_backward": Option(
         False,
         flag,
         scope="optimizer",
         saved="never",
         on_load="constructor",
+        affects_results=False,
         other_name="gradient_release",
     ),
     "ema_decay": Option(None, _read_ema_decay, changes="the loop"),
@@ -258,12 +264,15 @@ OPTIONS: dict[str, Option] = {
         _one_of(BACKEND_NAMES),
         scope="optimizer",
         on_load="constructor",
+        affects_results=False,
         is_choice=True,
         may_differ_by_rank=True,
     ),
-    "foreach": Option(None, None, is_torchs=True, may_differ_by_rank=True),
-    "fused": Option(None, None, is_torchs=True, may_differ_by_rank=True),
-    "capturable": Option(False, None, is_torchs=True, may_differ_by_rank=True),
+    "foreach": Option(None, None, affects_results=False, is_torchs=True, may_differ_by_rank=True),
+    "fused": Option(None, None, affects_results=False, is_torchs=True, may_differ_by_rank=True),
+    "capturable": Option(
+        False, None, affects_results=False, is_torchs=True, may_differ_by_rank=True
+    ),
     "differentiable": Option(
         False,
         _refuse_differentiable,

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
 from itertools import repeat
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -130,13 +132,43 @@ def has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
+def is_any_storage_shared(tensors: Iterable[Tensor]) -> bool:
+    """Whether any of the dense tensors has several `storage_owners`. `map` keeps the loop in C."""
+    storages = list(map(Tensor.untyped_storage, tensors))
+    counts = map(torch._C._storage_Use_Count, map(attrgetter("_cdata"), storages))
+    return max(counts, default=0) > 2
+
+
+def other_gradient_references(params: Iterable[Tensor]) -> int:
+    """The most references that any parameter's gradient has, apart from ``.grad`` itself."""
+    return _most_gradient_references(params) - _references_to_lone_gradient()
+
+
+def _most_gradient_references(params: Iterable[Tensor]) -> int:
+    return max(map(sys.getrefcount, map(attrgetter("grad"), params)))
+
+
+@cache
+def _references_to_lone_gradient() -> int:
+    """Releases of torch differ in whether their own reference counts."""
+    param = torch.empty(0, device="cpu")
+    param.grad = torch.empty(0, device="cpu")
+    return _most_gradient_references([param])
+
+
+def keeping_versions(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
+    """Hides the block's writes from autograd, which is right only if the block undoes them."""
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(tensors))
+
+
 def storageless(kind: type[_T], like: Tensor, device: torch.device) -> _T:
     """A tensor of the subclass `kind` without storage, made as in torch's guide to subclasses.
 
-    Asking for its address raises, where it would otherwise return 0.
+    Asking for its address raises, where it would otherwise return 0. Its storage has no bytes, so
+    code that goes by the storage's size reads none.
     """
     tensor = kind._make_wrapper_subclass(
-        kind, like.shape, like.stride(), dtype=like.dtype, device=device
+        kind, like.shape, like.stride(), dtype=like.dtype, device=device, storage_size=0
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
@@ -346,6 +378,12 @@ def fsdp_modules_of(params: Sequence[Tensor]) -> list[Any]:
     return list(filter(gathers_any, fsdp_modules()))
 
 
+def fsdp_parameter_ids() -> set[int]:
+    """The ids of the shards of which FSDP gives the forward pass a gathered copy."""
+    groups = [group for module in fsdp_modules() for group in _fsdp_groups(module)]
+    return {id(member.sharded_param) for group in groups for member in group.fsdp_params}
+
+
 def fsdp_defers_reduction(module: Any) -> bool:
     """Whether the module's gradient sync is off. FSDP has a setter for that, but no getter."""
     return not all(group.reduce_grads and group.all_reduce_grads for group in _fsdp_groups(module))
@@ -429,6 +467,34 @@ def autograd_engine() -> AutogradEngine:
         raise RuntimeError(
             f"step_in_backward() cannot work with torch {torch.__version__}; use step()"
         ) from error
+
+
+def running_node() -> Any:
+    """The node of the backward pass whose function or hook is running in this thread, if any."""
+    return torch._C._current_autograd_node()
+
+
+def surround_backward(before: Callable[[], None], after: Callable[[], None]) -> None:
+    """From now on, call two functions around each ``backward()`` that is not inside another.
+
+    torch has hooks only on tensors that are known beforehand. So this wraps the one function
+    through which its Python code starts the engine.
+    """
+    run = torch.autograd.graph._engine_run_backward
+    current_task = autograd_engine().current_task
+
+    @never_traced
+    def run_surrounded(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad") or current_task() != -1:
+            return run(*args, **kwargs)
+        try:
+            before()
+            return run(*args, **kwargs)
+        finally:
+            after()
+
+    torch.autograd.graph._engine_run_backward = run_surrounded
+    torch.autograd._engine_run_backward = run_surrounded  # type: ignore[attr-defined]
 
 
 def plain_tensors() -> AbstractContextManager[object]:

@@ -1,0 +1,123 @@
+"""Training loops that are composed of fragments give torch's result, or a refusal that they explain.
+
+`make loops` runs more of them. CONTRIBUTING.md says how.
+"""
+
+from collections import Counter
+
+import pytest
+from support.loops.checking import check, draw, report
+from support.loops.modes import MODES
+from support.loops.training import FRAGMENTS, Loop, Use
+
+SEEDS = range(150)
+
+
+def test_random_loops():
+    counts = {name: Counter() for name in MODES}
+    for seed in SEEDS:
+        for name, mode in MODES.items():
+            kind = check(draw(seed), mode).kind
+            assert kind != "failed", report(seed, mode)
+            counts[name][kind] += 1
+    for name, mode in MODES.items():
+        valid = len(SEEDS) - counts[name]["invalid"]
+        assert valid >= 0.95 * len(SEEDS)
+        assert counts[name]["equal"] >= mode.least_share * valid, name
+
+
+def test_the_seeds_use_every_fragment():
+    assert {use.fragment for seed in SEEDS for use in draw(seed).uses} == set(FRAGMENTS)
+
+
+def loop(*fragments, weight="bias2", **settings):
+    """A loop in which each fragment always acts, unless it comes with its iterations."""
+    pairs = [(x, range(4)) if isinstance(x, str) else x for x in fragments]
+    return Loop(tuple(Use(name, weight, tuple(steps)) for name, steps in pairs), **settings)
+
+
+IN_BACKWARD = pytest.mark.parametrize("mode", ["step_in_backward", "both"])
+EQUAL = {
+    "an unused weight steps with its zeroed gradient": loop(
+        "zero_in_place", ("unused_layer", [1, 2]), rule="adamw"
+    ),
+    "and so it does after micro-batches": loop(
+        "zero_in_place", ("unused_layer", [1, 2]), "accumulate", rule="adamw"
+    ),
+    "and when step() applies the gradients": loop(
+        "zero_in_place", ("unused_layer", [1, 2]), "accumulate_until_step", rule="adamw"
+    ),
+    "a gradient that is kept and zeroed follows the next one": loop(
+        "zero_in_place", "log_kept_gradient"
+    ),
+    "a flat buffer gets every step's gradients": loop(
+        "flat_gradients", "flat_gradients_are_logged"
+    ),
+    "and so it does under a hook that replaces the first": loop(
+        "flat_gradients", "flat_gradients_are_logged", "first_hook_replaces", weight="gain"
+    ),
+    "a hook keeps a gradient and leaves it alone": loop("first_hook_keeps_data"),
+    "lists that the loop holds are replaced": loop("replace_all_lists", "no_step"),
+    "a copy's parameters are replaced": loop(
+        "pickled_copy", "replace_all_in_their_lists", "no_step"
+    ),
+    "a new optimizer takes a replaced parameter over": loop(
+        "replace_one", "resume_in_new_optimizer"
+    ),
+    "the option is switched off before micro-batches": loop(("switch_mode", [1]), "accumulate"),
+    "a hook drops a gradient that waits": loop("last_hook_drops", bucket=1 << 21),
+    "a pass creates a graph": loop("zero_in_place", "backward_with_graph"),
+    "a pass creates a graph in a loop without step()": loop("no_step", "backward_with_graph"),
+}
+
+
+@IN_BACKWARD
+@pytest.mark.parametrize("case", EQUAL)
+def test_a_loop_gives_torchs_result(case, mode):
+    assert check(EQUAL[case], MODES[mode]) == ("equal", "")
+
+
+THROUGH_ALIAS = "edited through another tensor"
+READ_LATE = "was read after"
+REFUSED = {
+    "data that an earlier hook kept": (
+        loop("first_hook_keeps_data", "divide_kept_alias"),
+        THROUGH_ALIAS,
+    ),
+    "data that a later hook kept": (
+        loop("last_hook_keeps_data", "divide_kept_alias", bucket=1 << 21),
+        THROUGH_ALIAS,
+    ),
+    "a partial sum that was kept": (
+        loop("accumulate", "keep_partial_sum", "divide_kept_alias"),
+        THROUGH_ALIAS,
+    ),
+    "a flat buffer in a later step": (
+        loop("flat_gradients", ("flat_gradients_are_negated", [2])),
+        THROUGH_ALIAS,
+    ),
+    "an alias from an earlier step": (loop("zero_in_place", "zero_kept_data_later"), THROUGH_ALIAS),
+    "a hook adds too late": (loop("last_hook_adds"), "added to by a hook"),
+    "a hook drops too late": (loop("last_hook_drops", "no_step"), "set to None by a hook"),
+    "a checkpoint reads a weight": (loop("checkpointed_read_outside_autograd"), READ_LATE),
+    "a reentrant checkpoint reads a weight": (
+        Loop(
+            (
+                Use("reentrant_checkpoint", "bias1", (0, 1)),
+                Use("read_through_detach", "bias2", (0, 1)),
+            )
+        ),
+        READ_LATE,
+    ),
+    "a hook reads another weight": (loop("tensor_hook_reads_another_weight"), READ_LATE),
+    "a load before step()": (loop("reload_before_step"), "a checkpoint was loaded"),
+}
+
+
+@IN_BACKWARD
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_loop_is_refused(case, mode):
+    refused, cause = REFUSED[case]
+    kind, message = check(refused, MODES[mode])
+    assert kind == "refused", message
+    assert cause in message
