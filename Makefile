@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check -c constraints.txt
 
-.PHONY: help demo test test-quick test-slow coverage lint docs bench overhead drift study peers
+.PHONY: help demo test test-quick test-slow loops coverage lint docs bench overhead drift study peers
 .SILENT:
 .NOTPARALLEL:
 
@@ -12,6 +12,7 @@ help:
 	echo "make test       run the tests"
 	echo "make test-quick run the tests of the core, in under two minutes"
 	echo "make test-slow  run the tests that need many gigabytes or minutes"
+	echo "make loops      compare random training loops with torch (ARGS='--minutes 60')"
 	echo "make coverage   list the lines that the tests on the simulated GPU leave out"
 	echo "make lint       check style, format and types"
 	echo "make docs       build the manual and the API reference into out/docs"
@@ -36,6 +37,9 @@ test-quick: .venv/.has-test
 
 test-slow: .venv/.has-test
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
+
+loops: .venv/.has-test
+	PYTHONPATH=tests $(BIN)/python -m support.loops $(or $(ARGS),--minutes 5)
 
 coverage: .venv/.has-test
 	$(BIN)/coverage erase

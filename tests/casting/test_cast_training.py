@@ -85,6 +85,20 @@ def test_options(options):
     assert_same_move(values(model), values(train(*stock())[0]))
 
 
+def test_stepping_in_backward_in_a_loop_that_zeroes_in_place():
+    """The stand-ins that the first pass leaves have the dtype from before the cast."""
+
+    def run(**options):
+        model, optimizer = cast(**options)
+        for step in range(3):
+            backward(model, step)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        return model
+
+    torch.testing.assert_close(values(run(step_in_backward=True)), values(run()), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("rule", ["SGD", "Lamb", "Adafactor", "Muon", "AdamWScheduleFree"])
 def test_other_rules_move_as_on_fp32_weights(rule):
     def run(is_cast):

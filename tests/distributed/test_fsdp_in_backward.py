@@ -191,6 +191,7 @@ def check_late_uses():
     optimizer = leanstep.SGD(model.parameters(), step_in_backward=True)
     model(torch.ones(4)).sum().backward()
     optimizer.step()
+    optimizer.zero_grad()
     model(torch.ones(4)).sum().backward()
     kept[-1].div_(8)
     with pytest.raises(RuntimeError, match="edited through another tensor"):

@@ -218,6 +218,26 @@ def test_parking_frees_the_device(gpu):
     assert_same_run(train(optimizer, 1, start=1), train(reference, 1, start=1))
 
 
+@pytest.mark.parametrize("action", ["read", "edit", "load"])
+def test_parked_state_stays_on_the_host(gpu, action):
+    def act(optimizer):
+        if action == "load":
+            optimizer.load_state_dict(optimizer.state_dict())
+            return
+        for weight in weights_of(optimizer):
+            with optimizer.decoded_state(weight) as state:
+                if action == "edit":
+                    state["exp_avg"].mul_(0.5)
+
+    optimizer, reference = (train(build_stored("AdamW", LEAN, "auto"), 1) for _ in range(2))
+    act(reference)
+    with optimizer.parked():
+        act(optimizer)
+        assert all(x.is_cpu for entry in optimizer.state.values() for x in entry.values())
+    assert not any(entry["exp_avg"].is_cpu for entry in optimizer.state.values())
+    assert_same_run(train(optimizer, 1, start=1), train(reference, 1, start=1))
+
+
 def wide_weights_are_gathered(offload):
     shapes, options = [(70, 130), (7,)], {"ema_decay": 0.9, **LEAN.options}
     shards = (place(normal(shape, 0, LEAN.dtype), "rows") for shape in shapes)

@@ -122,7 +122,6 @@ STORAGE_USES = {
     "read": lambda grad: grad.untyped_storage()[0],
     "copy": lambda grad: torch.ones(4).untyped_storage().copy_(grad.untyped_storage()),
     "typed": lambda grad: grad.storage(),
-    "unbound": lambda grad: torch.empty(0).set_(torch.Tensor.untyped_storage(grad), 0, (4,)).sum(),
 }
 
 

@@ -10,7 +10,7 @@ from support.loops.checking import check, draw, report
 from support.loops.modes import MODES
 from support.loops.training import FRAGMENTS, Loop, Use
 
-SEEDS = range(150)
+SEEDS = range(200)
 
 
 def test_random_loops():

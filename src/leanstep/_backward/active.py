@@ -7,7 +7,7 @@ import threading
 import weakref
 from typing import Generic, Protocol, TypeVar
 
-from leanstep._torch.private import surround_backward
+from leanstep._torch.private import plain_tensors, surround_backward
 
 
 class Member(Protocol):
@@ -46,7 +46,7 @@ class Active(Generic[_M]):
             return list(self._members)
 
     def _before(self) -> None:
-        with self._lock:
+        with self._lock, plain_tensors():
             self._running += 1
             for member in self.members():
                 member.before_backward(is_alone=self._running == 1)

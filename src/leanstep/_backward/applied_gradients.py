@@ -255,9 +255,9 @@ def _zeros_like_gradient(param: Tensor) -> Tensor:
 
 def _fits(local: Tensor, param: Tensor) -> bool:
     """Whether a tensor can be this rank's part of the gradient. The model may have been cast."""
-    assert param.grad is not None
-    grad = local_part(param.grad)
-    return (local.shape, local.dtype, local.device) == (grad.shape, grad.dtype, grad.device)
+    weight = local_part(param)
+    is_alike = local.shape == weight.shape and local.device == weight.device
+    return is_alike and param.grad_dtype in (local.dtype, None)
 
 
 def _copy_like_weight(param: Tensor, grad: Tensor) -> Tensor:

@@ -79,7 +79,8 @@ class ReadGuard:
     def lift(self) -> None:
         while self._guarded:
             weight, kind = self._guarded.pop()
-            weight.__class__ = kind
+            if type(weight) is _guarded_class(kind):  # unless other code has changed it since
+                weight.__class__ = kind
             _REFUSALS.pop(id(weight), None)
 
 

@@ -72,6 +72,8 @@ class HostGradient(Source):
         self._put(values, Onto.NOTHING)
 
     def add(self, other: Tensor) -> bool:
+        if other.dtype != self.like.dtype:
+            return False
         if reason := why_unreadable(other):
             raise RuntimeError(f"cannot add to an offloaded gradient a tensor that {reason}")
         if self._sent is None and self._scalings:

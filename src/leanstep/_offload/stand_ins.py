@@ -376,7 +376,6 @@ def _add(op: Any, grad: StandIn, other: Any, alpha: float = 1) -> Tensor | None:
         and alpha == 1
         and other.shape == grad.shape
         and other.device == grad.device
-        and other.dtype == grad.dtype
     )
     return grad if is_plain_sum and grad.source.add(other) else None
 

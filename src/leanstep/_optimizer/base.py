@@ -47,7 +47,7 @@ from leanstep._state.manager import replace_entry
 from leanstep._state.masters import master_weight
 from leanstep._state.memory import Memory, measure
 from leanstep._state.params import STEP, ParamInfo, declared_keys
-from leanstep._state.parking import on_host
+from leanstep._state.parking import Parking
 from leanstep._step.settings import Group, Settings
 from leanstep._torch import pinned
 from leanstep._torch.modes import Uninterrupted, outside_autograd, untraced
@@ -194,17 +194,17 @@ class Optimizer(SteppingOptimizer):
         self._await_state()
         before = self._indexed_info(param)
         seed = kernel_seed(self.param_groups[0]["seed"])
-        with Uninterrupted(), outside_autograd():
+        with Uninterrupted(), outside_autograd(), self._on_device(param):
             self._manager.conform(before, self.state, seed)
             decoded = editing.decoded_entry(before, self.state[param])
             original = {key: tensor.clone() for key, tensor in decoded.items()}
         yield decoded
-        with Uninterrupted(), outside_autograd():
-            if self._place_of(param) is None:  # the block has replaced it in its group
-                param = self.param_groups[before.group]["params"][before.position]
+        if self._place_of(param) is None:  # the block has replaced it in its group
+            param = self.param_groups[before.group]["params"][before.position]
+        # The block may have moved the entry to the new parameter itself.
+        owner = before.param if before.param in self.state else param
+        with Uninterrupted(), outside_autograd(), self._on_device(owner):
             info = self._indexed_info(param)
-            # The block may have moved the entry to the new parameter itself.
-            owner = before.param if before.param in self.state else param
             entry = self.state[owner]
             self._manager.lent.recall()
             if keys := editing.edited_keys(before, original, decoded):
@@ -212,6 +212,19 @@ class Optimizer(SteppingOptimizer):
             if owner is not param:
                 self.state[param] = self.state.pop(owner)
             replace_entry(self.state, param, entry)
+
+    @contextmanager
+    def _on_device(self, param: Tensor) -> Iterator[None]:
+        """Inside `parked`, bring one parameter's state to its device for the time of the block."""
+        if self._parking is None:
+            yield
+            return
+        entry = self.state[param]
+        self._parking.bring_back([entry])
+        try:
+            yield
+        finally:
+            self._parking.park([entry])
 
     def _indexed_info(self, param: Tensor) -> ParamInfo:
         """Like `_info`, with the parameter's index among those of all groups."""
@@ -268,12 +281,13 @@ class Optimizer(SteppingOptimizer):
             held = [index for index, param in enumerate(settings.params) if self.state.get(param)]
             self._plan.conform(settings, self.state, held)
         self._plan.forget()
-        self._is_parked = True
+        parking = self._parking = Parking()
         try:
-            with on_host(self.state):
-                yield
+            parking.park(self.state.values())
+            yield
         finally:
-            self._is_parked = False
+            self._parking = None
+            parking.end()
 
     def state_dict(self) -> dict[str, Any]:
         """The exact state, as plain tensors and numbers. As in torch, the tensors are not copies.
@@ -466,6 +480,9 @@ class Optimizer(SteppingOptimizer):
             self._damage = None
             if self._in_backward is not None:
                 self._in_backward.on_load()
+            if self._parking is not None:
+                self._parking.forget()
+                self._parking.park(state.values())
 
         try:
             finish()

@@ -43,6 +43,7 @@ from leanstep._options.plain import named_dtype
 from leanstep._schedule.control import INITIAL_COUNTERS
 from leanstep._state.manager import StateManager
 from leanstep._state.params import ELSEWHERE, ParamInfo, apply_accum_dtype
+from leanstep._state.parking import Parking
 from leanstep._step.plan import Extension, Part, Plan
 from leanstep._step.ranks import RankCheck
 from leanstep._step.results import LastStep, StepResult
@@ -114,8 +115,8 @@ class SteppingOptimizer(torch.optim.Optimizer):
         """What a subclass adds to each step, such as QAdam's exchange."""
         self._damage: str | None = None
         """The failure that has left the state unfit to step or to save, if there was one."""
-        self._is_parked = False
-        """True inside `Optimizer.parked`, while the state is on the host."""
+        self._parking: Parking | None = None
+        """What keeps the state on the host inside `Optimizer.parked`."""
         self._set_aside: dict[Tensor, Tensor] = {}
         """The model's own weights inside `Optimizer.ema_weights`, while it holds their average."""
         self._result = StepResult()
@@ -129,6 +130,10 @@ class SteppingOptimizer(torch.optim.Optimizer):
     def __del__(self) -> None:
         if "_casting" in vars(self) and self._casting.weights:
             self._casting.bequeath(self.state)
+
+    @property
+    def _is_parked(self) -> bool:
+        return self._parking is not None
 
     def _new_state(self, entries: Mapping[Any, Any], is_offloaded: bool = False) -> OptimizerState:
         state_class = OffloadedState if is_offloaded else OptimizerState
@@ -446,7 +451,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
     def _step(self, settings: Settings, part: Part | None = None) -> None:
         """Step all parameters, or one part of a step in backward."""
         self._refuse_damage()
-        if self._is_parked:
+        if self._parking is not None:
             raise RuntimeError("the optimizer cannot step inside `with optimizer.parked():`")
         if self._set_aside:
             raise RuntimeError("the optimizer cannot step inside `with optimizer.ema_weights():`")

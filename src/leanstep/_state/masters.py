@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep._distributed.collectives import overlay
 from leanstep._distributed.sharding import local_part
 from leanstep._formats.floats import FLOAT_STORAGE, HALVES
 from leanstep._formats.layout import Slot
@@ -76,7 +77,10 @@ def split_master(info: ParamInfo, master: Tensor, seed: int) -> tuple[Tensor, En
     if not weight.residuals:
         return master, {}
     slots = info.layout.slots
-    residuals = {buffer.name: zeros(info, slots[buffer.name], None) for buffer in weight.residuals}
+    shape = real_shape(info.local)
+    residuals = {
+        buffer.name: zeros(info, slots[buffer.name], None, shape) for buffer in weight.residuals
+    }
     visible = torch.empty_like(info.local, device=info.state_device)
     tensors = {_MASTER: master.to(visible.device, torch.float32), WEIGHT: visible, **residuals}
     run(info, info.shard, _encoding(weight), tensors, {SEED: seed, ROUNDING_ID: info.index})
@@ -84,13 +88,26 @@ def split_master(info: ParamInfo, master: Tensor, seed: int) -> tuple[Tensor, En
 
 
 def set_master(info: ParamInfo, entry: Entry, master: Tensor, seed: int) -> None:
-    """Store `master`, which is this rank's shard of a master weight, in weight and residuals."""
+    """Store `master`, which is this rank's shard of a master weight, in weight and residuals.
+
+    If the parameter has split blocks, all its ranks must call it.
+    """
     visible, residuals = split_master(info, master, seed)
     write_weight(info.param, visible)
-    if info.has_split_blocks:
-        return  # the residuals stay, since ranks that share a block must keep the same state for it
     for key, residual in residuals.items():
-        entry[key].copy_(residual)
+        entry[key].copy_(_in_whole_blocks(info, residual) if info.has_split_blocks else residual)
+
+
+def _in_whole_blocks(info: ParamInfo, own: Tensor) -> Tensor:
+    """Add the other ranks' elements of its split blocks to this rank's part of a vector.
+
+    Ranks that share a block must keep the same state for it.
+    """
+    assert info.sharding is not None
+    whole = own.new_zeros(info.sharding.shape[0])
+    whole.narrow(0, info.shard.first_index, len(own)).copy_(own)
+    overlay(whole, info.sharding.row_groups)
+    return whole.narrow(0, info.state_slice.first_index, info.state_slice.row_length)
 
 
 def write_weight(param: Tensor, local: Tensor) -> None:

@@ -1,14 +1,12 @@
 """Moves state to the host and back."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from leanstep._distributed.sharding import is_dtensor, local_part
-from leanstep._state.manager import AllState
 from leanstep._torch.private import make_dtensor, plain_tensors
 
 
@@ -46,27 +44,42 @@ def _host_copy(value: Any) -> Any:
     return make_dtensor(local, value.device_mesh, value.placements, value.shape)
 
 
-@contextmanager
-def on_host(state: AllState) -> Iterator[None]:
-    """Keep the state on the host inside the block.
+class Parking:
+    """Keeps entries of the state on the host, and remembers where their tensors were.
 
     One tensor is moved at a time, so the device never holds two copies.
     """
-    moved: list[tuple[dict[Any, Any], Any, torch.device]] = []
-    try:
-        for entry in state.values():
+
+    def __init__(self) -> None:
+        self._moved: dict[int, tuple[dict[Any, Any], dict[Any, torch.device]]] = {}
+        """By its id, each entry with the devices of its tensors that were moved."""
+
+    def park(self, entries: Iterable[object]) -> None:
+        has_moved = False
+        for entry in entries:
             if not isinstance(entry, dict):
                 continue
+            _, devices = self._moved.setdefault(id(entry), (entry, {}))
             for key in [key for key in entry if is_on_accelerator(entry[key])]:
-                moved.append((entry, key, entry[key].device))
+                devices[key] = entry[key].device
                 _move(entry, key, torch.device("cpu"))
-        if moved and torch.accelerator.is_available():
+                has_moved = True
+        if has_moved and torch.accelerator.is_available():
             torch.accelerator.empty_cache()  # for other libraries and processes to use
-        yield
-    finally:
-        for entry, key, device in moved:
-            if isinstance(entry.get(key), Tensor):
-                _move(entry, key, device)
+
+    def bring_back(self, entries: Iterable[object]) -> None:
+        for entry in entries:
+            parked, devices = self._moved.pop(id(entry), ({}, {}))
+            for key, device in devices.items():
+                if isinstance(parked.get(key), Tensor):
+                    _move(parked, key, device)
+
+    def forget(self) -> None:
+        """Let go of the parked entries, which other state has replaced."""
+        self._moved.clear()
+
+    def end(self) -> None:
+        self.bring_back([entry for entry, _ in self._moved.values()])
 
 
 def _move(entry: dict[Any, Any], key: Any, device: torch.device) -> None:

@@ -86,30 +86,14 @@ def no_step(run, use):
 
 @fragment("start")
 def backward_to_some_inputs(run, use):
-    weights = run.weights
-    run.now.backward_options["inputs"] = _Trainable(weights, without=use.weight)
-
-
-class _Trainable:
-    """The weights that are trainable when it is read, since a later fragment may freeze some."""
-
-    def __init__(self, weights, without):
-        self._weights = weights
-        self._without = without
-
-    def __iter__(self):
-        named = self._weights.items()
-        return (x for name, x in named if x.requires_grad and name != self._without)
-
-    def __len__(self):
-        return sum(1 for _ in self)
+    run.now.not_among_inputs = use.weight
 
 
 @fragment("start")
 def gradient_penalty(run, use):
     def penalty(loss):
         weight = run.weights[use.weight]
-        if not weight.requires_grad or any(run.now.reentrant.values()):
+        if not weight.requires_grad or any(run.now.checkpoints.values()):
             return 0
         (grad,) = torch.autograd.grad(loss, weight, create_graph=True, materialize_grads=True)
         return 0.1 * grad.square().sum()
@@ -150,7 +134,7 @@ def survive_a_failed_pass(run, use):
 def evaluate(run, use):
     with torch.inference_mode():
         run.now.penalties.clear()
-        run.now.reentrant.clear()
+        run.now.checkpoints.clear()
         run.now.loss_factor = 1.0
         with run.mode.forward_context():
             run.see("evaluation", run.loss(0))
@@ -204,12 +188,12 @@ def never_zero(run, use):
 
 @fragment("start")
 def checkpoint(run, use):
-    run.now.reentrant[layer_of(use)] = False
+    run.now.checkpoints[layer_of(use)] = False
 
 
 @fragment("start", step_in_backward="got more gradient.*use_reentrant=False")
 def reentrant_checkpoint(run, use):
-    run.now.reentrant[layer_of(use)] = True
+    run.now.checkpoints[layer_of(use)] = True
 
 
 @fragment("start")
@@ -222,10 +206,14 @@ def layer_only_in_first_pass(run, use):
     run.now.skipped.update((layer_of(use), micro_batch) for micro_batch in range(1, 9))
 
 
+def _layer_before(use):
+    return (layer_of(use) - 1) % LAYERS
+
+
 def _use_again(run, use, read):
     """Let the layer before the weight's own multiply by `read(weight)`."""
-    layer = (layer_of(use) - 1) % LAYERS
-    run.now.extras[layer].append(lambda hidden: hidden * read(run.weights[use.weight]))
+    extras = run.now.extras[_layer_before(use)]
+    extras.append(lambda hidden: hidden * read(run.weights[use.weight]))
 
 
 @fragment("start")
@@ -234,10 +222,10 @@ def tied_weight(run, use):
 
 
 def _read_outside_autograd(run, use, read):
-    layer = (layer_of(use) - 1) % LAYERS
+    """The read itself explains no refusal, but it does once its layer has a checkpoint."""
 
     def read_and_note(weight):
-        if layer in run.now.reentrant:  # which has each layer with a checkpoint of either kind
+        if _layer_before(use) in run.now.checkpoints:
             run.begun.add("checkpointed_read_outside_autograd")
         return read(weight)
 
@@ -257,7 +245,7 @@ def read_through_detach(run, use):
 @fragment("start", step_in_backward=READ_LATE)
 def checkpointed_read_outside_autograd(run, use):
     _use_again(run, use, torch.no_grad()(torch.cos))
-    run.now.reentrant.setdefault((layer_of(use) - 1) % LAYERS, False)
+    run.now.checkpoints.setdefault(_layer_before(use), False)
 
 
 class _DoublesInPlace(torch.autograd.Function):
@@ -274,7 +262,6 @@ class _DoublesInPlace(torch.autograd.Function):
 def backward_overwrites_its_gradient(run, use):
     layer = layer_of(use)
     name = f"matrix{layer}"
-    run.now.skipped.discard((layer, 0))
     run.now.extras[layer].append(lambda x: (_DoublesInPlace.apply(x) + run.weights[name]) * 0.5)
 
 

@@ -76,10 +76,12 @@ class Iteration:
     zero_grad: Callable | None = None
     loss_factor: float = 1.0
     backward_options: dict = field(default_factory=dict)
+    not_among_inputs: str | None = None
+    """If it names a weight, `backward` gets all other trainable ones as its `inputs`."""
     skipped: set = field(default_factory=set)
     """Pairs of a layer and a micro-batch."""
-    reentrant: dict = field(default_factory=dict)
-    """The kind of checkpoint, by layer."""
+    checkpoints: dict = field(default_factory=dict)
+    """For each layer that has a checkpoint, whether that is reentrant."""
     extras: dict = field(default_factory=partial(defaultdict, list))
     """Further functions of the activations, by layer."""
     penalties: list = field(default_factory=list)
@@ -194,6 +196,9 @@ class Run:
                     loss = self.loss(micro_batch)
             is_last = micro_batch == now.micro_batches - 1
             options = {"retain_graph": now.shares_graph and not is_last} | now.backward_options
+            if now.not_among_inputs:
+                others = [x for name, x in self.weights.items() if name != now.not_among_inputs]
+                options["inputs"] = [weight for weight in others if weight.requires_grad]
             is_declared = micro_batch < now.declared_micro_batches
             with self.mode.accumulating(self) if is_declared else contextlib.nullcontext():
                 self.scaler.scale(self.mode.scaled(self, loss)).backward(**options)
@@ -204,8 +209,8 @@ class Run:
             if (layer, micro_batch) in self.now.skipped:
                 continue
             function = partial(self._layer, layer)
-            if layer in self.now.reentrant:
-                is_reentrant = self.now.reentrant[layer]
+            if layer in self.now.checkpoints:
+                is_reentrant = self.now.checkpoints[layer]
                 hidden = checkpoint(
                     function, hidden, use_reentrant=is_reentrant, preserve_rng_state=False
                 )
