@@ -1,4 +1,4 @@
-"""Training loops that are composed of fragments give torch's result, or a refusal that they explain.
+"""Loops that are composed of fragments give torch's result, or a refusal that they explain.
 
 `make loops` runs more of them. CONTRIBUTING.md says how.
 """
