@@ -65,6 +65,8 @@ def _train(loop, mode):
             run.train()
         except Exception as error:
             return run, error
+        finally:
+            run.close()
     return run, None
 
 

@@ -157,6 +157,10 @@ class Run:
                 self.see(name, self.mode.exact_weight(self, weight))
             self.act("end")
 
+    def close(self):
+        """Free the model and the optimizer. The garbage collector cannot see through hooks."""
+        self.weights = self.optimizer = self.kept = self.now = None
+
     def _iterate(self):
         now = self.now
         is_scaled = self.scaler.is_enabled()
