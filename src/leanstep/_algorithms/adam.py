@@ -45,6 +45,7 @@ def adam_direction(
     bias_correction: bool,
     amsgrad: bool = False,
     kept: Sequence[Value] = (),
+    eps_hat: bool = False,
 ) -> Value:
     """Advance the moments and return `gain * m / (sqrt(v) + eps)`.
 
@@ -66,7 +67,8 @@ def adam_direction(
         # Correcting the gain and eps, and not each m and v, saves work for every element.
         root_correction = sqrt(1 - beta2**step.count)
         gain = gain * root_correction / (1 - beta1**step.count)
-        eps = eps * root_correction
+        if not eps_hat:
+            eps = eps * root_correction
     direction = gain * m / (sqrt(v) + eps)
     return clamp(direction, -limit, limit) if step.is_estimated(second) else direction
 
@@ -113,6 +115,7 @@ class AdamRule(AdamFamily):
     is_l2: bool
     amsgrad: bool
     bias_correction: bool
+    eps_hat: bool = False
 
     @property
     def moments(self) -> tuple[Moment, ...]:
@@ -123,7 +126,12 @@ class AdamRule(AdamFamily):
         if self.is_l2:
             grad = grad + step["weight_decay"] * step.weight
         update = adam_direction(
-            step, grad, step.lr, bias_correction=self.bias_correction, amsgrad=self.amsgrad
+            step,
+            grad,
+            step.lr,
+            bias_correction=self.bias_correction,
+            amsgrad=self.amsgrad,
+            eps_hat=self.eps_hat,
         )
         return self.decayed(step, step.lr, update) - update
 
@@ -141,7 +149,8 @@ class Adam(Optimizer):
     ``decoupled_weight_decay=True`` makes it AdamW, as in torch.
     """
 
-    _neutral_options = {"bias_correction": True, "lazy": False}  # noqa: RUF012
+    _neutral_options = {"bias_correction": True, "lazy": False, "eps_hat": False}  # noqa: RUF012
+    _later_options = {"eps_hat": False}  # noqa: RUF012
 
     def __init__(
         self,
@@ -156,6 +165,7 @@ class Adam(Optimizer):
         bias_correction: bool = True,
         lazy: bool = False,
         decoupled_weight_decay: bool = False,
+        eps_hat: bool = False,
         **options: Unpack[Options],
     ) -> None:
         defaults = {
@@ -168,6 +178,7 @@ class Adam(Optimizer):
             "bias_correction": bias_correction,
             "lazy": lazy,
             "decoupled_weight_decay": decoupled_weight_decay,
+            "eps_hat": eps_hat,
         }
         super().__init__(params, defaults, options)
 
@@ -180,6 +191,7 @@ class Adam(Optimizer):
             is_l2=decays and not decoupled,
             amsgrad=flag(group, "amsgrad"),
             bias_correction=flag(group, "bias_correction"),
+            eps_hat=flag(group, "eps_hat"),
         )
         return rule, numbers
 
@@ -189,6 +201,8 @@ class Adam(Optimizer):
         r"torch\.optim\.\w+\.AdamW",
         r"bitsandbytes\.optim\.\w+\.(Paged)?AdamW?(8bit|32bit)?",  # its Adam decays as AdamW does
         r"torchao\.[\w.]+\._?AdamW(8bit|4bit|Fp8)?",
+        r"timm\.optim\.adamw\.AdamW(Legacy)?",
+        r"apex\.optimizers\.fused_adam\.FusedAdam",
     ]
 )
 class AdamW(Adam):
@@ -211,6 +225,7 @@ class AdamW(Adam):
         bias_correction: If false, ``m_hat = m`` and ``v_hat = v``.
         lazy: With a sparse gradient, touch only the rows that it holds.
         decoupled_weight_decay: Accepted so that `defaults` can be passed back.
+        eps_hat: Add ``eps`` to the root of ``v`` before its bias correction, as Keras does.
         options: See `Options`.
 
     Examples:
@@ -236,6 +251,7 @@ class AdamW(Adam):
         bias_correction: bool = True,
         lazy: bool = False,
         decoupled_weight_decay: Literal[True] = True,
+        eps_hat: bool = False,
         **options: Unpack[Options],
     ) -> None:
         if decoupled_weight_decay is not True:
@@ -251,6 +267,7 @@ class AdamW(Adam):
             bias_correction=bias_correction,
             lazy=lazy,
             decoupled_weight_decay=True,
+            eps_hat=eps_hat,
             **options,
         )
 

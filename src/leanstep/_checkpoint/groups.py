@@ -16,7 +16,7 @@ from leanstep._checkpoint.identity import (
 from leanstep._checkpoint.saved_groups import HEADER_KEYS, PARAMETERS_KEY
 from leanstep._formats.versions import check_version
 from leanstep._options.plain import is_same, plain_options
-from leanstep._options.shared import OPTIONS, TORCH_SWITCHES
+from leanstep._options.shared import OPTIONS, PER_PARAMETER, TORCH_SWITCHES
 from leanstep._step.settings import Group
 
 _FROM_CONSTRUCTOR = [name for name, option in OPTIONS.items() if option.on_load == "constructor"]
@@ -118,7 +118,7 @@ def in_order_of(groups: Sequence[Group], state_dict: dict[str, Any]) -> dict[str
         reordered = {**saved, "param_names": names}
         if not keeps_ids:
             reordered["params"] = [id_of.get(name) for name in names]
-        for key in ("lr_ratio", PARAMETERS_KEY):  # these may have an item for each parameter
+        for key in (*PER_PARAMETER, PARAMETERS_KEY):  # these may have an item for each parameter
             items = saved.get(key)
             if isinstance(items, list | tuple) and len(items) == len(names):
                 item_of = dict(zip(saved["param_names"], items, strict=True))

@@ -101,7 +101,9 @@ def saved_entries(
     entries = []
     for info, entry, digest in zip(infos, found, digests, strict=True):
         formats = saved_formats[info.group]
-        kind = (info.group, digest) if type(entry) is dict and not is_dtensor(info.param) else None
+        kind = None
+        if type(entry) is dict and not is_dtensor(info.param):
+            kind = (info.group, info.config.moments_at(info.position), digest)
         if kind in layout_of_kind and not is_zero(entry.get(STEP)):
             check_counters(info, entry)
             checked = SavedEntry(info, entry, layout_of_kind[kind], kind)

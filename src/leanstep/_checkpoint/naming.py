@@ -16,7 +16,9 @@ from leanstep._checkpoint.saved_groups import (
 )
 from leanstep._checkpoint.saving import Saver
 from leanstep._formats.versions import as_live
+from leanstep._options.checks import is_sequence
 from leanstep._options.plain import is_same
+from leanstep._options.shared import PER_PARAMETER
 from leanstep._state.bits import as_floats
 from leanstep._state.params import ELSEWHERE, ParamInfo
 from leanstep._step.settings import Group, Settings
@@ -82,8 +84,10 @@ def by_name(
     options = {}
     left_out = ("params", "param_names", *common)
     for info, name in zip(infos, names, strict=True):
+        flags = groups[info.group]["fp32_moments"]
         group = groups[info.group] | {
             "lr_ratio": settings.lr_ratio(info.index, info.group),
+            "fp32_moments": flags[info.position] if is_sequence(flags) else flags,
             COUNTS_KEY: (),
             PARAMETERS_KEY: (None,),
         }
@@ -112,14 +116,15 @@ def by_group(
         )
     common = dict(named["common"])
     saved: list[Group] = [{**common, "params": []} for _ in groups]
-    ratios: list[list[Any]] = [[] for _ in groups]
+    lists: list[dict[str, list[Any]]] = [{key: [] for key in PER_PARAMETER} for _ in groups]
     counts = [Counter[tuple[str, ...]]() for _ in groups]
     for info, name in zip(infos, names, strict=True):
         if name not in named["options"]:
             raise ValueError(f"the checkpoint has nothing for parameter {name!r}")
         options = dict(named["options"][name])
         group = saved[info.group]
-        ratios[info.group].append(options.pop("lr_ratio", None))
+        for key, values in lists[info.group].items():
+            values.append(options.pop(key, None))
         param_counts = {tuple(kind): count for *kind, count in options.pop(COUNTS_KEY, ())}
         (described,) = options.pop(PARAMETERS_KEY, (None,))
         if group["params"]:
@@ -129,10 +134,11 @@ def by_group(
             group["params"].append(name)
             group.setdefault(PARAMETERS_KEY, []).append(described and Described.read(described))
             counts[info.group].update(param_counts)
-    for group, group_ratios, group_counts in zip(saved, ratios, counts, strict=True):
+    for group, group_lists, group_counts in zip(saved, lists, counts, strict=True):
         group[COUNTS_KEY] = tuple((*kind, count) for kind, count in group_counts.items())
-        if group_ratios and None not in group_ratios:
-            group["lr_ratio"] = group_ratios if len(set(group_ratios)) > 1 else group_ratios[0]
+        for key, values in group_lists.items():
+            if values and None not in values:
+                group[key] = values if len(set(values)) > 1 else values[0]
     local_names = [name for group in saved for name in group["params"]]
     state = {name: named["state"][name] for name in local_names if name in named["state"]}
     return {"state": state, "param_groups": saved}

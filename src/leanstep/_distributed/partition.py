@@ -39,15 +39,15 @@ class Partition:
                 f"{purpose}, the optimizer needs every gradient, but {self.why_unreachable}"
             )
 
-    def refuse_ratios_by_position(self, lr_ratio: object) -> None:
-        """Under ZeRO, refuse an `lr_ratio` that has a value for each parameter.
+    def refuse_by_position(self, name: str, value: object) -> None:
+        """Under ZeRO, refuse the option `name` if it has a value for each parameter.
 
         ZeRO saves one rank's options for all, although each rank has different parameters.
         """
-        if self._wrapper is not None and not isinstance(lr_ratio, Real):
+        if self._wrapper is not None and not isinstance(value, Real):
             raise ValueError(
-                "under ZeroRedundancyOptimizer lr_ratio must be one number for each group; put "
-                "parameters with other ratios into other groups"
+                f"under ZeroRedundancyOptimizer {name} must be one number for each group; put "
+                "parameters with other values into other groups"
             )
 
     @property

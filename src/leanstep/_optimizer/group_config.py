@@ -138,6 +138,7 @@ def read_group(group: Group, read_rule: ReadRule) -> tuple[GroupConfig, Hyperpar
         hyperparameters=tuple(name for name, value in numbers.items() if not callable(value)),
         functions=tuple(name for name, value in numbers.items() if callable(value)),
         moments=shared["moments"],
+        fp32_moments=shared["fp32_moments"],
         master_bits=shared["master_bits"],
         transform=GradTransform(clamps, norm_limit is not None, rescale != 1),
         lazy=is_lazy,

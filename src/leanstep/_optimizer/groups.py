@@ -14,11 +14,12 @@ from leanstep._checkpoint.identity import class_name, family_of_class
 from leanstep._frameworks.checks import whole_shapes
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.registry import OptimizerName, find_optimizer, implied_options
+from leanstep._options.shared import PER_PARAMETER
 
 # Modules are recognised by what they declare, since every model library has classes of its own.
 _LINEAR_MAP_ATTRIBUTES = ("in_features", "in1_features", "in_channels", "num_embeddings")
 _NORM_ATTRIBUTES = ("normalized_shape", "eps", "epsilon", "variance_epsilon")
-LISTS_OF_A_GROUP = ("params", "param_names", "lr_ratio")
+LISTS_OF_A_GROUP = ("params", "param_names", *PER_PARAMETER)
 """The keys of a group whose value may be a list with an item for each parameter."""
 
 

@@ -13,7 +13,7 @@ from leanstep._optimizer.group_config import ReadRule, read_group, read_lr
 from leanstep._options.checks import is_sequence
 from leanstep._options.lr_ratio import read_lr_ratios
 from leanstep._options.plain import ATOMS
-from leanstep._options.shared import WHOLE_OPTIMIZER, kernel_seed
+from leanstep._options.shared import PER_PARAMETER, WHOLE_OPTIMIZER, kernel_seed
 from leanstep._schedule.control import CLIP_SCOPES, INITIAL_COUNTERS, StepConfig
 from leanstep._schedule.stages import Scope
 from leanstep._state.params import GroupConfig
@@ -109,7 +109,8 @@ class SettingsReader:
 
     def _check_group(self, index: int, group: Group, read_rule: ReadRule) -> _CheckedGroup:
         """Check all of a group's options, and remember the result."""
-        self._partition.refuse_ratios_by_position(group["lr_ratio"])
+        for name in PER_PARAMETER:
+            self._partition.refuse_by_position(name, group[name])
         config, numbers = read_group(group, read_rule)
         for key in (*config.step_state, *config.group_state):
             if key in self._names or key in ("lr", "params", *INITIAL_COUNTERS):

@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     Attributes:
         moments: How moments are stored: one format, or a (first, second) pair. For Adam, AdamW,
             StableAdamW and LAMB the second may be ``"factored"``: a value for each row and column.
+        fp32_moments: For each parameter of the group, whether its moments stay in fp32.
         master_bits: Bits kept of a bf16 or fp16 weight. With 16 it is rounded stochastically.
         offload: Keep the state of GPU parameters in pinned host memory.
         offload_gradients: Move each gradient to the host as it arrives, and add up micro-batches
@@ -62,6 +63,7 @@ class Options(TypedDict, total=False):
     """
 
     moments: MomentFormat | tuple[MomentFormat, MomentFormat | Literal["factored"]]
+    fp32_moments: bool | Sequence[bool]
     master_bits: Literal[32, 24, 16]
     offload: bool
     offload_gradients: bool
@@ -109,6 +111,8 @@ class Option(NamedTuple):
     """Whether it is one of the switches by which torch's optimizers choose an implementation."""
     is_choice: bool = False
     """Whether its values are names, which users may type in any case."""
+    is_per_parameter: bool = False
+    """Whether its value may be a list with an item for each parameter of the group."""
     may_differ_by_rank: bool = False
     """Whether the ranks of one run may have different values."""
     other_name: str | None = None
@@ -155,6 +159,19 @@ def _one_of(choices: Collection[Any]) -> Reader:
 
 def _optional_flag(group: dict[str, Any], name: str) -> bool | None:
     return None if group[name] is None else flag(group, name)
+
+
+def _read_fp32_moments(group: dict[str, Any], name: str) -> bool | frozenset[int]:
+    """One flag for the whole group, or else the positions of the parameters that have it."""
+    flags = group[name]
+    if not is_sequence(flags):
+        return flag(group, name)
+    if len(flags) != len(group["params"]):
+        raise ValueError(
+            f"{name} has {len(flags)} values, but needs one for each of the group's "
+            f"{len(group['params'])} parameters"
+        )
+    return frozenset(place for place, value in enumerate(flags) if flag({name: value}, name))
 
 
 def _read_ema_decay(group: dict[str, Any], name: str) -> Any:
@@ -221,6 +238,7 @@ OPTIONS: dict[str, Option] = {
         is_choice=True,
         other_name="optim_bits",
     ),
+    "fp32_moments": Option(False, _read_fp32_moments, saved="in record", is_per_parameter=True),
     "master_bits": Option(32, _one_of(MASTER_BITS), on_load="constructor", other_name="kahan_sum"),
     "offload": Option(
         False,
@@ -246,7 +264,7 @@ OPTIONS: dict[str, Option] = {
     "ema_decay": Option(None, _read_ema_decay, changes="the loop"),
     "ema_format": Option("fp32", _one_of(AVERAGE_FORMATS), is_choice=True),
     "cautious_decay": Option(False, flag, changes="the rule"),
-    "lr_ratio": Option(1.0, None, changes="the rule"),  # `read_lr_ratios` needs the parameters
+    "lr_ratio": Option(1.0, None, changes="the rule", is_per_parameter=True),  # see lr_ratio.py
     "max_grad_norm": Option(None, _read_norm_limit, changes="the loop"),
     "clip_scope": Option("global", _one_of(CLIP_SCOPES), scope="optimizer", is_choice=True),
     "max_grad_value": Option(None, lambda group, name: read_clamp(group[name]), changes="the loop"),
@@ -286,6 +304,7 @@ PROCESS_GROUP = "process_group"
 
 DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 WHOLE_OPTIMIZER = tuple(name for name, option in OPTIONS.items() if option.scope == "optimizer")
+PER_PARAMETER = tuple(name for name, option in OPTIONS.items() if option.is_per_parameter)
 TORCH_SWITCHES = tuple(name for name, option in OPTIONS.items() if option.is_torchs)
 
 

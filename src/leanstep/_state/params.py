@@ -66,12 +66,20 @@ class GroupConfig:
     functions: tuple[str, ...]
     """The names of the rule's functions of whole matrices."""
     moments: tuple[str, str]
+    fp32_moments: bool | frozenset[int]
+    """Whether all parameters keep fp32 moments, or else the positions of those that do."""
     master_bits: int
     transform: GradTransform
     lazy: bool
     accum_dtype: torch.dtype | None
     backend: str
     offload: bool
+
+    def moments_at(self, position: int) -> tuple[str, str]:
+        """The formats that are asked for the parameter at this position in the group."""
+        chosen = self.fp32_moments
+        is_chosen = chosen if isinstance(chosen, bool) else position in chosen
+        return ("fp32", "fp32") if is_chosen else self.moments
 
     @cached_property
     def step_state(self) -> dict[str, Any]:
@@ -132,9 +140,8 @@ class ParamInfo:
         config = self.config
         shape = real_shape(self.param)
         dtype = self.real_dtype(self.param)
-        return choose_layout(
-            shape, dtype, self.rule, config.moments, config.master_bits, config.observer
-        )
+        moments = config.moments_at(self.position)
+        return choose_layout(shape, dtype, self.rule, moments, config.master_bits, config.observer)
 
     @property
     def weight_format(self) -> WeightFormat:

@@ -444,7 +444,10 @@ def _keys(
     Parameters with equal keys are alike in all that is checked, and in all that a kind holds.
     """
     params = list(map(settings.params.__getitem__, indices))
-    configs = map(settings.configs.__getitem__, map(settings.group_of, indices))
+    configs: Iterable[Hashable] = map(settings.configs.__getitem__, map(settings.group_of, indices))
+    if any(config.fp32_moments for config in settings.configs):
+        infos = map(settings.info, indices)
+        configs = [(info.config, info.config.moments_at(info.position)) for info in infos]
     is_wrapped = has_wrappers(params)
     given = {WEIGHT: local_tensors(params) if is_wrapped else params}
     if grads:

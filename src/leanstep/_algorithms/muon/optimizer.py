@@ -43,7 +43,7 @@ _MAX_NS_STEPS = 99
 
 @register(
     Family(signature=frozenset({"momentum", "nesterov", "ns_coefficients", "ns_steps"})),
-    replaces=[r"torch\.optim\.\w+\.Muon"],
+    replaces=[r"torch\.optim(\.\w+)?\.Muon"],
     variants={"normuon": {"algorithm": "normuon"}},
 )
 class Muon(Optimizer):
@@ -72,6 +72,7 @@ class Muon(Optimizer):
         muon_beta2: How much of that average a step keeps.
         betas: Those of an AdamW group.
         adam_eps: Likewise.
+        eps_hat: Likewise; see `AdamW`.
         stacked: Beyond 2 dimensions, whether the last two form each matrix, as for experts, or the
             whole is one matrix of (dim 0, rest), as for convolutions. ``None`` takes 4 or more for
             a convolution, and refuses 3.
@@ -92,6 +93,8 @@ class Muon(Optimizer):
     _routes: Mapping[Any, Route] = {}
     """The route that `_routed` chose for each parameter. Empty if the user made the groups."""
     _continues = ("adam",)
+    _neutral_options = {"eps_hat": False}  # noqa: RUF012
+    _later_options = {"eps_hat": False}  # noqa: RUF012
 
     def __init__(
         self,
@@ -113,6 +116,7 @@ class Muon(Optimizer):
         muon_beta2: float = 0.95,
         betas: Betas = (0.9, 0.95),
         adam_eps: float = 1e-8,
+        eps_hat: bool = False,
         stacked: bool | None = None,
         split: Sequence[int] | None = None,
         maximize: bool = False,
@@ -134,6 +138,7 @@ class Muon(Optimizer):
             "adam_eps": adam_eps,
             "maximize": maximize,
             "muon_beta2": muon_beta2,
+            "eps_hat": eps_hat,
         }
         super().__init__(params, defaults, options)
 
@@ -255,8 +260,11 @@ class Muon(Optimizer):
         orthogonalize = _read_iteration(group)
         algorithm = one_of(group["algorithm"], "algorithm", ("muon", "normuon", "adamw"))
         nesterov = flag(group, "nesterov")
+        eps_hat = flag(group, "eps_hat")
         if algorithm == "adamw":
-            adamw = AdamRule(is_l2=False, amsgrad=False, bias_correction=True, decays=decays)
+            adamw = AdamRule(
+                is_l2=False, amsgrad=False, bias_correction=True, eps_hat=eps_hat, decays=decays
+            )
             return adamw, adamw_numbers
         rule_class = rule.NorMuon if algorithm == "normuon" else rule.Muon
         numbers = {**checks.read_decay(group), "momentum": momentum, "orthogonalize": orthogonalize}
