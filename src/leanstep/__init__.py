@@ -15,10 +15,11 @@ from leanstep._algorithms.qadam.optimizer import QAdam
 from leanstep._algorithms.schedule_free import AdamWScheduleFree
 from leanstep._algorithms.sgd import SGD
 from leanstep._algorithms.stable_adamw import StableAdamW
+from leanstep._launcher.session import replace_optimizers
+from leanstep._launcher.trainer import configure_trainer, for_trainer
 from leanstep._legacy import restore_old_paths as _restore_old_paths
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.cast_weights import cast_weights
-from leanstep._optimizer.for_trainer import configure_trainer, for_trainer
 from leanstep._optimizer.groups import create_optimizer, param_groups
 from leanstep._options.shared import Options
 from leanstep._paddle.loading import load_paddle
@@ -49,6 +50,7 @@ __all__ = [
     "for_trainer",
     "load_paddle",
     "param_groups",
+    "replace_optimizers",
     "rules",
 ]
 

@@ -5,7 +5,7 @@ from typing import Any
 from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
 
-from leanstep._optimizer.for_trainer import configure_trainer
+from leanstep._launcher.trainer import configure_trainer
 
 
 class LeanstepArgs(BaseModel):

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from leanstep._launcher.running import setting
 from safetensors.torch import load_file
 from support.common import assert_same_bits
 from support.processes import installed, python
@@ -14,7 +15,6 @@ from support.trainers import WORDS, gpt2, isolated, tokenizer  # noqa: F401
 from transformers import Trainer
 
 from leanstep._cli.main import main
-from leanstep._launcher.running import setting
 
 SCRIPT = """
 import torch, transformers

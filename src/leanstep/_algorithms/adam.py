@@ -202,7 +202,6 @@ class Adam(Optimizer):
         r"bitsandbytes\.optim\.\w+\.(Paged)?AdamW?(8bit|32bit)?",  # its Adam decays as AdamW does
         r"torchao\.[\w.]+\._?AdamW(8bit|4bit|Fp8)?",
         r"timm\.optim\.adamw\.AdamW(Legacy)?",
-        r"apex\.optimizers\.fused_adam\.FusedAdam",
     ]
 )
 class AdamW(Adam):

@@ -37,7 +37,10 @@ class LionRule(Decaying):
         never_has=frozenset({"eps"}),
         bitsandbytes_moments=(EXP_AVG.key,),
     ),
-    replaces=[r"bitsandbytes\.optim\.\w+\.(Paged)?Lion(8bit|32bit)?"],
+    replaces=[
+        r"bitsandbytes\.optim\.\w+\.(Paged)?Lion(8bit|32bit)?",
+        r"timm\.optim\.lion\.Lion",
+    ],
 )
 class Lion(Optimizer):
     """Steps by the sign of a blend of momentum and gradient, and keeps one moment::

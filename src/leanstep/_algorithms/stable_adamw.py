@@ -47,7 +47,10 @@ class StableAdamWRule(AdamFamily):
         return self.decayed(step, rate, direction) - rate * direction
 
 
-@register(Family(signature=frozenset({"betas", "decouple_lr"})))
+@register(
+    Family(signature=frozenset({"betas", "decouple_lr"})),
+    replaces=[r"optimi\.stableadamw\.StableAdamW"],
+)
 class StableAdamW(Optimizer):
     """AdamW whose rate falls, for each tensor, when the gradient outgrows the second moment::
 

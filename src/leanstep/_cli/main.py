@@ -16,7 +16,9 @@ from leanstep._cli.checkpoints.exporting import export
 from leanstep._cli.checkpoints.inspecting import inspect
 from leanstep._cli.fit import fit, memory_size
 from leanstep._formats.moments import MOMENT_FORMATS
-from leanstep._launcher.running import run, setting
+from leanstep._launcher.command import Command, run
+from leanstep._launcher.compare.command import compare
+from leanstep._launcher.values import setting
 from leanstep._optimizer import registry
 from leanstep._options.shared import read_moments
 from leanstep._printing import Refusal, printable
@@ -33,8 +35,6 @@ _CHECKPOINT = "a file written by torch.save, a distributed checkpoint, or a Trai
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    if arguments.command == "run":
-        return _run_script(arguments)
     try:
         with _cleaning_up_when_stopped():
             status = _run_command(arguments)
@@ -81,18 +81,24 @@ def _refuse(refusal: Refusal) -> int:
     return REFUSED
 
 
-def _run_script(arguments: argparse.Namespace) -> int:
-    """Do ``leanstep run``. The script's errors and exit status pass through, as under Python."""
-    try:
-        command = [arguments.script, *arguments.args]
-        run(command, arguments.m, arguments.optimizer, dict(arguments.set), arguments.replace)
-    except Refusal as refusal:
-        return _refuse(refusal)
-    return 0
+def _users_command(arguments: argparse.Namespace) -> Command:
+    """The script or program that ``run`` or ``compare`` is to start."""
+    # A "--" before the script ends our options. One after it is the script's own.
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words:
+        arguments.parser.error("the following arguments are required: COMMAND")
+    options = dict(arguments.set)
+    return Command.checked(
+        words, arguments.m, arguments.optimizer, options, arguments.replace, arguments.cast
+    )
 
 
 def _run_command(arguments: argparse.Namespace) -> int:
-    """Do any command but ``run``, and return its exit status."""
+    """Do the command, and return its exit status."""
+    if arguments.command == "run":
+        return run(_users_command(arguments))
+    if arguments.command == "compare":
+        return compare(_users_command(arguments), arguments.steps, arguments.json)
     if arguments.command == "bench":
         bench(arguments.device, arguments.millions, arguments.rounds, arguments.threads)
     elif arguments.command == "fit":
@@ -119,15 +125,22 @@ def _run_command(arguments: argparse.Namespace) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="leanstep",
+        allow_abbrev=False,  # or a script's own argument could be taken for an ambiguous one
         description="Train with leanstep's optimizers, time them, and work on their checkpoints.",
     )
     parser.add_argument("--version", action="version", version=f"leanstep {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary)
+        has_script = name in ("run", "compare")
+        return commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=not has_script
+        )
 
     _add_run_arguments(command("run", "run an unedited training script or command with leanstep"))
+    _add_compare_arguments(
+        command("compare", "run a script for some steps with its own optimizer and with leanstep's")
+    )
     _add_fit_arguments(command("fit", "tell which options fit a model into a device's memory"))
     _add_bench_arguments(command("bench", "time each setting beside torch, and show its memory"))
     _add_inspect_arguments(command("inspect", "show formats, bytes, steps and non-finite state"))
@@ -159,12 +172,30 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="MODULE.CLASS[=NAME]",
-        help="a further class that has the rule of leanstep's NAME; may be repeated",
+        help="a further class to replace, if a trial finds its rule among leanstep's, or finds "
+        "that it is NAME's; may be repeated",
     )
-    add("-m", action="store_true", help="SCRIPT is a module, as for python -m")
-    add("script", metavar="SCRIPT", help="a Python file, or a program such as trl or torchrun")
-    script_args = add("args", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own")
-    script_args.required = False  # or argparse would list ARGS as missing along with SCRIPT
+    add(
+        "--weights",
+        dest="cast",
+        choices=["bf16"],
+        help="keep in bf16, with master bits, the fp32 weights that autocast rounds anyway",
+    )
+    add("-m", action="store_true", help="COMMAND begins with a module, as for python -m")
+    add(
+        "words",
+        nargs=argparse.REMAINDER,
+        metavar="COMMAND",
+        help="a Python file, or a program such as trl or torchrun, and its arguments",
+    )
+    parser.set_defaults(parser=parser)
+
+
+def _add_compare_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--steps", type=_positive(int), default=20, help="of each run (default: 20)")
+    add("--json", type=Path, metavar="FILE", help="also write the figures to this file")
+    _add_run_arguments(parser)
 
 
 def _add_fit_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,32 +1,35 @@
-"""What ``leanstep run`` tells the user about an optimizer that it has put in place."""
+"""What the user is told about an optimizer that was put in place of the script's."""
 
 import inspect
 import os
 import sys
-from collections.abc import Collection, Iterator
+import weakref
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from leanstep._formats.floats import HALVES
+from leanstep._ir.state import is_second
 from leanstep._launcher.stock import Stock, has_16_bit_weights, planned_state_bytes, trained_params
 from leanstep._optimizer.base import Optimizer
-from leanstep._options.plain import is_same
+from leanstep._options.plain import is_same, plain_value
 from leanstep._options.shared import DEFAULTS, TORCH_SWITCHES
 from leanstep._printing import printable, size
 from leanstep._state.memory import total_bytes
 from leanstep._state.params import ParamInfo
 
 _ALWAYS_SHOWN = (
-    "lr",
-    "betas",
-    "eps",
-    "adam_eps",
-    "momentum",
-    "weight_decay",
-    "moments",
-    "master_bits",
+    *("lr", "betas", "eps", "adam_eps", "momentum", "weight_decay"),
+    *("moments", "master_bits"),
 )
+_MOST_VALUES = 3
+"""If the groups have more values of an option than this, only their range is shown."""
+_WORTH_TELLING = 0.01
+"""A format is named only if at least this share of the parameters has it."""
 _WORTH_ADVISING = 0.95
 """A setting is advised only if it takes less than this share of the memory."""
 
@@ -37,30 +40,117 @@ def say(line: str, start: str = "") -> None:
         print(f"{start}leanstep: {printable(line)}", file=sys.stderr)
 
 
-def choice_line(optimizer: Optimizer, stock: Stock, given: Collection[str]) -> str:
-    """The line that names the new optimizer, its options, and the one that it replaces.
+class Announcer:
+    """Says each line only once, since some scripts have an optimizer for each parameter."""
 
-    Args:
-        optimizer: leanstep's optimizer.
-        stock: The optimizer that the script asked for.
-        given: The options that the user has set. The line says which of them have no effect.
-    """
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._skipping: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def say(self, line: str, start: str = "") -> None:
+        if line not in self._said:
+            self._said.add(line)
+            say(line, start)
+
+    def tell_choice(
+        self,
+        optimizer: Optimizer,
+        stock: Stock,
+        given: Collection[str],
+        unused: Sequence[str],
+        is_trusted: bool,
+    ) -> None:
+        """Name the new optimizer, its options, and the one that it replaces.
+
+        Args:
+            optimizer: leanstep's optimizer.
+            stock: The optimizer that the script asked for.
+            given: The options that the user has set. The line says which of them have no effect.
+            unused: The script's arguments that leanstep's optimizer lacks.
+            is_trusted: Whether the two should take the same steps, but could not be tried.
+        """
+        ineffective = _options_without_effect(optimizer)
+        shown = ", ".join(_shown_options(optimizer, hidden={*ineffective, "fp32_moments"}))
+        line = f"{type(optimizer).__name__}({shown}) in place of {stock.name}"
+        if unused:
+            line += f" and its {', '.join(unused)}"
+        if is_trusted:
+            line += ", which could not be tried here and is trusted"
+        for key, reason in ineffective.items():
+            if key in given:
+                line += f"; {key} has no effect {reason}"
+        self.say(line + _other_formats(optimizer))
+
+    def tell_memory(self, optimizer: Optimizer, stock: Stock) -> None:
+        for index, line in enumerate(_memory_lines(optimizer, stock)):
+            # Begin on a new line, since a progress bar may be using the current one.
+            self.say(line, start="\n" if index == 0 else "")
+
+    def tell_skips(self, optimizer: Optimizer) -> None:
+        """Tell of the first step that was skipped, and of the count when the optimizer's run ends.
+
+        The groups have the count without a wait for the device, if perhaps a step late.
+        """
+        group = optimizer.param_groups[0]
+        if not group["skipped_steps"] or optimizer in self._skipping:
+            return
+        self._skipping.add(optimizer)
+        say("a step was skipped, since its gradients held inf or NaN", start="\n")
+        # This runs when the optimizer is freed, or else when Python exits.
+        weakref.finalize(optimizer, _tell_skip_count, optimizer._step_state, optimizer.param_groups)
+
+
+def _tell_skip_count(step_state: Any, groups: list[dict[str, Any]]) -> None:
+    step_state.synchronize(groups)
+    count = groups[0]["skipped_steps"]
+    say(f"{count} {'step was' if count == 1 else 'steps were'} skipped for inf or NaN gradients")
+
+
+def _shown_options(optimizer: Optimizer, hidden: Collection[str]) -> Iterator[str]:
+    """The main options and those that are not at their defaults, with the values of the groups."""
     parameters = inspect.signature(type(optimizer).__init__).parameters
     defaults = {key: parameter.default for key, parameter in parameters.items()} | dict(DEFAULTS)
-    ineffective = _options_without_effect(optimizer)
-    largest_decay = max(group.get("weight_decay", 0) for group in optimizer.param_groups)
-    values = optimizer.defaults | {"weight_decay": largest_decay}
-    shown = []
-    for key, value in values.items():
-        if key in ineffective:
-            continue
-        if key in _ALWAYS_SHOWN or not is_same(value, defaults.get(key, value)):
-            shown.append(f"{key}={value!r}")
-    line = f"{type(optimizer).__name__}({', '.join(shown)}) in place of {stock.name}"
-    for key, reason in ineffective.items():
-        if key in given:
-            line += f"; {key} has no effect {reason}"
-    return line
+    groups = [group for group in optimizer.param_groups if group["params"]]
+    for key, fallback in optimizer.defaults.items():
+        values = _distinct([group[key] for group in groups] or [fallback])
+        if key == "weight_decay":  # nearly every model has a group without decay
+            values = [value for value in values if value] or values
+        is_default = all(is_same(value, defaults.get(key, value)) for value in values)
+        if key not in hidden and (key in _ALWAYS_SHOWN or not is_default):
+            yield f"{key}={_listed(values)}"
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    plain = (x.tolist() if isinstance(x, torch.Tensor) else plain_value(x) for x in values)
+    return list({repr(value): value for value in plain}.values())
+
+
+def _listed(values: list[Any]) -> str:
+    if len(values) > _MOST_VALUES and all(type(value) in (int, float) for value in values):
+        return f"{min(values)!r} to {max(values)!r}"
+    return " or ".join(map(repr, values))
+
+
+def _other_formats(optimizer: Optimizer) -> str:
+    """A remark on the tensors whose first moment does not get the format that was asked for."""
+    infos = trained_params(optimizer)
+    tensors: Counter[str] = Counter()
+    elements: Counter[str] = Counter()
+    for info in infos:
+        moments = [state for state in info.rule.moments if not is_second(state)]
+        if moments and info.param.dtype != torch.float64:
+            name = dict(info.layout.state.codecs)[moments[0]].name
+            if name != info.config.moments[0]:
+                tensors[name] += 1
+                elements[name] += info.param.numel()
+    total = max(1, sum(info.param.numel() for info in infos))
+    remarks = [
+        f"; {tensors[name]} of {len(infos)} tensors, with {count / total:.0%} of the parameters, "
+        f"get {name} moments"
+        for name, count in elements.most_common()
+        if count >= _WORTH_TELLING * total
+    ]
+    return "".join(remarks)
 
 
 def _options_without_effect(optimizer: Optimizer) -> dict[str, str]:
@@ -82,7 +172,7 @@ def _options_without_effect(optimizer: Optimizer) -> dict[str, str]:
     return reasons
 
 
-def memory_lines(optimizer: Optimizer, stock: Stock) -> Iterator[str]:
+def _memory_lines(optimizer: Optimizer, stock: Stock) -> Iterator[str]:
     """A line on the memory that training takes, and another if some options would take less.
 
     Call it after the first step. Until then, the model may still be sharded, and a checkpoint may
@@ -141,7 +231,7 @@ def _advice(
     if any(info.param.dtype == torch.float32 for info in infos):
         bf16_total = _lean_bytes_per_parameter([_as_bf16(info) for info in infos])
         if bf16_total < _WORTH_ADVISING * min(lean_total, total):
-            hint = " (TRL's --dtype bfloat16)" if "trl" in sys.modules else ""
+            hint = " (TRL's --dtype bfloat16)" if _is_trls_command() else ""
             yield f"bf16 weights{hint} with {lean_flags} give {bf16_total:.2f}"
 
     if can_offload:
@@ -150,6 +240,12 @@ def _advice(
         if unset:
             flags = " ".join(f"--set {key}=true" for key in unset)
             yield f"{flags} moves bytes to the host"
+
+
+def _is_trls_command() -> bool:
+    """Whether the program is one of TRL's own. Other trainers import TRL, but lack its flags."""
+    program = Path(sys.argv[0])
+    return program.name == "trl" or program.parent.parts[-2:] == ("trl", "scripts")
 
 
 def _lean_bytes_per_parameter(infos: list[ParamInfo]) -> float:

@@ -1,183 +1,201 @@
-"""Replaces optimizers in one process of ``leanstep run``."""
+"""Replaces the optimizers that are built in this process."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from functools import partial, wraps
-from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from wrapt import register_post_import_hook
 
-from leanstep._launcher import classes
-from leanstep._launcher.announcing import choice_line, memory_lines, say
-from leanstep._launcher.patches import PATCHES, Choice, Patch
-from leanstep._launcher.startup.sitecustomize import VARIABLE
-from leanstep._launcher.stock import Stock, fit_into
+from _leanstep_startup import VARIABLE
+from leanstep._launcher import models, timm, trainer
+from leanstep._launcher.bypass import BypassWatch
+from leanstep._launcher.choosing import Choice, passing_rule
+from leanstep._launcher.errors import end_script_on_refusal, refusal
+from leanstep._launcher.hybrid import Replacement
+from leanstep._launcher.patches import Patches
+from leanstep._launcher.replacer import Replacer
+from leanstep._launcher.request import Request, checked_choice
+from leanstep._launcher.trial.isolation import unnoticed
+from leanstep._launcher.trial.scratch import Call, Original, is_building, path_of
 from leanstep._optimizer.base import Optimizer
-from leanstep._printing import Refusal
+from leanstep._optimizer.registry import OptimizerName
 
-_FORMATS = ("moments", "master_bits")
 _active: list[Session] = []
 
 
-class Request(NamedTuple):
-    """What the user asked of ``leanstep run``. Child processes get it as JSON."""
+def replace_optimizers(
+    name: OptimizerName | None = None,
+    *,
+    replace: Sequence[str] = (),
+    weights: str | None = None,
+    **options: Any,
+) -> Session:
+    """Do what ``leanstep run`` does, inside a running process such as a notebook.
 
-    name: str | None
-    """The value of ``--optimizer``."""
-    options: Mapping[str, Any]
-    """The values of ``--set``."""
-    named: Mapping[str, str]
-    """The name of leanstep's optimizer for each class that the user gave to ``--replace``."""
-    marker: str
-    """The path of a file that any process creates once it has replaced an optimizer."""
+    From now on, code that builds an optimizer gets leanstep's. Calling this again replaces the
+    earlier call. The handle has ``remove()``, and is a context manager. Optimizers that exist by
+    then stay as they are.
+
+    Args:
+        name: Another rule to train with, as in `create_optimizer`. Without it, the rule stays.
+        replace: Further classes to replace, each as ``"MODULE.CLASS"`` or ``"MODULE.CLASS=NAME"``.
+        weights: ``"bf16"`` does what `cast_weights` does.
+        **options: The optimizers' options, such as ``moments``.
+
+    Examples:
+        >>> import torch, leanstep
+        >>> model = torch.nn.Linear(256, 256)
+        >>> with leanstep.replace_optimizers(moments="int8"):
+        ...     optimizer = torch.optim.AdamW(model.parameters())
+        >>> isinstance(optimizer, leanstep.AdamW)
+        True
+    """
+    replaced = [replace] if isinstance(replace, str) else replace
+    return Session(checked_choice(name, options, replaced, weights))
 
 
 def join() -> None:
-    """Start a session in a child process of the command. It lasts until the process ends."""
-    Session(Request(*json.loads(os.environ[VARIABLE]))).__enter__()
+    """Start what the command has asked for in one of its processes, until that process ends."""
+    request = Request.from_json(os.environ[VARIABLE])
+    end_script_on_refusal(request.refusal)
+    if request.comparison is not None:
+        from leanstep._launcher.compare.observer import Observer
+
+        Observer(request.folder, **request.comparison)
+    if request.choice is not None:
+        Session(request.choice, request)
 
 
-def _noting(method: Callable[..., None]) -> Callable[..., None]:
-    """Wrap a method of `nn.Module`, so that it also adds the module to `classes.MODULES`."""
+class Session:
+    """What `replace_optimizers` returns. In a ``with`` block, it is removed at the end."""
 
-    @wraps(method)
-    def noting(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
-        method(module, *args, **kwargs)
-        if not torch.compiler.is_compiling():
-            classes.MODULES[id(module)] = module
-
-    return noting
-
-
-class Session(contextlib.ExitStack):
-    """Patches this process to build leanstep's optimizers, and undoes the patches on exit.
-
-    A framework is patched only when the script imports it, since the script may have to set things
-    up before that import.
-    """
-
-    def __init__(self, request: Request) -> None:
-        super().__init__()
+    def __init__(self, choice: Choice, request: Request | None = None) -> None:
+        while _active:
+            _active[-1].remove()
+        _active.append(self)
         self._request = request
-        self._choice = Choice(request.name, request.options, self._adopt)
-        self._unstepped: weakref.WeakKeyDictionary[Any, Stock] = weakref.WeakKeyDictionary()
-        """Our optimizers that have not stepped yet, each with the one that it replaces."""
-        self._said: set[str] = set()
-        self._has_replaced = False
+        self._replacer = Replacer(choice, is_for_script=True, on_built=self._on_built)
+        self._has_ours = False
+        self._watches: weakref.WeakSet[BypassWatch] = weakref.WeakSet()
+        self._others: weakref.WeakKeyDictionary[Any, Call | None] = weakref.WeakKeyDictionary()
+        """The optimizers that were not replaced and have not stepped, with how each was built."""
+        self._has_stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+
+        patches = self._patches = Patches()
+        patches.enter_context(register_optimizer_step_pre_hook(self._before_any_step))
+        patches.for_subclasses(torch.optim.Optimizer, self._patch_constructor)
+        if choice.name:  # Muon needs the model
+            models.note_modules(patches)
+        for module_name, framework in (
+            ("transformers.trainer", trainer),
+            ("timm.optim._optim_factory", timm),
+        ):
+            patches.on_import(module_name, partial(self._patch_framework, framework.patch_for))
+
+    def remove(self) -> None:
+        """Let code build its own optimizers again."""
+        if self in _active:
+            _active.remove(self)
+            self._patches.close()
 
     def __enter__(self) -> Session:
-        # If a launcher under `leanstep run` starts `leanstep run` again, the inner command wins.
-        while _active:
-            _active.pop().close()
-        _active.append(self)
-        self.callback(_active.clear)
-        self.enter_context(register_optimizer_step_pre_hook(self._before_step))
-        self._note_modules_if_needed()
-        self._patch_optimizer_classes()
-        for name in PATCHES:
-            register_post_import_hook(partial(self._on_import, name), name)
         return self
 
-    def _note_modules_if_needed(self) -> None:
-        """Keep track of the script's modules, if a chosen optimizer will need the model."""
-        chosen = (self._request.name, *self._request.named.values())
-        if any(classes.needs_model(name) for name in chosen if name):
-            for method in ("__init__", "__setstate__"):  # a module is built, copied or unpickled
-                self._patch((torch.nn.Module, method, _noting(getattr(torch.nn.Module, method))))
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
 
-    def _patch_optimizer_classes(self) -> None:
-        """Patch the classes that exist now, and each later one as it is defined."""
-        for kind in set(classes.subclasses(torch.optim.Optimizer)):
-            self._on_class(kind)
-        on_class = classmethod(lambda kind: self._on_class(kind))
-        self._patch((torch.optim.Optimizer, "__init_subclass__", on_class))
+    def _patch_framework(self, patch_for: Any, module: Any) -> None:
+        self._patches.set(*patch_for(module, self._replacer))
 
-    def _patch(self, patch: Patch) -> None:
-        """Set an attribute of a class until the session ends."""
-        owner, name, value = patch
-        if name in vars(owner):
-            self.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self.callback(delattr, owner, name)
-        setattr(owner, name, value)
-
-    def _on_import(self, name: str, module: ModuleType) -> None:
-        if self in _active:  # an import hook cannot be removed, so it may outlive the session
-            self._patch(PATCHES[name](module, self._choice))
-
-    def _on_class(self, kind: type) -> None:
-        if issubclass(kind, Optimizer):
+    def _patch_constructor(self, kind: type[Any]) -> None:
+        if issubclass(kind, Optimizer) or kind.__module__.startswith("leanstep."):
             return
-        equivalent = classes.same_rule(kind, self._request.named)
-        if equivalent:
-            self._patch(classes.replacing(kind, equivalent, self._choice))
+        construct = kind.__init__
 
-    def _say(self, line: str, start: str = "") -> None:
-        """Print a line only once, since some scripts have an optimizer for each parameter."""
-        if line not in self._said:
-            self._said.add(line)
-            say(line, start)
+        @wraps(construct)
+        def __init__(instance: Any, /, *args: Any, **kwargs: Any) -> None:
+            # A subclass calls this too. It has a patch of its own, since it may be another rule.
+            if type(instance) is not kind or is_building.get() or self not in _active:
+                construct(instance, *args, **kwargs)
+                return
+            call = Call.of(kind, args, kwargs)
+            if self._replacer.choice.replaces(kind):
+                self._replacer.replace(call, instance)
+            else:
+                if kind.__hash__ is not None:
+                    self._others[instance] = call.copy()
+                construct(instance, *call.args, **call.kwargs)
 
-    def _adopt(self, optimizer: Optimizer, stock: Stock) -> None:
-        """Choose the formats of a new optimizer, announce it, and record the replacement."""
-        self._has_replaced = True
-        given = self._request.options
-        fit_into(optimizer, stock, given)
-        self._unstepped[optimizer] = stock
-        self._say(choice_line(optimizer, stock, given))
-        optimizer.register_load_state_dict_pre_hook(self._keep_formats)
-        optimizer.register_step_post_hook(self._after_step)
-        with contextlib.suppress(OSError):  # a process on another machine has no such folder
-            Path(self._request.marker).touch()
+        self._patches.set(kind, "__init__", __init__)
 
-    def _keep_formats(self, optimizer: Any, state_dict: Mapping[str, Any]) -> None:
-        """Take over the formats of a checkpoint, except those that the user has set.
+    def _on_built(self, optimizer: Optimizer, replaced: str) -> None:
+        self._note_ours()
+        message = (
+            f"the script updates its weights without calling the step of its {replaced}, so "
+            "leanstep's would never run. Turn off whatever steps them instead, such as a fused "
+            "backward pass; the option step_in_backward saves the same memory"
+        )
+        watch = BypassWatch(optimizer, partial(_raise, message))
+        self._watches.add(watch)
+        optimizer.register_step_pre_hook(watch.stop)
+        optimizer.register_load_state_dict_post_hook(watch.forget)
+        if isinstance(optimizer, Replacement):
+            optimizer._on_zero_grad = watch.check
+            optimizer._on_new_step = watch.on_new_step
 
-        This runs before the checkpoint is loaded, so loading checks them along with all else.
-        """
-        saved_groups = state_dict.get("param_groups", ())
-        for group, saved in zip(optimizer.param_groups, saved_groups, strict=False):
-            kept = {}
-            for name in _FORMATS:
-                is_ours_to_choose = name not in self._request.options
-                if name in saved and is_ours_to_choose and saved[name] != group[name]:
-                    kept[name] = saved[name]
-            if kept:
-                group.update(kept)
-                listed = ", ".join(f"{name}={value!r}" for name, value in kept.items())
-                self._say(f"the checkpoint has {listed}, and the run goes on with that")
+    def _note_ours(self) -> None:
+        if self._request and not self._has_ours:
+            with contextlib.suppress(OSError):  # a process on another machine has no such folder
+                self._request.marker.touch()
+        self._has_ours = True
 
-    def _before_step(self, optimizer: Any, *_: object) -> None:
+    def _before_any_step(self, optimizer: Any, *_: object) -> None:
         """Runs before every step of every optimizer in the process, whether it is ours or not."""
-        stock = self._unstepped.get(optimizer)
-        if stock:
-            classes.refuse_overrides()
-            if not any(optimizer.state.values()):
-                # Choose the formats again, since the model may have been cast meanwhile.
-                fit_into(optimizer, stock, self._request.options)
-        elif not self._has_replaced:
-            path = classes.path_of(type(optimizer))
-            raise Refusal(
-                f"the script was about to train with {path}, which leanstep does not replace. "
-                f"If its rule is one of leanstep's, name that as in --replace {path}=adamw"
-            )
-        elif not any(isinstance(x, Optimizer) for x in (optimizer, *vars(optimizer).values())):
-            # It is neither one of ours nor a wrapper around one.
-            self._say(f"{classes.path_of(type(optimizer))} is not replaced", start="\n")
+        if optimizer in self._has_stepped:
+            return
+        self._has_stepped.add(optimizer)
+        for watch in list(self._watches):
+            watch.stop_if_shared(optimizer)
+        call = self._others.pop(optimizer, None)
+        announcer = self._replacer.announcer
+        if isinstance(optimizer, Optimizer):  # perhaps the script's own, or an unpickled one
+            self._note_ours()
+            if self._replacer.choice.options and not self._replacer.has_built(optimizer):
+                announcer.say(
+                    "the script has a leanstep optimizer already, which keeps its options"
+                )
+        elif any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
+            return  # it wraps one of ours
+        elif self._has_ours or (call is None and self._request is None):
+            announcer.say(f"{path_of(type(optimizer))} is not replaced", start="\n")
+        else:
+            self._has_stepped.discard(optimizer)
+            self._others[optimizer] = call
+            raise refusal(self._why_not_replaced(type(optimizer), call))
 
-    def _after_step(self, optimizer: Any, *_: object) -> None:
-        """Report the memory after an optimizer's first step."""
-        stock = self._unstepped.pop(optimizer, None)
-        if stock:
-            for index, line in enumerate(memory_lines(optimizer, stock)):
-                # Begin on a new line, since a progress bar may be using the current one.
-                self._say(line, start="\n" if index == 0 else "")
+    def _why_not_replaced(self, kind: type, call: Call | None) -> str:
+        path = path_of(kind)
+        problem = f"the script was about to train with {path}"
+        if call is None:
+            return f"{problem}, which it has not constructed but copied or unpickled"
+        passing = None
+        with contextlib.suppress(Exception):  # then there is nothing to advise
+            with unnoticed():
+                original = Original.of(call)
+            passing = passing_rule(original, self._replacer.trials)
+        if passing:
+            return (
+                f"{problem}, which leanstep does not know. In a short trial it took the steps of "
+                f"leanstep's {passing}; if it has no rule for later steps, pass --replace {path}"
+            )
+        return f"{problem}, and none of leanstep's rules has passed a trial against it"
+
+
+def _raise(message: str) -> None:
+    raise refusal(message)

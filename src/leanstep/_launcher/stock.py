@@ -2,16 +2,18 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from leanstep._algorithms import prodigy
 from leanstep._algorithms.schedule_free import Y
 from leanstep._formats.floats import HALVES
 from leanstep._ir.rule import declared
+from leanstep._launcher import bitsandbytes
 from leanstep._offload import transfers
 from leanstep._optimizer.base import Optimizer
 from leanstep._options.shared import read_moments
@@ -21,7 +23,10 @@ from leanstep._torch.tensors import real_shape
 _BY_ACCURACY = (("fp32", 32), ("bf16", 32), ("int8", 24), ("fp32", 16), ("bf16", 16), ("int8", 16))
 """Values for ``moments`` and ``master_bits``, with the most accurate pair first."""
 _SMALLEST_QUANTIZED = 4096
-"""bitsandbytes and torchao keep the state of a tensor with fewer elements in fp32."""
+"""bitsandbytes, torchao and leanstep keep the state of a tensor with fewer elements in fp32."""
+_SMALLEST_PAGED = 100_000
+"""bitsandbytes leaves the state of a tensor with fewer elements on the device."""
+_NEARLY_ALL = 0.9
 _SCALE_BYTES = 4 / 256
 """The bytes that each element adds for scales: one fp32 number for a block of 256."""
 _SAMPLED = (prodigy.GRADIENT_SUM, prodigy.START)
@@ -35,35 +40,50 @@ class Stock(NamedTuple):
     bits: int | None = None
     """The bits of each value of its state, or None if the state has the weight's dtype."""
     is_paged: bool = False
+    is_bitsandbytes: bool = False
+    smallest_quantized: int = _SMALLEST_QUANTIZED
+    bits_by_param: Mapping[int, int] = {}
+    """The exceptions to `bits`, by the parameters' ids."""
 
     @classmethod
-    def named(cls, name: str, bits: int | None = None, is_paged: bool = False) -> "Stock":
-        """Describe an optimizer. A name such as "paged_adamw_8bit" overrules the arguments."""
+    def named(cls, name: str, arguments: Mapping[str, Any], is_bitsandbytes: bool) -> "Stock":
+        """Describe an optimizer. A name such as "paged_adamw_8bit" overrules its arguments."""
         lowered = name.lower()
+        bits = arguments.get("optim_bits")
         found = re.search(r"(\d+)bit|fp(8)", lowered)  # as in "AdamW8bit" or "AdamWFp8"
         if found:
             bits = int(found[1] or found[2])
-        elif "adafactor" in lowered:
+        elif "adafactor" in lowered or (is_bitsandbytes and not bits):
             bits = 32
-        return cls(name, bits, is_paged or "paged" in lowered)
+        is_paged = bool(arguments.get("is_paged")) or "paged" in lowered
+        smallest = arguments.get("min_8bit_size", _SMALLEST_QUANTIZED)
+        return cls(name, bits, is_paged, is_bitsandbytes, smallest)
+
+    def with_overrides(self) -> "Stock":
+        """The same, with what the script has registered for single parameters by now."""
+        if not self.is_bitsandbytes:
+            return self
+        return self._replace(bits_by_param={**self.bits_by_param, **bitsandbytes.overridden_bits()})
+
+    def bits_of(self, param: Tensor) -> int:
+        """The bits of each value of this parameter's state."""
+        bits = self.bits_by_param.get(id(param), self.bits)
+        if not bits:
+            return 8 * param.itemsize
+        return bits if bits < 16 and param.numel() >= self.smallest_quantized else 32
 
     def state_bytes(self, info: ParamInfo) -> float:
         """The bytes that this optimizer would keep for a whole parameter, over all its shards.
 
         What it keeps for each row, column or tensor is left out.
         """
-        count = info.param.numel()
-        if not self.bits:
-            bytes_per_value = float(info.param.itemsize)
-        elif self.bits < 16 and count >= _SMALLEST_QUANTIZED:
-            bytes_per_value = self.bits / 8 + _SCALE_BYTES
-        else:
-            bytes_per_value = 4
+        bits = self.bits_of(info.param)
+        bytes_per_value = bits / 8 + (_SCALE_BYTES if bits < 16 else 0)
         sizes = []
         for state in declared(info.rule):
             if state.per == "element" and state != Y:
                 stride = info.rule.sample_every if state in _SAMPLED else 1
-                sizes.append(count * bytes_per_value / stride)
+                sizes.append(info.param.numel() * bytes_per_value / stride)
         return sum(sizes)
 
 
@@ -99,11 +119,16 @@ def fit_into(optimizer: Optimizer, stock: Stock, given: Collection[str]) -> None
     large, the state is offloaded.
     """
     infos = trained_params(optimizer)
+    fewest_bits = min((stock.bits_of(info.param) for info in infos), default=32)
+    fewest_bits = min(fewest_bits, stock.bits or 32)
+    if "fp32_moments" not in given:
+        _keep_exceptions_in_fp32(optimizer, stock, infos, is_quantized=fewest_bits < 16)
+        infos = trained_params(optimizer)
     stock_bytes = sum(map(stock.state_bytes, infos))
-    chosen: dict[str, Any] = {"offload": stock.is_paged}
+    chosen: dict[str, Any] = {"offload": _is_worth_paging(stock, infos)}
     if "moments" not in given:
         has_masters = has_16_bit_weights(infos)
-        for moments, master_bits in _candidate_formats(stock):
+        for moments, master_bits in _candidate_formats(fewest_bits):
             if "master_bits" in given:
                 master_bits = optimizer.defaults["master_bits"]
             elif not has_masters:
@@ -121,11 +146,35 @@ def fit_into(optimizer: Optimizer, stock: Stock, given: Collection[str]) -> None
         group.update(changes)
 
 
-def _candidate_formats(stock: Stock) -> list[tuple[str, int]]:
-    """The values of ``moments`` and ``master_bits`` to try in place of `stock`, the best first."""
+def _keep_exceptions_in_fp32(
+    optimizer: Optimizer, stock: Stock, infos: list[ParamInfo], is_quantized: bool
+) -> None:
+    """Give fp32 moments to the parameters that the script has exempted from quantized ones."""
+    flags_by_group: dict[int, list[bool]] = {}
+    for info in infos:
+        is_named = id(info.param) in stock.bits_by_param
+        is_exempt = (is_quantized or is_named) and stock.bits_of(info.param) == 32
+        if is_exempt and info.param.numel() >= _SMALLEST_QUANTIZED:
+            group = optimizer.param_groups[info.group]
+            flags = group["fp32_moments"] or [False] * len(group["params"])
+            flags_by_group.setdefault(info.group, list(flags))[info.position] = True
+    for number, flags in flags_by_group.items():
+        optimizer.param_groups[number]["fp32_moments"] = tuple(flags)
+
+
+def _is_worth_paging(stock: Stock, infos: list[ParamInfo]) -> bool:
+    """Whether the original pages nearly all its state, or more than an offload's buffers take."""
+    if not stock.is_paged:
+        return False
+    paged = sum(stock.state_bytes(info) for info in infos if info.param.numel() >= _SMALLEST_PAGED)
+    return paged > min(transfers.BUFFER_BYTES, _NEARLY_ALL * sum(map(stock.state_bytes, infos)))
+
+
+def _candidate_formats(fewest_bits: int) -> list[tuple[str, int]]:
+    """The values of ``moments`` and ``master_bits`` to try, the best first."""
     candidates = list(_BY_ACCURACY)
-    if stock.bits == 4:
+    if fewest_bits == 4:
         candidates.append(("int4", 16))
-    if stock.bits and stock.bits < 16:  # the script asked for quantized moments
+    if fewest_bits < 16:  # the script asked for quantized moments
         return [(moments, bits) for moments, bits in candidates if moments.startswith("int")]
     return candidates

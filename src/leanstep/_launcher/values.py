@@ -1,5 +1,6 @@
 """Options as they are typed on a command line."""
 
+import argparse
 import ast
 from typing import Any
 
@@ -28,6 +29,14 @@ def read_setting(text: str) -> tuple[str, Any]:
         return key, _value(ast.parse(value, mode="eval").body)
     except (SyntaxError, ValueError):
         return key, value
+
+
+def setting(text: str) -> tuple[str, Any]:
+    """`read_setting` as a type for argparse."""
+    try:
+        return read_setting(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _value(node: ast.expr) -> Any:

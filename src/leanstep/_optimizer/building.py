@@ -25,15 +25,23 @@ def optimizer_over(
     matrices there, and `with_names` gives the groups the names that ``leanstep export`` needs.
     """
     groups = copied_groups(params)
-    module = model if isinstance(model, nn.Module) else None
-    names = {}
-    if module is not None:
-        names = {id(param): param_name for param_name, param in module.named_parameters()}
-    has_all_params = all(id(param) in names for group in groups for param in group["params"])
-    if has_all_params and with_names:
-        for group in groups:
-            group["param_names"] = [names[id(param)] for param in group["params"]]
-    return built(name, groups, dict(options), module if has_all_params else None)
+    module = model if isinstance(model, nn.Module) and has_all(model, groups) else None
+    if module is not None and with_names:
+        add_names(groups, module)
+    return built(name, groups, dict(options), module)
+
+
+def has_all(model: nn.Module, groups: list[dict[str, Any]]) -> bool:
+    """Whether every parameter of the groups is one of the model's."""
+    ids = set(map(id, model.parameters()))
+    return all(id(param) in ids for group in groups for param in group["params"])
+
+
+def add_names(groups: list[dict[str, Any]], model: nn.Module) -> None:
+    """Give the groups the names that their parameters have in the model."""
+    names = {id(param): name for name, param in model.named_parameters()}
+    for group in groups:
+        group["param_names"] = [names[id(param)] for param in group["params"]]
 
 
 def copied_groups(params: ParamsT) -> list[dict[str, Any]]:

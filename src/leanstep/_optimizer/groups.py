@@ -130,17 +130,27 @@ def built(
     groups: list[dict[str, Any]],
     options: dict[str, Any],
     model: nn.Module | None,
+    instance: Optimizer | None = None,
+    needs_routes: bool = True,
 ) -> Optimizer:
-    """Build the optimizer `name` over `groups`.
+    """Build the optimizer `name` over `groups`, or initialize `instance` as one.
 
     A class that treats a model's parts differently, as Muon does, has a method `_routed`, which
-    divides the groups first.
+    divides the groups first if that `needs_routes`.
     """
-    optimizer_class = find_optimizer(name)
+    optimizer_class: Any = find_optimizer(name)
     options = implied_options(name) | options
-    if routed := getattr(optimizer_class, "_routed", None):
-        return cast(Optimizer, routed(model, groups, options))
-    return optimizer_class(groups, **options)
+    routes = None
+    if needs_routes and hasattr(optimizer_class, "_routed"):
+        groups, routes = optimizer_class._routed(model, groups, options)
+    if instance is None:
+        optimizer = optimizer_class(groups, **options)
+    else:
+        optimizer = instance
+        optimizer_class.__init__(optimizer, groups, **options)
+    if routes is not None:
+        optimizer._routes = routes
+    return cast(Optimizer, optimizer)
 
 
 def divided(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from itertools import repeat
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -246,6 +247,14 @@ def _unwrapped(tensor: Any) -> Any:
     return alike[0] if len(alike) == 1 and (has_no_scale or is_for_sending) else tensor
 
 
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """The plain tensors that hold a wrapper's data, such as the codes and scales of torchao's."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    members = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [inner for x in members if isinstance(x, Tensor) for inner in inner_tensors(x)]
+
+
 def dtensor_specs(tensors: Sequence[Any]) -> list[Any]:
     """Each DTensor's spec, and None for any other tensor.
 
@@ -301,6 +310,16 @@ def hook_step(kind: type[torch.optim.Optimizer]) -> None:
     # torch does not wrap a function whose flag is true. A flag that was copied is not the function.
     once.hooked = once  # type: ignore[attr-defined]
     kind.step = once  # type: ignore[method-assign]
+
+
+@contextmanager
+def without_global_step_hooks() -> Iterator[None]:
+    """Inside, a step runs none of the hooks that were registered for all optimizers."""
+    module = sys.modules["torch.optim.optimizer"]
+    with mock.patch.multiple(
+        module, _global_optimizer_pre_hooks={}, _global_optimizer_post_hooks={}
+    ):
+        yield
 
 
 def mark_stepped(optimizer: Any) -> None:

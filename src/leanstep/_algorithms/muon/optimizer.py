@@ -142,12 +142,14 @@ class Muon(Optimizer):
         }
         super().__init__(params, defaults, options)
 
-    @classmethod
-    def _routed(cls, model: nn.Module | None, groups: list[Group], options: Group) -> Muon:
-        """Build a Muon that has the model's hidden matrices, and AdamW groups for the rest.
+    @staticmethod
+    def _routed(
+        model: nn.Module | None, groups: list[Group], options: Group
+    ) -> tuple[list[Group], Mapping[Any, Route]]:
+        """Divide the groups between Muon and AdamW, and return them with each parameter's route.
 
-        `create_optimizer` and the trainers call this. `adjust_lr_fn` defaults to "match_rms_adamw"
-        here, so that one learning rate suits both algorithms.
+        `create_optimizer` and the trainers call this. It makes "match_rms_adamw" the default of
+        `adjust_lr_fn` in `options`, so that one learning rate suits both algorithms.
         """
         if model is None:
             raise ValueError(
@@ -170,9 +172,7 @@ class Muon(Optimizer):
             )
         groups = divided(groups, {param: route.options for param, route in routes.items()})
         options.setdefault("adjust_lr_fn", "match_rms_adamw")
-        optimizer = cls(groups, **options)
-        optimizer._routes = routes
-        return optimizer
+        return groups, routes
 
     def routing(self) -> str:
         """A table of every parameter, its algorithm, and the reason for that."""

@@ -1,0 +1,141 @@
+"""Notices a script that trains its weights without calling leanstep's step.
+
+Scripts change weights between a backward pass and a step for many good reasons: they load, clamp or
+perturb them, or climb the gradient as SAM does. Only an update moves them down the gradient.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from leanstep._torch.devices import is_capturing
+from leanstep._torch.hooks import remove_hooks
+from leanstep._torch.private import autograd_engine
+
+_TENSORS = 16
+_ELEMENTS = 512
+"""How many tensors are watched, and how many elements of each."""
+_MOST_PASSES = 100
+"""After so many backward passes without any update, the optimizer is taken to be idle."""
+_LEAST_SHARE = 0.65
+_LEAST_DEVIATIONS = 4
+"""An update takes at least this share of the changed elements downhill.
+
+That must also be so many standard deviations more than chance would.
+"""
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    count = tensor.numel()
+    places = torch.arange(0, count, count // _ELEMENTS + 1, device=tensor.device)
+    return tensor.detach().take(places).float()
+
+
+class BypassWatch:
+    """Watches some weights until the optimizer's next step, and calls `on_bypass` if they train."""
+
+    def __init__(self, optimizer: Any, on_bypass: Callable[[], None]) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._on_bypass = on_bypass
+        self._hooks: list[RemovableHandle] = []
+        self._params: list[Tensor] = []
+        self._samples: dict[int, tuple[Tensor, Tensor]] = {}
+        """By a weight's place in `_params`: its values, and the sum of its gradients since."""
+        self._passes = self._downhill = self._changed = 0
+        self._task: int | None = None
+        self._assigned_steps: list[object] = []
+        weakref.finalize(self, remove_hooks, self._hooks)
+        self._start(optimizer)
+
+    def _start(self, optimizer: Any) -> None:
+        self.stop()
+        params = [
+            param
+            for group in optimizer.param_groups
+            for param in group["params"]
+            if type(param) in (Tensor, nn.Parameter) and param.requires_grad
+        ]
+        self._params = params[:: len(params) // _TENSORS + 1]
+        for place, param in enumerate(self._params):
+            hook = partial(_on_gradient, weakref.ref(self), place)
+            self._hooks.append(param.register_hook(unserializable_hook(hook)))
+
+    def stop(self, *_: object) -> None:
+        remove_hooks(self._hooks)
+        self._params = []
+        self.forget()
+
+    def forget(self, *_: object) -> None:
+        """Drop the evidence so far, as when a checkpoint is loaded."""
+        self._samples.clear()
+        self._passes = self._downhill = self._changed = 0
+
+    def stop_if_shared(self, other: Any) -> None:
+        """Stop if an optimizer that is about to step has any of the same weights."""
+        watched = set(map(id, self._params))
+        params = (param for group in other.param_groups for param in group["params"])
+        if watched and not watched.isdisjoint(map(id, params)):
+            self.stop()
+
+    def on_new_step(self, optimizer: Any, step: object) -> None:
+        """Watch again once ``optimizer.step`` is assigned, unless that function was seen before."""
+        function = getattr(step, "__func__", step)
+        code = getattr(function, "__code__", type(function))
+        if code not in self._assigned_steps:
+            self._assigned_steps.append(code)
+            self._start(optimizer)
+
+    def note_gradient(self, place: int, grad: Tensor) -> None:
+        engine = autograd_engine()
+        if self._task != engine.current_task():  # the first gradient of this pass
+            self._task = engine.current_task()
+            self._passes += 1
+            self.check()
+            engine.queue_callback(self.check)
+        if not self._params:
+            return
+        param = self._params[place]
+        if place in self._samples:
+            self._samples[place][1].add_(_sample(grad))
+        else:
+            self._samples[place] = _sample(param), _sample(grad)
+
+    def check(self) -> None:
+        """Look at what has become of the weights since their gradients arrived."""
+        if not self._samples:
+            return
+        optimizer = self._optimizer()
+        if optimizer is None or optimizer._in_backward is not None or self._passes > _MOST_PASSES:
+            self.stop()
+            return
+        for place, (before, grad) in list(self._samples.items()):
+            now = _sample(self._params[place])
+            if now.shape != before.shape or now.device != before.device:
+                del self._samples[place]
+                continue
+            agreement = (now - before).sign() * grad.sign()
+            downhill, uphill = torch.stack([agreement < 0, agreement > 0]).sum(1).tolist()
+            if downhill or uphill:
+                del self._samples[place]
+                self._downhill += downhill
+                self._changed += downhill + uphill
+        excess = 2 * self._downhill - self._changed
+        is_chance = excess < _LEAST_DEVIATIONS * math.sqrt(self._changed)
+        if self._downhill > _LEAST_SHARE * self._changed and not is_chance:
+            self.stop()
+            self._on_bypass()
+
+
+def _on_gradient(weak_watch: weakref.ref[BypassWatch], place: int, grad: Tensor | None) -> None:
+    watch = weak_watch()
+    is_plain = type(grad) is Tensor and grad.layout is torch.strided and grad.is_floating_point()
+    if watch and grad is not None and is_plain and not is_capturing(grad.device):
+        watch.note_gradient(place, grad)

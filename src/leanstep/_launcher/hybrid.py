@@ -1,0 +1,160 @@
+"""The class of an optimizer that is leanstep's, but that a script takes for its own.
+
+The original class stays where it is, and the instance that the script is constructing changes its
+class. So it does not matter how the script has imported the original, and its signature, its
+subclasses and ``isinstance`` are what they were.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+
+from leanstep._checkpoint.identity import CLASS_KEY
+from leanstep._formats.versions import VERSION_KEY
+from leanstep._launcher.script_keys import ScriptKeys
+from leanstep._step.settings import Group
+from leanstep._torch.modes import untraced
+
+_ENTRIES = (
+    *("_take_step", "_step", "_settings", "_conformed", "_info", "_follow_options"),
+    *("_step_supports_amp_scaling", "__repr__"),
+)
+"""The private ways into an optimizer: from `step`, gradient hooks, context managers and torch."""
+
+
+class _Beneath(torch.optim.Optimizer):
+    """Comes between leanstep's class and the original among the bases of a hybrid class.
+
+    So `super()` in leanstep's class finds torch's base methods, and never those of the original.
+    """
+
+    __init__ = torch.optim.Optimizer.__init__
+    __getstate__ = torch.optim.Optimizer.__getstate__
+    __setstate__ = torch.optim.Optimizer.__setstate__
+    __repr__ = torch.optim.Optimizer.__repr__
+    add_param_group = torch.optim.Optimizer.add_param_group
+    state_dict = torch.optim.Optimizer.state_dict
+    zero_grad = torch.optim.Optimizer.zero_grad
+
+
+def in_our_form(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method, so that it finds the groups in leanstep's form."""
+
+    @wraps(method)
+    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        keys = self._script_keys
+        if keys is None:  # it is still being constructed
+            return method(self, *args, **kwargs)
+        keys.enter(self)
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            keys.leave(self)
+
+    return wrapper
+
+
+class Replacement:
+    """What a hybrid class adds to leanstep's. The replacer sets the attributes."""
+
+    _ours: type[Any]
+    _original: type[Any]
+    _script_keys: ScriptKeys | None = None
+    _add_scripts_group: Callable[[Any, Group], None] | None = None
+    _on_zero_grad: Callable[[], None] | None = None
+    _on_new_step: Callable[[Any, object], None] | None = None
+    param_groups: list[Group]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "step" and self._on_new_step:
+            self._on_new_step(self, value)
+        object.__setattr__(self, name, value)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        if self._on_zero_grad:
+            self._on_zero_grad()
+        super().zero_grad(*args, **kwargs)  # type: ignore[misc]
+
+    def add_param_group(self, param_group: Group) -> None:
+        if self._add_scripts_group and isinstance(param_group, dict):
+            in_our_form(self._add_scripts_group)(self, param_group)
+        else:
+            in_our_form(self._ours.add_param_group)(self, param_group)
+
+    @in_our_form
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)  # type: ignore[misc]
+        for keys in self._script_keys.groups if self._script_keys else ():
+            keys.note_loaded_keys()
+
+    def _read_saved(self, state_dict: dict[str, Any]) -> Any:
+        saved_groups = state_dict.get("param_groups")
+        known = self._script_keys.groups if self._script_keys else []
+        if isinstance(saved_groups, list) and len(saved_groups) == len(known):
+            groups = [
+                keys.set_aside_in(saved) if _is_from_original(saved) else saved
+                for keys, saved in zip(known, saved_groups, strict=True)
+            ]
+            state_dict = state_dict | {"param_groups": groups}
+        return super()._read_saved(state_dict)  # type: ignore[misc]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        keys = self._script_keys
+        state = in_our_form(_with_copied_groups)(self)
+        if keys is None or not any(group.links or group.taken for group in keys.groups):
+            # Nothing of the script's is lost in leanstep's plain class, which opens anywhere.
+            return object.__new__, (self._ours,), state
+        copies = zip(keys.groups, state["param_groups"], strict=True)
+        script = [group_keys.for_other(group) for group_keys, group in copies]
+        return unpickled, (self._ours, self._original, state, script, dict(keys.scripts_defaults))
+
+
+def _is_from_original(saved: object) -> bool:
+    return isinstance(saved, dict) and not saved.keys() & {VERSION_KEY, CLASS_KEY}
+
+
+def _with_copied_groups(optimizer: Any) -> dict[str, Any]:
+    state: dict[str, Any] = optimizer.__getstate__()
+    return state | {"param_groups": list(map(dict, state["param_groups"]))}
+
+
+def unpickled(ours: type, original: type, state: Any, groups: Any, defaults: Any) -> Any:
+    """Rebuild a hybrid. Pickles name this function, so it must stay where it is."""
+    optimizer = object.__new__(hybrid_class(ours, original))
+    optimizer.__setstate__(state)
+    optimizer._script_keys = ScriptKeys(optimizer, groups, defaults)
+    return optimizer
+
+
+@cache
+def hybrid_class(ours: Any, original: Any) -> Any:
+    """A subclass of both `ours` and `original`, with the name of ours."""
+
+    class Like(type(original)):  # type: ignore[misc]
+        """Scripts compare ``type(optimizer)`` with the original, or call it to make another."""
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is original
+
+        def __hash__(cls) -> int:
+            return hash(original)
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return original(*args, **kwargs)
+
+    members = {"_ours": ours, "_original": original, "__module__": ours.__module__}
+    for name in dir(ours):
+        is_public = not name.startswith(("_", "register_")) and name != "step"
+        if (is_public or name in _ENTRIES) and name not in vars(Replacement):
+            member = inspect.getattr_static(ours, name)
+            if isinstance(member, property) and member.fget:
+                members[name] = member.getter(in_our_form(member.fget))
+            elif inspect.isfunction(member):
+                members[name] = in_our_form(member)
+    members["_take_step"] = untraced(members["_take_step"])
+    return Like(ours.__name__, (Replacement, ours, _Beneath, original), members)
