@@ -286,10 +286,10 @@ def test_the_launcher_needs_only_the_optimizer():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, None])
 def test_the_estimate_changes_nothing(dtype):
     model = Net()
-    estimate = CastEstimate(leanstep.AdamW(model.parameters(), master_bits=24))
+    estimate = CastEstimate(optimizer := leanstep.AdamW(model.parameters()))
     backward(model, 0, dtype)
-    elements = sum(p.numel() for name, p in model.named_parameters() if name in ROUNDED)
-    assert estimate.finish() == (5 * elements if dtype else 0)
+    rounded = {p for name, p in model.named_parameters() if name in ROUNDED}
+    assert estimate.finish(optimizer) == (rounded if dtype else set())
     assert all(type(p) is nn.Parameter and not p._backward_hooks for p in model.parameters())
 
 

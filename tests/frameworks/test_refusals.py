@@ -1,7 +1,6 @@
 """Hosts that flatten or wrap parameters, or that choose the optimizer's options."""
 
 import copy
-import types
 
 import pytest
 import torch
@@ -13,10 +12,8 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
-from transformers import Trainer
 
 import leanstep
-from leanstep._launcher.patches import PATCHES, Choice
 
 
 def network():
@@ -121,13 +118,10 @@ def test_torchaos_float8_weights(tmp_path):
     python("-c", FLOAT8, path=installed(tmp_path, "torchao"))
 
 
-def test_optim_args_are_honoured(tmp_path, monkeypatch):
-    choice = Choice(None, {}, lambda *_: None)
-    monkeypatch.setattr(
-        *PATCHES["transformers.trainer"](types.SimpleNamespace(Trainer=Trainer), choice)
-    )
+def test_optim_args_are_honoured(tmp_path):
     args = arguments(tmp_path, optim="sgd", optim_args="momentum=0.9, nesterov=True")
-    group = trained(gpt2(), args).param_groups[0]
+    with leanstep.replace_optimizers():
+        group = trained(gpt2(), args).param_groups[0]
     assert (group["momentum"], group["nesterov"]) == (0.9, True) and "moments" in group
 
 

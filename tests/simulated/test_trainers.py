@@ -163,7 +163,7 @@ import torch, transformers
 from support import trainers
 
 parser = transformers.HfArgumentParser(transformers.TrainingArguments)
-(args,), model = parser.parse_args_into_dataclasses(), trainers.gpt2(torch.bfloat16)
+(args,), model = parser.parse_args_into_dataclasses(), trainers.gpt2(torch.bfloat16, width=384)
 optimizer = trainers.trained(model, args, resume=args.resume_from_checkpoint)
 weight = optimizer.param_groups[0]["params"][0]
 print(type(optimizer).__module__, weight.device, optimizer.state[weight]["exp_avg"].is_pinned())

@@ -27,9 +27,9 @@ def isolated(monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)  # a singleton
 
 
-def gpt2(dtype=torch.float32):
+def gpt2(dtype=torch.float32, width=64):
     torch.manual_seed(0)
-    config = GPT2Config(vocab_size=VOCABULARY, n_positions=8, n_embd=64, n_layer=1, n_head=2)
+    config = GPT2Config(vocab_size=VOCABULARY, n_positions=8, n_embd=width, n_layer=1, n_head=2)
     config.bos_token_id = config.eos_token_id = 0
     return GPT2LMHeadModel(config).to(dtype)
 

@@ -54,7 +54,7 @@ def is_ours(kind: type) -> bool:
 
 def class_name(kind: type) -> str:
     """What a saved group calls an optimizer's class; see `CLASS_KEY`."""
-    base = next(parent for parent in kind.__mro__ if is_ours(parent))
+    base = next(parent for parent in kind.__mro__ if is_ours(parent) and hasattr(parent, "step"))
     if base is kind:
         return f"leanstep.{kind.__name__}"
     suffix = "" if base.__name__ == "Optimizer" else f"(leanstep.{base.__name__})"

@@ -6,15 +6,23 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from leanstep._formats.floats import HALVES
 from leanstep._ir.state import is_second
-from leanstep._launcher.stock import Stock, has_16_bit_weights, planned_state_bytes, trained_params
+from leanstep._launcher.errors import in_users_terms
+from leanstep._launcher.stock import (
+    Stock,
+    as_in_script,
+    has_16_bit_weights,
+    planned_state_bytes,
+    trained_params,
+    with_dtype,
+)
 from leanstep._optimizer.base import Optimizer
 from leanstep._options.plain import is_same, plain_value
 from leanstep._options.shared import DEFAULTS, TORCH_SWITCHES
@@ -37,7 +45,7 @@ _WORTH_ADVISING = 0.95
 def say(line: str, start: str = "") -> None:
     """Print `start` and then the line to stderr, on rank 0 only."""
     if os.environ.get("RANK", "0") == "0":
-        print(f"{start}leanstep: {printable(line)}", file=sys.stderr)
+        print(f"{start}leanstep: {printable(in_users_terms(line))}", file=sys.stderr)
 
 
 class Announcer:
@@ -81,8 +89,9 @@ class Announcer:
                 line += f"; {key} has no effect {reason}"
         self.say(line + _other_formats(optimizer))
 
-    def tell_memory(self, optimizer: Optimizer, stock: Stock) -> None:
-        for index, line in enumerate(_memory_lines(optimizer, stock)):
+    def tell_memory(self, optimizer: Optimizer, stock: Stock, castable: Collection[Tensor]) -> None:
+        """`castable` are the weights that autocast has rounded, if they are not cast already."""
+        for index, line in enumerate(_memory_lines(optimizer, stock, castable)):
             # Begin on a new line, since a progress bar may be using the current one.
             self.say(line, start="\n" if index == 0 else "")
 
@@ -158,7 +167,7 @@ def _options_without_effect(optimizer: Optimizer) -> dict[str, str]:
     infos = trained_params(optimizer)
     groups = optimizer.param_groups
     reasons = dict.fromkeys(TORCH_SWITCHES, "here")
-    if not has_16_bit_weights(infos):
+    if not (has_16_bit_weights(infos) or optimizer._casting.is_started):
         reasons["master_bits"] = "on weights wider than 16 bits"
     if not any(info.rule.moments for info in infos):
         reasons["moments"] = "on a rule that keeps none"
@@ -172,7 +181,9 @@ def _options_without_effect(optimizer: Optimizer) -> dict[str, str]:
     return reasons
 
 
-def _memory_lines(optimizer: Optimizer, stock: Stock) -> Iterator[str]:
+def _memory_lines(
+    optimizer: Optimizer, stock: Stock, castable: Collection[Tensor]
+) -> Iterator[str]:
     """A line on the memory that training takes, and another if some options would take less.
 
     Call it after the first step. Until then, the model may still be sharded, and a checkpoint may
@@ -192,7 +203,9 @@ def _memory_lines(optimizer: Optimizer, stock: Stock) -> Iterator[str]:
     gradients = 0 if first_group["step_in_backward"] else sum(map(_gradient_bytes, infos)) / count
     state = memory.bytes_per_parameter
     total = weights + gradients + state
-    stock_total = 2 * weights + sum(map(stock.state_bytes, infos)) / count
+    scripts = as_in_script(optimizer)
+    stock_bytes = 2 * total_bytes(info.param for info in scripts)
+    stock_total = (stock_bytes + sum(map(stock.state_bytes, scripts))) / count
     on_host = memory.host / max(1, memory.parameters)
     if first_group["offload_gradients"]:
         on_host += gradients
@@ -207,7 +220,7 @@ def _memory_lines(optimizer: Optimizer, stock: Stock) -> Iterator[str]:
         f"weights {weights:.3g}, gradients {gradients:.3g}, state {state:.2f} "
         f"({', '.join(details)} in this process)"
     )
-    advice = list(_advice(optimizer, infos, total, can_offload))
+    advice = list(_advice(optimizer, infos, total, can_offload, castable))
     if advice:
         yield f"to take less: {'; '.join(advice)}"
 
@@ -218,7 +231,11 @@ def _gradient_bytes(info: ParamInfo) -> int:
 
 
 def _advice(
-    optimizer: Optimizer, infos: list[ParamInfo], total: float, can_offload: bool
+    optimizer: Optimizer,
+    infos: list[ParamInfo],
+    total: float,
+    can_offload: bool,
+    castable: Collection[Tensor],
 ) -> Iterator[str]:
     """Ways to take less memory than now, which is `total` bytes for each parameter."""
     lean_flags = "--set moments=int8 --set master_bits=24"
@@ -228,8 +245,14 @@ def _advice(
         flags = lean_flags if has_masters else "--set moments=int8"
         yield f"{flags} gives {lean_total:.2f}"
 
-    if any(info.param.dtype == torch.float32 for info in infos):
-        bf16_total = _lean_bytes_per_parameter([_as_bf16(info) for info in infos])
+    if castable:
+        cast = [with_dtype(x, torch.bfloat16) if x.param in castable else x for x in infos]
+        cast_total = _lean_bytes_per_parameter(cast)
+        if cast_total < _WORTH_ADVISING * min(lean_total, total):
+            flags = f"--weights bf16 {lean_flags}"
+            yield f"{flags} gives {cast_total:.2f}, and spares autocast's copies"
+    elif not optimizer._casting.weights and any(x.param.dtype == torch.float32 for x in infos):
+        bf16_total = _lean_bytes_per_parameter([with_dtype(x, torch.bfloat16) for x in infos])
         if bf16_total < _WORTH_ADVISING * min(lean_total, total):
             hint = " (TRL's --dtype bfloat16)" if _is_trls_command() else ""
             yield f"bf16 weights{hint} with {lean_flags} give {bf16_total:.2f}"
@@ -253,8 +276,3 @@ def _lean_bytes_per_parameter(infos: list[ParamInfo]) -> float:
     weights_and_gradients = 2 * total_bytes(info.param for info in infos)
     state = planned_state_bytes(infos, "int8", 24)
     return (weights_and_gradients + state) / sum(info.param.numel() for info in infos)
-
-
-def _as_bf16(info: ParamInfo) -> ParamInfo:
-    """A copy of `info` that describes a bf16 weight of the same shape, and allocates nothing."""
-    return replace(info, param=torch.empty(info.param.shape, dtype=torch.bfloat16, device="meta"))

@@ -14,6 +14,7 @@ from leanstep._launcher.errors import refusal
 from leanstep._launcher.hybrid import hybrid_class
 from leanstep._launcher.links import Key, Links, linked_names, options_of
 from leanstep._launcher.script_keys import GroupKeys, ScriptKeys
+from leanstep._launcher.trial.candidates import own_defaults
 from leanstep._launcher.trial.matching import Match, Part
 from leanstep._launcher.trial.scratch import Original
 from leanstep._optimizer.base import Optimizer
@@ -21,6 +22,7 @@ from leanstep._optimizer.building import add_names
 from leanstep._optimizer.groups import built
 from leanstep._optimizer.registry import find_optimizer, implied_options
 from leanstep._options.plain import is_same
+from leanstep._options.shared import DEFAULTS
 from leanstep._step.settings import Group
 
 _PART = "part of the script's groups"
@@ -126,7 +128,7 @@ def _complete_hybrid(optimizer: Any, original: Original, match: Match, parts: li
             given.clear()
             given.update(groups[number])
             groups[number] = given
-        keys = GroupKeys.of(groups[number], part.links, optimizer.defaults, match.read_keys)
+        keys = GroupKeys.of(groups[number], part.links, _options_of(optimizer), match.read_keys)
         keys.add_script_keys(original.groups[part.group])
         first = firsts.setdefault(part.group, groups[number])
         if first is not groups[number] and not match.needs_routes:
@@ -138,6 +140,12 @@ def _complete_hybrid(optimizer: Any, original: Original, match: Match, parts: li
             setattr(optimizer, name, value)
     optimizer._add_scripts_group = _GroupAdder(match)
     optimizer._script_keys = ScriptKeys(optimizer, all_keys, original.defaults)
+
+
+def _options_of(optimizer: Any) -> list[str]:
+    """The names of a hybrid's options, less the state that it keeps in groups as a package does."""
+    options = {*own_defaults(optimizer._ours), *DEFAULTS, "maximize"}
+    return [name for name in optimizer.defaults if name in options]
 
 
 class _GroupAdder:
@@ -165,7 +173,7 @@ class _GroupAdder:
         param_group.clear()
         param_group.update(ours)
         optimizer.param_groups[-1] = param_group
-        keys = GroupKeys.of(param_group, self._links, optimizer.defaults, self._read_keys)
+        keys = GroupKeys.of(param_group, self._links, _options_of(optimizer), self._read_keys)
         keys.add_script_keys(script_group)
         script_keys.groups.append(keys)
 

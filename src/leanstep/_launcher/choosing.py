@@ -43,6 +43,10 @@ class Choice:
     weights: str | None = None
     """The value of ``--weights``."""
 
+    def __post_init__(self) -> None:
+        if self.weights not in (None, "bf16"):
+            raise ValueError(f'weights must be "bf16" or None, not {self.weights!r}')
+
     def path_naming(self, kind: type) -> str | None:
         """The key of `named` that stands for this class, if there is one."""
         for path in self.named:

@@ -64,10 +64,7 @@ def _narrowed(module: nn.Module, wanted: set[int]) -> nn.Module:
 def _modules_of_callers() -> Iterator[nn.Module]:
     """The modules that the running functions hold, in a variable or in an attribute of one."""
     for frame in stack.frames():
-        # Reading a function's variables refreshes the dict that its `locals()` returned.
-        may_keep_locals = "locals" in frame.f_code.co_names
-        variables = {} if may_keep_locals else frame.f_locals
-        for value in (*variables.values(), *frame.f_globals.values()):
+        for value in (*frame.f_locals.values(), *frame.f_globals.values()):
             attributes = inspect.getattr_static(value, "__dict__", None) and vars(value)
             for candidate in (value, *(attributes or {}).values()):
                 if issubclass(type(candidate), nn.Module):

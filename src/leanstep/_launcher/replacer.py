@@ -24,6 +24,7 @@ from leanstep._launcher.trial.matching import Trials
 from leanstep._launcher.trial.scratch import Call, Original, Untriable, path_of
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.building import has_all
+from leanstep._optimizer.cast_weights import CastEstimate, cast_weights_of
 from leanstep._state.params import STEP
 
 _LEAST_PRODIGY_RATE = 0.1
@@ -66,6 +67,7 @@ class Replacer:
         self._asker: Asker | None = None
         self._unstepped: weakref.WeakKeyDictionary[Any, Stock] = weakref.WeakKeyDictionary()
         """Our optimizers that have not stepped yet, each with the one that it replaces."""
+        self._estimates: weakref.WeakKeyDictionary[Any, CastEstimate] = weakref.WeakKeyDictionary()
 
     @contextlib.contextmanager
     def asked_by(self, asker: Asker) -> Iterator[None]:
@@ -127,6 +129,13 @@ class Replacer:
             stock = stock._replace(bits_by_param=dict.fromkeys(self._asker.in_fp32, 32))
         self._unstepped[optimizer] = stock
         inside = partial(_call_inside, optimizer)
+        if self.choice.weights:
+            try:
+                cast_weights_of(optimizer)
+            except ValueError as error:
+                raise refusal(str(error)) from None
+        elif self.is_for_script:
+            self._estimates[optimizer] = CastEstimate(optimizer)
         inside(fit_into, stock.with_overrides(), given)
         inside(
             self.announcer.tell_choice, stock, given, unused, not (was_tried or self.choice.name)
@@ -171,8 +180,10 @@ class Replacer:
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
         stock = self._unstepped.pop(optimizer, None)
-        if stock:
-            _call_inside(optimizer, self.announcer.tell_memory, stock)
+        if stock and self.is_for_script:
+            estimate = self._estimates.pop(optimizer, None)
+            castable = estimate.finish(optimizer) if estimate else set()
+            _call_inside(optimizer, self.announcer.tell_memory, stock, castable)
         self.announcer.tell_skips(optimizer)
 
 

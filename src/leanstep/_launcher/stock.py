@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -93,6 +94,18 @@ def trained_params(optimizer: Optimizer) -> list[ParamInfo]:
     return [info for info in infos if info.param.requires_grad and not is_lazy(info.param)]
 
 
+def as_in_script(optimizer: Optimizer) -> list[ParamInfo]:
+    """The `trained_params`, with the fp32 weight of the script in place of each that was cast."""
+    cast = optimizer._casting.weights
+    infos = trained_params(optimizer)
+    return [with_dtype(info, torch.float32) if info.param in cast else info for info in infos]
+
+
+def with_dtype(info: ParamInfo, dtype: torch.dtype) -> ParamInfo:
+    """A copy of `info` that describes a weight of another dtype, and allocates nothing."""
+    return replace(info, param=torch.empty(info.param.shape, dtype=dtype, device="meta"))
+
+
 def has_16_bit_weights(infos: Iterable[ParamInfo]) -> bool:
     return any(info.param.dtype.to_real() in HALVES for info in infos)
 
@@ -123,7 +136,7 @@ def fit_into(optimizer: Optimizer, stock: Stock, given: Collection[str]) -> None
     fewest_bits = min(fewest_bits, stock.bits or 32)
     if "fp32_moments" not in given:
         _keep_exceptions_in_fp32(optimizer, stock, infos, is_quantized=fewest_bits < 16)
-        infos = trained_params(optimizer)
+    infos = as_in_script(optimizer)
     stock_bytes = sum(map(stock.state_bytes, infos))
     chosen: dict[str, Any] = {"offload": _is_worth_paging(stock, infos)}
     if "moments" not in given:

@@ -5,11 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from leanstep._casting.refusals import refuse_unsupported
 from leanstep._casting.survey import Survey, Verdict
 from leanstep._optimizer.base import Optimizer
-
-_BYTES_IN_FP32 = 4 + 2 + 4
-"""An fp32 weight, autocast's copy of it, and its gradient."""
 
 
 def cast_weights(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -34,28 +32,26 @@ def cast_weights_of(optimizer: torch.optim.Optimizer) -> None:
 
 
 class CastEstimate:
-    """Finds out what casting an optimizer's weights would save, and changes nothing.
+    """Finds out which of an optimizer's weights could be cast, and changes nothing.
 
     Make it before a backward pass, and call `finish` after it.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._survey = Survey()
-        self._master_bits: dict[torch.Tensor, int] = {}
         for group in optimizer.param_groups:
-            self._survey.watch(group["params"])
-            self._master_bits |= dict.fromkeys(group["params"], group["master_bits"])
+            self._survey.watch(param for param in group["params"] if param.requires_grad)
 
-    def finish(self) -> int:
-        """Stop watching, and return the bytes. They are 0 if bf16 autocast rounded no weight."""
-        saved = 0
-        for param, verdict in self._survey.verdicts.items():
-            if verdict is Verdict.ROUNDED:
-                bytes_when_cast = self._master_bits[param] // 8 + 2
-                saved += param.numel() * (_BYTES_IN_FP32 - bytes_when_cast)
-        self._survey.unwatch(self._survey.verdicts)
-        self._master_bits.clear()
-        return saved
+    def finish(self, optimizer: Optimizer) -> set[torch.Tensor]:
+        """Stop watching, and return the weights. There are none if casting would be refused."""
+        verdicts = self._survey.verdicts
+        rounded = {param for param, verdict in verdicts.items() if verdict is Verdict.ROUNDED}
+        self._survey.unwatch(verdicts)
+        try:
+            refuse_unsupported(optimizer)
+        except ValueError:
+            return set()
+        return rounded
 
 
 def _unwrapped(optimizer: Any) -> Optimizer:

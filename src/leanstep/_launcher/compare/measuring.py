@@ -48,9 +48,9 @@ def total(losses: Sequence[Tensor]) -> float | None:
     return sum(float(local_part(loss).real) for loss in losses) if losses else None
 
 
-def sample(param: Tensor, ours: Iterable[Optimizer]) -> Tensor:
+def sample(param: Tensor) -> Tensor:
     """The same elements of a weight in every run, or of this rank's shard of it."""
-    weight = local_part(param.detach())
+    weight = local_part(param.detach())  # which gives a cast weight's fp32 values
     weight = torch.view_as_real(weight) if weight.is_complex() else weight
     count = weight.numel()
     if count <= _SAMPLE_SIZE:
@@ -58,7 +58,7 @@ def sample(param: Tensor, ours: Iterable[Optimizer]) -> Tensor:
     else:
         generator = torch.Generator(CPU).manual_seed(0)
         places = torch.randint(count, (_SAMPLE_SIZE,), generator=generator, device=CPU)
-    return weight.take(places.to(weight.device)).to(CPU, torch.float64)
+    return weight.flatten()[places.to(weight.device)].to(CPU, torch.float64)
 
 
 def share(param: Tensor) -> float:

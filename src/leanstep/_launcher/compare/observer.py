@@ -112,7 +112,7 @@ class Observer:
         for group in optimizer.param_groups:
             for param in group["params"]:
                 if param.requires_grad and param not in self._first_weights:
-                    self._first_weights[param] = measuring.sample(param, self._ours)
+                    self._first_weights[param] = measuring.sample(param)
 
     def _before_step(self, optimizer: Any, *_: object) -> None:
         self._running.append(optimizer)
@@ -160,7 +160,7 @@ class Observer:
         names = measuring.names_of(list(self._first_weights))
         weights = {
             name: WeightSample(
-                first.numpy(), measuring.sample(param, self._ours).numpy(), measuring.share(param)
+                first.numpy(), measuring.sample(param).numpy(), measuring.share(param)
             )
             for name, (param, first) in zip(names, self._first_weights.items(), strict=True)
         }

@@ -33,21 +33,27 @@ class Slot(NamedTuple):
     low: float = 0
     high: float = math.inf
     item: int | None = None
+    typical: tuple[float, float] | None = None
+    """The range in which its value usually lies."""
 
 
 _FLAG = (False, True)
-_RATE = Slot("lr", (), r"lr|learning_?rate|.*_lr")
-_DECAY = Slot("weight_decay", (0.0,), r"(.*_)?(weight_?decay|wd|decay|l2)")
+_SLOW = (0.5, 1)
+_LARGEST_COMPLEMENT = 0.2
+_RATE = Slot("lr", (), r"lr|learning_?rate|.*_lr", typical=(1e-7, 0.4))
+_DECAY = Slot("weight_decay", (0.0,), r"(.*_)?(weight_?decay|wd|decay|l2)", typical=(0, 1))
 _MAXIMIZE = Slot("maximize", _FLAG)
 _BETAS = (
-    Slot("betas", (0.9, 0.95), r"(.*_)?(betas\[0\]|b(eta)?_?1)", 0, 1, item=0),
-    Slot("betas", (0.999, 0.99, 0.98, 0.95), r"(.*_)?(betas\[1\]|b(eta)?_?2)", 0, 1, item=1),
+    Slot("betas", (0.9, 0.95), r"(.*_)?(betas\[0\]|b(eta)?_?1)", 0, 1, 0, _SLOW),
+    Slot("betas", (0.999, 0.99, 0.98, 0.95), r"(.*_)?(betas\[1\]|b(eta)?_?2)", 0, 1, 1, _SLOW),
 )
-_MOMENTUM = Slot("momentum", (0.0, 0.9, 0.95), r"mom(entum)?|mu|beta1?|betas\[0\]", 0, 1)
+_MOMENTUM = Slot(
+    "momentum", (0.0, 0.9, 0.95), r"mom(entum)?|mu|beta1?|betas\[0\]", 0, 1, typical=_SLOW
+)
 _ADAM = (
     _RATE,
     *_BETAS,
-    Slot("eps", (1e-8, 1e-6, 1e-7, 1e-10), r"(.*_)?e(ps(ilon)?)?", 0, 1),
+    Slot("eps", (1e-8, 1e-6, 1e-7, 1e-10), r"(.*_)?e(ps(ilon)?)?", 0, 1, typical=(1e-30, 1e-3)),
     _DECAY,
     *(Slot(name, _FLAG) for name in ("bias_correction", "eps_hat", "amsgrad")),
     _MAXIMIZE,
@@ -126,6 +132,33 @@ class Sources:
             links.setdefault("weight_decay", 0.0)
         return links | implied_options(name)
 
+    def guess_by_size(self, name: str) -> Links:
+        """`guess`, with the script's other numbers in the open slots for which they are typical."""
+        links = self.guess(name)
+        is_named = {slot: self._is_named(slot) for slot in SLOTS[name] if slot.typical}
+        unused = [
+            link
+            for label, link in self._numbers.items()
+            if not any(re.fullmatch(slot.names, label) for slot in is_named)
+        ]
+        if all(is_named.values()) or not unused:
+            return links
+        for slot in sorted(is_named, key=lambda slot: slot is _DECAY):  # which takes what is left
+            low, high = slot.typical or (0, 0)
+            fitting = [link for link in unused if low <= value_of(link, self._group) <= high]
+            if fitting and not is_named[slot]:
+                # The rate is usually the first number. Of two betas, the first is the smaller.
+                link = fitting[0] if slot is _RATE else min(fitting, key=self._number)
+                links = self.changed(name, links, slot, link)
+                unused.remove(link)
+        return links
+
+    def _is_named(self, slot: Slot) -> bool:
+        return any(re.fullmatch(slot.names, label) for label, _ in self._fitting(slot))
+
+    def _number(self, link: Any) -> float:
+        return float(value_of(link, self._group))
+
     def _fitting(self, slot: Slot) -> Iterator[tuple[str, Any]]:
         for label, link in self._numbers.items():
             if slot.low <= value_of(link, self._group) <= slot.high:
@@ -134,17 +167,16 @@ class Sources:
     def alternatives(self, slot: Slot) -> list[Any]:
         """The links to try for a slot, of which no two have the same value."""
         links = [link for _, link in self._fitting(slot)] if slot.names else []
-        if slot.high == 1 and slot.option != "eps":  # some classes take 1 - beta
-            links += [1 - value_of(link, self._group) for link in links if self._is_small(link)]
+        if slot.typical == _SLOW:  # a small number is no beta, but some classes take 1 - beta
+            small = [link for link in links if 0 < self._number(link) <= _LARGEST_COMPLEMENT]
+            links = [link for link in links if link not in small]
+            links += [1 - self._number(link) for link in small if self._number(link) >= 1e-5]
         by_value: dict[Any, Any] = {}
         for link in (*links, *slot.usual):
             by_value.setdefault(plain_value(_as_number(value_of(link, self._group))), link)
         if slot is _RATE:  # a class may go on with the rate that it was constructed with
             return [*by_value.values(), *(x for x in by_value if by_value[x] == Key("lr"))]
         return list(by_value.values())
-
-    def _is_small(self, link: Any) -> bool:
-        return bool(1e-5 <= value_of(link, self._group) < 0.5)
 
     def changed(self, name: str, links: Links, slot: Slot, link: Any) -> Links:
         """A copy of `links` that has `link` in the slot."""

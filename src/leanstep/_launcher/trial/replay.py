@@ -13,6 +13,7 @@ from torch import Tensor
 from leanstep._algorithms.muon import iteration
 from leanstep._launcher.links import Links, options_of, value_of
 from leanstep._launcher.trial.recording import Probe, gradient
+from leanstep._launcher.trial.state_keys import counterparts
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.registry import find_optimizer
 from leanstep._options.shared import DEFAULTS
@@ -21,7 +22,11 @@ _ROUNDING = 3 * torch.finfo(torch.float32).eps
 """How far two implementations may round a weight apart in one step, relative to the weight."""
 _EXACT = 2e-5
 """Steps that differ by less are equal, as far as fp32 can tell."""
+_HUGE = 1e12
+_MOMENT_WEIGHT = 4
 _TOLERANCE = 3e-4
+_ADAFACTOR_TOLERANCE = 5e-3
+"""Our Adafactor may round the update of a stack of matrices to 16 bits."""
 _TOLERANCE_BY_STATE_BYTES = {2: 0.02, 1: 0.25}
 """For an original that keeps its state in 16 or 8 bits, and so has errors of its own."""
 _MUON_TOLERANCE = 0.08
@@ -90,15 +95,38 @@ def _take_steps(
                 continue
             their_old, their_new = probe.weights[number : number + 2]
             for error in _errors(new - old, their_old, their_new, is_muon):
-                distance = max(distance, error)
-                passes &= error <= _tolerance(probe, group, is_muon)
-                score += math.log(max(1, error / _EXACT))
+                distance = max(distance, error.of_theirs)
+                passes &= error.of_theirs <= _tolerance(probe, group, is_muon)
+                score += math.log(max(1, error.of_shorter / _EXACT))
         if score >= give_up_at:
             return FAILED
-    return Outcome(distance, passes, score, optimizer)
+    # The moments tell the betas apart more sharply than the steps do, and above all Lion's. They
+    # only guide the search, since a class may keep them in another form.
+    for probe, weight in zip(probes, weights, strict=True):
+        for match in counterparts(optimizer.state[weight], probe).values():
+            if match:
+                score += _MOMENT_WEIGHT * math.log(max(1, match.distance / _EXACT))
+    return Outcome(distance, passes, score, optimizer) if score < give_up_at else FAILED
 
 
-def _errors(ours: Tensor, before: Tensor, after: Tensor, is_muon: bool) -> list[float]:
+class _Error(NamedTuple):
+    """The distance between two moves, as a share of the original's and of the shorter one.
+
+    A search goes by the second. By the first, no move at all would be better than a long one.
+    """
+
+    of_theirs: float
+    of_shorter: float
+
+
+def _share(error: float, size: float) -> float:
+    if not error:
+        return 0.0
+    share = error / size if size else math.inf
+    return share if share < _HUGE else _HUGE  # also in place of NaN
+
+
+def _errors(ours: Tensor, before: Tensor, after: Tensor, is_muon: bool) -> list[_Error]:
     """How far our move is from the original's: for the small weights, and for the large ones."""
     theirs = after - before
     rounding = _ROUNDING * torch.maximum(before.abs(), after.abs())
@@ -107,15 +135,15 @@ def _errors(ours: Tensor, before: Tensor, after: Tensor, is_muon: bool) -> list[
     excess = excess.double().sort(0).values[:-1]
     their_sizes = theirs.view(-1, 2).double().norm(dim=0).tolist()
     our_sizes = ours.view(-1, 2).double().norm(dim=0).tolist()
-    errors: list[float] = []
+    errors: list[_Error] = []
     for error, their_size, our_size in zip(
         excess.norm(dim=0).tolist(), their_sizes, our_sizes, strict=True
     ):
         has_small_weights = not errors  # on the large ones, decay hides a step's length
         if is_muon and has_small_weights and error:
             error = max(error, 3 * abs(our_size - their_size))
-        relative = error and error / (their_size or our_size)
-        errors.append(relative if math.isfinite(relative) else 1e9)
+        shorter = min(their_size, our_size)
+        errors.append(_Error(_share(error, their_size or our_size), _share(error, shorter)))
     return errors
 
 
@@ -126,6 +154,8 @@ def _tolerance(probe: Probe, group: dict[str, Any], is_muon: bool) -> float:
     tolerance = _TOLERANCE_BY_STATE_BYTES.get(narrowest, _TOLERANCE)
     if is_muon:
         tolerance = max(tolerance, _MUON_TOLERANCE)
+    if "clip_threshold" in group:
+        tolerance = max(tolerance, _ADAFACTOR_TOLERANCE)
     # Some copies decay the weight after the update, and so shrink the update by the same share.
     decay = float(group["lr"] or 0) * float(group.get("weight_decay", 0))
     return tolerance + min(1.5 * decay, 0.01)

@@ -25,6 +25,7 @@ is_building: ContextVar[bool] = ContextVar("is_building", default=False)
 """True while a scratch optimizer is being constructed, which must not be replaced itself."""
 
 _LARGE_WEIGHT = 8.0
+_VECTOR_LENGTH = 512
 _SHORT_SIDE, _SQUARE_SIDE, _LONG_SIDE = 12, 16, 48
 """The sides of scratch matrices. None is near 25, where Muon's two scales would be equal."""
 
@@ -152,7 +153,7 @@ def first_weights(shape: Sequence[int]) -> Tensor:
 def small_shape(param: Tensor) -> tuple[int, ...]:
     shape = _shape_of(param)
     if len(shape) < 2:
-        return (_LONG_SIDE,)
+        return (_VECTOR_LENGTH,)
     if len(shape) > 3:  # a convolution, which Muon takes as a matrix of (dim 0, rest)
         rest = (4, *(min(size, 3) for size in shape[2:]))
         is_tall = shape[0] > math.prod(shape[1:])
@@ -246,13 +247,13 @@ class Original:
         if scratch is None:  # outside the handler, so that a bad argument raises as it always does
             scratch = Scratch(call, small_twin)
         optimizer = scratch.optimizer
-        attributes = vars(optimizer).items()
+        attributes = {k: x for k, x in vars(optimizer).items() if not inspect.ismethod(x)}
         return cls(
             call=call,
             groups=scratch.real(optimizer.param_groups),
             given=list(map(scratch.given_dict, optimizer.param_groups)),
             defaults=scratch.real(optimizer.defaults),
-            attributes=scratch.real({name: x for name, x in attributes if not callable(x)}),
+            attributes=scratch.real(attributes),
             marks=marks_of(scratch),
         )
 

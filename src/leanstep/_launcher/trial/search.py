@@ -1,6 +1,6 @@
 """Searches for the rule and the options that take one probe's steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from leanstep._launcher.links import Links
@@ -8,6 +8,8 @@ from leanstep._launcher.trial.candidates import SLOTS, Sources
 from leanstep._launcher.trial.recording import Probe
 from leanstep._launcher.trial.replay import Outcome, replay
 
+_MOST_STARTS = 3, 1
+"""For the likely rules, and for the others."""
 _MOST_SWEEPS = 3
 _LEAST_GAIN = 1e-3
 _LEAST_GAIN_ONCE_PASSING = 2.0
@@ -29,28 +31,47 @@ def search(probe: Probe, sources: Sources, names: Sequence[str], earlier: Sequen
         outcome = replay(name, [probe], [links])
         if before.passes and outcome.passes and (not outcome.score or "muon" in name):
             return Found(name, links, outcome)
-    starts = [
-        Found(name, links, replay(name, [probe], [links]))
-        for name in names
-        for links in _first_guesses(name, probe, sources)
-    ]
     results = []
-    for start in sorted(starts, key=lambda found: (not found.outcome.passes, _mean_score(found))):
+    for start in _starts(probe, sources, names):
         found = _improved(start, probe, sources)
         if found.outcome.passes:
-            return found._replace(links=sources.without_doubtful(found.links, start.links))
+            by_name = sources.guess(found.name)
+            return found._replace(links=sources.without_doubtful(found.links, by_name))
         results.append(found)
     return min(results, key=lambda found: found.outcome.distance)
 
 
+def _starts(probe: Probe, sources: Sources, names: Sequence[str]) -> Iterator[Found]:
+    """Where to begin searching, the likeliest first: rules with as many moments as the original."""
+    shape = probe.weights[0].shape
+    moments = sum(getattr(value, "shape", None) == shape for value in probe.state.values())
+    likely = [name for name in names if (name in ("adam", "adamw")) == (moments > 1)]
+    unlikely = [name for name in names if name not in likely]
+    for batch, count in zip(filter(None, (likely, unlikely)), _MOST_STARTS, strict=False):
+        starts = [
+            Found(name, links, replay(name, [probe], [links]))
+            for name in batch
+            for links in _first_guesses(name, probe, sources)
+        ]
+        starts.sort(key=lambda start: (not start.outcome.passes, _mean_score(start)))
+        # Without decay Adam and AdamW begin alike, and such twins must not crowd out other starts.
+        scores = list(dict.fromkeys(start.outcome.score for start in starts))[:count]
+        yield from (start for start in starts if start.outcome.score in scores)
+
+
 def _first_guesses(name: str, probe: Probe, sources: Sources) -> list[Links]:
-    links = sources.guess(name)
+    by_name, by_size = sources.guess(name), sources.guess_by_size(name)
+    guesses = [by_name] if by_name == by_size else [by_size, by_name]
     if name in ("adam", "adamw"):
+        if "eps" not in by_name and "eps" in by_size and by_size["weight_decay"]:
+            # Both may be small, so their sizes do not tell which is which.
+            swapped = {"eps": by_size["weight_decay"], "weight_decay": by_size["eps"]}
+            guesses.append(by_size | swapped)
         # A search that changes one option at a time would make up for this one with another eps.
-        return [links, links | {"eps_hat": True}]
+        return [*guesses, *(links | {"eps_hat": True} for links in guesses)]
     if "muon" in name and probe.weights[0].dim() == 3:
-        return [{"stacked": False} | links]
-    return [links]
+        return [{"stacked": False} | links for links in guesses]
+    return guesses
 
 
 def _mean_score(found: Found) -> float:
@@ -76,6 +97,6 @@ def _improved(best: Found, probe: Probe, sources: Sources) -> Found:
                 outcome = replay(name, [probe], [links], best.outcome.score - gain)
                 if outcome.optimizer is not None:
                     best = Found(name, links, outcome)
-        if best is before or best.outcome.passes:
+        if best is before or (before.outcome.passes and best.outcome.passes):
             break
     return best

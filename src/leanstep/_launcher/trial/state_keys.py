@@ -41,25 +41,40 @@ def find_state_keys(probe: Probe, optimizer: Optimizer | None) -> StateKeys | No
         return None
     weight = optimizer.param_groups[0]["params"][0]
     moments = {}
-    for key, ours in optimizer.state[weight].items():
-        if not (isinstance(ours, Tensor) and ours.shape == weight.shape):
-            continue
-        counterpart = _counterpart(ours, probe.state)
-        if counterpart is None:
+    for key, match in counterparts(optimizer.state[weight], probe).items():
+        if match is None or match.distance > _TOLERANCE:
             return None
-        moments[key] = counterpart
+        moments[key] = match.key, float(f"{match.scale:.4g}")  # a factor of 1 must be exactly that
     counts = [key for key, value in probe.state.items() if _is_count(value, len(probe.steps))]
     return StateKeys(moments, next(iter(counts), None))
 
 
-def _counterpart(ours: Tensor, state: Mapping[str, Any]) -> tuple[str, float] | None:
-    for key, theirs in state.items():
-        if not (type(theirs) is Tensor and theirs.shape == ours.shape and theirs.any()):
-            continue
-        scale = float(ours.norm() / theirs.float().norm())
-        if (scale * theirs - ours).norm() <= _TOLERANCE * ours.norm():
-            return key, float(f"{scale:.4g}")  # so that a factor of 1 is exactly that
-    return None
+class Counterpart(NamedTuple):
+    distance: float
+    key: str
+    scale: float
+
+
+def counterparts(entry: Mapping[str, Any], probe: Probe) -> dict[str, Counterpart | None]:
+    """For each moment in our entry, the original's tensor that is nearest to a multiple of it."""
+    shape = probe.weights[0].shape
+    theirs = {key: x.double() for key, x in probe.state.items() if _is_moment(x, shape)}
+    result = {}
+    for our_key, moment in entry.items():
+        if _is_moment(moment, shape):
+            ours = moment.double()
+            candidates = []
+            for key, other in theirs.items():
+                scale = float(ours.norm() / other.norm())
+                distance = float((scale * other - ours).norm() / ours.norm())
+                candidates.append(Counterpart(distance, key, scale))
+            result[our_key] = min(candidates, default=None)
+    return result
+
+
+def _is_moment(value: Any, shape: torch.Size) -> bool:
+    is_float = type(value) is Tensor and value.is_floating_point()
+    return is_float and value.shape == shape and bool(value.any() and value.isfinite().all())
 
 
 def _is_count(value: Any, count: int) -> bool:

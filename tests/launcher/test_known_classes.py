@@ -1,40 +1,23 @@
-"""`leanstep run`, on scripts that build their own optimizer."""
+"""The classes that are replaced without being named, and the formats that they get."""
 
 import copy
 import inspect
-import io
-import os
-import subprocess
-import sys
-from pathlib import Path
-from types import MethodType
 
 import pytest
 import torch
-from support.common import assert_same_run, in_training, make_weights, train
-from support.processes import python
+from support.common import assert_same_run, in_training, make_weights, train, weights_of
 from support.real_gradients import Network, fit, largest_drift
 from support.references import reference
 from tiny_gpt import TinyGPT
+from torch import nn
 from torch.optim import AdamW
 
 import leanstep
-from leanstep._cli.main import main
-from leanstep._launcher.session import Request, Session
-from leanstep._launcher.startup.sitecustomize import why_unreached
+from leanstep import replace_optimizers
 
 reference("AdEMAMix")  # which keeps bitsandbytes offline
 import bitsandbytes.optim as bnb  # noqa: E402
-
-
-def running(name=None, named=None, **options):
-    return Session(Request(name, options, named or {}, "marker"))
-
-
-@pytest.fixture(autouse=True)
-def uncompiled():
-    with torch.compiler.set_stance("force_eager"):  # bitsandbytes would compile for a minute
-        yield
+from bitsandbytes.nn import StableEmbedding  # noqa: E402
 
 
 def state_bytes(optimizer):
@@ -52,6 +35,8 @@ CLASSES = [
     (bnb.AdamW8bit, (3e-3,), {}),
     (bnb.Lion, (), {"weight_decay": 0.5}),
     (bnb.SGD, (0.1, 0.9), {}),
+    (bnb.SGD, (0.1, 0.9, 0.5), {"nesterov": True}),  # it ignores both
+    (bnb.Adam, (), {"betas": (0.9, 0.5), "amsgrad": True}),  # and this
     (bnb.AdEMAMix, (), {"alpha": 2.0}),
     (bnb.AdEMAMix8bit, (), {}),
     (reference("Adafactor"), (), {}),
@@ -65,14 +50,13 @@ def test_a_scripts_run_goes_on_from_its_own_checkpoint(kind, args, kwargs):
     theirs, signature = Network(), inspect.signature(kind)
     fit(theirs, stock := kind(theirs.parameters(), *args, **kwargs), 10)
     ours = copy.deepcopy(theirs)
-    with running():
+    with replace_optimizers():
         optimizer = kind(ours.parameters(), *args, **kwargs)
         assert isinstance(optimizer, kind) and isinstance(optimizer, leanstep.Optimizer)
         assert inspect.signature(kind) == signature
         optimizer.load_state_dict(copy.deepcopy(stock.state_dict()))
-        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1) if optimizer.defaults[
-            "lr"
-        ] else None
+        if optimizer.defaults["lr"]:
+            torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
         fit(theirs, stock, 10, 10, follower=optimizer)
     assert largest_drift(ours, theirs) < (0.1 if "8bit" in kind.__name__ else 0.005)
     assert type(kind(theirs.parameters(), *args, **kwargs)) is kind
@@ -91,7 +75,7 @@ def test_a_scripts_run_goes_on_from_its_own_checkpoint(kind, args, kwargs):
 )
 def test_the_state_is_no_larger_than_the_scripts_own(kind, dtype, formats):
     stock = train(in_training(kind(make_weights([(512, 512)], dtype))), 1)
-    with running():
+    with replace_optimizers():
         ours = train(in_training(kind(make_weights([(512, 512)], dtype))), 1)
     assert (ours.param_groups[0]["moments"], ours.param_groups[0]["master_bits"]) == formats
     assert state_bytes(ours) <= state_bytes(stock)
@@ -105,45 +89,34 @@ def test_schedule_free_on_bf16_weights_offloads_what_its_z_takes_more():
 
 
 def test_eight_bits_stay_eight_and_pages_become_an_offload():
-    with running():
-        kinds = bnb.AdamW8bit, bnb.PagedAdamW8bit
-        with torch.device("meta"):
-            plain, paged = (
-                kind([torch.ones(4096, 4096).bfloat16().requires_grad_()]) for kind in kinds
-            )
+    with replace_optimizers():
+        weight = nn.Parameter(torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta"))
+        plain, paged = bnb.AdamW8bit([weight]), bnb.PagedAdamW8bit([weight])
         assert plain.memory().device / 4096**2 == pytest.approx(2 + 8 / 128, abs=1e-4)
         assert paged.memory().device < 100
 
 
 def test_formats_follow_a_model_that_is_cast_later():
-    with running():
+    with replace_optimizers():
         optimizer = AdamW((model := torch.nn.Linear(256, 256, bias=False)).parameters())
         model.bfloat16()
         assert train(optimizer, 1).memory().bytes_per_parameter < 4
 
 
 def test_a_resumed_run_keeps_its_formats():
-    with running(moments="int4", master_bits=24):
+    with replace_optimizers(moments="int4", master_bits=24):
         first = train(AdamW(make_weights(dtype=torch.bfloat16)), 2)
-    with running():
+    with replace_optimizers():
         resumed = AdamW(copy.deepcopy(first.param_groups[0]["params"]))
         resumed.load_state_dict(copy.deepcopy(first.state_dict()))
         assert_same_run(train(resumed, 2, 2), train(first, 2, 2))
-
-
-def test_a_pickle_opens_without_the_command():
-    with running():
-        torch.save(optimizer := train(AdamW(make_weights()), 2), buffer := io.BytesIO())
-    loaded = torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
-    assert type(loaded) is leanstep.AdamW
-    assert_same_run(train(loaded, 1, 2), train(optimizer, 1, 2))
 
 
 def test_other_rules_are_left_alone_and_named(capsys):
     class Halved(AdamW):
         pass
 
-    with running():
+    with replace_optimizers():
         optimizers = [kind(make_weights()) for kind in (AdamW, Halved, torch.optim.Adafactor)]
         assert [isinstance(train(x, 1), leanstep.Optimizer) for x in optimizers] == [
             True,
@@ -154,7 +127,7 @@ def test_other_rules_are_left_alone_and_named(capsys):
 
 
 def test_an_option_without_effect_is_not_shown_as_if_it_had_one(capsys):
-    with running(master_bits=24, offload=True):
+    with replace_optimizers(master_bits=24, offload=True):
         train(AdamW(make_weights([(256, 256)]), fused=True), 1)
     chose, took, advice = filter(None, capsys.readouterr().err.splitlines())
     assert "master_bits=" not in chose + took and "offload=" not in chose and "fused" not in chose
@@ -163,10 +136,8 @@ def test_an_option_without_effect_is_not_shown_as_if_it_had_one(capsys):
 
 
 def test_what_would_change_the_result_is_refused():
-    with running():
-        optimizer = AdamW(make_weights())
-        with pytest.raises(TypeError, match="step of its own"):
-            optimizer.step = MethodType(torch.no_grad()(lambda self: None), optimizer)
+    with replace_optimizers():
+        optimizer = bnb.AdamW(make_weights())
         with pytest.raises(ValueError, match="argument args"):
             bnb.AdamW(make_weights(), args=object())
         manager = bnb.GlobalOptimManager.get_instance()
@@ -177,7 +148,7 @@ def test_what_would_change_the_result_is_refused():
 
 
 def test_muon_finds_the_model():
-    with running("normuon"):
+    with replace_optimizers("normuon"):
         model = copy.deepcopy(TinyGPT())
         optimizer = AdamW(model.parameters(), 0.01, eps=1e-5, fused=True)
     routes = (
@@ -188,7 +159,7 @@ def test_muon_finds_the_model():
 
 
 def test_muon_takes_groups_of_generators_and_of_single_tensors():
-    with running("muon"):
+    with replace_optimizers("muon"):
         model = TinyGPT()
         others = list(model.children())
         groups = [{"params": child.parameters()} for child in others[:1]]
@@ -198,67 +169,93 @@ def test_muon_takes_groups_of_generators_and_of_single_tensors():
     assert sorted(map(id, held)) == sorted(map(id, model.parameters()))
 
 
-@pytest.mark.parametrize("flags", ["-W ignore -I", "-X dev -E", "-u -S"])
-def test_a_python_that_skips_the_start_up_code_is_noticed(flags):
-    assert flags[-2:] in why_unreached(f"python {flags} train.py")
-    assert why_unreached(f"python {flags[:-2]} train.py -I") is None
+def formats(optimizer):
+    return [tensor.moments[0] for tensor in optimizer.memory().tensors]
 
 
-OWN_CLASS = """
-import torch
-
-class Mine(torch.optim.Optimizer):
-    def __init__(self, params, lr=0.5, eps=1e-3, stochastic=False):
-        super().__init__(params, {"lr": lr})
-
-weight = torch.zeros(1, requires_grad=True)
-weight.grad = torch.ones(1)
-Mine([weight]).step()
-print(round(weight.item(), 4))
-"""
+@pytest.fixture
+def manager():
+    yield bnb.GlobalOptimManager.get_instance()
+    bnb.GlobalOptimManager.get_instance().initialize()
 
 
-def test_a_class_that_the_user_names(capsys):
-    Path("a.py").write_text(OWN_CLASS)
-    assert main(["run", "--replace", "a.Mine=adamw", "a.py"]) == 0
-    assert capsys.readouterr().out == "-0.4995\n"
+def test_each_tensor_gets_the_precision_that_it_would_have_had(manager):
+    def build():
+        torch.manual_seed(0)
+        tables = [StableEmbedding(128, 128), nn.Embedding(128, 128), nn.Embedding(128, 128)]
+        weights = [table.weight for table in (*tables, nn.Embedding(64, 128))]
+        optimizer = bnb.AdamW8bit(weights, min_8bit_size=10_000)
+        manager.register_module_override(tables[2], "weight", {"optim_bits": 32})
+        return optimizer
+
+    stock = train(build(), 1)
+    expected = [
+        "int8" if x["state1"].dtype == torch.uint8 else "fp32" for x in stock.state.values()
+    ]
+    with replace_optimizers():
+        first = train(build(), 2)
+        assert formats(first) == expected == ["fp32", "int8", "fp32", "fp32"]
+        resumed = build()
+    for weight, trained in zip(*(weights_of(x) for x in (resumed, first)), strict=True):
+        weight.data.copy_(trained)
+    resumed.load_state_dict(copy.deepcopy(first.state_dict()))
+    assert_same_run(train(resumed, 2, 2), train(first, 2, 2))
 
 
-LAUNCHER = """
-import os, subprocess, sys
-
-command, own = [sys.executable, "b.py"], os.environ | {"PYTHONPATH": "own"}
-subprocess.run(command, env=dict(own), check=True)
-subprocess.run(iter(["true"]), check=True)
-os.execvpe(sys.executable, command, own)
-"""
-TRAINER = """
-import os, sys
-assert "torch" not in sys.modules and os.environ["WAS_CUSTOMIZED"]
-from torch import ones, optim
-print(optim.AdamW([ones(1)]).defaults["seed"])
-"""
+def test_eight_bits_for_one_tensor_of_a_32_bit_optimizer(manager):
+    with replace_optimizers():
+        optimizer = bnb.AdamW(weights := make_weights([(128, 128)] * 2))
+        manager.override_config(weights[1], "optim_bits", 8)
+        assert formats(train(optimizer, 1)) == ["fp32", "int8"]
 
 
-def test_processes_that_the_command_starts_are_reached():
-    Path("a.py").write_text(LAUNCHER)
-    Path("b.py").write_text(TRAINER)
-    Path("own").mkdir()
-    Path("own/sitecustomize.py").write_text("import os; os.environ['WAS_CUSTOMIZED'] = '1'")
-    ran = python("-m", "leanstep", "run", "--set", "seed=3", sys.executable, "a.py")
-    assert ran.stdout == "3\n3\n"
+def lora(rank):
+    """Llama-3-8B's adapters, without memory."""
+    maps = [(4096, 4096), (1024, 4096), (14336, 4096)] * 2 + [(4096, 14336)]
+    shapes = [shape for rows, columns in maps for shape in ((rank, columns), (rows, rank))] * 32
+    return [nn.Parameter(torch.empty(shape, device="meta")) for shape in shapes]
 
 
-def test_a_programs_status_is_the_commands():
-    before = dict(os.environ)
-    Path("sh").mkdir()  # as in a checkout of the program
-    with pytest.raises(SystemExit) as stop:
-        main(["run", "sh", "-c", "exit 7"])
-    assert (stop.value.code, dict(os.environ)) == (7, before)
+@pytest.mark.parametrize(("rank", "is_offloaded"), [(16, False), (128, True)])
+def test_only_what_would_be_paged_is_offloaded(rank, is_offloaded):
+    with replace_optimizers():
+        assert bnb.PagedAdamW8bit(lora(rank)).param_groups[0]["offload"] is is_offloaded
 
 
-def test_a_python_without_leanstep_stops_before_it_trains(capfd):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
-    with pytest.raises(SystemExit):
-        main(["run", "bare/bin/python", "-c", "import torch"])
-    assert "install leanstep there too" in capfd.readouterr().err
+def test_the_banner_is_true(said):
+    weights = lora(8)
+    groups = [{"params": weights[::2], "lr": 1e-4}, {"params": weights[1::2], "lr": 2e-3}]
+    with replace_optimizers():
+        optimizer = bnb.AdamW8bit(groups)
+    (line,) = said()
+    assert "lr=0.0001 or 0.002," in line and formats(optimizer).count("bf16") == 224
+    assert "224 of 448 tensors, with 52% of the parameters, get bf16 moments" in line
+
+
+def test_torchs_muon_is_replaced():
+    expected = train(torch.optim.Muon(make_weights([(64, 32)]), 0.1), 3)
+    with replace_optimizers():
+        optimizer = train(torch.optim.Muon(make_weights([(64, 32)]), 0.1), 3)
+    (ours,), (theirs,), (first,) = (
+        weights_of(optimizer),
+        weights_of(expected),
+        make_weights([(64, 32)]),
+    )
+    assert isinstance(optimizer, leanstep.Muon)
+    assert (ours - theirs).norm() < 0.04 * (theirs - first).norm()
+
+
+@pytest.mark.parametrize("weights", [None, "bf16"])
+def test_weights_under_autocast_are_cast_or_that_is_advised(weights, said):
+    model = nn.Linear(256, 256, bias=False)
+    with replace_optimizers(weights=weights):
+        optimizer = AdamW(model.parameters())
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(torch.randn(4, 256)).float().square().mean()
+    loss.backward()
+    optimizer.step()
+    assert model.weight.dtype == (torch.bfloat16 if weights else torch.float32)
+    assert model.state_dict()["weight"].dtype == torch.float32
+    _, took, advice = said()
+    assert took.startswith("14.00" if weights else "16.00") and "own choice takes 16.00" in took
+    assert ('weights="bf16"' in advice) == (weights is None) and "gives 7.06" in advice

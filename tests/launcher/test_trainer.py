@@ -1,20 +1,21 @@
-"""`leanstep run`, on scripts that do not mention leanstep."""
+"""Trainer's and timm's optimizers, in scripts that do not mention leanstep."""
 
 import json
+import runpy
 import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from leanstep._launcher.running import setting
 from safetensors.torch import load_file
 from support.common import assert_same_bits
 from support.processes import installed, python
-from support.trainers import WORDS, gpt2, isolated, tokenizer  # noqa: F401
+from support.trainers import WORDS, arguments, gpt2, isolated, tokenizer  # noqa: F401
 from transformers import Trainer
 
-from leanstep._cli.main import main
+import leanstep
+from leanstep import replace_optimizers
 
 SCRIPT = """
 import torch, transformers
@@ -40,11 +41,6 @@ def write_the_script(in_empty_directory):
     Path("train.py").write_text(SCRIPT)
 
 
-def said(capsys):
-    lines = capsys.readouterr().err.splitlines()
-    return [line.removeprefix("leanstep: ") for line in lines if line.startswith("leanstep: ")]
-
-
 def weights(folder):
     return load_file(f"{folder}/checkpoint-4/model.safetensors")
 
@@ -59,74 +55,72 @@ def unaided(flags):
         exec(SCRIPT, {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize(
-    ("optim", "script"),
-    [
-        ("adamw_torch", "train.py"),
-        ("sgd", "-m train"),
-        ("adafactor", "train.py"),
-        ("schedule_free_adamw", "train.py"),
-    ],
-)
-def test_the_scripts_own_settings_hold(capsys, optim, script):
-    before = vars(Trainer)["get_optimizer_cls_and_kwargs"], sys.argv, sys.path[:]
-    assert main(f"run {script} {FLAGS} --optim {optim} --output_dir ours".split()) == 0
+def replaced(flags, name=None, **options):
+    with replace_optimizers(name, **options):
+        unaided(f"{FLAGS} {flags}")
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "sgd", "adafactor", "schedule_free_adamw"])
+def test_the_scripts_own_settings_hold(capsys, optim):
+    before = vars(Trainer)["get_optimizer_cls_and_kwargs"]
+    replaced(f"--optim {optim} --output_dir ours")
     assert f") in place of {optim}\n" in capsys.readouterr().err
-    assert (vars(Trainer)["get_optimizer_cls_and_kwargs"], sys.argv, sys.path) == before
+    assert vars(Trainer)["get_optimizer_cls_and_kwargs"] is before
     unaided(f"{FLAGS} --optim {optim} --output_dir theirs")
     assert ["moments" in saved(x)["param_groups"][0] for x in ("ours", "theirs")] == [True, False]
     ours, theirs = weights("ours"), weights("theirs")
     # The gradient of a key's bias is rounding noise, which Adafactor has no eps to damp.
-    for own in (ours, theirs) if optim == "adafactor" else ():
-        own["transformer.h.0.attn.c_attn.bias"][64:128] = 0
+    if optim == "adafactor":
+        for own in (ours, theirs):
+            own["transformer.h.0.attn.c_attn.bias"][64:128] = 0
     torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-3 if optim == "adafactor" else 1e-6)
 
 
-def test_it_says_what_it_chose_and_resumes_exactly(capsys):
-    command = f"run --set seed=3 train.py {FLAGS} --optim paged_adamw_8bit --output_dir"
-    assert main(f"{command} a".split()) == 0
-    chose, took, advice = said(capsys)
+def test_it_says_what_it_chose_and_resumes_exactly(said):
+    flags = "--optim paged_adamw_8bit --output_dir"
+    replaced(f"{flags} a", seed=3)
+    chose, took, advice = said()
     assert chose == (
         "AdamW(lr=0.02, betas=(0.5, 0.6), eps=0.001, weight_decay=0.5, moments='int8', seed=3) in "
-        "place of paged_adamw_8bit"
+        "place of paged_adamw_8bit; 12 of 16 tensors, with 11% of the parameters, get fp32 moments"
     )
     state = sum(x.nbytes for entry in saved("a")["state"].values() for x in entry.values())
     assert took.startswith(f"{8 + state / gpt2().num_parameters():.2f} bytes a parameter")
-    assert "bf16 weights" in advice
-    assert main(f"{command} b --resume_from_checkpoint a/checkpoint-2".split()) == 0
+    assert "bf16 weights" in advice and "TRL" not in advice
+    replaced(f"{flags} b --resume_from_checkpoint a/checkpoint-2", seed=3)
     assert_same_bits(weights("b"), weights("a"))
 
 
 def test_another_rule_must_be_asked_for():
-    flags = f"train.py {FLAGS} --optim adagrad --output_dir a"
-    with pytest.raises(ValueError, match=r"'adagrad'.* --optimizer"):
-        main(f"run {flags}".split())
+    flags = "--optim adagrad --output_dir a"
+    with pytest.raises(ValueError, match=r"Adagrad, and none of leanstep's rules"):
+        replaced(flags)
     with pytest.raises(ValueError, match="Trainer clips"):
-        main(f"run --optimizer lamb --set max_grad_norm=1 {flags}".split())
-    assert main(f"run --optimizer Lamb --set always_adapt=false {flags}".split()) == 0
+        replaced(flags, "lamb", max_grad_norm=1)
+    replaced(flags, "Lamb", always_adapt=False)
     assert saved("a")["param_groups"][0]["always_adapt"] is False
 
 
 @pytest.mark.parametrize(
-    ("flags", "script_flags", "expected"),
+    ("options", "script_flags", "expected"),
     [
-        ("--optimizer ademamix --set beta3=0.7", "", {"betas": (0.5, 0.6, 0.7)}),
+        ({"name": "ademamix", "beta3": 0.7}, "", {"betas": (0.5, 0.6, 0.7)}),
         (
-            "",
+            {},
             "--optim paged_ademamix_8bit --optim_args beta3=0.8,alpha=2",
             {"betas": (0.5, 0.6, 0.8), "alpha": 2, "moments": "int8"},
         ),
-        ("", "--optim stable_adamw", {"optimizer_class": "leanstep.StableAdamW", "eps": 1e-3}),
-        ("--optimizer normuon", "", {"algorithm": "normuon"}),
+        ({}, "--optim stable_adamw", {"optimizer_class": "leanstep.StableAdamW", "eps": 1e-3}),
+        ({"name": "normuon"}, "", {"algorithm": "normuon"}),
         (
-            "--set moments=INT8 --set accum_dtype=fp32 --set fused=no",
+            {"moments": "INT8", "accum_dtype": "fp32"},
             "",
-            {"moments": "int8", "accum_dtype": "torch.float32", "fused": False},
+            {"moments": "int8", "accum_dtype": "torch.float32"},
         ),
     ],
 )
-def test_options_reach_the_optimizer(flags, script_flags, expected):
-    assert main(f"run {flags} train.py {FLAGS} {script_flags} --output_dir a".split()) == 0
+def test_options_reach_the_optimizer(options, script_flags, expected):
+    replaced(f"{script_flags} --output_dir a", **options)
     assert any(expected.items() <= group.items() for group in saved("a")["param_groups"])
 
 
@@ -137,18 +131,53 @@ def test_schedule_free_resumes_under_trainer(saves_in_eval_mode):
             self.optimizer.eval()
             super()._save_checkpoint(*args, **kwargs)
 
-    command = f"run --set moments=int8 train.py {FLAGS} --optim schedule_free_adamw --output_dir"
+    flags = "--optim schedule_free_adamw --output_dir"
     with mock.patch("support.trainers.Trainer", Evaluating if saves_in_eval_mode else Trainer):
-        assert main(f"{command} a".split()) == 0
-        assert main(f"{command} b --resume_from_checkpoint a/checkpoint-2".split()) == 0
+        replaced(f"{flags} a", moments="int8")
+        replaced(f"{flags} b --resume_from_checkpoint a/checkpoint-2", moments="int8")
     assert saved("a")["param_groups"][0]["train_mode"] != saves_in_eval_mode
     assert_same_bits(weights("b"), weights("a"))
 
 
+@pytest.mark.parametrize("optim", ["ademamix", "lion_32bit"])
+def test_a_checkpoint_of_bitsandbytes_resumes(optim):
+    flags = f"--optim {optim} --output_dir"
+    unaided(f"{FLAGS} {flags} theirs")
+    replaced(f"{flags} ours --resume_from_checkpoint theirs/checkpoint-2")
+    ours, theirs = weights("ours"), weights("theirs")
+    for own in (ours, theirs):  # the gradient of a key's bias is noise, whose sign Lion takes
+        own["transformer.h.0.attn.c_attn.bias"][64:128] = 0
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("has_package", [True, False])
+@pytest.mark.parametrize("optim", ["adamw_8bit", "adafactor", "lion_32bit", "adamw_torch"])
+def test_configure_trainer_chooses_as_run_does(optim, has_package, monkeypatch):
+    def described(trainer):
+        optimizer = trainer.create_optimizer()
+        formats = [(x.name, x.moments, x.master_bits) for x in optimizer.memory().tensors]
+        return type(optimizer).__name__, formats
+
+    def trainer():
+        return Trainer(gpt2(torch.bfloat16), arguments("out", optim=optim))
+
+    with replace_optimizers():
+        name, formats = expected = described(trainer())
+    if not has_package:
+        monkeypatch.setitem(sys.modules, "bitsandbytes.optim", None)
+    leanstep.configure_trainer(configured := trainer())
+    assert described(configured) == expected and optim.startswith(name.lower())
+    if optim == "adamw_8bit":  # Trainer exempts the embedding
+        assert [moments[0] for _, moments, _ in formats[:3]] == ["fp32", "fp32", "int8"]
+
+
+def test_configure_trainer_needs_a_name_for_a_rule_that_we_lack():
+    with pytest.raises(ValueError, match="'adagrad', which leanstep does not have"):
+        leanstep.for_trainer(arguments("out", optim="adagrad"))
+
+
 def test_muon(capsys):
-    assert (
-        main(f"run --optimizer muon --set ns_steps=3 train.py {FLAGS} --output_dir a".split()) == 0
-    )
+    replaced("--output_dir a", "muon", ns_steps=3)
     assert "ns_steps=3, adjust_lr_fn='match_rms_adamw'" in capsys.readouterr().err
     groups = saved("a")["param_groups"]
     assert [(g["algorithm"], len(g["params"]), g["weight_decay"]) for g in groups] == [
@@ -170,71 +199,11 @@ def test_trls_own_script_from_yaml(tmp_path, monkeypatch):
         "model_name_or_path: model\ndataset_name: data\noutput_dir: a\nlearning_rate: 1e-4\n"
         "max_steps: 4\nuse_cpu: true\nbf16: false\nreport_to: none\nlr_scheduler_type: constant"
     )
-    assert (
-        main(["run", "--set", "moments=int8,fp16", "-m", "trl.scripts.sft", "--config", "sft.yaml"])
-        == 0
-    )
+    monkeypatch.setattr(sys, "argv", ["sft.py", "--config", "sft.yaml"])
+    with replace_optimizers(moments=("int8", "fp16")):
+        runpy.run_module("trl.scripts.sft", run_name="__main__", alter_sys=True)
     group = saved("a")["param_groups"][0]
     assert (group["lr"], group["moments"]) == (1e-4, ("int8", "fp16"))
-
-
-@pytest.mark.parametrize(
-    ("text", "value"),
-    [
-        *((text, "int8") for text in ("int8", "'int8'", ' "int8"')),
-        *((text, ("int8", "fp32")) for text in ("int8,fp32", "[int8, fp32]", "('int8','fp32')")),
-        *[("1e-4", 1e-4), ("24", 24), ("-1,2.5", (-1, 2.5)), ("True", True), ("false", False)],
-        *[("null", None), ("None", None), ("torch.float32", "torch.float32"), ("1 2", "1 2")],
-    ],
-)
-def test_values_as_users_type_them(text, value):
-    assert repr(setting(f"key={text}")) == repr(("key", value))
-
-
-@pytest.mark.parametrize(
-    ("command", "code", "message"),
-    [
-        ("a.py", "", "a.py never asked"),
-        ("a.py", "raise SystemExit(0)", "a.py never asked"),
-        (
-            "a.py",
-            "import torch; torch.optim.Adafactor([torch.ones(1)]).step(); open('trained', 'w')",
-            "about to train with torch.optim.Adafactor.* --replace",
-        ),
-        ("absent a.py", "", "no script or program absent"),
-        (f"{sys.executable} -I a.py", "", "python -I skips"),
-        ("sh -c PYTHONPATH=.", "", "replaces PYTHONPATH"),
-        ("--replace AdamW a.py", "1 / 0", "MODULE.CLASS"),
-        ("--replace my.Shampoo a.py", "1 / 0", "no optimizer is named 'Shampoo'"),
-        ("--set cautious=true a.py", "1 / 0", "nearest is 'cautious_decay'"),
-        ("--set optim_bits=8 a.py", "1 / 0", "nearest is 'moments'"),
-        ("--set colour=red a.py", "1 / 0", "no option 'colour'$"),
-        ("-m absent", "", "no module absent"),
-        ("-m absent.inner", "", "cannot import absent.inner"),
-        ("--set moment=int8 a.py", "1 / 0", "nearest is 'moments'"),
-        ("--set moments=int3 a.py", "1 / 0", "moments must be"),
-        ("--set lr=0.1 a.py", "1 / 0", "lr comes from the script"),
-        ("--optimizer adamw --set momentum=0.9 a.py", "1 / 0", "no option 'momentum'"),
-    ],
-)
-def test_refusals(refused, command, code, message):
-    Path("a.py").write_text(code)
-    refused(f"run {command}", message)
-
-
-def test_the_script_runs_as_under_python():
-    Path("inner").mkdir()
-    Path("inner/beside_the_script.py").write_text("")
-    Path("inner/a.py").write_text("import sys, beside_the_script; sys.exit(sys.argv[1:])")
-    with pytest.raises(SystemExit) as stop:
-        main(["run", "inner/a.py", "--set", "x", "-m", "--help", "--version"])
-    assert stop.value.code == ["--set", "x", "-m", "--help", "--version"]
-
-
-def test_no_framework_is_imported_before_the_script_does():
-    frameworks = {"transformers", "accelerate", "timm", "torchao", "bitsandbytes", "lightning"}
-    Path("a.py").write_text(f"import os, sys; os._exit(len({frameworks} & sys.modules.keys()))")
-    python("-m", "leanstep", "run", "a.py")
 
 
 @pytest.mark.slow
