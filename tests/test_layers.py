@@ -88,6 +88,7 @@ def test_only_one_module_uses_private_names_of_others():
     not_torchs = {
         "_replace",
         "_make",
+        "_exit",
         "_getframe",
         "_current_frames",
         "_fields",

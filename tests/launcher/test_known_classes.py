@@ -82,7 +82,7 @@ def test_the_state_is_no_larger_than_the_scripts_own(kind, dtype, formats):
 
 
 def test_schedule_free_on_bf16_weights_offloads_what_its_z_takes_more():
-    with running(), torch.device("meta"):
+    with replace_optimizers(), torch.device("meta"):
         weight = torch.ones(2**14, 2**14, dtype=torch.bfloat16, requires_grad=True)
         optimizer = reference("AdamWScheduleFree")([weight])
     assert optimizer.param_groups[0]["offload"] and optimizer.memory().device < 100
