@@ -110,6 +110,10 @@ REFUSED = {
         READ_LATE,
     ),
     "a hook reads another weight": (loop("tensor_hook_reads_another_weight"), READ_LATE),
+    "a graph that a step has outdated": (
+        loop("two_passes_over_one_graph", "accumulate_undeclared"),
+        "a graph from before an earlier backward()",
+    ),
     "a load before step()": (loop("reload_before_step"), "a checkpoint was loaded"),
 }
 

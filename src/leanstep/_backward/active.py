@@ -5,6 +5,8 @@ A loop may never call its optimizer. If it replaces all parameters, no hook of o
 
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Generic, Protocol, TypeVar
 
 from leanstep._torch.private import plain_tensors, surround_backward
@@ -15,6 +17,9 @@ class Member(Protocol):
         """`is_alone` says that no other thread is in a ``backward()``, or can begin one now."""
 
     def after_backward(self) -> None: ...
+
+    def explain(self, error: RuntimeError) -> None:
+        """Raise a clearer error than that of a failed ``backward()``, if there is one."""
 
 
 _M = TypeVar("_M", bound=Member)
@@ -33,7 +38,7 @@ class Active(Generic[_M]):
     def add(self, member: _M) -> None:
         with self._lock:
             if not self._is_following:
-                surround_backward(self._before, self._after)
+                surround_backward(self._around_backward)
                 self._is_following = True
             self._members.add(member)
 
@@ -45,15 +50,21 @@ class Active(Generic[_M]):
         with self._lock:
             return list(self._members)
 
-    def _before(self) -> None:
-        with self._lock, plain_tensors():
-            self._running += 1
-            for member in self.members():
-                member.before_backward(is_alone=self._running == 1)
-
-    def _after(self) -> None:
-        with self._lock:
-            self._running -= 1
-            if not self._running:
+    @contextmanager
+    def _around_backward(self) -> Iterator[None]:
+        try:
+            with self._lock, plain_tensors():
+                self._running += 1
                 for member in self.members():
-                    member.after_backward()
+                    member.before_backward(is_alone=self._running == 1)
+            yield
+        except RuntimeError as error:
+            for member in self.members():
+                member.explain(error)
+            raise
+        finally:
+            with self._lock:
+                self._running -= 1
+                if not self._running:
+                    for member in self.members():
+                        member.after_backward()

@@ -197,10 +197,14 @@ class AppliedGradients:
         new_grad = source.resident
         source.resident = None
         zeros = source.zeroed_memory()
+        if zeros is not None and not _fits(zeros, param):
+            zeros = None
         # The source's references are the stand-in's, the variable's and `getrefcount`'s argument.
         if not source.is_spent and (sys.getrefcount(source) > 3 or self._is_held(param)):
-            zeros = source.resident = _zeros_like_gradient(param) if zeros is None else zeros
-        if zeros is not None and _fits(zeros, param):
+            if zeros is None:
+                zeros = _zeros_like_gradient(param)
+            source.resident = zeros
+        if zeros is not None:
             set_local_gradient(param, zeros if new_grad is None else zeros.add_(new_grad))
             self.held.the_loops.add(id(param))
         elif new_grad is None:

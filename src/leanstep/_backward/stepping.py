@@ -194,6 +194,14 @@ class BackwardSteps:
     def after_backward(self) -> None:
         self._applied.held.after_backward()
 
+    def explain(self, error: RuntimeError) -> None:
+        if self._passes_since_step and "modified by an inplace operation" in str(error):
+            raise RuntimeError(
+                f"{error}\nUnder step_in_backward, each backward() changes the weights, so a graph "
+                "from before an earlier backward() cannot be used. If that is the cause, run the "
+                "earlier one inside `with handle.accumulate():`, or add the losses up first"
+            ) from error
+
     def _follow_groups(self) -> list[Tensor]:
         """Hook the parameters that the groups have now, and return them. Nothing is checked."""
         try:

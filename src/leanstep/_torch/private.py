@@ -493,8 +493,8 @@ def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
-def surround_backward(before: Callable[[], None], after: Callable[[], None]) -> None:
-    """From now on, call two functions around each ``backward()`` that is not inside another.
+def surround_backward(context: Callable[[], AbstractContextManager[object]]) -> None:
+    """From now on, run each ``backward()`` that is not inside another in a new `context`.
 
     torch has hooks only on tensors that are known beforehand. So this wraps the one function
     through which its Python code starts the engine.
@@ -506,11 +506,8 @@ def surround_backward(before: Callable[[], None], after: Callable[[], None]) -> 
     def run_surrounded(*args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("accumulate_grad") or current_task() != -1:
             return run(*args, **kwargs)
-        try:
-            before()
+        with context():
             return run(*args, **kwargs)
-        finally:
-            after()
 
     torch.autograd.graph._engine_run_backward = run_surrounded
     torch.autograd._engine_run_backward = run_surrounded  # type: ignore[attr-defined]

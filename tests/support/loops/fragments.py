@@ -63,7 +63,7 @@ def accumulate_until_step(run, use):
     run.now.declared_micro_batches += 1
 
 
-@fragment("start", step_in_backward=SEVERAL_PASSES)
+@fragment("start", step_in_backward=f"{SEVERAL_PASSES}|a graph from before an earlier backward")
 def accumulate_undeclared(run, use):
     run.now.micro_batches += 1
 
@@ -748,6 +748,7 @@ COMPANIONS = {
     "flat_gradients_are_negated": ["flat_gradients"],
     "zero_flat_gradients": ["flat_gradients"],
     "divide_kept_alias": ["keep_partial_sum", "first_hook_keeps_data", "last_hook_keeps_data"],
+    "unused_layer": ["always_zero_in_place", "zero_in_place", "accumulate"],
     "overflow": ["grad_scaler"],
     "thaw": ["freeze", "frozen_at_first"],
     "layer_only_in_first_pass": ["accumulate"],
