@@ -66,8 +66,8 @@ def options_for(rule, case):
     elif rule == "SGD":
         options = {"lr": case.lr / case.size / 10, "momentum": 0.9}
         second = {"lr": options["lr"] * case.second_rate, "nesterov": True}
-    elif rule == "Lamb":  # its rate is a share of the weights' size, and never a large one
-        options["lr"] = min(case.lr / WEIGHT_SIZE, 0.1)
+    elif rule == "Lamb":  # its rate is a share of the weights' size, and stays in the range
+        options["lr"] = min(case.lr / WEIGHT_SIZE, 1e-2)
         second["lr"] = options["lr"] * case.second_rate
     elif rule == "Adam":  # its decay is part of the gradient
         options["weight_decay"] *= case.size
