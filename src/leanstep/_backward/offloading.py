@@ -30,6 +30,7 @@ from leanstep._step.settings import Group, Settings
 from leanstep._torch import pinned
 from leanstep._torch.modes import outside_autograd
 from leanstep._torch.private import autograd_engine
+from leanstep._torch.releases import gradient_dtype
 from leanstep._torch.tensors import why_unreadable
 
 _SHARED = (
@@ -237,7 +238,7 @@ def _call_if_alive(weak_method: weakref.WeakMethod[Callable[[], None]]) -> None:
 
 
 def _gradient_dtype(param: Tensor) -> torch.dtype:
-    return param.grad_dtype or param.dtype
+    return gradient_dtype(param) or param.dtype
 
 
 def _gradient_bytes(param: Tensor) -> int:

@@ -9,10 +9,12 @@ from leanstep._frameworks import ddp
 from leanstep._frameworks.checks import flattened_by
 from leanstep._ir.rule import declared, rule_name
 from leanstep._torch.private import storage_owners
+from leanstep._torch.releases import require_grad_dtype
 
 
 def refuse_unsupported(optimizer: Owner) -> None:
     """Raise if a wrapper or a rule needs the weights in the dtype that they have."""
+    require_grad_dtype("casting weights")  # a long sum of gradients goes on in fp32
     settings = optimizer._settings()
     params = settings.params
     framework = flattened_by(params)

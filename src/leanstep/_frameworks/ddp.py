@@ -23,6 +23,7 @@ from torch.utils.hooks import RemovableHandle
 from leanstep._torch.hooks import remove_hooks
 from leanstep._torch.modes import untraced
 from leanstep._torch.private import ddp_averages
+from leanstep._torch.releases import gradient_dtype
 
 _WRAPPERS: weakref.WeakKeyDictionary[DistributedDataParallel, None] = weakref.WeakKeyDictionary()
 """An ordered set, so that all ranks go through the wrappers alike."""
@@ -93,7 +94,7 @@ class DdpWatch:
             self.on_wrapper(wrapper, model)
         has_param = self._has_param()
         for param in model.parameters():
-            is_wider = param.requires_grad and param.grad_dtype != param.dtype
+            is_wider = param.requires_grad and gradient_dtype(param) != param.dtype
             if is_wider and has_param is not None and has_param(param):
                 raise ValueError(_ACCUM_DTYPE)
 

@@ -51,6 +51,7 @@ from leanstep._step.settings import Group, Hyperparameters, Settings, param_info
 from leanstep._step.step_state import StepState
 from leanstep._torch.modes import Uninterrupted, outside_autograd, untraced
 from leanstep._torch.private import hook_step, plain_tensors
+from leanstep._torch.releases import gradient_dtype
 
 
 class SteppingOptimizer(torch.optim.Optimizer):
@@ -504,7 +505,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
         if self.param_groups[0]["loss_scale"] is not None:
             return True
         return any(
-            (param.grad_dtype if param.is_leaf else param.dtype) == torch.float16
+            (gradient_dtype(param) if param.is_leaf else param.dtype) == torch.float16
             for group in self.param_groups
             for param in group["params"]
             if param.requires_grad or param.grad is not None

@@ -18,6 +18,7 @@ from leanstep._ir.state import FACTORED
 from leanstep._options.checks import flag, is_sequence, number, one_of, scheduled
 from leanstep._options.plain import named_dtype
 from leanstep._schedule.control import CLIP_SCOPES
+from leanstep._torch.releases import require_grad_dtype
 from leanstep._transforms.average import AVERAGE_FORMATS
 
 if TYPE_CHECKING:
@@ -204,9 +205,12 @@ def _read_accum_dtype(group: dict[str, Any], name: str) -> torch.dtype | None:
     """Check the dtype. If the group has only its name, write the dtype itself there."""
     dtype = named_dtype(group[name])
     group[name] = dtype
-    if dtype is None or (isinstance(dtype, torch.dtype) and dtype in FLOAT_STORAGE):
-        return dtype
-    raise TypeError(f"accum_dtype must be a float dtype of 16 to 64 bits, not {dtype!r}")
+    if dtype is None:
+        return None
+    if not (isinstance(dtype, torch.dtype) and dtype in FLOAT_STORAGE):
+        raise TypeError(f"accum_dtype must be a float dtype of 16 to 64 bits, not {dtype!r}")
+    require_grad_dtype("accum_dtype")
+    return dtype
 
 
 def _read_seed(group: dict[str, Any], name: str) -> int:

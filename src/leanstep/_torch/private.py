@@ -31,11 +31,22 @@ def native_symbol(name: str) -> int | None:
     Without the stable C interface, tensors are checked from Python. Without OpenMP's entry,
     kernels run on plain threads.
     """
-    # Search in the linker's order, so that a preloaded OpenMP runtime is found as torch finds it.
-    for library in (None, torch._C.__file__):
-        with suppress(OSError, AttributeError, TypeError):
+    libraries: tuple[str | None, ...]
+    if sys.platform == "win32":
+        # Windows looks in one library at a time. A bare name gives the copy that torch has loaded.
+        libraries = ("torch_cpu.dll", "libiomp5md.dll")
+    else:
+        # The linker's order, so that a preloaded OpenMP runtime is found as torch finds it.
+        libraries = (None, torch._C.__file__)
+    for library in libraries:
+        with suppress(OSError, AttributeError):
             return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value
     return None
+
+
+def cpu_has_avx512_bf16() -> bool:
+    """For releases of torch that have no public list of the CPU's features."""
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 TENSOR_RECORD_BYTES = 208

@@ -17,6 +17,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from leanstep._torch.releases import cpu_multiplies_bf16
+
 Coefficients = tuple[float, float, float]
 
 LR_ADJUSTMENTS: dict[str, Callable[[int, int], float]] = {
@@ -88,9 +90,7 @@ def iteration_dtype(device: torch.device) -> torch.dtype:
         # AMD's MI200 flushes fp16's subnormals, which are most of a large normalized matrix.
         return torch.bfloat16 if torch.version.hip else torch.float16
     # A CPU without bf16 instructions emulates them slowly.
-    capabilities = torch.cpu.get_capabilities()
-    has_bf16 = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
-    return torch.bfloat16 if has_bf16 else torch.float32
+    return torch.bfloat16 if cpu_multiplies_bf16() else torch.float32
 
 
 def _normalized(matrices: Tensor, eps: float) -> Tensor:

@@ -32,6 +32,7 @@ from leanstep._torch.private import (
     ddp_tolerates_uneven_inputs,
     ddp_uses_python_reducer,
 )
+from leanstep._torch.releases import gradient_dtype
 
 GradBucket: TypeAlias = Any  # torch.distributed's, which it does not export to type checkers
 
@@ -260,7 +261,7 @@ def check_model(model: DistributedDataParallel) -> None:
             for module in model.modules()
         ),
         "an accum_dtype other than the weights' dtype, which DDP's buckets cannot hold": any(
-            param.requires_grad and param.grad_dtype not in (None, param.dtype)
+            param.requires_grad and gradient_dtype(param) not in (None, param.dtype)
             for param in model.parameters()
         ),
         "complex parameters": any(param.is_complex() for param in model.parameters()),

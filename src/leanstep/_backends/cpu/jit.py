@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from leanstep._backends.base import Addressing
@@ -28,6 +29,14 @@ class Kernel:
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
+@cache
+def _context() -> Any:
+    """An LLVM context that reads `ptr` types, which llvmlite 0.44 does only on request."""
+    if llvmlite.__version__.startswith("0.44."):
+        return llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True))
+    return llvm.get_global_context()
+
+
 def optimized_module(text: str, target: Target) -> tuple[Any, Any]:
     """Returns the IR as an optimized LLVM module, and the machine that compiles it for `target`."""
     llvm.initialize_all_targets()
@@ -35,7 +44,7 @@ def optimized_module(text: str, target: Target) -> tuple[Any, Any]:
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True
     )
-    module = llvm.parse_assembly(text)
+    module = llvm.parse_assembly(text, _context())
     module.triple = target.triple
     module.data_layout = str(machine.target_data)
     module.verify()

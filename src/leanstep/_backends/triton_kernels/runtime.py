@@ -17,7 +17,7 @@ from triton.runtime.jit import JITFunction
 
 from leanstep._backends.base import UnavailableError
 
-_OLDEST_TRITON = (3, 6)
+_OLDEST_TRITON = (3, 4)
 THREADS = 128
 # Limits on a thread's registers, with which 24, 20 and 16 warps fit a multiprocessor.
 _REGISTERS = (80, 96, 128)
