@@ -72,8 +72,10 @@ def compiling_for(name):
         loaded.extend([binary] * (binary.module is None))
         load(binary)
 
+    drivers = triton.runtime.driver
+    attribute = "_active" if hasattr(drivers, "_active") else "active"  # as in Triton 3.4
     with (
-        mock.patch.object(triton.runtime.driver, "_active", stand_in_driver(name)),
+        mock.patch.object(drivers, attribute, stand_in_driver(name)),
         mock.patch.object(CompiledKernel, "_init_handles", remember),
     ):
         yield Compiling()

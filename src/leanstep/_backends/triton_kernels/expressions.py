@@ -9,8 +9,8 @@ DTYPE = {Type.BOOL: "tl.int1", Type.I32: "tl.int32", Type.F32: "tl.float32", Typ
 _ANY_TYPE = {
     # Integers are meant to wrap, which Triton's debug mode would otherwise report.
     "add": "tl.add({}, {}, sanitize_overflow=False)",
-    "sub": "tl.sub({}, {}, sanitize_overflow=False)",
-    "mul": "tl.mul({}, {}, sanitize_overflow=False)",
+    "sub": "arithmetic.sub({}, {}, sanitize_overflow=False)",
+    "mul": "arithmetic.mul({}, {}, sanitize_overflow=False)",
     "div": "{} / {}",
     "pow": "power({}, {})",
     "and": "{} & {}",
@@ -29,7 +29,7 @@ _ANY_TYPE = {
     "bitcast": "{}.to({type}, bitcast=True)",
 }
 # In fp32 Triton's plain division and root are approximations, and a plain product may be fused.
-_F32 = _ANY_TYPE | {"div": "tl.div_rn({}, {})", "sqrt": "root({})", "mul": "product({}, {})"}
+_F32 = _ANY_TYPE | {"div": "quotient({}, {})", "sqrt": "root({})", "mul": "product({}, {})"}
 
 COMBINER = {"block_max": "larger", "block_sum": "plus"}
 

@@ -23,25 +23,35 @@ THREADS = 128
 _REGISTERS = (80, 96, 128)
 # Triton's interpreter keeps the running program in global variables.
 _INTERPRETER_LOCK = threading.Lock()
+# Where `mul` and `sub` are. Older releases of Triton leave them out of `tl`.
+_ARITHMETIC = tl if hasattr(tl, "mul") else tl.core
 
 # The functions that printed source calls besides those of `tl`. Functions under `triton.jit`, such
 # as `tl.sum` and `tl.max`, decide on import whether they are compiled or interpreted. By avoiding
 # them, one process can have both kinds of kernel.
 _HELPERS = {
     "plus": "(a, b): return tl.add(a, b, sanitize_overflow=False)",
-    "mul": "(a, b): return tl.mul(a, b, sanitize_overflow=False)",
+    "mul": "(a, b): return arithmetic.mul(a, b, sanitize_overflow=False)",
     "add": "(a, b): return tl.add(a, b, sanitize_overflow=False)",
     "larger": "(a, b): return tl.maximum(a, b)",
     "root": "(x): return tl.sqrt_rn(x)",
+    "quotient": "(a, b): return tl.div_rn(a, b)",
     "product": "(a, b): return a * b",
 }
+# Before 3.6, Triton's own roots and quotients always take subnormals for zero on NVIDIA's GPUs.
+_UNFLUSHED_HELPERS = {
+    "root": "(x): return tl.inline_asm_elementwise("
+    "'sqrt.rn.f32 $0, $1;', '=f,f', [x], tl.float32, True, 1)",
+    "quotient": "(a, b): return tl.inline_asm_elementwise("
+    "'div.rn.f32 $0, $1, $2;', '=f,f,f', [a, b], tl.float32, True, 1)",
+}
 # From sm_100 on, Triton 3.6 multiplies and adds in pairs, which its assembler fuses despite `.rn`.
-_UNPAIRED_HELPERS = _HELPERS | {
+_UNPAIRED_HELPERS = {
     "product": "(a, b): return tl.inline_asm_elementwise("
     "'mul.rn.f32 $0, $1, $2;', '=f,f,f', [a, b], tl.float32, True, 1)"
 }
 # For AMD, Triton 3.6 builds sqrt_rn from an estimate that takes subnormals for zero.
-_HIP_HELPERS = _HELPERS | {"root": "(x): return tl.sqrt(x.to(tl.float64)).to(tl.float32)"}
+_HIP_HELPERS = {"root": "(x): return tl.sqrt(x.to(tl.float64)).to(tl.float32)"}
 
 
 class Runtime(Protocol):
@@ -82,10 +92,11 @@ class Compiled:
         target = triton.runtime.driver.active.get_current_target()
         function = _compiled_function(name, source, *_helpers_for(target).items())
         options = {"num_warps": THREADS // target.warp_size, "enable_fp_fusion": False}
-        if target.backend == "cuda":
-            options["enable_reflect_ftz"] = False  # or square roots would lose subnormals
-            return _Launcher(function, options, _REGISTERS)
-        return _Launcher(function, options, ())
+        if target.backend != "cuda":
+            return _Launcher(function, options, ())
+        if _can_keep_subnormals():
+            options["enable_reflect_ftz"] = False
+        return _Launcher(function, options, _REGISTERS)
 
     def takes_ptx(self) -> bool:
         return bool(triton.runtime.driver.active.get_current_target().backend == "cuda")
@@ -169,17 +180,30 @@ def _define(name: str, source: str, helpers: dict[str, Any]) -> Any:
     # Triton reads a function's source back through `linecache`.
     filename = f"<leanstep {name} {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace = {"__name__": __name__, "tl": tl, **helpers}
+    namespace = {"__name__": __name__, "tl": tl, "arithmetic": _ARITHMETIC, **helpers}
     exec(compile(source, filename, "exec"), namespace)
     return namespace[name]
 
 
 def _helpers_for(target: Any) -> dict[str, str]:
     if target.backend == "hip":
-        return _HIP_HELPERS
+        return _HELPERS | _HIP_HELPERS
+    helpers = dict(_HELPERS)
+    if not _can_keep_subnormals():
+        helpers |= _UNFLUSHED_HELPERS
     if target.arch >= 100 and _version() < (3, 8):
-        return _UNPAIRED_HELPERS
-    return _HELPERS
+        helpers |= _UNPAIRED_HELPERS
+    return helpers
+
+
+def _can_keep_subnormals() -> bool:
+    """Whether Triton has the option that keeps subnormals in its roots and quotients.
+
+    Builds from between two releases, as in NVIDIA's containers, do not tell by their version.
+    """
+    from triton.backends.nvidia.compiler import CUDAOptions
+
+    return hasattr(CUDAOptions, "enable_reflect_ftz")
 
 
 def _version() -> tuple[int, ...]:
@@ -216,8 +240,9 @@ def _interpreted_function(name: str, source: str) -> Any:
         "larger": tl.standard._elementwise_max,
         # It patches `tl` for each launch, so these must look their functions up when called.
         "add": lambda a, b: tl.add(a, b, sanitize_overflow=False),
-        "mul": lambda a, b: tl.mul(a, b, sanitize_overflow=False),
+        "mul": lambda a, b: _ARITHMETIC.mul(a, b, sanitize_overflow=False),
         "root": lambda x: tl.sqrt_rn(x),
+        "quotient": lambda a, b: tl.div_rn(a, b),
         "product": lambda a, b: a * b,
         "power": power,
     }

@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import re
+import sys
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,7 @@ from leanstep._torch.tensors import real_shape
 Shape = tuple[int, ...]
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 """A target with one of these is meant as a file from `torch.save`, and not as a folder."""
+_CAN_REPLACE_MAPPED_FILES = sys.platform != "win32"
 
 
 def is_distributed(path: Path) -> bool:
@@ -67,7 +69,7 @@ def read(path: Path) -> Any:
             is_zip = zipfile.is_zipfile(path)
             if is_zip:
                 _verify_checksums(path)
-            saved = objects.load(path, mmap=is_zip)
+            saved = objects.load(path, mmap=is_zip and _CAN_REPLACE_MAPPED_FILES)
             limits.check_tensors(saved, size_of(path))
             return saved
     except limits.TooLarge as error:
