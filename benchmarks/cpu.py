@@ -9,13 +9,16 @@ import importlib.util
 import math
 import multiprocessing
 import os
+import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 from unittest import mock
 
 import llvmlite.binding
+import psutil
 import torch
 from harness import process_memory
 from harness.report import describe_machine, parse_rows, peer_optimizer, verdict
@@ -151,9 +154,29 @@ def small_tensors() -> None:
         for parameter in optimizers[name].param_groups[0]["params"]:
             parameter.grad = parameter.grad.clone()
 
-    show_ratio("AdamW, 1,000 small tensors", interleave(steps, rounds=50), "torch fused", 0.4)
+    target = 0.5 if sys.platform == "win32" else 0.4
+    show_ratio("AdamW, 1,000 small tensors", interleave(steps, rounds=50), "torch fused", target)
     timings = interleave(steps, rounds=50, prepare=replace_gradients)
-    show_ratio("AdamW, 1,000 small tensors, fresh gradients", timings, "torch fused", 0.4)
+    show_ratio("AdamW, 1,000 small tensors, fresh gradients", timings, "torch fused", target)
+
+
+def threads() -> None:
+    """Whether a large step keeps each of torch's threads at work, by their processor times."""
+
+    def seconds_by_thread() -> Counter[int]:
+        return Counter({x.id: x.user_time + x.system_time for x in psutil.Process().threads()})
+
+    optimizer = ours(**INT8)
+    optimizer.step()
+    before = seconds_by_thread()
+    for _ in range(20):
+        optimizer.step()
+    spent = seconds_by_thread() - before
+    count = torch.get_num_threads()
+    shares = [seconds / spent.total() for _, seconds in spent.most_common(count)]
+    busy = sum(share > 0.5 / count for share in shares)
+    note = "shares " + ", ".join(f"{share:.0%}" for share in shares)
+    show("int8, threads with under half of an even share", count - busy, f"of {count}", 0, note)
 
 
 def clip() -> None:
@@ -299,6 +322,7 @@ ROWS: dict[str, Step] = {
     "fp16": fp16,
     "demo": small_model,
     "small": small_tensors,
+    "threads": threads,
     "clip": clip,
     "lamb": lamb,
     "sgd": sgd,

@@ -116,6 +116,6 @@ def test_plain_threads_stand_in_for_openmp(monkeypatch):
     assert_same_run(run(), expected)
 
 
-@pytest.mark.skipif(platform.system() != "Linux", reason="other builds of torch may lack OpenMP")
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="this torch has no OpenMP")
 def test_torchs_own_thread_pool_is_found():
     assert threads.openmp_parallel() is not None

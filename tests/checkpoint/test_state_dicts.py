@@ -22,6 +22,7 @@ from support.common import (
     each_moment_format,
     each_storage,
     make_weights,
+    needs_grad_dtype,
     plain_and_lean,
     stored_state,
     train,
@@ -312,6 +313,7 @@ def test_flattened_state_is_never_lost_to_a_leftover_gradient():
     assert fresh.state[model.weight]["step"] == 3
 
 
+@needs_grad_dtype
 def test_distributed_checkpoints_take_a_fresh_optimizer_with_accum_dtype():
     model = torch.nn.Linear(4, 4, dtype=torch.bfloat16)
     optimizer = leanstep.AdamW(model.parameters(), accum_dtype=torch.float32)

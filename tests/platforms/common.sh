@@ -10,7 +10,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 home=${LEANSTEP_PLATFORMS:-$root/out/platforms}
 environment=$home/$(basename "$0" .sh)
 
-export MAMBA_ROOT_PREFIX=$home/mamba UV_CACHE_DIR=$home/uv-cache OMP_NUM_THREADS=1
+export MAMBA_ROOT_PREFIX=$home/mamba UV_CACHE_DIR=$home/uv-cache
 # Without cached bytecode, every process would compile torch anew.
 unset PYTHONDONTWRITEBYTECODE
 

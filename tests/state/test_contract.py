@@ -23,6 +23,7 @@ from support.common import (
     each_storage,
     filled,
     make_weights,
+    needs_grad_dtype,
     normal,
     plain_and_lean,
     snapshot,
@@ -289,6 +290,7 @@ def test_blank_tensors_of_another_dtype_are_reported_and_the_count_is_kept():
     assert count == 1
 
 
+@needs_grad_dtype
 def test_a_replaced_parameter_keeps_accumulating_in_accum_dtype():
     old, new = make_weights([SHAPE] * 2, torch.bfloat16)
     optimizer = leanstep.AdamW([old], accum_dtype=torch.float32)

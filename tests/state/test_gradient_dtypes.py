@@ -2,9 +2,11 @@
 
 import pytest
 import torch
-from support.common import MATRIX, assert_same_bits, filled, make_weights, normal
+from support.common import MATRIX, assert_same_bits, filled, make_weights, needs_grad_dtype, normal
 
 import leanstep
+
+pytestmark = needs_grad_dtype
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 

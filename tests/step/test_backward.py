@@ -14,6 +14,7 @@ from support.common import (
     assert_same_run,
     each_rule_and_storage,
     filled,
+    needs_grad_dtype,
     normal,
     unchanged,
     weights_of,
@@ -74,7 +75,7 @@ def test_equals_the_ordinary_step_on_each_backend(backend):
         {"max_grad_norm": 0.1, "clip_scope": "tensor", "skip_nonfinite": False},
         {"loss_scale": 1024.0, "skip_nonfinite": False},
         {"lr_ratio": lambda param: 1 + float(param.detach().flatten()[0]) ** 2},
-        {"accum_dtype": torch.float64},
+        pytest.param({"accum_dtype": torch.float64}, marks=needs_grad_dtype),
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -156,6 +157,7 @@ def test_closure():
 
 @pytest.mark.parametrize("reentrant", [None, True])
 @pytest.mark.parametrize("last_is_accumulated", [False, True])
+@needs_grad_dtype
 def test_micro_batches(reentrant, last_is_accumulated):
     """Layer 2 has a gradient only in the first micro-batch."""
     settings = ("AdamW", LEAN, {"reentrant": reentrant})

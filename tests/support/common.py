@@ -61,6 +61,9 @@ STORAGES = [
     Storage(torch.float16, ("int4", "int8"), 16),
 ]
 
+needs_grad_dtype = pytest.mark.skipif(
+    not hasattr(torch.Tensor, "grad_dtype"), reason="needs torch 2.10"
+)
 each_rule = pytest.mark.parametrize("rule", RULES)
 each_moment_format = pytest.mark.parametrize("moments", MOMENTS)
 each_storage = pytest.mark.parametrize("storage", STORAGES, ids=str)

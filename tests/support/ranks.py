@@ -14,6 +14,7 @@ import io
 import multiprocessing
 import os
 import socket
+import sys
 import tempfile
 import time
 import traceback
@@ -29,7 +30,7 @@ LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo
 
 _TIMEOUT = 300  # seconds; only a deadlock should reach it
 
-_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 _CONTEXT.set_forkserver_preload(
     ["leanstep", "pytest", "torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp"]
 )
