@@ -1,9 +1,17 @@
 # Every target first sets up what it needs in .venv.
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+PIP := $(BIN)/pip.exe
+else
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip
+endif
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check -c constraints.txt
 
 .PHONY: help demo test test-quick test-slow loops coverage lint docs bench overhead drift study peers
+.PHONY: test-portable test-platforms test-oldest test-newest test-windows test-arm bench-windows
 .SILENT:
 .NOTPARALLEL:
 
@@ -13,10 +21,13 @@ help:
 	echo "make test-quick run the tests of the core, in under two minutes"
 	echo "make test-slow  run the tests that need many gigabytes or minutes"
 	echo "make loops      compare random training loops with torch (ARGS='--minutes 60')"
+	echo "make test-portable   run the tests that need neither Linux nor other libraries"
+	echo "make test-platforms  run those on the oldest and newest torch, under wine and under qemu"
 	echo "make coverage   list the lines that the tests on the simulated GPU leave out"
 	echo "make lint       check style, format and types"
 	echo "make docs       build the manual and the API reference into out/docs"
 	echo "make bench      measure speed and memory beside the targets (ARGS=--help lists the rows)"
+	echo "make bench-windows   measure small tensors and threads under wine"
 	echo "make overhead   measure what many or changing tensors cost the runtime"
 	echo "make drift      measure each format's drift from fp32 AdamW"
 	echo "make study      train to the end in every format and compare the losses (40 minutes)"
@@ -41,6 +52,31 @@ test-slow: .venv/.has-test
 loops: .venv/.has-test
 	PYTHONPATH=tests $(BIN)/python -m support.loops $(or $(ARGS),--minutes 5)
 
+# What may differ between systems: the bits, native code, files and the command.
+EMULATED_TESTS := tests/test_digests.py tests/test_private.py tests/test_system.py
+PORTABLE_TESTS := $(EMULATED_TESTS) tests/test_pickles.py tests/test_releases.py \
+	tests/rules/test_torch_equality.py
+# What may differ between releases of torch, of Triton and of transformers.
+RELEASE_TESTS := $(PORTABLE_TESTS) tests/optimizers tests/state tests/step/test_backward.py \
+	tests/checkpoint/test_one_form.py tests/cli/test_export_renamed.py tests/launcher
+TRITON_TESTS := tests/backends/test_ptx.py tests/backends/test_triton_compile.py
+ON_ONE_CPU := -k 'not (triton or ranks or distributed)'
+
+test-portable: .venv/.has-portable
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q $(ON_ONE_CPU) $(PORTABLE_TESTS) $(ARGS)
+
+test-platforms: test-oldest test-newest test-windows test-arm
+
+test-oldest test-newest: test-%:
+	OMP_NUM_THREADS=1 tests/platforms/$*.sh -m pytest -q -k 'not triton' $(RELEASE_TESTS) $(ARGS)
+	OMP_NUM_THREADS=1 tests/platforms/$*.sh -m pytest -q $(TRITON_TESTS) $(ARGS)
+
+test-windows:
+	OMP_NUM_THREADS=1 tests/platforms/windows.sh -m pytest -q $(ON_ONE_CPU) $(PORTABLE_TESTS) $(ARGS)
+
+test-arm:
+	OMP_NUM_THREADS=1 tests/platforms/arm.sh -m pytest -q $(ON_ONE_CPU) $(EMULATED_TESTS) $(ARGS)
+
 coverage: .venv/.has-test
 	$(BIN)/coverage erase
 	OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest -q -n 2 --dist worksteal $(or $(ARGS),tests/simulated)
@@ -58,6 +94,10 @@ docs: .venv/.has-docs
 bench: .venv/.has-leanstep
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
 
+# A fallback to slower code warns, and here that is an error.
+bench-windows:
+	tests/platforms/windows.sh -W error::RuntimeWarning benchmarks/cpu.py small threads
+
 overhead: .venv/.has-leanstep
 	$(BIN)/python benchmarks/overhead.py $(ARGS)
 
@@ -69,13 +109,13 @@ study: .venv/.has-demo
 
 peers: .venv/.has-peers
 
-$(BIN)/pip:
+$(PIP):
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("leanstep needs Python 3.10 or newer; name one with make PYTHON=...")'
 	echo "Creating .venv ..."
 	$(PYTHON) -m venv .venv
 
 # torch goes in first and alone, so that no other package gets to choose its version.
-.venv/.has-torch: constraints.txt | $(BIN)/pip
+.venv/.has-torch: constraints.txt | $(PIP)
 	echo "Installing torch, which can take a few minutes ..."
 	$(INSTALL) torch
 	touch $@
@@ -85,7 +125,7 @@ $(BIN)/pip:
 	$(INSTALL) -e .
 	touch $@
 
-.venv/.has-demo .venv/.has-docs .venv/.has-test .venv/.has-peers: .venv/.has-%: pyproject.toml src/leanstep/_version.py .venv/.has-torch
+.venv/.has-demo .venv/.has-docs .venv/.has-test .venv/.has-peers .venv/.has-portable: .venv/.has-%: pyproject.toml src/leanstep/_version.py .venv/.has-torch
 	echo "Installing leanstep[$*] ..."
 	$(INSTALL) -e '.[$*]'
 	touch $@ .venv/.has-leanstep

@@ -1,10 +1,16 @@
 """`leanstep export` of models that are saved under other names than they train with."""
 
 import pytest
+import transformers
 from safetensors.torch import load_file
 from support.common import LEAN, assert_same_bits
 from support.trainers import VOCABULARY, arguments, isolated, trained  # noqa: F401
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+)
 
 import leanstep
 from leanstep._cli.main import main
@@ -19,14 +25,24 @@ OWN = {
 }
 
 
-@pytest.mark.parametrize("kind", OWN)
-def test_the_folder_loads_with_its_master_bits(kind):
-    config = AutoConfig.for_model(kind, **SIZES, **OWN[kind])
-    model = AutoModelForCausalLM.from_config(config, dtype=LEAN.dtype)
+def assert_loads_with_its_master_bits(model):
     args = arguments("out", save_strategy="steps", save_steps=4)
-    optimizer = trained(model, args, leanstep.for_trainer(args, **LEAN.options))
+    optimizer = trained(model.to(LEAN.dtype), args, leanstep.for_trainer(args, **LEAN.options))
     assert main(["export", "out/checkpoint-4", "final"]) == 0
     names = [load_file(f"{x}/model.safetensors").keys() for x in ("final", "out/checkpoint-4")]
     assert names[0] == names[1] != model.state_dict().keys()
-    loaded = AutoModelForCausalLM.from_pretrained("final").state_dict()
+    loaded = type(model).from_pretrained("final").state_dict()
     assert_same_bits(dict(loaded), dict(optimizer.master_state_dict(model)))
+
+
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="they keep their names there")
+@pytest.mark.parametrize("kind", OWN)
+def test_a_language_model(kind):
+    config = AutoConfig.for_model(kind, **SIZES, **OWN[kind])
+    assert_loads_with_its_master_bits(AutoModelForCausalLM.from_config(config))
+
+
+def test_a_vision_language_model():
+    vision = {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, **SIZES}
+    config = LlavaConfig(vision_config=vision, text_config={"model_type": "llama", **SIZES})
+    assert_loads_with_its_master_bits(LlavaForConditionalGeneration(config))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from leanstep._cli.checkpoints.matching import WHAT_WORKS
 from leanstep._formats.floats import HALVES
+from leanstep._frameworks import transformers_releases
 from leanstep._printing import Refusal, first_sentence
 
 
@@ -22,12 +23,14 @@ class TrainingForm:
         try:
             import transformers
 
+            transformers_releases.refuse_unsupported()
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             architectures = config.architectures or [""]
             model_class: Any = getattr(transformers, architectures[0])
             # Loading in fp32 rounds no weight.
+            in_fp32 = {transformers_releases.dtype_keyword(): torch.float32}
             self._model, report = model_class.from_pretrained(
-                folder, dtype=torch.float32, output_loading_info=True
+                folder, **in_fp32, output_loading_info=True
             )
         except Exception as error:  # a folder can raise nearly anything
             raise Refusal(
@@ -49,8 +52,6 @@ class TrainingForm:
 
     def as_saved(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Convert weights of the training form back to the names and pieces that are saved."""
-        from transformers.core_model_loading import revert_weight_conversion
-
-        saved = revert_weight_conversion(self._model, dict(weights))
+        saved = transformers_releases.as_saved(self._model, weights)
         # safetensors takes no two tensors on the same memory.
         return {name: x.clone(memory_format=torch.contiguous_format) for name, x in saved.items()}
