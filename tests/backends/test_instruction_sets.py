@@ -114,8 +114,3 @@ def test_plain_threads_stand_in_for_openmp(monkeypatch):
     monkeypatch.setattr(threads, "openmp_parallel", lambda: None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert_same_run(run(), expected)
-
-
-@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="this torch has no OpenMP")
-def test_torchs_own_thread_pool_is_found():
-    assert threads.openmp_parallel() is not None

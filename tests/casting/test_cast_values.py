@@ -195,6 +195,7 @@ def test_numpy_reads_the_values_and_cannot_write_unseen(trained):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_trace_is_refused(trained):
     with pytest.raises(RuntimeError, match=r"trace copy\.deepcopy\(model\)"):
         torch.jit.trace(trained[0].first, torch.ones(WIDTH))

@@ -50,8 +50,11 @@ def unpickled(version, case):
 
 
 def recorded_run(version, case):
-    """The run that a sample has. Version 3 rounded schedule-free's z, so ours would differ."""
-    if version == 3 and case.startswith("ScheduleFree"):
+    """The run that a sample has, made anew unless that would give other bits.
+
+    Version 3 rounded schedule-free's z. Muon's products depend on the CPU and the release of torch.
+    """
+    if case.startswith("Muon") or (version == 3 and case.startswith("ScheduleFree")):
         return unpickled(version, case)
     return record.trained(case)
 
@@ -71,6 +74,19 @@ def test_every_recorded_state_dict_and_pickle_goes_on(version, case):
     resumed.load_state_dict(saved["state_dict"])
     assert_go_on_alike(resumed, source)
     assert_go_on_alike(unpickled(version, case), recorded_run(version, case))
+
+
+@pytest.mark.parametrize("case", ["Muon", "Muon-routed"])
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_recorded_muon_goes_on_like_a_new_run(version, case):
+    runs = unpickled(version, case), record.trained(case), record.build(case)
+    for run in runs[:2]:
+        record.go_on(run, record.STEPS, 2)
+    old, new, start = (
+        torch.cat([run.master_weight(weight).flatten() for weight in weights_of(run)])
+        for run in runs
+    )
+    assert (old - new).norm() < 0.03 * (new - start).norm()  # bf16's iteration against fp32's
 
 
 @pytest.mark.parametrize(

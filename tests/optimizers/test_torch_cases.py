@@ -60,11 +60,19 @@ def test_configurations(cases, backend, rule):
         assert_close_weights(train(ours, 5), train(theirs, 5))
 
 
+def expecting(kind, message):
+    if kind is None:
+        return nullcontext()
+    if issubclass(kind, Warning):
+        return pytest.warns(kind, match=message)
+    return pytest.raises(kind, match=message)
+
+
 def test_error_inputs(cases, rule):
     _, invalid = cases[rule]
     assert len(invalid) >= 7
     for params, options, description, error_type, message in invalid:
         if description in DIFFERENCES:
             error_type, message = DIFFERENCES[description], None
-        with pytest.raises(error_type, match=message) if error_type else nullcontext():
+        with expecting(error_type, message):
             getattr(leanstep, rule)(make_weights() if params is None else params, **options)

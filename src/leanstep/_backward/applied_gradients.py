@@ -15,6 +15,7 @@ from leanstep._frameworks.recipe import USE_OFFLOAD
 from leanstep._offload import transfers
 from leanstep._offload.stand_ins import Scaling, Source, StandIn, set_local_gradient, source_of
 from leanstep._torch.private import autograd_engine, other_gradient_references, running_node
+from leanstep._torch.releases import gradient_dtype
 
 
 class ScalerMark:
@@ -250,18 +251,18 @@ def _has_zeroed_memory(param: Tensor) -> bool:
 
 
 def give_zero_gradient(param: Tensor) -> None:
-    param.grad = torch.zeros_like(param, dtype=param.grad_dtype)
+    param.grad = torch.zeros_like(param, dtype=gradient_dtype(param))
 
 
 def _zeros_like_gradient(param: Tensor) -> Tensor:
-    return torch.zeros_like(local_part(param), dtype=param.grad_dtype)
+    return torch.zeros_like(local_part(param), dtype=gradient_dtype(param))
 
 
 def _fits(local: Tensor, param: Tensor) -> bool:
     """Whether a tensor can be this rank's part of the gradient. The model may have been cast."""
     weight = local_part(param)
     is_alike = local.shape == weight.shape and local.device == weight.device
-    return is_alike and param.grad_dtype in (local.dtype, None)
+    return is_alike and gradient_dtype(param) in (local.dtype, None)
 
 
 def _copy_like_weight(param: Tensor, grad: Tensor) -> Tensor:
