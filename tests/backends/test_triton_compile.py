@@ -4,6 +4,7 @@ Only Triton's driver is a stand-in: a step goes the whole way to the launch.
 """
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,8 +89,8 @@ def test_aligned_chunks_move_whole_vectors(compiling, storage, loads, stores):
     statistics, update = compiling.named("sweep")
     assert set(vector_bytes(statistics, "ld")) == {16}
     assert (vector_bytes(update, "ld"), vector_bytes(update, "st")) == (loads, stores)
-    # So that 24 warps fit a multiprocessor. Triton 3.6's assembler would spill there, and gets 20.
-    most = 96 if triton.__version__.startswith("3.6.") else 80
+    # So that 24 warps fit a multiprocessor. Before Triton 3.7 that would spill, and 20 fit.
+    most = 96 if triton.__version__.startswith(("3.4.", "3.5.", "3.6.")) else 80
     assert resource_usage(update.asm["cubin"])["REG"] <= most
     assert_sound(compiling)
 
@@ -185,6 +186,9 @@ for number, (kind, options) in enumerate(CASES):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["3.6.*", "3.7.*", "3.8.*", "3.9.*"])
-def test_no_gpu_fuses_arithmetic_beyond_our_own_division(version, tmp_path):
-    python("-c", FUSED, path=installed(tmp_path, f"triton=={version}"))
+@pytest.mark.parametrize("version", ["3.4.*", "3.5.*", "3.6.*", "3.7.*", "3.8.*", "3.9.*"])
+def test_each_release_of_triton_fuses_no_arithmetic_and_gives_the_cpus_bits(version, tmp_path):
+    path = installed(tmp_path, f"triton=={version}")
+    python("-c", FUSED, path=path)
+    emulated = Path(__file__).with_name("test_ptx.py")
+    python("-m", "pytest", emulated, "-k", "main_kernels or rounded_correctly", path=path)

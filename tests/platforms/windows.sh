@@ -6,6 +6,7 @@ need wine "On Debian: apt-get install --no-install-recommends wine wine64"
 export WINEPREFIX=$environment/wine WINEDEBUG=${WINEDEBUG:--all}
 # wine 8 lacks `crealf`, which Microsoft's own runtime has, and GetNumaNodeProcessorMaskEx.
 export WINEDLLOVERRIDES="ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b" KMP_AFFINITY=disabled
+unset TMPDIR  # or Python would prefer it to wine's own folder
 
 set_up() {
     create "$environment" --platform win-64 python=3.11

@@ -134,10 +134,14 @@ class Normalize:
 
     def __call__(self, grads: Tensor, rows: Tensor, columns: Tensor, counts: Tensor) -> None:
         def mean(x: Tensor, over: str) -> Tensor:
-            return x.mean({"row": [2], "column": [1], "matrix": [1, 2]}[over], keepdim=True)
+            for dim in {"row": [2], "column": [1], "matrix": [2, 1]}[over]:
+                x = _mean_by_halves(x, dim)
+            return x
 
         grad = grads.float()
-        kept = 1 - counts**self.decay_rate
+        if counts.is_cpu:
+            counts = counts.double()  # the last bit of a power depends on the processor
+        kept = (1 - counts**self.decay_rate).float()
         new_rows, new_columns = _factors(grad, rows, columns, kept, self.eps, mean)
         rows.copy_(new_rows)
         grad.mul_(rows.rsqrt())
@@ -147,6 +151,18 @@ class Normalize:
 
     def scratch_bytes(self, count: int, rows: int, columns: int, device: object) -> int:
         return count * 16 * (rows * columns + rows + columns)
+
+
+def _mean_by_halves(x: Tensor, dim: int) -> Tensor:
+    """The mean along `dim`. The order of torch's own sums depends on the processor."""
+    count = length = x.shape[dim]
+    while length > 1:
+        half = length // 2
+        sums = x.narrow(dim, 0, half) + x.narrow(dim, half, half)
+        if length % 2:
+            sums.narrow(dim, 0, 1).add_(x.narrow(dim, length - 1, 1))
+        x, length = sums, half
+    return x * (1 / count)
 
 
 def _from_transformers(entry: dict[str, Any], group: Group) -> None:

@@ -7,20 +7,35 @@ is meant to.
 import hashlib
 import json
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from data.version1.record import pattern
-from support.common import LEAN, PLAIN, RULES, STORAGES, Storage, build, stored_state, weights_of
+from support.common import (
+    LEAN,
+    PLAIN,
+    PORTED_RULES,
+    RULES,
+    STORAGES,
+    Storage,
+    build,
+    stored_state,
+    weights_of,
+)
 from support.ranks import on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import leanstep
+from leanstep._algorithms.muon.iteration import Orthogonalize
 
 FILE = Path(__file__).with_name("digests.json")
 SHAPES = [(33, 131), (16, 32, 3, 3), (300, 15), (7,), ()]
 STEPS = 4
+
+# The fp64 state that comes from sums, whose order shows in its last bits.
+FROM_SUMS = ("RMS",)
 
 CLIP = {"max_grad_norm": 3.0}
 OPTIONS = {
@@ -48,6 +63,13 @@ CASES |= {
     for name, (rule, options) in OPTIONS.items()
     for storage in (PLAIN, LEAN)
 }
+CASES |= {
+    f"{rule}-{storage}": (rule, storage, {})
+    for rule in [*PORTED_RULES, "Muon"]
+    for storage in (PLAIN, LEAN, Storage(torch.float16, "int4", 16))
+}
+CASES["momentum-Adafactor"] = ("Adafactor", LEAN, {"beta1": 0.9})
+CASES["factored"] = ("AdamW", LEAN._replace(moments=("int8", "factored")), {"ema_decay": 0.9})
 CASES["clip-float64"] = ("AdamW", Storage(torch.float64), CLIP)
 
 
@@ -57,6 +79,8 @@ def digest(optimizer):
     tensors = [(key, entry[key]) for _, entry in sorted(state.items()) for key in sorted(entry)]
     for key, tensor in [*enumerate(weights_of(optimizer)), *tensors]:
         whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        if key in FROM_SUMS:
+            whole = whole.float()
         result.update(f"{key} {whole.dtype} {tuple(whole.shape)}".encode())
         result.update(whole.detach().reshape(-1).view(torch.uint8).numpy().tobytes())
     result.update(repr((optimizer.loss_scale, optimizer.skipped_steps)).encode())
@@ -68,12 +92,24 @@ def patterned(shapes, dtype):
     return list(map(torch.nn.Parameter, weights))
 
 
+def take_signs(_, matrices):
+    """Stands in for Muon's products of matrices, whose bits depend on the CPU and its BLAS."""
+    matrices.sign_()
+
+
+@mock.patch.object(Orthogonalize, "__call__", take_signs)
 def run(name, backend):
     rule, storage, options = CASES[name]
     weights = patterned(SHAPES, storage.dtype)
     if name.startswith("channels-last"):
         weights[1].data = weights[1].data.to(memory_format=torch.channels_last)
     groups = [{"params": weights[:2], "weight_decay": 0.1}, {"params": weights[2:], "lr": 0.03}]
+    if rule == "Adafactor":
+        options = options | {"relative_step": False}
+    elif rule == "Prodigy":
+        groups[1]["lr"] = 0.01
+    elif rule == "Muon":
+        groups[1]["algorithm"] = "adamw"
     optimizer = build(rule, groups, lr=0.01, seed=7, backend=backend, **storage.options, **options)
     if name.startswith("backward"):
         optimizer.step_in_backward()
