@@ -1,5 +1,8 @@
 """leanstep installs beside the releases that users have, and says what an older torch lacks."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 from packaging.requirements import Requirement
@@ -63,3 +66,12 @@ def test_casting_is_refused_by_the_version(before_torch_2_10):
     model = torch.nn.Linear(4, 4)
     with refused("casting weights"):
         leanstep.cast_weights(model, leanstep.AdamW(model.parameters()))
+    with refused("casting weights"), leanstep.replace_optimizers(weights="bf16"):
+        pass
+
+
+def test_an_older_transformers_is_refused_by_its_version(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(__version__="4.46.3"))
+    for configure in (leanstep.configure_trainer, leanstep.for_trainer):
+        with pytest.raises(ValueError, match=r"4\.54 or newer, and this is transformers 4\.46\.3"):
+            configure(object())

@@ -2,7 +2,9 @@
 
 import ctypes
 import io
+import json
 import sys
+import sysconfig
 import threading
 from pathlib import Path
 
@@ -88,3 +90,44 @@ def test_names_that_the_outputs_encoding_lacks_are_escaped(monkeypatch):
         assert main(["export", f"{JAPANESE}.pt", f"{JAPANESE}.safetensors"]) == 0
     assert rb"wrote \u5b66\u7fd2.safetensors" in output.buffer.getvalue()
     assert_same_bits(load_file(f"{JAPANESE}.safetensors"), dict(optimizer.master_state_dict(model)))
+
+
+SCRIPT = """
+import json, sys, torch
+
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(4):
+    optimizer.zero_grad()
+    model(torch.randn(4, 8)).square().mean().backward()
+    optimizer.step()
+with open("seen.json", "w") as file:
+    json.dump([hasattr(optimizer, "master_weight"), sys.argv[1:]], file)
+"""
+
+
+@pytest.mark.skipif(
+    not Path(sysconfig.get_path("purelib"), "leanstep.pth").exists(),
+    reason="leanstep is not installed, but only on the path",
+)
+def test_run_reaches_through_a_shell_script_that_sets_pythonpath():
+    Path("train.py").write_text(SCRIPT)
+    source = Path(leanstep.__file__).parents[1]
+    if sys.platform == "win32":
+        starter = Path("start.bat")
+        starter.write_text(f'@set "PYTHONPATH={source}"\n@"{sys.executable}" train.py %*\n')
+    else:
+        starter = Path("start.sh")
+        starter.write_text(f'#!/bin/sh\nPYTHONPATH="{source}" "{sys.executable}" train.py "$@"\n')
+        starter.chmod(0o755)
+    arguments = ["--rate=1", "two words", "R&D", "a>b"]
+    assert main(["run", str(starter), *arguments]) == 0
+    assert json.loads(Path("seen.json").read_text()) == [True, arguments]
+
+
+@pytest.mark.skipif(sys.platform == "linux", reason="tests/launcher does this and more there")
+def test_compare_gives_a_verdict():
+    Path("train.py").write_text(SCRIPT)
+    assert main(["compare", "--steps", "3", "--json", "result.json", "train.py"]) == 0
+    result = json.loads(Path("result.json").read_text())
+    assert result["steps"] == 3 and result["distance"] < 1e-3 and not result["differs"]

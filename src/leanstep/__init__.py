@@ -3,6 +3,14 @@
 The names below are the public interface. Modules whose names begin with an underscore are not.
 """
 
+import sys as _sys
+
+# `python -m leanstep` imports the package first, and its help should not wait for torch.
+if _sys.argv[:1] == ["-m"]:  # which holds until Python has found its module
+    import _leanstep_command
+
+    _leanstep_command.exit_early_under_python_m()
+
 from leanstep import rules
 from leanstep._algorithms.adafactor import Adafactor
 from leanstep._algorithms.adam import Adam, AdamW

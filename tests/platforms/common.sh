@@ -34,13 +34,14 @@ uv() {
     "$home/tools/bin/uv" --quiet "$@"
 }
 
-# Runs the script's `set_up`, unless that has succeeded since the script last changed.
+# Runs the script's `set_up`, unless that has succeeded since it or the package's requirements changed.
 set_up_once() {
     need micromamba "See https://mamba.readthedocs.io."
-    if ! cmp -s "$0" "$environment/.recipe"; then
+    local recipe=("$0" "$root/pyproject.toml" "$root/setup.py")
+    if ! cat "${recipe[@]}" | cmp -s - "$environment/.recipe"; then
         echo "Setting up $environment ..." >&2
         rm -rf "$environment"
         set_up >&2
-        cp "$0" "$environment/.recipe"
+        cat "${recipe[@]}" > "$environment/.recipe"
     fi
 }

@@ -1,28 +1,25 @@
-"""Parses the command line, and turns a refusal into one line and an exit status."""
+"""Runs a command, and turns a refusal into one line and an exit status."""
 
 import argparse
-import math
+import io
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
+from _leanstep_command import Readers, build_parser
 from leanstep._cli.bench import bench
 from leanstep._cli.checkpoints.converting import convert
 from leanstep._cli.checkpoints.exporting import export
 from leanstep._cli.checkpoints.inspecting import inspect
 from leanstep._cli.fit import fit, memory_size
-from leanstep._formats.moments import MOMENT_FORMATS
 from leanstep._launcher.command import Command, run
 from leanstep._launcher.compare.command import compare
 from leanstep._launcher.values import setting
-from leanstep._optimizer import registry
 from leanstep._options.shared import read_moments
 from leanstep._printing import Refusal, printable
-from leanstep._version import VERSION
 
 # Exit statuses. The last two are what a shell reports for SIGINT and SIGPIPE.
 REFUSED = 1
@@ -30,11 +27,12 @@ NOT_FINITE = 3
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
-_CHECKPOINT = "a file written by torch.save, a distributed checkpoint, or a Trainer's folder"
-
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = build_parser(Readers(setting, memory_size, _moments)).parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may not fit the output's encoding, which for a pipe on Windows is a code page.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _cleaning_up_when_stopped():
             status = _run_command(arguments)
@@ -120,151 +118,6 @@ def _run_command(arguments: argparse.Namespace) -> int:
         if not is_finite:
             return NOT_FINITE
     return 0
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="leanstep",
-        allow_abbrev=False,  # or a script's own argument could be taken for an ambiguous one
-        description="Train with leanstep's optimizers, time them, and work on their checkpoints.",
-    )
-    parser.add_argument("--version", action="version", version=f"leanstep {VERSION}")
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        has_script = name in ("run", "compare")
-        return commands.add_parser(
-            name, help=summary, description=summary, allow_abbrev=not has_script
-        )
-
-    _add_run_arguments(command("run", "run an unedited training script or command with leanstep"))
-    _add_compare_arguments(
-        command("compare", "run a script for some steps with its own optimizer and with leanstep's")
-    )
-    _add_fit_arguments(command("fit", "tell which options fit a model into a device's memory"))
-    _add_bench_arguments(command("bench", "time each setting beside torch, and show its memory"))
-    _add_inspect_arguments(command("inspect", "show formats, bytes, steps and non-finite state"))
-    _add_convert_arguments(
-        command("convert", "store a checkpoint in today's format, with other moments, or for torch")
-    )
-    _add_export_arguments(command("export", "write the model at master precision, as safetensors"))
-    return parser
-
-
-def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--optimizer",
-        metavar="NAME",
-        help=f"{', '.join(registry.names())}, or package.module.Class (default: the kind that "
-        "the script asks for)",
-    )
-    add(
-        "--set",
-        type=setting,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="an option of the optimizer, such as moments=int8; may be repeated",
-    )
-    add(
-        "--replace",
-        action="append",
-        default=[],
-        metavar="MODULE.CLASS[=NAME]",
-        help="a further class to replace, if a trial finds its rule among leanstep's, or finds "
-        "that it is NAME's; may be repeated",
-    )
-    add(
-        "--weights",
-        dest="cast",
-        choices=["bf16"],
-        help="keep in bf16, with master bits, the fp32 weights that autocast rounds anyway",
-    )
-    add("-m", action="store_true", help="COMMAND begins with a module, as for python -m")
-    add(
-        "words",
-        nargs=argparse.REMAINDER,
-        metavar="COMMAND",
-        help="a Python file, or a program such as trl or torchrun, and its arguments",
-    )
-    parser.set_defaults(parser=parser)
-
-
-def _add_compare_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--steps", type=_positive(int), default=20, help="of each run (default: 20)")
-    add("--json", type=Path, metavar="FILE", help="also write the figures to this file")
-    _add_run_arguments(parser)
-
-
-def _add_fit_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face folder or name; no weights are loaded")
-    add("--memory", type=memory_size, required=True, help="of each device, such as 24GB")
-    add("--ranks", type=_positive(int), default=1, help="that FSDP2 shards over (default: 1)")
-    add("--optimizer", default="adamw", metavar="NAME", help="as for run (default: adamw)")
-
-
-def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
-    add("--millions", type=_positive(float), help="of parameters (default: distilgpt2's 82)")
-    add("--rounds", type=_positive(int), default=10, help="timed steps of each (default: 10)")
-    add("--threads", type=_positive(int), help="on the CPU (default: torch's choice)")
-
-
-def _add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("file", type=Path, metavar="CHECKPOINT", help=_CHECKPOINT)
-    add("--tensors", action="store_true", help="give each parameter a line")
-
-
-def _add_convert_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    exclusive = parser.add_mutually_exclusive_group()
-    add("source", type=Path, metavar="IN", help=_CHECKPOINT)
-    add("target", type=Path, metavar="OUT", help="replaced only once it is whole; may be IN")
-    exclusive.add_argument(
-        "--to", choices=["torch"], help="state for torch's own class, with nothing of leanstep's"
-    )
-    exclusive.add_argument(
-        "--moments",
-        type=_moments,
-        metavar="FORMAT",
-        help=f"one of {', '.join(MOMENT_FORMATS)}, or FIRST,SECOND; SECOND may be factored",
-    )
-    add(
-        "--weights",
-        type=Path,
-        metavar="FILE",
-        help="the model's weights, to tell the shapes of int4 moments if IN has none",
-    )
-
-
-def _add_export_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("source", type=Path, metavar="CHECKPOINT", help=_CHECKPOINT)
-    add("target", type=Path, metavar="OUT", help="a .safetensors file; for a folder, a new folder")
-    add("--ema", action="store_true", help="write the weight average instead")
-    add("--weights", type=Path, metavar="FILE", help="the model's weights, if saved elsewhere")
-    add(
-        "--in-order",
-        action="store_true",
-        help="for state without names: each group had its parameters in the model's order",
-    )
-
-
-def _positive(kind: type[float]) -> Callable[[str], float]:
-    """An argparse type for a finite `int` or `float` above zero."""
-
-    def positive_number(text: str) -> float:
-        if not 0 < kind(text) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
-        return kind(text)
-
-    positive_number.__name__ = kind.__name__  # argparse names the type in its errors
-    return positive_number
 
 
 def _moments(text: str) -> tuple[str, str]:

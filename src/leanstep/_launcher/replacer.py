@@ -26,6 +26,7 @@ from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.building import has_all
 from leanstep._optimizer.cast_weights import CastEstimate, cast_weights_of
 from leanstep._state.params import STEP
+from leanstep._torch.releases import HAS_GRAD_DTYPE
 
 _LEAST_PRODIGY_RATE = 0.1
 """A script with a lower rate has set it for another rule. Prodigy would learn nothing with it."""
@@ -134,7 +135,7 @@ class Replacer:
                 cast_weights_of(optimizer)
             except ValueError as error:
                 raise refusal(str(error)) from None
-        elif self.is_for_script:
+        elif self.is_for_script and HAS_GRAD_DTYPE:  # without which no weight can be cast
             self._estimates[optimizer] = CastEstimate(optimizer)
         inside(fit_into, stock.with_overrides(), given)
         inside(

@@ -12,6 +12,7 @@ from leanstep._launcher.errors import NotReplaced
 from leanstep._optimizer import registry
 from leanstep._optimizer.building import adams_eps, framework_options
 from leanstep._optimizer.registry import OptimizerName
+from leanstep._torch.releases import require_grad_dtype
 
 _SET_BY_THE_SCRIPT = ("lr", "betas", "weight_decay", "loss_scale", "adam_eps")
 
@@ -57,6 +58,11 @@ def checked_choice(
 ) -> Choice:
     """Refuse a bad choice now, before the script spends time loading a model."""
     _check_options(name, options)
+    if weights:
+        try:
+            require_grad_dtype("casting weights")
+        except ValueError as error:
+            raise NotReplaced(str(error)) from None
     named = dict(map(_read_replacement, replaced))
     return Choice(name, options, named, weights)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,10 +17,20 @@ _SIGNALS = [number for number in signal.Signals if number.name in _PASSED_ON]
 
 
 def start(command: Sequence[str], **options: object) -> "subprocess.Popen[bytes]":
+    is_batch_file = sys.platform == "win32" and command[0].lower().endswith((".bat", ".cmd"))
+    line = " ".join(map(_quoted_for_cmd, command)) if is_batch_file else command
     try:
-        return subprocess.Popen(command, **options)  # type: ignore[call-overload,no-any-return]
+        return subprocess.Popen(line, **options)  # type: ignore[call-overload,no-any-return]
     except OSError as error:
         raise Refusal(f"cannot start {command[0]}: {error.strerror}") from None
+
+
+def _quoted_for_cmd(word: str) -> str:
+    """A batch file's arguments pass through cmd.exe, which would act on a bare & or >."""
+    if word and not re.search(r'[\s"&|<>^()]', word):
+        return word
+    trailing_backslashes = len(word) - len(word.rstrip("\\"))  # they would escape the last quote
+    return '"' + word.replace('"', '""') + "\\" * trailing_backslashes + '"'
 
 
 def run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> int:

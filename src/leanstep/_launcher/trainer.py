@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from leanstep._frameworks import trainer as trainers
+from leanstep._frameworks import transformers_releases
 from leanstep._frameworks.trainer import TrainingArguments
 from leanstep._launcher.choosing import Choice
 from leanstep._launcher.errors import refusal
@@ -22,6 +23,7 @@ from leanstep._launcher.values import read_setting
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.building import adams_eps, framework_options, optimizer_over
 from leanstep._optimizer.registry import OptimizerName, find_optimizer
+from leanstep._torch.releases import require_grad_dtype
 
 _SET_IN_ARGUMENTS = {
     "lr": "learning_rate",
@@ -60,6 +62,7 @@ def for_trainer(
             are the most accurate that take no more memory than ``args.optim`` would. A rule with
             three betas takes the last as ``beta3``.
     """
+    transformers_releases.refuse_unsupported()
     return _for_trainer(args, Choice(name, options))
 
 
@@ -74,6 +77,7 @@ def configure_trainer(
         weights: ``"bf16"`` does what `cast_weights` does.
         **options: As in `for_trainer`.
     """
+    transformers_releases.refuse_unsupported()
     if not hasattr(trainer, "optimizer_cls_and_kwargs"):
         raise TypeError(f"expected a Hugging Face Trainer, not {type(trainer).__name__}")
     if trainer.optimizer is not None:
@@ -81,6 +85,8 @@ def configure_trainer(
             "the trainer has an optimizer already; leave out its `optimizers` argument, and "
             "configure it before train()"
         )
+    if weights:
+        require_grad_dtype("casting weights")
     choice = Choice(name, options, weights=weights)
     trainer.optimizer_cls_and_kwargs = _for_trainer(trainer.args, choice)
 
@@ -105,6 +111,10 @@ def patch_for(module: ModuleType, replacer: Replacer) -> tuple[type, str, object
     trainers_choice = module.Trainer.get_optimizer_cls_and_kwargs
 
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
+        try:
+            transformers_releases.refuse_unsupported()
+        except ValueError as error:
+            raise refusal(str(error)) from None
         if not (replacer.choice.name or _same_rule(args)):
             # It may be a class that the user has named, and otherwise it is refused at its step.
             return trainers_choice(args, model)  # type: ignore[no-any-return]
