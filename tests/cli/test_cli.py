@@ -34,6 +34,7 @@ from support.common import (
     weights_of,
 )
 
+import _leanstep_command
 import leanstep
 from leanstep._cli.main import main
 
@@ -313,7 +314,7 @@ def test_bad_usage(command):
 def test_entry_points():
     project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
     script = re.search(r'\[project.scripts]\nleanstep = "(.*)"', project)[1]
-    assert EntryPoint("leanstep", script, "console_scripts").load() is main
+    assert EntryPoint("leanstep", script, "console_scripts").load() is _leanstep_command.main
     command = [sys.executable, "-m", "leanstep", "inspect", "absent.pt"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
