@@ -114,6 +114,7 @@ REFUSED = {
         loop("two_passes_over_one_graph", "accumulate_undeclared"),
         "a graph from before an earlier backward()",
     ),
+    "a weight is edited before step()": (loop("decay_weight_late"), "was edited between"),
     "a load before step()": (loop("reload_before_step"), "a checkpoint was loaded"),
 }
 

@@ -63,7 +63,7 @@ class Active(Generic[_M]):
                 member.explain(error)
             raise
         finally:
-            with self._lock:
+            with self._lock, plain_tensors():
                 self._running -= 1
                 if not self._running:
                     for member in self.members():

@@ -28,6 +28,8 @@ class TakenStep:
         self._group_of = settings.group_of
         self._indices = indices
         self._applied = applied
+        self.weight_versions: dict[int, object] | None = None
+        """Each parameter's version when ``backward()`` returned, by its id."""
         self.was_overwritten = False
         """Whether a checkpoint has been loaded since."""
 
@@ -47,6 +49,16 @@ class TakenStep:
                 if matters and value != used[name]:
                     _refuse(f"{name!r} of group {group} was changed", "Set it before backward()")
 
+    def refuse_edited_weights(self, settings: Settings) -> None:
+        """Raise if an updated weight was written since. torch would update what was written."""
+        earlier, present = self.weight_versions, versions_by_id(settings.params)
+        if earlier is None or earlier == present:
+            return
+        for info in settings.infos:
+            key = id(info.param)
+            if self._indices.get(key) in self._applied and present[key] != earlier.get(key):
+                _refuse(f"{info.name} was edited", "Edit it before the forward pass")
+
     def refuse_edited_gradients(self, settings: Settings, changed: list[Tensor]) -> None:
         """Raise if a parameter that was updated is among those whose ``.grad`` has `changed`."""
         for param in changed:
@@ -59,6 +71,10 @@ class TakenStep:
             if id(info.param) in edited:
                 edit = f"the gradient of {info.name} was edited through another tensor"
                 _refuse(edit, _EDIT_EARLIER)
+
+
+def versions_by_id(params: list[Tensor]) -> dict[int, object]:
+    return dict(zip(map(id, params), versions(params), strict=True))
 
 
 def refuse_edits_by_hooks(settings: Settings, changed: list[Tensor]) -> None:

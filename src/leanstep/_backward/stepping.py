@@ -25,7 +25,7 @@ from leanstep._backward.applied_gradients import (
     is_zeroed,
 )
 from leanstep._backward.hooks import GradientHooks
-from leanstep._backward.late_edits import TakenStep, refuse_edits_by_hooks
+from leanstep._backward.late_edits import TakenStep, refuse_edits_by_hooks, versions_by_id
 from leanstep._backward.late_reads import ReadGuard
 from leanstep._backward.passes import Bucket, Pass
 from leanstep._backward.requirements import NEEDS_ALL, refuse_whole_step_needs
@@ -193,6 +193,8 @@ class BackwardSteps:
 
     def after_backward(self) -> None:
         self._applied.held.after_backward()
+        if self._taken is not None and self._taken.weight_versions is None:
+            self._taken.weight_versions = versions_by_id(self._follow_groups())
 
     def explain(self, error: RuntimeError) -> None:
         if self._passes_since_step and "modified by an inplace operation" in str(error):
@@ -272,6 +274,7 @@ class BackwardSteps:
         if taken is not None and (passes <= 1 or has_unapplied):
             if passes == 1:
                 taken.refuse_edited_options(settings)
+                taken.refuse_edited_weights(settings)
             taken.refuse_edited_gradients(settings, changed)
             taken.refuse_edited_memory(settings, self._applied.held.edited())
         self._taken = None

@@ -297,6 +297,12 @@ def clamp_weight(run, use):
     run.weights[use.weight].data.clamp_(-0.5, 0.5)
 
 
+@fragment("before step", step_in_backward=r"\) was edited between backward")
+def decay_weight_late(run, use):
+    with torch.no_grad():
+        run.weights[use.weight].mul_(0.9)
+
+
 @fragment("start")
 def assign_weight_data(run, use):
     weight = run.weights[use.weight]
