@@ -5,9 +5,13 @@ speed   A whole training step. The contenders take turns, and the time is the pr
 loss    A paired study on a smaller Llama, with a control. It takes about five minutes.
 """
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from multiprocessing import get_context
 
 import torch
 from harness.checkout import tiny_gpt
@@ -23,6 +27,7 @@ LEAN = {"moments": "int8", "master_bits": 24}
 LARGE = {"vocab_size": 2000, "hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 6}
 SMALL = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 2}
 STUDY_RATE = 0.004
+WARM_UP_ROUNDS = 2
 SPEED_TARGETS = {128: (0.8, 40), 2048: (1.0, 10)}
 """For each number of tokens, the target and the number of rounds."""
 
@@ -99,24 +104,42 @@ def memory() -> None:
         table_row(label, per_parameter, 7.5 if make is cast else None)
 
 
+@functools.cache
+def contender(name: str) -> tuple[nn.Module, torch.optim.Optimizer]:
+    model = Llama(sizes=LARGE)
+    return model, CONTENDERS[name](model)
+
+
+def timed_step(name: str, tokens: int) -> float:
+    model, optimizer = contender(name)
+    start = time.process_time()
+    take_step(model, optimizer, windows(tokens))
+    return time.process_time() - start
+
+
 def speed() -> None:
+    """Each contender has a process of its own, as it has in training.
+
+    In a shared one, memory that torch's step frees is never returned to the system, since the
+    others' lies behind it. That spares it the page faults that its fp32 gradients cause.
+    """
     has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    runs = {}
-    for name, make in CONTENDERS.items():
-        model = Llama(sizes=LARGE)
-        runs[name] = model, make(model)
+    baseline, *others = CONTENDERS
     for tokens, (target, rounds) in SPEED_TARGETS.items():
-        seconds: dict[str, list[float]] = {name: [] for name in runs}
-        for _ in range(2 + rounds):
-            batch = windows(tokens)
-            for name, run in runs.items():
-                start = time.process_time()
-                take_step(*run, batch)
-                seconds[name].append(time.process_time() - start)
-        baseline, *others = runs
+        with ExitStack() as stack:
+            processes = {
+                name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+                for name in CONTENDERS
+            }
+            seconds = [
+                {
+                    name: processes[name].submit(timed_step, name, tokens).result()
+                    for name in processes
+                }
+                for _ in range(WARM_UP_ROUNDS + rounds)
+            ][WARM_UP_ROUNDS:]
         for name in others:
-            pairs = list(zip(seconds[name], seconds[baseline], strict=True))[2:]
-            ratio = statistics.median(ours / theirs for ours, theirs in pairs)
+            ratio = statistics.median(turn[name] / turn[baseline] for turn in seconds)
             has_target = has_bf16 and CONTENDERS[name] is cast
             label = f"A step on {tokens:,} tokens, over torch's: {name}"
             table_row(label, ratio, target if has_target else None)

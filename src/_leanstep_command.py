@@ -142,10 +142,15 @@ def _add_compare_arguments(parser: argparse.ArgumentParser, readers: Readers) ->
 
 def _add_fit_arguments(parser: argparse.ArgumentParser, readers: Readers) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face folder or name; no weights are loaded")
+    add("source", metavar="MODEL", help="a Hugging Face folder or name; no weights are loaded")
     add("--memory", type=readers.memory_size, required=True, help="of each device, such as 24GB")
     add("--ranks", type=_positive(int), default=1, help="that FSDP2 shards over (default: 1)")
     add("--optimizer", default="adamw", metavar="NAME", help="as for run (default: adamw)")
+    add("--tokens", type=_positive(int), metavar="N", help="in a sequence; adds the activations")
+    add("--batch-size", type=_positive(int), default=1, metavar="N", help="of a rank (default: 1)")
+    add("--lora", type=_positive(int), metavar="RANK", help="train an adapter on the linear layers")
+    add("--load-in-4bit", action="store_true", help="store those layers in 4 bits, as QLoRA does")
+    add("--json", action="store_true", help="print the figures as JSON")
 
 
 def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:

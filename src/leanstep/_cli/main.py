@@ -8,13 +8,14 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 
 from _leanstep_command import Readers, build_parser
 from leanstep._cli.bench import bench
 from leanstep._cli.checkpoints.converting import convert
 from leanstep._cli.checkpoints.exporting import export
 from leanstep._cli.checkpoints.inspecting import inspect
-from leanstep._cli.fit import fit, memory_size
+from leanstep._cli.fit.command import Question, fit, memory_size
 from leanstep._launcher.command import Command, run
 from leanstep._launcher.compare.command import compare
 from leanstep._launcher.values import setting
@@ -100,7 +101,8 @@ def _run_command(arguments: argparse.Namespace) -> int:
     if arguments.command == "bench":
         bench(arguments.device, arguments.millions, arguments.rounds, arguments.threads)
     elif arguments.command == "fit":
-        fit(arguments.model, arguments.memory, arguments.ranks, arguments.optimizer)
+        asked = {field.name: getattr(arguments, field.name) for field in fields(Question)}
+        fit(Question(**asked), arguments.json)
     elif arguments.command == "convert":
         convert(
             arguments.source,

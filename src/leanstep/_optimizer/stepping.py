@@ -8,6 +8,7 @@ in base.py. Nothing here calls into that file.
 
 from __future__ import annotations
 
+import sys
 import warnings
 import weakref
 from collections import defaultdict
@@ -128,8 +129,9 @@ class SteppingOptimizer(torch.optim.Optimizer):
         self._places: dict[int, tuple[int, int]] = {}
         """The last known group and position of each parameter, by its id. See `_place_of`."""
 
-    def __del__(self) -> None:
-        if "_casting" in vars(self) and self._casting.weights:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The default keeps the function at hand when Python has begun to clear its modules.
+        if not is_finalizing() and "_casting" in vars(self):
             self._casting.bequeath(self.state)
 
     @property

@@ -16,6 +16,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
@@ -287,6 +289,25 @@ def make_dtensor(local: Tensor, mesh: Any, placements: tuple[Any, ...], shape: t
 def replace_local(dtensor: Any, local: Tensor) -> Any:
     """A DTensor like this one around another shard."""
     return type(dtensor)(local, dtensor._spec, requires_grad=False)
+
+
+def fake_mode() -> AbstractContextManager[object]:
+    """A mode in which operations make tensors that have a shape and a device, but no memory."""
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def is_conversion(op: object) -> bool:
+    """Whether it is the operator behind `Tensor.to`, and behind autocast's casts."""
+    return op is torch.ops.aten._to_copy.default
+
+
+def is_grouped_product(op: object) -> bool:
+    """Whether it is the operator that multiplies each expert's tokens by that expert's weight."""
+    return op is torch.ops.aten._grouped_mm.default
 
 
 # Optimizers and wrappers
