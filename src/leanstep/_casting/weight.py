@@ -9,6 +9,7 @@ weight. The loan ends with its last view.
 from __future__ import annotations
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -106,9 +107,11 @@ class LiveView(Tensor):
         with plain_tensors():
             return self.data.requires_grad_(self.requires_grad)
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Pass on what C++ code has written, as DDP's broadcast does, unseen by any method."""
-        if "loan" in vars(self) and _version(self) != self.known_version and self.loan.is_current:
+        if is_finalizing() or "loan" not in vars(self):
+            return
+        if _version(self) != self.known_version and self.loan.is_current:
             self.loan.write_back()
 
 

@@ -49,6 +49,8 @@ def _text_inputs(model: Any, batch_size: int, tokens: int) -> dict[str, Any]:
     if model.main_input_name != "input_ids":
         raise ValueError(f"it takes {model.main_input_name}, and not tokens")
     accepted = inspect.signature(model.forward).parameters
+    if "pixel_values" in accepted and model.get_output_embeddings() is None:
+        raise ValueError("it takes images beside its tokens")
     words = torch.ones(batch_size, tokens, dtype=torch.long)
     inputs: dict[str, Any] = {"input_ids": words}
     if "use_cache" in accepted:
@@ -89,7 +91,9 @@ def _image_inputs(model: Any, batch_size: int, tokens: int) -> dict[str, Any]:
     if width := config.get("joint_attention_dim") or config.get("caption_channels"):
         inputs["encoder_hidden_states"] = batch_of(_T5_TOKENS, width)
     elif "encoder_hidden_states" in accepted:
-        width = config.get("encoder_hid_dim") or config["cross_attention_dim"]
+        width = config.get("encoder_hid_dim") or config.get("cross_attention_dim")
+        if not isinstance(width, int):
+            raise ValueError(f"the inputs of {type(model).__name__} are not known")
         inputs["encoder_hidden_states"] = batch_of(_CLIP_TOKENS, width)
     if config.get("addition_embed_type") == "text_time":  # SDXL, with six numbers for the crop
         width = config["projection_class_embeddings_input_dim"]
