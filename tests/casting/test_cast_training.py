@@ -216,6 +216,25 @@ def test_a_later_group_is_cast_too():
     assert stored_in_bf16(model) == {"first.weight", "second.weight"}
 
 
+@pytest.mark.parametrize("how", ["backward", "inputs", "grad"])
+def test_a_graph_from_before_the_cast_still_gives_its_gradients(how):
+    def second_gradient(model, _optimizer):
+        with autocast():
+            first = model(batch(0))
+        with autocast():
+            second = model(batch(1))
+        first.backward()
+        model.zero_grad()
+        if how == "grad":
+            return torch.autograd.grad(second, [model.norm.bias, model.mix])[1]
+        second.backward(inputs=[model.mix] if how == "inputs" else None)
+        return model.mix.grad.float()
+
+    model, optimizer = cast()
+    assert torch.equal(second_gradient(model, optimizer), second_gradient(*stock()))
+    assert stored_in_bf16(model) == ROUNDED
+
+
 def test_a_penalty_that_begins_late_sees_and_trains_the_fp32_values():
     def run(model, optimizer):
         train(model, optimizer, range(2))
@@ -236,6 +255,17 @@ def test_a_weight_whose_memory_is_shared_stays_in_fp32():
         train(model, optimizer)
     assert stored_in_bf16(model) == ROUNDED - {"first.weight"}
     assert torch.equal(alias, model.first.weight)
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_flat_buffer_goes_on_getting_the_gradients(steps_before, recwarn):
+    model, _ = train(*cast(), range(steps_before))
+    flat = torch.zeros(2, WIDTH, WIDTH)
+    model.mix.grad, model.second.weight.grad = flat
+    for number in range(2):
+        backward(model, number)
+    assert flat.any() and torch.equal(flat[0], model.mix.grad)
+    assert ("mix" in stored_in_bf16(model)) == bool(steps_before) != bool(recwarn)
 
 
 def test_a_hook_on_a_gradients_accumulator_goes_on_running():

@@ -92,7 +92,7 @@ def test_a_pass_outside_autocast_is_that_of_the_fp32_model(trained, mode):
     assert loss == expected
     if loss.requires_grad:
         (found,) = torch.autograd.grad(loss, model.mix)
-        assert torch.equal(found, torch.autograd.grad(expected, other.mix)[0].bfloat16())
+        assert torch.equal(found, torch.autograd.grad(expected, other.mix)[0].bfloat16().float())
 
 
 def test_an_input_in_the_weights_dtype_works_outside_autocast(trained):

@@ -17,6 +17,7 @@ from functools import cache
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -25,16 +26,17 @@ from torch.utils.hooks import RemovableHandle
 from leanstep._backward.applied_gradients import has_unapplied_gradient
 from leanstep._backward.autograd import BackwardCall
 from leanstep._casting import weight
+from leanstep._casting.gradients import gradient_edge, is_gradient_held, set_gradient_dtype
 from leanstep._casting.master import MasterBits, Owner
 from leanstep._casting.models import weights_that_set_a_dtype
-from leanstep._casting.refusals import refuse_unsupported, why_held
+from leanstep._casting.refusals import HELD_GRADIENT, refuse_unsupported, why_held
 from leanstep._casting.sums import LONGEST_BF16_SUM, GradientSums
 from leanstep._casting.survey import Survey, Verdict, can_be_cast
 from leanstep._formats.weights import RESIDUAL_KEYS
 from leanstep._frameworks import ddp, ddp_buckets
 from leanstep._torch.hooks import remove_hooks
 from leanstep._torch.modes import Uninterrupted, outside_autograd, untraced
-from leanstep._torch.private import autograd_engine
+from leanstep._torch.private import autograd_engine, is_graph_kept
 
 _MOST_VOTES = 16
 """For how many steps DDP's ranks ask each other about a weight that none of them has judged."""
@@ -59,6 +61,8 @@ class Casting:
         self.is_started = False
         self.weights: dict[Tensor, None] = {}
         """The weights that are cast, as an ordered set."""
+        self.earlier_edges: dict[Tensor, GradientEdge] = {}
+        """Until the next update, the accumulator that each weight had before it was cast."""
         self._weak_optimizer = weakref.ref(optimizer)
         self._survey = Survey(self._on_gradient)
         self._sums = GradientSums()
@@ -149,7 +153,8 @@ class Casting:
         self._backward = None
         if self._weak_optimizer() is None:
             return
-        if not self._buckets.is_watching:
+        # A graph that is kept may run again, and a compiled one needs the weights as they were.
+        if not (self._buckets.is_watching or is_graph_kept()):
             self._settle(self._checked_verdicts(self._survey.verdicts))
 
     def before_step(self) -> None:
@@ -186,6 +191,7 @@ class Casting:
 
     def after_update(self) -> None:
         self._sums.restart()
+        self.earlier_edges.clear()
 
     def _checked_verdicts(self, params: Iterable[Tensor]) -> dict[Tensor, Verdict]:
         """The survey's verdicts, less the weights that cannot be cast as things stand."""
@@ -201,7 +207,7 @@ class Casting:
         held: Counter[str] = Counter()
         for param in params:
             if can_be_cast(param) and self._optimizer._place_of(param) is not None:
-                if reason := why_held(param):
+                if reason := why_held(param, self._buckets.lends_gradients):
                     held[reason] += 1
                 else:
                     castable.append(param)
@@ -229,6 +235,8 @@ class Casting:
             torch.clear_autocast_cache()
             for param in params:
                 accum_dtype = optimizer._info(param, "cast_weights").config.accum_dtype
+                if param.requires_grad:
+                    self.earlier_edges[param] = gradient_edge(param)
                 weight.cast(param, MasterBits(optimizer, param))
                 self.weights[param] = None
                 self._convert_gradient(param, accum_dtype or torch.bfloat16)
@@ -240,7 +248,7 @@ class Casting:
     def _convert_gradient(self, param: Tensor, dtype: torch.dtype) -> None:
         if param.grad is not None and not has_unapplied_gradient(param):
             return  # a step in backward has left this stand-in, and expects to find it again
-        weight.set_gradient_dtype(param, dtype)
+        set_gradient_dtype(param, dtype)
         offload = self._optimizer._gradient_offload
         if offload is not None:  # converting has fetched it
             offload.on_gradient(param)
@@ -248,12 +256,20 @@ class Casting:
     def on_release(self, param: Tensor) -> None:
         """Forget a weight that is ordinary again. If it is in fp32, it may be cast anew."""
         del self.weights[param]
+        self.earlier_edges.pop(param, None)
         self._sums.unwatch(param)
         entry = self._optimizer.state.get(param, {})
         for key in RESIDUAL_KEYS:
             entry.pop(key, None)
         self._survey.watch([param])
         self._buckets.mark_stale()
+
+    def on_gradient_dtype(self, param: Tensor) -> None:
+        """Take note that the script has given a cast weight a gradient of another dtype."""
+        if param.grad_dtype == torch.bfloat16:
+            self._sums.widened.discard(param)
+        else:
+            self._sums.widened.add(param)
 
     def bequeath(self, state: Mapping[Tensor, Mapping[str, Tensor]]) -> None:
         """Leave the master bits in `state` to their weights, since the optimizer is dying."""
@@ -280,8 +296,14 @@ class Casting:
     def _narrow_gradients(self, model: nn.Module) -> None:
         """Round the long sums, since DDP reduces a gradient in its weight's dtype."""
         for param in self._sums.widened.intersection(model.parameters()):
-            self._convert_gradient(param, torch.bfloat16)
             self._sums.widened.remove(param)
+            if is_gradient_held(param):
+                _release_for_good(param)
+                warnings.warn(
+                    f"a cast weight goes back to fp32, since {HELD_GRADIENT}", stacklevel=1
+                )
+            else:
+                self._convert_gradient(param, torch.bfloat16)
 
     # Checkpoints
 
@@ -308,7 +330,7 @@ class Casting:
         verdicts.update(dict.fromkeys(waiting, Verdict.ROUNDED))
         # A distributed checkpoint is read through a state dict, which still shares the weights.
         has_other_ranks = dist.is_available() and dist.is_initialized()
-        if waiting and (has_other_ranks or any(map(why_held, waiting))):
+        if waiting and (has_other_ranks or any(why_held(param) for param in waiting)):
             self._watch_forward_passes()
         else:
             self._settle(self._checked_verdicts(waiting))

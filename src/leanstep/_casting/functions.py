@@ -42,7 +42,7 @@ _DESCRIPTIONS = _named(
     "is_contiguous is_floating_point is_complex is_conj is_neg is_inference is_pinned is_shared "
     "data_ptr untyped_storage storage record_stream __dir__ "
     "requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook"
-) | {torch.autograd.grad, torch.autograd.backward}
+)
 """These concern the tensor itself, and not its values."""
 
 _PROPERTIES_WITH_VALUES = _named("data T mT H mH real __cuda_array_interface__")

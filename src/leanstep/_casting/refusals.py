@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from leanstep._casting.gradients import gradient_edge, is_gradient_held
 from leanstep._casting.master import Owner
 from leanstep._distributed.sharding import has_dtensors
 from leanstep._frameworks import ddp
@@ -10,6 +11,8 @@ from leanstep._frameworks.checks import flattened_by
 from leanstep._ir.rule import declared, rule_name
 from leanstep._torch.private import storage_owners
 from leanstep._torch.releases import require_grad_dtype
+
+HELD_GRADIENT = "other code holds the gradient in fp32, and would not see one in bf16"
 
 
 def refuse_unsupported(optimizer: Owner) -> None:
@@ -49,13 +52,19 @@ def refuse_unsupported(optimizer: Owner) -> None:
             ddp.refuse_accum_dtype(group["params"])
 
 
-def why_held(param: Tensor) -> str | None:
-    """Why other code would lose sight of the weight if it were cast, or None."""
+def why_held(param: Tensor, is_gradient_ddps: bool = False) -> str | None:
+    """Why other code would lose sight of the weight if it were cast, or None.
+
+    `is_gradient_ddps` says that the gradient may lie in a bucket of DDP's, which gets rebuilt.
+    """
     if storage_owners(param) > 1 or (param.is_cpu and param.is_shared()):
         return (
             "other tensors share their memory, and would no longer follow them. A state_dict() or "
             "a .data that is kept does that; keep a copy instead"
         )
+    is_wide = param.grad is not None and param.grad.dtype != torch.bfloat16
+    if is_wide and not is_gradient_ddps and is_gradient_held(param):
+        return HELD_GRADIENT
     if param.requires_grad and _has_hooked_accumulator(param):
         return "a library has hooked their gradients' accumulators, which a new dtype would replace"
     return None
@@ -63,7 +72,5 @@ def why_held(param: Tensor) -> str | None:
 
 def _has_hooked_accumulator(param: Tensor) -> bool:
     """Whether Python code has hooked the node, as Horovod does. All such hooks share one dict."""
-    with torch.inference_mode(False), torch.enable_grad():
-        node = torch.autograd.graph.get_gradient_edge(param).node
-    with node.register_hook(lambda *_: None) as handle:
+    with gradient_edge(param).node.register_hook(lambda *_: None) as handle:
         return len(handle.hooks_dict_ref() or ()) > 1

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from leanstep._backward.applied_gradients import has_unapplied_gradient
+from leanstep._casting.gradients import set_gradient_dtype
 from leanstep._casting.survey import hook_gradient
-from leanstep._casting.weight import set_gradient_dtype
 from leanstep._torch.private import plain_tensors
 
 LONGEST_BF16_SUM = 16

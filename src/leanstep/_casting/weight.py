@@ -17,8 +17,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import has_torch_function
 
-from leanstep._casting import functions
+from leanstep._casting import differentiating, functions
+from leanstep._casting.gradients import is_gradient_held, set_gradient_dtype
 from leanstep._casting.master import MasterBits
 from leanstep._frameworks import compiler
 from leanstep._torch.modes import outside_autograd, untraced
@@ -197,26 +200,17 @@ def release(weight: Tensor, data: Tensor | None = None) -> None:
     """Make a cast weight an ordinary parameter again, with `data` or else its fp32 value."""
     loan = _Loan.of(weight)
     optimizer = master_of(weight).optimizer
+    keeps_gradient = is_gradient_held(weight)
     with _unrecorded():
         weight.data = loan.values if data is None else data
         torch.autograd.graph.increment_version(weight)
     loan.end()
     del vars(weight)[_LINK]
     weight.__class__ = nn.Parameter
-    set_gradient_dtype(weight, weight.dtype)
+    if not keeps_gradient:
+        set_gradient_dtype(weight, weight.dtype)
     if optimizer is not None:
         optimizer._casting.on_release(weight)
-
-
-def set_gradient_dtype(param: Tensor, dtype: torch.dtype) -> None:
-    """Convert a parameter's gradient, and have later ones arrive in the same dtype."""
-    with outside_autograd():
-        grad = param.grad
-        param.grad = None  # torch refuses a `grad_dtype` that the present gradient lacks
-        if param.grad_dtype != dtype:
-            param.grad_dtype = dtype
-        if grad is not None and grad.shape == param.shape:
-            param.grad = grad.to(param.device, dtype)
 
 
 @contextmanager
@@ -243,6 +237,8 @@ def _call_with_fp32(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """Call a function with loans in the place of cast weights, and pass on what it writes."""
+    if function in (torch.autograd.grad, torch.autograd.backward):
+        return _differentiate(function, args, kwargs)
     with plain_tensors():
         if compiler.is_calling():
             return function(*args, **kwargs)
@@ -267,6 +263,28 @@ def _call_with_fp32(
             result.flags.writeable = False  # nothing would tell of a write
             return result
         return call.with_live_views(result)
+
+
+def _differentiate(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    if has_torch_function(args[0]):  # the outputs would lead straight back here
+        with plain_tensors():
+            return function(*args, **kwargs)
+    if function is torch.autograd.grad:
+        return differentiating.grad(args, kwargs, _edges_of)
+    return differentiating.backward(args, kwargs, _edges_of)
+
+
+def _edges_of(tensor: Any) -> list[Any]:
+    if not isinstance(tensor, CastWeight | LiveView):
+        return [tensor]
+    with plain_tensors():
+        edges = [get_gradient_edge(tensor)]
+    optimizer = master_of(tensor).optimizer if isinstance(tensor, CastWeight) else None
+    if optimizer is not None and tensor in optimizer._casting.earlier_edges:
+        edges.append(optimizer._casting.earlier_edges[tensor])
+    return edges
 
 
 class _Call:
@@ -358,7 +376,10 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
 
 
 def _set_grad(tensor: Tensor, grad: Tensor | None) -> None:
-    """Do ``tensor.grad = grad`` for code that takes a cast weight's gradient to be in fp32."""
-    if isinstance(tensor, CastWeight) and grad is not None and grad.dtype == torch.float32:
-        grad = grad.to(tensor.grad_dtype)
+    """Do ``tensor.grad = grad``. An fp32 gradient stays as it is, since its maker may hold it."""
+    if isinstance(tensor, CastWeight) and grad is not None and grad.dtype != tensor.grad_dtype:
+        tensor.grad = None
+        tensor.grad_dtype = grad.dtype
+        if optimizer := master_of(tensor).optimizer:
+            optimizer._casting.on_gradient_dtype(tensor)
     tensor.grad = grad

@@ -39,6 +39,11 @@ class BucketKeeper:
     def is_watching(self) -> bool:
         return bool(self._hooks)
 
+    @property
+    def lends_gradients(self) -> bool:
+        """Whether a wrapper makes gradients views of its buckets."""
+        return any(wrapper.gradient_as_bucket_view for wrapper in self._hooks)
+
     def watch(self, wrapper: DistributedDataParallel) -> None:
         if wrapper not in self._hooks:
             self._hooks[wrapper] = _ForwardHook(self._before_forward, self._most_ranks)

@@ -545,6 +545,11 @@ def surround_backward(context: Callable[[], AbstractContextManager[object]]) -> 
     torch.autograd._engine_run_backward = run_surrounded  # type: ignore[attr-defined]
 
 
+def is_graph_kept() -> bool:
+    """Whether the running backward pass was called with ``retain_graph``."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def plain_tensors() -> AbstractContextManager[object]:
     """Turns off subclasses' `__torch_function__`, as torch's guide to subclasses does."""
     return torch._C.DisableTorchFunctionSubclass()

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import leanstep
+from leanstep._optimizer.cast_weights import cast_weights_of
 
 
 class Torch:
@@ -18,6 +19,9 @@ class Torch:
 
     name = "torch"
     options = {}  # noqa: RUF012
+
+    def dtype(self, loop):
+        return getattr(torch, loop.dtype)
 
     def initial_weight(self, values):
         return values
@@ -125,7 +129,35 @@ class OffloadAndStepInBackward(StepInBackward):
     options = OffloadGradients.options | StepInBackward.options
 
 
+class UnderAutocast(Torch):
+    def dtype(self, loop):
+        return torch.float32
+
+    def forward_context(self):
+        return torch.autocast("cpu", torch.bfloat16)
+
+
+class CastWeights(Ours, UnderAutocast):
+    name = "cast_weights"
+    oracle = UnderAutocast()
+
+    def tolerance(self, loop):
+        """The last bit of a weight can change how a product rounds, by 0.4% of it."""
+        return 0.01
+
+    def optimizer(self, run, name, groups, options):
+        optimizer = super().optimizer(run, name, groups, options)
+        cast_weights_of(optimizer)
+        return optimizer
+
+
 MODES = {
     mode.name: mode
-    for mode in (Ours(), OffloadGradients(), StepInBackward(), OffloadAndStepInBackward())
+    for mode in (
+        Ours(),
+        OffloadGradients(),
+        StepInBackward(),
+        OffloadAndStepInBackward(),
+        CastWeights(),
+    )
 }

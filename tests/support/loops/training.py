@@ -94,7 +94,7 @@ class Run:
     def __init__(self, loop, mode):
         self.loop = loop
         self.mode = mode
-        self.dtype = getattr(torch, loop.dtype)
+        self.dtype = mode.dtype(loop)
         self.generator = torch.Generator().manual_seed(0)
         self.weights = {
             name: nn.Parameter(mode.initial_weight(self.random(shape)))
