@@ -15,6 +15,7 @@ nav:
       - options.md
       - parameter-groups.md
       - mixed-precision.md
+      - cast-weights.md
       - offload.md
       - step-in-backward.md
       - muon.md
