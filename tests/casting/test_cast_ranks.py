@@ -100,7 +100,7 @@ def check_long_sums(reduces_each):
         layer, optimizer = make(nn.Linear(WIDTH, WIDTH))
         optimizer.param_groups[0]["lr"] = 0.0
         wrapper = DistributedDataParallel(layer)
-        for count in (1, 20 if reduces_each else 300, 300):
+        for count in (1, 8, 20) if reduces_each else (1, 16, 300):
             optimizer.zero_grad()
             for left in reversed(range(count)):
                 with wrapper.no_sync() if left and not reduces_each else contextlib.nullcontext():

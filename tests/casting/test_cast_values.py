@@ -364,7 +364,8 @@ def test_timms_average(how):
         expected.update(mirror)
 
     train(model, optimizer, after_step=update)
-    assert_equal(found.state_dict(), expected.state_dict())
+    # For parameters of several dtypes, timm takes another formula, with other last bits.
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=1e-6, atol=1e-7)
 
 
 def test_an_average_over_state_dicts():

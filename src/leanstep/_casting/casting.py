@@ -45,9 +45,9 @@ _NOTHING_CAST = (
     "Without autocast, and under fp16 autocast, the weights stay as they are"
 )
 _REDUCES_EVERY_PASS = (
-    f"the cast weights go back to fp32, since DDP reduces a sum of over {LONGEST_BF16_SUM} "
-    "micro-batches more than once, which in bf16 would lose some of them. To keep them cast, run "
-    "all but the last micro-batch inside `with model.no_sync():`"
+    "the cast weights go back to fp32, since DDP reduces their gradients after too many "
+    "micro-batches of one step, and in bf16 those errors add up. To keep them cast, run all but "
+    "the last micro-batch inside `with model.no_sync():`"
 )
 
 
@@ -289,8 +289,9 @@ class Casting:
             for param in list(self.weights):
                 _release_for_good(param)
             warnings.warn(_REDUCES_EVERY_PASS, stacklevel=1)
-        self._sums.must_stay_bf16 = wrapper.require_backward_grad_sync
-        if self._sums.widened and wrapper.require_backward_grad_sync:
+        will_reduce = wrapper.require_backward_grad_sync
+        self._sums.reducing_ranks = wrapper.process_group.size() if will_reduce else 0
+        if self._sums.widened and will_reduce:
             self._narrow_gradients(wrapper)
 
     def _narrow_gradients(self, model: nn.Module) -> None:

@@ -27,13 +27,13 @@ class GradientSums:
 
     def __init__(self) -> None:
         self.widened: set[Tensor] = set()
-        self.must_stay_bf16 = False
-        """Whether DDP will reduce the gradients of this pass, which it does in bf16."""
+        self.reducing_ranks = 0
+        """Over how many ranks DDP will reduce this pass's gradients, which must be in bf16."""
         self.is_losing_terms = False
-        """Whether a long sum has had to stay in bf16 for more than its last term."""
+        """Whether DDP has reduced a sum too often for bf16."""
         self._terms: Counter[Tensor] = Counter()
-        self._rounded: set[Tensor] = set()
-        """The weights whose long sum has had to stay in bf16."""
+        self._roundings: Counter[Tensor] = Counter()
+        """How often DDP's reductions have rounded each sum."""
         self._hooks: dict[Tensor, RemovableHandle] = {}
 
     def watch(self, param: Tensor) -> None:
@@ -44,13 +44,13 @@ class GradientSums:
         if param in self._hooks:
             self._hooks.pop(param).remove()
         self._terms.pop(param, None)
-        self._rounded.discard(param)
+        self._roundings.pop(param, None)
         self.widened.discard(param)
 
     def restart(self) -> None:
         """Call it at a step, after which gradients may be zeroed in place."""
         self._terms.clear()
-        self._rounded.clear()
+        self._roundings.clear()
 
     def widen(self, params: Iterable[Tensor]) -> None:
         for param in params:
@@ -61,13 +61,15 @@ class GradientSums:
         with plain_tensors():
             if param.grad is None:
                 self._terms[param] = 0
-                self._rounded.discard(param)
-            self._terms[param] += 1
-            if self._terms[param] <= LONGEST_BF16_SUM or param.grad_dtype != torch.bfloat16:
+                self._roundings[param] = 0
+            if param.grad_dtype != torch.bfloat16:
                 return
-        if not self.must_stay_bf16:
+        self._terms[param] += 1
+        is_long = self._terms[param] > LONGEST_BF16_SUM
+        if self.reducing_ranks:
+            # A reduction rounds the whole sum once for each rank. A long sum can afford only one.
+            cost = LONGEST_BF16_SUM if is_long else min(self.reducing_ranks, LONGEST_BF16_SUM)
+            self._roundings[param] += cost
+            self.is_losing_terms |= self._roundings[param] > LONGEST_BF16_SUM
+        elif is_long:
             self.widen([param])
-        elif param in self._rounded:
-            self.is_losing_terms = True
-        else:
-            self._rounded.add(param)
