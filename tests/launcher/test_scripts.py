@@ -1,6 +1,7 @@
 """A script that gets our optimizer goes on using it as it would its own."""
 
 import copy
+import inspect
 import io
 import pickle
 from typing import Generic, TypeVar
@@ -158,6 +159,15 @@ def test_the_type_equals_the_original_and_makes_another():
         assert type(optimizer) == adafactor and type(optimizer) in {adafactor}  # noqa: E721
         assert type(optimizer) != AdamW  # noqa: E721
         assert isinstance(type(optimizer)(make_weights()), leanstep.Adafactor)
+
+
+def test_methods_keep_their_signatures():
+    """Accelerate reads them."""
+    with replace_optimizers():
+        optimizer = AdamW(weights := make_weights())
+    for name in ("zero_grad", "step", "state_dict", "load_state_dict", "add_param_group"):
+        ours, theirs = (inspect.signature(getattr(x, name)) for x in (optimizer, AdamW(weights)))
+        assert ours.parameters.keys() == theirs.parameters.keys()
 
 
 def test_defaults_can_be_passed_on():

@@ -23,6 +23,8 @@ _STORAGE_ARGUMENTS = {
     *("bf16_stochastic_round", "kahan_sum", "triton"),
 }
 """Other libraries' arguments for how state is stored or computed. leanstep may drop them."""
+_TRAINERS_COPIES = {"llamafactory.third_party.muon.muon.Muon"}
+"""Classes that the user need not name. Like those that are named, they must pass the trial."""
 _CARRIED_OVER = ("lr", "weight_decay", "betas", "eps")
 """Apart from these options, the defaults of one rule mean nothing to another."""
 
@@ -57,7 +59,8 @@ class Choice:
         return None
 
     def replaces(self, kind: type) -> bool:
-        return bool(self.path_naming(kind) or replacement_for(path_of(kind)))
+        path = path_of(kind)
+        return bool(self.path_naming(kind) or replacement_for(path) or path in _TRAINERS_COPIES)
 
     def refuse_conflicts(self, given: Collection[str], source: str = "the script") -> None:
         """Refuse an option that the user has set, if it is also among those `given` by `source`."""

@@ -75,10 +75,10 @@ class Replacement:
             self._on_new_step(self, value)
         object.__setattr__(self, name, value)
 
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+    def zero_grad(self, set_to_none: bool = True) -> None:
         if self._on_zero_grad:
             self._on_zero_grad()
-        super().zero_grad(*args, **kwargs)  # type: ignore[misc]
+        super().zero_grad(set_to_none)  # type: ignore[misc]
 
     def add_param_group(self, param_group: Group) -> None:
         if self._add_scripts_group and isinstance(param_group, dict):

@@ -74,10 +74,7 @@ class Stock(NamedTuple):
         return bits if bits < 16 and param.numel() >= self.smallest_quantized else 32
 
     def state_bytes(self, info: ParamInfo) -> float:
-        """The bytes that this optimizer would keep for a whole parameter, over all its shards.
-
-        What it keeps for each row, column or tensor is left out.
-        """
+        """The bytes that this optimizer would keep for a whole parameter, over all its shards."""
         bits = self.bits_of(info.param)
         bytes_per_value = bits / 8 + (_SCALE_BYTES if bits < 16 else 0)
         sizes = []
@@ -85,7 +82,19 @@ class Stock(NamedTuple):
             if state.per == "element" and state != Y:
                 stride = info.rule.sample_every if state in _SAMPLED else 1
                 sizes.append(info.param.numel() * bytes_per_value / stride)
-        return sum(sizes)
+        return sum(sizes) + _line_bytes(info)
+
+
+def _line_bytes(info: ParamInfo) -> int:
+    """The state that the rule keeps for each row or column, which no format makes smaller."""
+    lines = [state.key for state in declared(info.rule) if state.per in ("row", "column")]
+    return _bytes_of(info, lines)
+
+
+def _bytes_of(info: ParamInfo, keys: Iterable[str]) -> int:
+    shape = real_shape(info.param)
+    slots = [info.layout.slots[key] for key in keys]
+    return sum(math.prod(slot.shape(shape)) * slot.dtype.itemsize for slot in slots)
 
 
 def trained_params(optimizer: Optimizer) -> list[ParamInfo]:
@@ -116,11 +125,8 @@ def planned_state_bytes(infos: Iterable[ParamInfo], moments: object, master_bits
     total = 0
     for info in infos:
         config = replace(info.config, moments=formats, master_bits=master_bits, observer=None)
-        layout = replace(info, config=config).layout
-        shape = real_shape(info.param)
-        for key in layout.offloadable - {Y.key}:
-            slot = layout.slots[key]
-            total += math.prod(slot.shape(shape)) * slot.dtype.itemsize
+        planned = replace(info, config=config)
+        total += _bytes_of(planned, planned.layout.offloadable - {Y.key}) + _line_bytes(planned)
     return total
 
 
