@@ -112,12 +112,22 @@ def _shown_options(optimizer: Optimizer, hidden: Collection[str]) -> Iterator[st
     defaults = {key: parameter.default for key, parameter in parameters.items()} | dict(DEFAULTS)
     groups = [group for group in optimizer.param_groups if group["params"]]
     for key, fallback in optimizer.defaults.items():
-        values = _distinct([group[key] for group in groups] or [fallback])
+        values = _distinct([group[key] for group in groups if _reads(group, key)])
+        if groups and not values:
+            continue
+        values = values or [fallback]
         if key == "weight_decay":  # nearly every model has a group without decay
             values = [value for value in values if value] or values
         is_default = all(is_same(value, defaults.get(key, value)) for value in values)
         if key not in hidden and (key in _ALWAYS_SHOWN or not is_default):
             yield f"{key}={_listed(values)}"
+
+
+def _reads(group: dict[str, Any], key: str) -> bool:
+    """Whether an option matters to a group. Those of Muon have the options of two rules."""
+    if "adam_eps" not in group or key in (*DEFAULTS, "lr", "weight_decay", "algorithm", "maximize"):
+        return True
+    return (group["algorithm"] == "adamw") == (key in ("betas", "adam_eps", "eps_hat"))
 
 
 def _distinct(values: list[Any]) -> list[Any]:

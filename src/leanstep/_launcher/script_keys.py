@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from operator import is_
 from typing import Any
 
 from leanstep._checkpoint.saved_groups import is_saved
@@ -79,7 +80,7 @@ class GroupKeys:
         if self.parent is not None:
             group.update({key: self.parent[key] for key in self.inherited})
         for key, tried in self.fixed.items():
-            if not is_same(self._scripts_value(key), tried):
+            if group.get(key) is not tried and not is_same(self._scripts_value(key), tried):
                 raise refusal(
                     f"the script has changed {key!r} in a group from {tried!r} to "
                     f"{group.get(key)!r}. Its own optimizer reads that key, and leanstep's "
@@ -91,8 +92,14 @@ class GroupKeys:
         is_ours = key in self.own and key not in self.taken and value is self.own[key]
         return None if is_ours else value
 
+    def _has_our_values(self) -> bool:
+        """This is asked twice in every step, so `map` keeps the loop out of Python."""
+        return all(map(is_, map(self.group.get, self.own), self.own.values()))
+
     def to_leanstep(self) -> None:
         group = self.group
+        if not (self.links or self.taken or self.hidden) and self._has_our_values():
+            return
         followed = options_of(self.links, group)
         if not is_saved(group):  # as a wrapper leaves it that has loaded a checkpoint itself
             for key, value in self.own.items():
@@ -109,7 +116,8 @@ class GroupKeys:
 
     def to_script(self) -> None:
         group = self.group
-        self.own = {key: group.get(key, value) for key, value in self.own.items()}
+        if not self._has_our_values():
+            self.own = {key: group.get(key, value) for key, value in self.own.items()}
         for key in (*self.taken, *self.hidden):
             if ASIDE + key in group:
                 group[key] = group.pop(ASIDE + key)
