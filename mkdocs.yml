@@ -8,6 +8,7 @@ nav:
   - Start:
       - choosing-a-setting.md
       - run.md
+      - compare.md
       - integrations.md
       - optimizers.md
   - Train:

@@ -20,6 +20,7 @@ from harness import ROOT
 from support import gpu_checks, simulated_device
 
 SECONDS, SECONDS_FOR_CHECKS, MOST_WORKERS = 510, 200, 12
+TWO_RANKS = "Two ranks on one device"
 PEERS = ("flashoptim", "bitsandbytes", "torchao")
 # For each timing: its seconds at most, and its program's words. Each also takes --rehearse.
 TIMINGS = {
@@ -76,8 +77,11 @@ def check_in_turn(names: list[str], deadline: float) -> list[str]:
 def check_all(names: list[str], deadline: float) -> list[str]:
     """Side by side, since compiling takes most of their time."""
     workers = min(MOST_WORKERS, os.cpu_count() or 1)
-    with ThreadPoolExecutor(workers) as pool:
-        shares = (names[start::workers] for start in range(workers))
+    with ThreadPoolExecutor(workers + 1) as pool:
+        # The check that starts ranks is slow and may hang, so no other waits behind it.
+        others = [name for name in names if name != TWO_RANKS]
+        shares = [[TWO_RANKS]] if TWO_RANKS in names else []
+        shares += [others[start::workers] for start in range(workers)]
         found = pool.map(lambda own: check_in_turn(own, deadline), shares)
         rows = [row for own in found for row in own]
     return sorted(rows, key=lambda row: names.index(row.split(" | ")[0][2:]))

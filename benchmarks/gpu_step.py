@@ -138,7 +138,10 @@ def time_peer(package: str, workload: Workload) -> None:
         peer_class = getattr(importlib.import_module(package), name)
     else:
         peer_class = peer_optimizer(package, name)
-    peer = peer_class(workload.parameters(torch.bfloat16))
+    parameters = workload.parameters(torch.bfloat16)
+    if package == "flashoptim" and not all(x.is_contiguous() for x in parameters):
+        return  # it refuses channels_last
+    peer = peer_class(parameters)
     fused = torch.optim.AdamW(workload.parameters(), fused=True)
     ours = leanstep.AdamW(workload.parameters(torch.bfloat16), moments="int8", master_bits=24)
     workload.rounds = min(workload.rounds, PEER_ROUNDS)

@@ -8,8 +8,10 @@ import importlib
 import inspect
 import os
 import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 VARIABLE = "LEANSTEP_RUN"
@@ -18,6 +20,17 @@ _FOLDER = os.path.join(
     os.path.dirname(os.path.abspath(__file__)), "leanstep", "_launcher", "startup"
 )
 """Its ``sitecustomize`` module reaches a Python that has no leanstep.pth."""
+_PATCHED_MODULES = (
+    *("transformers.trainer", "transformers.modeling_utils", "accelerate.accelerator"),
+    *("timm.optim._optim_factory", "safetensors.torch"),
+    *("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"),
+)
+"""The modules outside torch that the launcher may patch.
+
+One of them may be the first to import torch, and so be half-imported when the session starts. Only
+a hook that was set before its import began can tell when that ends.
+"""
+_waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
 
 @cache  # both leanstep.pth and that module may call it
@@ -28,11 +41,29 @@ def start() -> None:
     def join(_: object) -> None:
         importlib.import_module("leanstep._launcher.session").join()
 
+    for name in set(_PATCHED_MODULES) - sys.modules.keys():
+        _waiting[name] = []
+        register_post_import_hook(partial(_run_waiting, name), name)
     register_post_import_hook(join, "leanstep")
     register_post_import_hook(lambda _: importlib.import_module("leanstep"), "torch")
     # Inheritance is not enough, since launchers may build a new environment for their processes.
     wrap_function_wrapper("subprocess", "Popen.__init__", _start_process)
     wrap_function_wrapper("os", "execve", _start_process)  # `os.execvpe` and the like call it
+
+
+def when_imported(name: str, hook: Callable[[ModuleType], None]) -> None:
+    """Call `hook` with a module once its import is complete, which may be at once."""
+    from wrapt import register_post_import_hook
+
+    if name in _waiting:
+        _waiting[name].append(hook)
+    else:
+        register_post_import_hook(hook, name)
+
+
+def _run_waiting(name: str, module: ModuleType) -> None:
+    for hook in _waiting.pop(name):
+        hook(module)
 
 
 def with_request(environment: Mapping[str, str], request: str) -> dict[str, str]:

@@ -16,6 +16,7 @@ from leanstep._launcher.compare.results import RankResult, Run, WeightSample, di
 from leanstep._launcher.compare.verdict import judge
 
 SCRIPT = """
+from safetensors.torch import save_file  # which is half-imported when torch arrives
 import os, sys, torch
 from torch import nn
 
@@ -52,6 +53,7 @@ for step in range(1, 9):
     if step % 2 == 0 and "fsdp" not in flags:
         moves = {name: x.detach() - first[name] for name, x in model.named_parameters()}
         torch.save((moves, losses), f"step{step}.pt")
+        save_file(moves, "moves.safetensors")
         with open("kept.pt", "wb") as file:
             torch.save(step, file)
     if step == 3 and "rotating" in flags:

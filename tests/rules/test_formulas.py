@@ -186,3 +186,14 @@ def test_lion_in_compact_formats_takes_mostly_the_same_signs(backend, moments, a
     (expected,) = predict(partial(lion, lr=0.05), weights)
     train(leanstep.Lion(weights, lr=0.05, moments=moments, backend=backend), STEPS)
     assert ((weights[0] - expected).abs() < 1e-4).float().mean() > agreeing
+
+
+def test_eps_hat_is_added_before_the_bias_correction():
+    """At the first step `v` is 0.01 g², so the update is g / (|g| + 10 eps)."""
+    weight = torch.zeros(1, dtype=torch.float64)
+    optimizer = leanstep.AdamW([weight], lr=1.0, betas=(0.9, 0.99), eps=0.1, eps_hat=True)
+    weight.grad = torch.full_like(weight, 3.0)
+    optimizer.step()
+    assert weight.item() == pytest.approx(-0.75)
+    with pytest.raises(ValueError, match="have no eps_hat"):
+        optimizer.export_state_dict()

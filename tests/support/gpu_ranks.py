@@ -1,5 +1,6 @@
 """Two ranks that share one device. NCCL allows that if each claims to be on a host of its own."""
 
+import faulthandler
 import os
 import tempfile
 
@@ -77,6 +78,7 @@ def qadams_replicas_agree(device, bits):
 
 
 def _on_rank(rank, device, folder):
+    faulthandler.dump_traceback_later(150)  # so that a run which is cut off shows where it was
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
     os.environ.update(NCCL_SOCKET_IFNAME=LOOPBACK, GLOO_SOCKET_IFNAME=LOOPBACK)
     backend = "nccl" if device.type == "cuda" else "gloo"

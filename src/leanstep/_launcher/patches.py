@@ -6,7 +6,7 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from wrapt import register_post_import_hook
+from _leanstep_startup import when_imported
 
 
 class Patches(contextlib.ExitStack):
@@ -38,7 +38,7 @@ class Patches(contextlib.ExitStack):
             if not self._is_closed:  # an import hook cannot be removed
                 patch(module)
 
-        register_post_import_hook(hook, name)
+        when_imported(name, hook)
 
     def for_subclasses(self, base: type[Any], patch: Callable[[type], object]) -> None:
         """Patch the subclasses that exist now, and each later one as it is defined."""

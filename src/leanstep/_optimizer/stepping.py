@@ -90,9 +90,10 @@ class SteppingOptimizer(torch.optim.Optimizer):
         defaults["accum_dtype"] = named_dtype(defaults["accum_dtype"])
         self.defaults = defaults
         self._reset_runtime()
-        # Check the defaults even if every group overrides them. `lr_ratio` is left out, since it
-        # can only be checked against a group's parameters.
-        self._reader.read([{**defaults, "params": [], "lr_ratio": 1.0}], self.read_rule)
+        # Check the defaults even if every group overrides them. Those that may have a value for
+        # each parameter are left out, since they can only be checked against a group.
+        neutral = {name: shared.DEFAULTS[name] for name in shared.PER_PARAMETER}
+        self._reader.read([{**defaults, "params": [], **neutral}], self.read_rule)
         super().__init__(params, defaults)
         self.state = self._new_state({})
         self._follow_options()
