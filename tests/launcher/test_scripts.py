@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import weakref
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -236,6 +237,25 @@ def test_skipped_steps_are_told(said):
     assert sum("a step was skipped" in line for line in said()) == 1
     del optimizer
     assert said() == ["3 steps were skipped for inf or NaN gradients"]
+
+
+def test_a_checkpoints_skips_are_not_told_again(said):
+    with replace_optimizers(skip_nonfinite=True):
+        saved = train(AdamW(make_weights()), 1, scale=torch.nan).state_dict()
+        (resumed := AdamW(make_weights())).load_state_dict(saved)
+    said()
+    assert train(resumed, 2).skipped_steps == 1 and not any("skipped" in x for x in said())
+
+
+def test_replaced_parameters_are_freed_and_others_can_be_swapped():
+    """FSDP2 replaces the parameters of an optimizer that Trainer has built."""
+    model = nn.Linear(32, 32)
+    with replace_optimizers():
+        optimizer = AdamW(model.parameters())
+    torch.utils.swap_tensors(model.weight, nn.Parameter(torch.ones(32, 32)))
+    old = weakref.ref(model.weight)
+    model.weight = optimizer.param_groups[0]["params"][0] = nn.Parameter(torch.ones(32, 32))
+    assert old() is None
 
 
 def test_the_handle_and_a_second_call():

@@ -171,6 +171,13 @@ def test_configure_trainer_chooses_as_run_does(optim, has_package, monkeypatch):
         assert [moments[0] for _, moments, _ in formats[:3]] == ["fp32", "fp32", "int8"]
 
 
+def test_for_trainer_takes_options_from_the_groups_of_a_subclass():
+    kind, options = leanstep.for_trainer(arguments("out"))
+    optimizer = kind([{"params": gpt2().parameters(), "lr_ratio": 0.5, "name": "all"}], **options)
+    assert type(optimizer) is leanstep.AdamW
+    assert {"lr_ratio": 0.5, "name": "all"}.items() <= optimizer.param_groups[0].items()
+
+
 def test_configure_trainer_needs_a_name_for_a_rule_that_we_lack():
     with pytest.raises(ValueError, match="'adagrad', which leanstep does not have"):
         leanstep.for_trainer(arguments("out", optim="adagrad"))

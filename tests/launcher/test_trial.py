@@ -100,6 +100,7 @@ def test_a_muon_with_two_lists_is_divided_as_it_divides_itself():
     algorithms = [group.get("algorithm") for group in optimizer.param_groups]
     assert algorithms == ["muon", "adamw"] and largest_drift(ours, theirs) < 0.05
     resumed.load_state_dict(copy.deepcopy(stock.state_dict()))  # whose momentum is a sum
+    again, resumed = copy.deepcopy((again, resumed))
     follow(theirs, stock, again, resumed, 10, 10)
     assert largest_drift(again, theirs) < 0.015
 

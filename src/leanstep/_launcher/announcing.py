@@ -44,7 +44,8 @@ class Announcer:
 
     def __init__(self) -> None:
         self._said: set[str] = set()
-        self._skipping: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._earlier_skips: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """For each optimizer that has skipped no step in this run, the count that it began with."""
 
     def say(self, line: str, start: str = "") -> None:
         if line not in self._said:
@@ -86,23 +87,28 @@ class Announcer:
             # Begin on a new line, since a progress bar may be using the current one.
             self.say(line, start="\n" if index == 0 else "")
 
+    def count_skips_from_here(self, optimizer: Optimizer) -> None:
+        """Call it before the first step, since a checkpoint brings the count of earlier runs."""
+        self._earlier_skips[optimizer] = optimizer.param_groups[0]["skipped_steps"]
+
     def tell_skips(self, optimizer: Optimizer) -> None:
         """Tell of the first step that was skipped, and of the count when the optimizer's run ends.
 
         The groups have the count without a wait for the device, if perhaps a step late.
         """
-        group = optimizer.param_groups[0]
-        if not group["skipped_steps"] or optimizer in self._skipping:
+        groups = optimizer.param_groups
+        earlier = self._earlier_skips.get(optimizer)
+        if earlier is None or groups[0]["skipped_steps"] <= earlier:
             return
-        self._skipping.add(optimizer)
+        del self._earlier_skips[optimizer]
         say("a step was skipped, since its gradients held inf or NaN", start="\n")
         # This runs when the optimizer is freed, or else when Python exits.
-        weakref.finalize(optimizer, _tell_skip_count, optimizer._step_state, optimizer.param_groups)
+        weakref.finalize(optimizer, _tell_skip_count, optimizer._step_state, groups, earlier)
 
 
-def _tell_skip_count(step_state: Any, groups: list[dict[str, Any]]) -> None:
+def _tell_skip_count(step_state: Any, groups: list[dict[str, Any]], earlier: int) -> None:
     step_state.synchronize(groups)
-    count = groups[0]["skipped_steps"]
+    count = groups[0]["skipped_steps"] - earlier
     say(f"{count} {'step was' if count == 1 else 'steps were'} skipped for inf or NaN gradients")
 
 
@@ -127,7 +133,8 @@ def _reads(group: dict[str, Any], key: str) -> bool:
     """Whether an option matters to a group. Those of Muon have the options of two rules."""
     if "adam_eps" not in group or key in (*DEFAULTS, "lr", "weight_decay", "algorithm", "maximize"):
         return True
-    return (group["algorithm"] == "adamw") == (key in ("betas", "adam_eps", "eps_hat"))
+    is_adamw: bool = group["algorithm"] == "adamw"
+    return is_adamw == (key in ("betas", "adam_eps", "eps_hat"))
 
 
 def _distinct(values: list[Any]) -> list[Any]:

@@ -77,18 +77,18 @@ def assemble(
     arguments = _arguments(original, match, options)
     if model is not None and with_names:
         add_names(groups, model)
-    if instance is not None:
+    if instance is None:
+        for group, part in zip(groups, match.parts, strict=True):
+            script_group = original.groups[part.group]
+            further = script_group.keys() - original.defaults.keys() - group.keys()
+            group.update({key: x for key, x in script_group.items() if key in further})
+    else:
         original_class: Any = original.call.kind
         instance.__class__ = hybrid_class(find_optimizer(match.name), original_class)
     optimizer = built(match.name, groups, arguments, model, instance, match.needs_routes)
 
     parts = [match.parts[group.pop(_PART)] for group in optimizer.param_groups]
-    if instance is None:
-        for group, part in zip(optimizer.param_groups, parts, strict=True):
-            script_group = original.groups[part.group]
-            given = script_group.keys() - original.defaults.keys() - group.keys()
-            group.update({key: script_group[key] for key in given})
-    else:
+    if instance is not None:
         _complete_hybrid(instance, original, match, parts)
     if match.steps_without_gradient:
         optimizer.register_step_pre_hook(_fill_in_gradients)
@@ -120,7 +120,7 @@ def _arguments(original: Original, match: Match, options: Mapping[str, Any]) -> 
 def _complete_hybrid(optimizer: Any, original: Original, match: Match, parts: list[Part]) -> None:
     """Give a hybrid the script's keys and the original's attributes, in the script's own dicts."""
     groups = optimizer.param_groups
-    firsts: dict[int, Group] = {}
+    firsts: dict[int, int] = {}
     all_keys = []
     for number, part in enumerate(parts):
         given = original.given[part.group]
@@ -130,8 +130,8 @@ def _complete_hybrid(optimizer: Any, original: Original, match: Match, parts: li
             groups[number] = given
         keys = GroupKeys.of(groups[number], part.links, _options_of(optimizer), match.read_keys)
         keys.add_script_keys(original.groups[part.group])
-        first = firsts.setdefault(part.group, groups[number])
-        if first is not groups[number] and not match.needs_routes:
+        first = firsts.setdefault(part.group, number)
+        if first != number and not match.needs_routes:
             keys.parent = first
             keys.inherited = frozenset(linked_names(part.links))
         all_keys.append(keys)

@@ -6,6 +6,7 @@ perturb them, or climb the gradient as SAM does. Only an update moves them down 
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from leanstep._torch.devices import is_capturing
 from leanstep._torch.hooks import remove_hooks
-from leanstep._torch.private import autograd_engine
+from leanstep._torch.private import autograd_engine, never_traced
 
 _TENSORS = 16
 _ELEMENTS = 512
@@ -46,9 +47,14 @@ class BypassWatch:
         self._optimizer = weakref.ref(optimizer)
         self._on_bypass = on_bypass
         self._hooks: list[RemovableHandle] = []
-        self._params: list[Tensor] = []
+        self._places: dict[int, tuple[int, int]] = {}
+        """Each watched weight's group and position, by its id.
+
+        The weights are not held, since sharding replaces them, and not even weakly, which would
+        keep torch from swapping them.
+        """
         self._samples: dict[int, tuple[Tensor, Tensor]] = {}
-        """By a weight's place in `_params`: its values, and the sum of its gradients since."""
+        """By a weight's id: its values, and the sum of its gradients since."""
         self._passes = self._downhill = self._changed = 0
         self._task: int | None = None
         self._assigned_steps: list[object] = []
@@ -57,20 +63,20 @@ class BypassWatch:
 
     def _start(self, optimizer: Any) -> None:
         self.stop()
-        params = [
-            param
-            for group in optimizer.param_groups
-            for param in group["params"]
-            if type(param) in (Tensor, nn.Parameter) and param.requires_grad
+        candidates = [
+            (param, (number, position))
+            for number, group in enumerate(optimizer.param_groups)
+            for position, param in enumerate(group["params"])
+            if type(param) in (Tensor, nn.Parameter) and param.requires_grad and param.is_leaf
         ]
-        self._params = params[:: len(params) // _TENSORS + 1]
-        for place, param in enumerate(self._params):
-            hook = partial(_on_gradient, weakref.ref(self), place)
+        for param, place in candidates[:: len(candidates) // _TENSORS + 1]:
+            self._places[id(param)] = place
+            hook = partial(_on_gradient, weakref.ref(self), id(param))
             self._hooks.append(param.register_hook(unserializable_hook(hook)))
 
     def stop(self, *_: object) -> None:
         remove_hooks(self._hooks)
-        self._params = []
+        self._places = {}
         self.forget()
 
     def forget(self, *_: object) -> None:
@@ -80,9 +86,8 @@ class BypassWatch:
 
     def stop_if_shared(self, other: Any) -> None:
         """Stop if an optimizer that is about to step has any of the same weights."""
-        watched = set(map(id, self._params))
         params = (param for group in other.param_groups for param in group["params"])
-        if watched and not watched.isdisjoint(map(id, params)):
+        if self._places and not self._places.keys().isdisjoint(map(id, params)):
             self.stop()
 
     def on_new_step(self, optimizer: Any, step: object) -> None:
@@ -93,20 +98,32 @@ class BypassWatch:
             self._assigned_steps.append(code)
             self._start(optimizer)
 
-    def note_gradient(self, place: int, grad: Tensor) -> None:
+    def _weight(self, key: int) -> Tensor | None:
+        """The watched weight with this id, unless it has left its place."""
+        optimizer = self._optimizer()
+        if optimizer is None or key not in self._places:
+            return None
+        number, position = self._places[key]
+        with contextlib.suppress(IndexError):
+            param: Tensor = optimizer.param_groups[number]["params"][position]
+            if id(param) == key:
+                return param
+        return None
+
+    def note_gradient(self, key: int, grad: Tensor) -> None:
         engine = autograd_engine()
         if self._task != engine.current_task():  # the first gradient of this pass
             self._task = engine.current_task()
             self._passes += 1
             self.check()
             engine.queue_callback(self.check)
-        if not self._params:
+        param = self._weight(key)
+        if param is None:
             return
-        param = self._params[place]
-        if place in self._samples:
-            self._samples[place][1].add_(_sample(grad))
+        if key in self._samples:
+            self._samples[key][1].add_(_sample(grad))
         else:
-            self._samples[place] = _sample(param), _sample(grad)
+            self._samples[key] = _sample(param), _sample(grad)
 
     def check(self) -> None:
         """Look at what has become of the weights since their gradients arrived."""
@@ -116,15 +133,16 @@ class BypassWatch:
         if optimizer is None or optimizer._in_backward is not None or self._passes > _MOST_PASSES:
             self.stop()
             return
-        for place, (before, grad) in list(self._samples.items()):
-            now = _sample(self._params[place])
-            if now.shape != before.shape or now.device != before.device:
-                del self._samples[place]
+        for key, (before, grad) in list(self._samples.items()):
+            param = self._weight(key)
+            now = None if param is None else _sample(param)
+            if now is None or now.shape != before.shape or now.device != before.device:
+                del self._samples[key]
                 continue
             agreement = (now - before).sign() * grad.sign()
             downhill, uphill = torch.stack([agreement < 0, agreement > 0]).sum(1).tolist()
             if downhill or uphill:
-                del self._samples[place]
+                del self._samples[key]
                 self._downhill += downhill
                 self._changed += downhill + uphill
         excess = 2 * self._downhill - self._changed
@@ -134,8 +152,9 @@ class BypassWatch:
             self._on_bypass()
 
 
-def _on_gradient(weak_watch: weakref.ref[BypassWatch], place: int, grad: Tensor | None) -> None:
+@never_traced
+def _on_gradient(weak_watch: weakref.ref[BypassWatch], key: int, grad: Tensor | None) -> None:
     watch = weak_watch()
     is_plain = type(grad) is Tensor and grad.layout is torch.strided and grad.is_floating_point()
     if watch and grad is not None and is_plain and not is_capturing(grad.device):
-        watch.note_gradient(place, grad)
+        watch.note_gradient(key, grad)

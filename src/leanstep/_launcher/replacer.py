@@ -174,6 +174,7 @@ class Replacer:
     def _before_step(self, optimizer: Any, *_: object) -> None:
         stock = self._unstepped.get(optimizer)
         if stock:
+            self.announcer.count_skips_from_here(optimizer)
             # By now the model may have been cast, and more overrides may have been registered.
             stock = self._unstepped[optimizer] = stock.with_overrides()
             if not any(STEP in entry for entry in optimizer.state.values()):

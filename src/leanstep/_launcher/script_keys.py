@@ -8,7 +8,7 @@ the options hold leanstep's values, and the script's are set aside under other n
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from operator import is_
 from typing import Any
@@ -25,7 +25,7 @@ ASIDE = "script:"
 
 @dataclass
 class GroupKeys:
-    """How one group changes between its two forms."""
+    """How one group changes between its two forms. Pickles of a hybrid hold these."""
 
     group: Group
     links: Links
@@ -38,21 +38,22 @@ class GroupKeys:
     """The keys of `own` that the script uses too."""
     hidden: frozenset[str] = frozenset()
     """Keys that our class would react to, although the original does not."""
-    parent: Group | None = None
-    """The script's group, if this one was split from it. The script may edit only that."""
+    parent: int | None = None
+    """The number of the group that this was split from. The script may edit only that one."""
     inherited: frozenset[str] = frozenset()
 
     @classmethod
     def of(
-        cls, group: Group, links: Links, options: Iterable[str], read_keys: Collection[str]
+        cls, group: Group, links: Links, options: Collection[str], read_keys: Collection[str]
     ) -> GroupKeys:
         """Describe a group that is in leanstep's form, and has none of the script's keys yet."""
         shared = {option for option, link in links.items() if link == Key(option)}
+        our_state = group.keys() - set(options)  # such as Prodigy's `d`, which ours keeps too
         return cls(
             group=group,
             links={key: x for key, x in links.items() if key not in shared and _has_key(x)},
             own={option: group[option] for option in options if option not in shared},
-            fixed=dict.fromkeys(set(read_keys) - linked_names(links)),
+            fixed=dict.fromkeys(set(read_keys) - linked_names(links) - our_state),
             # torch's cyclic schedulers add this key, and our Muon then takes its momentum from
             # `betas`. That is right only if the scheduler can have written there.
             hidden=frozenset() if "betas" in shared else frozenset({"base_momentum"}),
@@ -74,11 +75,11 @@ class GroupKeys:
         other.group, other.own, other.taken = group, dict(self.own), set(self.taken)
         return other
 
-    def check(self) -> None:
+    def check(self, groups: list[Group]) -> None:
         """Take up the script's edits, in the script's form. Raises if one cannot be followed."""
         group = self.group
         if self.parent is not None:
-            group.update({key: self.parent[key] for key in self.inherited})
+            group.update({key: groups[self.parent][key] for key in self.inherited})
         for key, tried in self.fixed.items():
             if group.get(key) is not tried and not is_same(self._scripts_value(key), tried):
                 raise refusal(
@@ -162,7 +163,7 @@ class ScriptKeys:
         if not self._depth:
             self._follow_list(optimizer.param_groups)
             for keys in self.groups:
-                keys.check()
+                keys.check(optimizer.param_groups)
             for keys in self.groups:
                 keys.to_leanstep()
             self.scripts_defaults = optimizer.defaults

@@ -192,7 +192,7 @@ class Session:
         if passing:
             return (
                 f"{problem}, which leanstep does not know. In a short trial it took the steps of "
-                f"leanstep's {passing}. Unless its rule changes in later steps, pass --replace {path}"
+                f"leanstep's {passing}. Unless its rule changes later on, pass --replace {path}"
             )
         return f"{problem}, and none of leanstep's rules has passed a trial against it"
 

@@ -1,13 +1,19 @@
 """`cast_weights`, and what the launcher needs of it."""
 
+import weakref
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
 
 from leanstep._casting.refusals import refuse_unsupported
-from leanstep._casting.survey import Survey, Verdict
+from leanstep._casting.survey import Verdict, can_be_cast, judge
 from leanstep._optimizer.base import Optimizer
+from leanstep._torch.devices import is_capturing
+from leanstep._torch.hooks import remove_hooks
+from leanstep._torch.private import never_traced
 
 
 def cast_weights(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -34,24 +40,35 @@ def cast_weights_of(optimizer: torch.optim.Optimizer) -> None:
 class CastEstimate:
     """Finds out which of an optimizer's weights could be cast, and changes nothing.
 
-    Make it before a backward pass, and call `finish` after it.
+    Make it before a backward pass, and call `finish` after it. It knows the weights only by their
+    ids, so that it keeps none alive that sharding has replaced.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._survey = Survey()
-        for group in optimizer.param_groups:
-            self._survey.watch(param for param in group["params"] if param.requires_grad)
+        self._verdicts: dict[int, Verdict] = {}
+        self._hooks = [
+            param.register_hook(unserializable_hook(partial(_look, self._verdicts, id(param))))
+            for group in optimizer.param_groups
+            for param in group["params"]
+            if param.requires_grad and can_be_cast(param)
+        ]
+        weakref.finalize(self, remove_hooks, self._hooks)
 
-    def finish(self, optimizer: Optimizer) -> set[torch.Tensor]:
+    def finish(self, optimizer: Optimizer) -> set[Tensor]:
         """Stop watching, and return the weights. There are none if casting would be refused."""
-        verdicts = self._survey.verdicts
-        rounded = {param for param, verdict in verdicts.items() if verdict is Verdict.ROUNDED}
-        self._survey.unwatch(verdicts)
+        remove_hooks(self._hooks)
         try:
             refuse_unsupported(optimizer)
         except ValueError:
             return set()
-        return rounded
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        return {param for param in params if self._verdicts.get(id(param)) is Verdict.ROUNDED}
+
+
+@never_traced
+def _look(verdicts: dict[int, Verdict], key: int, grad: Tensor | None) -> None:
+    if key not in verdicts and grad is not None and not is_capturing(grad.device):
+        verdicts[key] = judge(grad)
 
 
 def _unwrapped(optimizer: Any) -> Optimizer:

@@ -96,11 +96,16 @@ def distance(stock: Run, other: Run) -> Distance:
         for name in stock_rank.weights | other_rank.weights:
             theirs, ours = stock_rank.weights.get(name), other_rank.weights.get(name)
             if theirs and ours:
-                has_same_start &= np.array_equal(theirs.first, ours.first)
+                has_same_start &= _is_same_start(theirs.first, ours.first)
             squares[name] = squares.get(name, 0) + _squares(theirs, ours)
     worst = sorted(squares, key=lambda name: -np.nan_to_num(squares[name][0], nan=math.inf))
     tensors = {name: _relative(values) for name, values in squares.items()}
     return Distance(_relative(sum(squares.values(), np.zeros(3))), tensors, worst, has_same_start)
+
+
+def _is_same_start(theirs: np.ndarray[Any, Any], ours: np.ndarray[Any, Any]) -> bool:
+    """Weights that were cast before the first step have been rounded to their master bits."""
+    return theirs.shape == ours.shape and np.allclose(theirs, ours, rtol=2**-7, atol=0)
 
 
 def _squares(theirs: WeightSample | None, ours: WeightSample | None) -> np.ndarray[Any, Any]:

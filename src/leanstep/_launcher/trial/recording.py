@@ -53,11 +53,16 @@ def gradient(shape: torch.Size, number: int, size: float) -> Tensor:
 
 
 class _NotingGroup(dict[str, Any]):
-    """A group that notes which of its keys are read."""
+    """A group that notes which of its keys are read, and which are written."""
 
     def __init__(self, group: Group, read: set[str]) -> None:
         super().__init__(group)
         self._read = read
+        self.written: set[str] = set()
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.written.add(key)
+        super().__setitem__(key, value)
 
     def __getitem__(self, key: str) -> Any:
         self._read.add(key)
@@ -146,12 +151,7 @@ def _record(original: Original, params: Sequence[Tensor], steps: Sequence[TrialS
         state = optimizer.state.get(twin, {})
         probe.state = {key: _copied(value) for key, value in state.items()}
 
-    written = {
-        key
-        for group, earlier in zip(groups, before, strict=True)
-        for key, value in dict.items(group)
-        if key != "lr" and value is not earlier.get(key)
-    }
+    written = {key for group in groups for key in group.written} - {"lr"}
     options = read_keys - written - {"params", "param_names"}
     return Recording(probes, options, steps is STEPS and _moves_without_gradients(optimizer, twins))
 
