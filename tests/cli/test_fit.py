@@ -224,6 +224,8 @@ def test_a_models_own_code_is_never_run_or_asked_about(report, refused, monkeypa
         ({"num_hidden_layers": 10**6}, "more than 1,000 layers"),
         ({"num_decoder_layers": 10**7}, "num_decoder_layers asks for more"),
         ({"vision_config": {"depths": [2, 10**7]}}, "depths asks for more"),
+        ({"hidden_act": "SILU"}, "unknown value, 'SILU'"),
+        ({"vocab_size": "100"}, "'vocab_size'.*int"),
         ({"num_labels": 10**9}, "labels"),
         ({"architectures": ["pipeline"]}, "no model named 'pipeline'"),
         ({"architectures": ["BertModel"]}, "not of its model_type"),

@@ -102,8 +102,7 @@ def _answer(question: Question) -> Answer:
     try:
         subject = load_subject(question.source, question.lora, question.load_in_4bit)
     except Exception as error:  # a configuration can raise nearly anything
-        reason = first_sentence(error)
-        raise Refusal(f"cannot build the model of {question.source}: {reason}") from None
+        raise Refusal(f"cannot build the model of {question.source}: {_cause(error)}") from None
     answer = Answer(subject, question.tokens or usual_tokens(subject.model), [])
     counter = Counter(
         subject, question.optimizer, question.ranks, question.batch_size, answer.tokens
@@ -138,6 +137,18 @@ def _answer(question: Question) -> Answer:
     if question.tokens and answer.why_untraced:
         raise Refusal(f"cannot trace the activations of {question.source}: {answer.why_untraced}")
     return answer
+
+
+def _cause(error: Exception) -> str:
+    """What a library's error says of the configuration."""
+    if isinstance(error, KeyError):
+        return f"its configuration lacks, or has the unknown value, {error}"
+    if isinstance(error, TypeError):
+        return f"a value in its configuration has the wrong type: {first_sentence(error)}"
+    sentence = first_sentence(error)
+    if sentence.endswith(":") and error.__cause__ is not None:
+        return f"{sentence} {first_sentence(error.__cause__)}"
+    return sentence
 
 
 def _leaves_room(row: Row, memory: float) -> bool:
