@@ -165,6 +165,7 @@ def test_a_sum_of_micro_batches_stays_near_fp32s(count, options):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_compiled_model_is_cast_without_a_graph_break(backend):
     torch.compiler.reset()
+    gc.collect()  # an earlier test's optimizer may have a hook on all modules, of which torch warns
 
     def run(model, optimizer):
         train(torch.compile(model, backend=backend, fullgraph=True), optimizer)
@@ -311,6 +312,17 @@ def test_the_launcher_needs_only_the_optimizer():
     train(model, optimizer)
     assert not nn.modules.module._global_forward_pre_hooks
     assert_equal(values(model), values(train(*cast())[0]))
+
+
+def test_no_hook_on_all_modules_outlives_a_step_or_the_optimizer():
+    hooks = nn.modules.module._global_forward_pre_hooks
+    stepped, dropped = (leanstep.AdamW(Net().parameters()) for _ in range(2))
+    cast_weights_of(stepped)
+    cast_weights_of(dropped)
+    stepped.step()
+    del dropped
+    gc.collect()
+    assert not hooks
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, None])

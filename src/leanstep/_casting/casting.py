@@ -114,7 +114,7 @@ class Casting:
             self._survey.watch(params)
 
     def _watch_forward_passes(self) -> None:
-        """Hook all modules, until the model has been found or a gradient arrives."""
+        """Hook all modules, until the model has been found, or a gradient or a step comes."""
         weak_self = weakref.ref(self)
         hooks = self._module_hooks
 
@@ -126,6 +126,7 @@ class Casting:
 
         if not hooks:
             hooks.append(register_module_forward_pre_hook(before_forward))
+            weakref.finalize(self, remove_hooks, hooks)
 
     @untraced
     def _before_forward(self, module: nn.Module) -> bool:
@@ -159,6 +160,7 @@ class Casting:
 
     def before_step(self) -> None:
         """Cast what has waited for the ranks to agree. Raises if a wrapper has come in between."""
+        remove_hooks(self._module_hooks)
         if not self._has_stepped:
             refuse_unsupported(self._optimizer)
         self._settle_with_all_ranks()
