@@ -1,6 +1,7 @@
 """Loops that share or edit gradients, with torch's SGD in the same loop as the oracle."""
 
 import contextlib
+import gc
 import threading
 import warnings
 
@@ -323,6 +324,22 @@ def test_a_group_keeps_the_list_that_it_is_given():
     backward(mine)
     assert optimizer.param_groups[0]["params"] is mine
     assert [param.tolist() for param in mine] == [[0] * 4] * 2
+
+
+def test_an_optimizer_that_is_collected_as_another_pass_begins():
+    class Collects(list):
+        def __iter__(self):
+            gc.collect()
+            return super().__iter__()
+
+    optimizer = leanstep.SGD(weights(), **IN_BACKWARD)
+    optimizer.param_groups[0]["params"] = Collects(optimizer.param_groups[0]["params"])
+    optimizer.cycle = optimizer
+    others = weights()
+    loss = sum(others).sum()
+    del optimizer
+    loss.backward()
+    assert others[0].grad.tolist() == [1] * 4
 
 
 @pytest.mark.parametrize("taken", [1, 2])

@@ -17,9 +17,9 @@ def test_random_loops():
     counts = {name: Counter() for name in MODES}
     for seed in SEEDS:
         for name, mode in MODES.items():
-            kind = check(draw(seed), mode).kind
-            assert kind != "failed", report(seed, mode)
-            counts[name][kind] += 1
+            outcome = check(draw(seed), mode)
+            assert outcome.kind != "failed", report(seed, mode, outcome)
+            counts[name][outcome.kind] += 1
     for name, mode in MODES.items():
         valid = len(SEEDS) - counts[name]["invalid"]
         assert valid >= 0.95 * len(SEEDS)
@@ -115,6 +115,10 @@ REFUSED = {
         "a graph from before an earlier backward()",
     ),
     "a weight is edited before step()": (loop("decay_weight_late"), "was edited between"),
+    "micro-batches after a failed pass, and a step that is skipped": (
+        loop("survive_a_failed_pass", "accumulate_until_step", "grad_scaler", "overflow", steps=1),
+        "some weights and not the others",
+    ),
     "a load before step()": (loop("reload_before_step"), "a checkpoint was loaded"),
 }
 

@@ -71,6 +71,7 @@ class Steppable(Protocol):
 
     def _settings(self) -> Settings: ...
     def _follow_options(self) -> None: ...
+    def _refuse_damage(self) -> None: ...
     def _await_state(self) -> None: ...
     def _step(self, settings: Settings, part: Part | None = None) -> None: ...
 
@@ -123,6 +124,8 @@ class BackwardSteps:
 
     def __init__(self, optimizer: Steppable, is_from_option: bool) -> None:
         self._optimizer: Steppable = weakref.proxy(optimizer)
+        self._optimizer_if_alive = weakref.ref(optimizer)
+        """For the calls around any ``backward()``, during which the optimizer may be collected."""
         self._lock = threading.RLock()  # autograd has a thread for each device
         self.hooks = GradientHooks(self, _warn_of_dropped_optimizer)
         self._pass: Pass | None = None
@@ -179,7 +182,9 @@ class BackwardSteps:
 
     def before_backward(self, is_alone: bool) -> None:
         """Follow what the loop has done to groups and gradients since the last ``backward()``."""
-        if self._pass is not None and not self._pass.call.abandoned:  # it runs in another thread
+        optimizer = self._optimizer_if_alive()
+        runs_in_other_thread = self._pass is not None and not self._pass.call.abandoned
+        if optimizer is None or runs_in_other_thread:
             return
         params = self._follow_groups()
         with_gradients = [param for param in params if param.grad is not None]
@@ -187,9 +192,9 @@ class BackwardSteps:
             self._applied.restore_held(with_gradients, awaits_step=self._taken is not None)
         self._applied.held.note_the_loops(with_gradients)
         if is_alone and params and self.is_from_option:
-            is_still_on = self._optimizer.param_groups[0].get("step_in_backward", True)
+            is_still_on = optimizer.param_groups[0].get("step_in_backward", True)
             if not is_still_on:
-                self._optimizer._follow_options()
+                optimizer._follow_options()
 
     def after_backward(self) -> None:
         self._applied.held.after_backward()
@@ -206,10 +211,8 @@ class BackwardSteps:
 
     def _follow_groups(self) -> list[Tensor]:
         """Hook the parameters that the groups have now, and return them. Nothing is checked."""
-        try:
-            groups = self._optimizer.param_groups
-        except ReferenceError:  # the optimizer is gone, and a handle or an error keeps this object
-            return []
+        optimizer = self._optimizer_if_alive()
+        groups = [] if optimizer is None else optimizer.param_groups
         members = list(chain.from_iterable(group["params"] for group in groups))
         if self.hooks.has_all(members):
             return members
@@ -333,6 +336,7 @@ class BackwardSteps:
                 return
             if self._pass is None or self._pass.call.abandoned:
                 self._end_failed_pass()
+                self._optimizer._refuse_damage()
                 self._taken = None
                 self._applied.clear(param, is_kept=self.is_accumulating or self._reentrant)
                 if self.is_accumulating or param.grad is None:

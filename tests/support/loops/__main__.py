@@ -27,7 +27,7 @@ def main():
             outcome = check(loop, mode)
             counts[mode.name][outcome.kind] += 1
             if outcome.kind == "failed":
-                print(report(seed, mode), end="\n\n", flush=True)
+                print(report(seed, mode, outcome), end="\n\n", flush=True)
         minutes = (time.monotonic() - start) / 60
         is_over = minutes >= arguments.minutes
         if is_over or minutes >= summaries + 1:

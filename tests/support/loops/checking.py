@@ -130,7 +130,10 @@ def _simpler_loops(loop):
             yield loop._replace(uses=(*uses[:index], rarer, *uses[index + 1 :]))
 
 
-def report(seed, mode):
+def report(seed, mode, outcome):
     """Describe the failure of a seed's loop by the smallest loop that fails too."""
     small = shrink(draw(seed), mode)
-    return f"seed {seed} fails with {mode.name}, and so does\n{small}\n{check(small, mode).detail}"
+    again = check(small, mode)
+    if again.kind != "failed":
+        return f"seed {seed} fails with {mode.name}, but not every time\n{outcome.detail}"
+    return f"seed {seed} fails with {mode.name}, and so does\n{small}\n{again.detail}"
