@@ -339,6 +339,7 @@ def test_an_optimizer_that_is_collected_as_another_pass_begins():
     loss = sum(others).sum()
     del optimizer
     loss.backward()
+    gc.collect()  # or the list would slow every later pass
     assert others[0].grad.tolist() == [1] * 4
 
 

@@ -64,6 +64,9 @@ EQUAL = {
     "a new optimizer takes a replaced parameter over": loop(
         "replace_one", "resume_in_new_optimizer"
     ),
+    "an earlier optimizer leaves its successor's gradients alone": loop(
+        ("resume_in_new_optimizer", [2]), ("flat_gradients", [3]), "unrelated_backward", "freeze"
+    ),
     "the option is switched off before micro-batches": loop(("switch_mode", [1]), "accumulate"),
     "a hook drops a gradient that waits": loop("last_hook_drops", bucket=1 << 21),
     "a pass creates a graph": loop("zero_in_place", "backward_with_graph"),

@@ -187,7 +187,7 @@ class BackwardSteps:
         if optimizer is None or runs_in_other_thread:
             return
         params = self._follow_groups()
-        with_gradients = [param for param in params if param.grad is not None]
+        with_gradients = [param for param in self._not_ceded(params) if param.grad is not None]
         if is_alone:  # otherwise autograd may be adding to these gradients
             self._applied.restore_held(with_gradients, awaits_step=self._taken is not None)
         self._applied.held.note_the_loops(with_gradients)
