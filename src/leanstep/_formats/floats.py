@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from leanstep._ir.values import INT_MIN, Buffer, Storage, Type, Value, minimum, select
+from leanstep._ir.values import INT_MIN, Buffer, Storage, Type, Value, guard, minimum, select
 
 MAGNITUDE = 0x7FFFFFFF
 F32_INFINITY = 0x7F800000
@@ -41,12 +41,12 @@ class Half:
 
 def _bf16_code(x: Value) -> Value:
     # Rounding could carry an arbitrary NaN into the sign and leave a zero.
-    return select(x == x, x.bits(), 0x7FC00000)
+    return guard(x == x, x.bits(), 0x7FC00000)
 
 
 def _bf16_master(code: Value, visible: Value) -> Value:
     master = code.as_float()
-    return select(master == master, master, visible)
+    return guard(master == master, master, visible)
 
 
 def _fp16_code(x: Value) -> Value:
@@ -54,7 +54,7 @@ def _fp16_code(x: Value) -> Value:
     subnormal = (magnitude.as_float() * 2.0**40).to(Type.I32)
     is_subnormal = magnitude < _REBIAS + (_FP16_SMALLEST_NORMAL >> 3)
     code = select(is_subnormal, subnormal, (magnitude - _REBIAS) << 3)
-    return select(x == x, code | (x.bits() & INT_MIN), 0x7E000000)
+    return guard(x == x, code | (x.bits() & INT_MIN), 0x7E000000)
 
 
 def _fp16_master(code: Value, visible: Value) -> Value:
@@ -62,7 +62,7 @@ def _fp16_master(code: Value, visible: Value) -> Value:
     subnormal = (magnitude.to(Type.F32) * 2.0**-40).bits()
     bits = select(magnitude < _FP16_SMALLEST_NORMAL, subnormal, (magnitude >> 3) + _REBIAS)
     master = (bits | (code & INT_MIN)).as_float()
-    return select(magnitude < _FP16_INFINITY - 0x8000, master, visible)
+    return guard(magnitude < _FP16_INFINITY - 0x8000, master, visible)
 
 
 BF16 = Half(_bf16_code, lambda bits: (bits << 16).as_float(), _bf16_master)

@@ -24,6 +24,7 @@ from leanstep._ir.values import (
     block_sum,
     clamp,
     constant,
+    guard,
     maximum,
     minimum,
     select,
@@ -94,11 +95,11 @@ class ScaledHalf(Codec):
             x = sqrt(x)
         magnitude = x.bits() & MAGNITUDE
         is_finite = magnitude < F32_INFINITY
-        top = _top_without_spike(select(is_finite, magnitude, 0), reach=20 * OCTAVE)
+        top = _top_without_spike(guard(is_finite, magnitude, 0), reach=20 * OCTAVE)
         # The top lands in [2^14, 2^15), so rounding up cannot overflow.
         scale = maximum((top & F32_INFINITY) - 14 * OCTAVE, OCTAVE)
         scaled = x * (2 * _ONE - scale).as_float()
-        scaled = select(is_finite, clamp(scaled, -(2.0**15), 2.0**15), x)
+        scaled = guard(is_finite, clamp(scaled, -(2.0**15), 2.0**15), x)
         if self.root:
             # If the root became zero and the first moment did not, the step would be m / eps.
             scaled = select(x > 0, maximum(scaled, 2.0**-24), scaled)
@@ -120,7 +121,7 @@ class FixedPoint(Codec):
 
     def encode(self, x: Value, noise: Noise) -> Encoded:
         # A value that is out of range loses its sign too, since a NaN's sign differs by device.
-        bits = select((x.bits() & MAGNITUDE) < F32_INFINITY - OCTAVE, x.bits(), 0)
+        bits = guard((x.bits() & MAGNITUDE) < F32_INFINITY - OCTAVE, x.bits(), 0)
         magnitude = bits & MAGNITUDE
         # The top lands below 2^15 less 1%, so rounding up stays below 0x7F80.
         top = (block_max(magnitude) + OCTAVE // 50) & F32_INFINITY
@@ -159,7 +160,7 @@ class Linear(Codec):
         largest_code = 2 ** (self.storage.bits - 1) - 1
         # A ratio near 2^12 means that its second moment was lost, so such a ratio is dropped.
         limit = constant(2.0**12 * unit if self.relative else math.inf, Type.F32)
-        x = select(abs(x) < limit, x, 0)
+        x = guard(abs(x) < limit, x, 0)
         jitter = noise(24)
         if self.storage.bits > 4:
             top = maximum(block_max(x.bits() & MAGNITUDE).as_float(), 2.0**-90 * unit)
@@ -221,7 +222,7 @@ class Logarithmic(Codec):
         return select(codes > last_zero, base + (codes << shift), 0).as_float()
 
     def encode(self, x: Value, noise: Noise) -> Encoded:
-        bits = select(x < constant(self._LIMIT, Type.I32).as_float(), x.bits(), 0)
+        bits = guard(x < 2.0 ** (self._LIMIT // OCTAVE - 127), x.bits(), 0)
         gaps = self._largest_code - 1
         reach = gaps << self._COARSEST_SHIFT
         spans_all_floats = reach > self._LIMIT
@@ -240,11 +241,12 @@ class Logarithmic(Codec):
         kept = bits
         if not spans_all_floats:
             kept = select(bits > 0, clamp(bits, base + (1 << shift), top), 0)
-        codes = maximum((kept + noise(shift) - base).shift_signed(shift), 0)
+        codes = (kept + noise(shift) + (0 - base)).shift_signed(shift)
         scale = (highest | shift).as_float()
         if spans_all_floats:
-            return Encoded(codes, scale)
-        return Encoded(codes, scale, raised=maximum(kept, bits).as_float())
+            # No code is too large. But a clamp to a byte's range is free when bytes are packed.
+            return Encoded(clamp(codes, 0, self._largest_code), scale)
+        return Encoded(maximum(codes, 0), scale, raised=maximum(kept, bits).as_float())
 
     def _grid_above(self, bits: Value, shift: Value) -> Value:
         """The lowest point at or above `bits` of the grid with the spacing 2^shift."""

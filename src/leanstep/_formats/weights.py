@@ -75,12 +75,13 @@ class WeightFormat:
         if self.dtype not in HALVES:
             return {self._buffer: weight}
         code = HALVES[self.dtype].to_code(weight)
-        if self.stochastic:
-            code = code + noise(32 - self.bits)
         if not self.residuals:
-            return {self._buffer: code >> 16}
-        residuals = dict(zip(self.residuals, (code >> 8, code), strict=False))
-        return {self._buffer: (code + 0x8000) >> 16, **residuals}
+            return {self._buffer: (code + noise(16)) >> 16}
+        # Half a spacing is added so that the weight is the nearest one, which leaves the residual
+        # with its top bit inverted.
+        code = code + (noise(8) | 0x8000 if self.stochastic else 0x8000)
+        residuals = dict(zip(self.residuals, ((code >> 8) ^ 0x80, code), strict=False))
+        return {self._buffer: code >> 16, **residuals}
 
     def rounded(self, weight: Value, noise: Noise) -> Value:
         """The value that `decode` will return once `weight` has been encoded with this noise."""

@@ -8,7 +8,7 @@ the same bits. An operation that has no meaning for its operands raises `TypeErr
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, IntEnum
 from typing import Any, Literal, TypeAlias
 
@@ -300,6 +300,22 @@ def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
             if_false = _as_type(if_false, compared_type)
     if_true, if_false = _unify(if_true, if_false)
     return _node("select", if_true.type, condition, if_true, if_false)
+
+
+GUARD = "guard"
+"""The attribute of a select that `guard` has made."""
+
+
+def guard(is_ordinary: Value, x: Value, otherwise: Operand) -> Value:
+    """A `select` whose condition holds for nearly all elements, so that a back end can bet on it.
+
+    The condition is either `y == y` or `y < limit`, where the limit is a positive constant.
+    """
+    left, right = is_ordinary.args
+    tests_for_nan = is_ordinary.op == "eq" and left is right and left.type is Type.F32
+    tests_limit = is_ordinary.op == "lt" and right.op == "constant" and right.attribute > 0
+    assert (tests_for_nan or tests_limit) and left.type is not Type.F64
+    return replace(select(is_ordinary, x, otherwise), attribute=GUARD)
 
 
 def _compared_float_type(condition: Value) -> Type | None:

@@ -1,8 +1,16 @@
 """Loads and stores of buffers as LLVM instructions."""
 
+from collections.abc import Sequence
+
 from leanstep._backends.cpu.assembler import Assembler, literal, suffix, vector
-from leanstep._backends.cpu.instructions import ELEMENT
+from leanstep._backends.cpu.instructions import ELEMENT, combine
+from leanstep._backends.shifts import Narrowing
 from leanstep._ir.values import Storage, Type
+
+_PLAIN = Narrowing()
+# An AVX-512 register, seen in two ways.
+_BYTES = vector("i8", 64)
+_LANES = vector("i32", 16)
 
 
 class Access:
@@ -45,13 +53,31 @@ class Access:
         floats = code.let(f"fpext {halves} {items} to {vector('float', self._lanes)}")
         return self._widen(Storage.F32, floats, 0)
 
-    def store(self, storage: Storage, value: str, pointer: str, shift: int = 0) -> None:
+    def load_joined(self, high: str, low: str) -> str:
+        """Loads the sum of 16-bit items, 16 bits up, and of signed bytes, 8 bits up."""
+        parts = self.load(Storage.I16, high, 16), self.load(Storage.I8, low, 8)
+        return self._code.let(f"add {vector('i32', self._lanes)} {', '.join(parts)}")
+
+    def store(
+        self, storage: Storage, value: str, pointer: str, narrowing: Narrowing = _PLAIN
+    ) -> None:
         if storage.bits < 8:
             fields = self._narrow(Storage.U8, self.keep_valid("i32", value, 0), 0)
             items = self._pack(storage, fields)
+        elif narrowing.saturates:
+            items = self._saturate(value)
         else:
-            items = self._narrow(storage, value, shift)
+            items = self._narrow(storage, value, narrowing.shift)
+        if narrowing.flipped:
+            items = self._code.with_constant("xor", "i8", self._lanes, items, narrowing.flipped)
         self._write(storage, items, pointer)
+
+    def _saturate(self, value: str) -> str:
+        """Narrows to unsigned bytes, with the nearest byte for a lane that is out of range."""
+        code, lanes = self._code, self._lanes
+        for op, bound in (("smax", 0), ("smin", 255)):
+            value = combine(code, op, lanes, (value, code.splat("i32", bound, lanes)))
+        return self._narrow(Storage.U8, value, 0)
 
     def _read(self, storage: Storage, pointer: str) -> str:
         item, count = self._items(storage)
@@ -160,26 +186,54 @@ class Access:
 
 
 class VbmiAccess(Access):
-    """Narrows to bytes with AVX-512 VBMI.
+    """Moves bytes with AVX-512 VBMI.
 
     One permutation takes the bytes of two registers, where LLVM would use four instructions.
     """
+
+    def load_joined(self, high: str, low: str) -> str:
+        # With its top bit inverted, a signed byte is an unsigned one that is 0x80 too large.
+        code, lanes = self._code, self._lanes
+        highs = code.split("i16", lanes, self._read(Storage.I16, high), 32)
+        lows = code.split("i8", lanes, self._read(Storage.I8, low), 32)
+        parts = []
+        for words, signed in zip(highs, lows, strict=True):
+            words = code.cast(vector("i16", 32), words, _BYTES)
+            unsigned = code.with_constant("xor", "i8", 32, signed, 0x80)
+            padded = code.shuffle("i8", 32, unsigned, [*range(64)])  # with zeros
+            for half in (range(16), range(16, 32)):
+                picks = [pick for n in half for pick in (127, 64 + n, 2 * n, 2 * n + 1)]
+                parts.append(code.cast(_BYTES, self._permute(words, padded, picks), _LANES))
+        return code.with_constant("sub", "i32", lanes, code.join("i32", 16, parts), 0x8000)
+
+    def _saturate(self, value: str) -> str:
+        code, lanes = self._code, self._lanes
+        registers = code.split("i32", lanes, value, 16) * (64 // lanes)
+        (packed,) = _packed(code, "avx512.{}.512", 512, registers, ("packssdw", "packuswb"))
+        # Packing works within each quarter of a register.
+        picks = [4 * (quad % 4) + quad // 4 for quad in range(lanes // 4)]
+        ordered = code.shuffle("i32", 16, code.cast(_BYTES, packed, _LANES), picks)
+        return code.cast(vector("i32", lanes // 4), ordered, vector("i8", lanes))
 
     def _narrow(self, storage: Storage, value: str, shift: int) -> str:
         if storage.bits != 8 or self._lanes < 32:
             return super()._narrow(storage, value, shift)
         code = self._code
-        words = vector("i32", 16)
-        type = vector("i8", 64)
-        picks = literal("i8", [4 * lane + shift // 8 for lane in range(32)] * 2)
-        picks = code.opaque(words, code.cast(type, picks, words))
-        registers = code.split("i32", self._lanes, value, 16)
+        picks = [4 * lane + shift // 8 for lane in range(32)] * 2
+        registers = [
+            code.cast(_LANES, x, _BYTES) for x in code.split("i32", self._lanes, value, 16)
+        ]
         parts = []
         for first, second in zip(registers[::2], registers[1::2], strict=True):
-            arguments = ((type, code.cast(words, x, type)) for x in (first, picks, second))
-            both = code.call(type, "llvm.x86.avx512.vpermi2var.qi.512", *arguments)
-            parts.append(code.shuffle("i8", 64, both, list(range(32))))
+            parts.append(code.shuffle("i8", 64, self._permute(first, second, picks), [*range(32)]))
         return code.join("i8", 32, parts)
+
+    def _permute(self, first: str, second: str, picks: list[int]) -> str:
+        """The bytes that `picks` names. Those of `second` follow those of `first`."""
+        code = self._code
+        hidden = code.opaque(_LANES, code.cast(_BYTES, literal("i8", picks), _LANES))
+        arguments = ((_BYTES, x) for x in (first, code.cast(_LANES, hidden, _BYTES), second))
+        return code.call(_BYTES, "llvm.x86.avx512.vpermi2var.qi.512", *arguments)
 
 
 class Avx2Access(Access):
@@ -253,15 +307,58 @@ class Avx2Access(Access):
             value = code.with_constant("lshr", "i32", lanes, value, shift)
             value = code.with_constant("and", "i32", lanes, value, (1 << bits) - 1)
             registers = code.split("i32", lanes, value, 8)
-            packings = [("packusdw", 32), ("packuswb", 16)]  # each halves the width of the items
-            for name, width in packings[: 16 // bits]:
-                wide = vector(f"i{width}", 256 // width)
-                narrow = vector(f"i{width // 2}", 512 // width)
-                registers = [
-                    code.call(narrow, f"llvm.x86.avx2.{name}", (wide, a), (wide, b))
-                    for a, b in zip(registers[::2], registers[1::2], strict=True)
-                ]
-            value = code.join(f"i{bits}", 256 // bits, registers)
+            packings = ("packusdw", "packuswb")[: 16 // bits]
+            value = code.join(
+                f"i{bits}", 256 // bits, _packed(code, "avx2.{}", 256, registers, packings)
+            )
         order = self._by_halves(lanes, 128 // bits)
         item, _ = self._items(storage)
         return code.shuffle(item, lanes, value, [order.index(element) for element in range(lanes)])
+
+    def _saturate(self, value: str) -> str:
+        registers = self._code.split("i32", self._lanes, value, 8)
+        (packed,) = _packed(self._code, "avx2.{}", 256, registers, ("packssdw", "packuswb"))
+        return packed
+
+    def load_joined(self, high: str, low: str) -> str:
+        # The sum is taken in 16 bits: a negative byte borrows one from the item above it.
+        code, lanes = self._code, self._lanes
+        order = self._by_halves(lanes, 8)
+        picks = [pick for element in order for pick in (lanes, element)]  # a zero below each byte
+        lower = code.shuffle("i8", lanes, self._read(Storage.I8, low), picks)
+        lower = code.cast(vector("i8", 2 * lanes), lower, vector("i16", lanes))
+        upper = code.shuffle("i16", lanes, self._read(Storage.I16, high), order)
+        words = vector("i16", 16)
+        in_register = self._by_halves(16, 4)
+        parts = []
+        for below, above in zip(
+            *(code.split("i16", lanes, x, 16) for x in (lower, upper)), strict=True
+        ):
+            below = code.opaque(words, below)
+            above = code.let(
+                f"add {words} {above}, {code.with_constant('ashr', 'i16', 16, below, 15)}"
+            )
+            for start in (0, 8):
+                picks = [
+                    pick for word in in_register[start : start + 8] for pick in (word, 16 + word)
+                ]
+                parts.append(
+                    code.cast(words, code.shuffle("i16", 16, below, picks, above), vector("i32", 8))
+                )
+        return code.join("i32", 8, parts)
+
+
+def _packed(
+    code: Assembler, family: str, register_bits: int, registers: list[str], packings: Sequence[str]
+) -> list[str]:
+    """Applies x86's `packings` to registers of i32. Each halves the items' width and the registers."""
+    width = 32
+    for name in packings:
+        wide = vector(f"i{width}", register_bits // width)
+        width //= 2
+        narrow = vector(f"i{width}", register_bits // width)
+        registers = [
+            code.call(narrow, f"llvm.x86.{family.format(name)}", (wide, first), (wide, second))
+            for first, second in zip(registers[::2], registers[1::2], strict=True)
+        ]
+    return registers

@@ -28,6 +28,7 @@ class Assembler:
         self._declarations: set[str] = set()
         self._stack: list[str] = []
         self._lines: list[str] = []
+        self._loop_ends: list[str] = []
 
     def module(self, signature: str, attributes: str, result: str = "void") -> str:
         body = [*self._stack, *self._lines, f"ret {result}"]
@@ -53,6 +54,18 @@ class Assembler:
 
     def select(self, condition: str, if_true: str | int, if_false: str | int) -> str:
         return self.let(f"select i1 {condition}, i64 {if_true}, i64 {if_false}")
+
+    def negate(self, condition: str) -> str:
+        return self.let(f"xor i1 {condition}, true")
+
+    def any(self, conditions: str, lanes: int) -> str:
+        """Whether any lane of a vector of conditions holds."""
+        bits = self.cast(vector("i1", lanes), conditions, f"i{lanes}")
+        return self.let(f"icmp ne i{lanes} {bits}, 0")
+
+    def raise_flag(self, flag: str, condition: str) -> None:
+        """Sets the i1 variable `flag` if `condition` holds."""
+        self.store("i1", self.let(f"or i1 {self.load('i1', flag)}, {condition}"), flag)
 
     def call(self, returns: str, function: str, *args: tuple[str, str]) -> str:
         """Declares and calls a function. Each argument is a pair of a type and a value."""
@@ -135,10 +148,18 @@ class Assembler:
 
     def opaque(self, type: str, register: str) -> str:
         """Returns the same value, but hides from LLVM's optimizer where it came from."""
-        return self.let(f'call {type} asm "", "=v,0"({type} {register})')
+        return self.let(
+            f'call {type} asm "", "=v,0"({type} {register}) nounwind readnone willreturn'
+        )
+
+    def opaque_integer(self, value: str) -> str:
+        """Like `opaque`, for an i32 on any processor."""
+        return self.let(f'call i32 asm "", "=r,0"(i32 {value}) nounwind readnone willreturn')
 
     @contextmanager
-    def when(self, condition: str) -> Iterator[None]:
+    def when(self, condition: str, is_rare: bool = False) -> Iterator[None]:
+        if is_rare:
+            condition = self.call("i1", "llvm.expect.i1", ("i1", condition), ("i1", "false"))
         body = self._label()
         after = self._label()
         self.do(f"br i1 {condition}, label %{body}, label %{after}\n{body}:")
@@ -153,16 +174,24 @@ class Assembler:
         self.do(f"br label %{head}\n{self._label()}:")
 
     @contextmanager
-    def loop(self, stop: str | int, stride: str | int = 1) -> Iterator[str]:
-        """Count from 0 up to, but not including, `stop`."""
-        counter = self.variable("i64", 0)
+    def loop(self, stop: str | int, stride: str | int = 1, start: str | int = 0) -> Iterator[str]:
+        """Count from `start` up to, but not including, `stop`."""
+        counter = self.variable("i64", start)
         head = self._label()
+        end = self._label()
         self.do(f"br label %{head}\n{head}:")
         position = self.load("i64", counter)
         with self.when(self.i64("icmp slt", position, stop)):
+            self._loop_ends.append(end)
             yield position
+            self._loop_ends.pop()
             self.store("i64", self.i64("add", position, stride), counter)
             self.do(f"br label %{head}\n{self._label()}:")
+        self.do(f"br label %{end}\n{end}:")
+
+    def leave_loop(self) -> None:
+        """Jumps out of the innermost `loop`."""
+        self.do(f"br label %{self._loop_ends[-1]}\n{self._label()}:")
 
     @contextmanager
     def loop_until(self, done: str) -> Iterator[str]:

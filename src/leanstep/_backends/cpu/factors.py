@@ -6,7 +6,7 @@ from leanstep._backends.cpu.access import Access
 from leanstep._backends.cpu.assembler import Assembler, suffix, vector
 from leanstep._backends.strips import Strip
 from leanstep._backends.table import Column
-from leanstep._ir.values import Storage
+from leanstep._ir.values import Buffer, Storage, Value
 
 
 def spans(code: Assembler, length: str, lanes: int) -> Iterator[tuple[str, Access]]:
@@ -20,6 +20,11 @@ def spans(code: Assembler, length: str, lanes: int) -> Iterator[tuple[str, Acces
         yield position, Access(code, lanes)
     with code.when(code.i64("icmp ne", whole, length)):
         yield whole, Access(code, lanes, code.i64("sub", length, whole))
+
+
+def product_buffer(node: Value) -> Buffer:
+    """The buffer as which a tile loads a product of factors, once `expand` has written it out."""
+    return Buffer(node.attribute.name, Storage.F32)
 
 
 def product(code: Assembler, access: Access, lanes: int, row: str, columns: str) -> str:

@@ -100,25 +100,36 @@ def shift_in_avx2(code: Assembler, node: Value, args: list[str], lanes: int) -> 
 
 
 def combine(code: Assembler, op: str, lanes: int, pair: Iterable[str]) -> str:
-    """The `smax` or the `add` of two vectors of integers."""
+    """The `add`, or an extreme such as `smax`, of two vectors of integers."""
     type = vector("i32", lanes)
     left, right = pair
-    if op != "smax":
+    if op == "add":
         return code.let(f"{op} {type} {left}, {right}")
     return code.call(type, f"llvm.{op}.{suffix('i32', lanes)}", (type, left), (type, right))
 
 
+def fold(code: Assembler, op: str, lanes: int, value: str, width: int) -> str:
+    """Combines the halves of a vector of integers, again and again, until it has `width` lanes."""
+    while lanes > width:
+        lanes //= 2
+        value = combine(code, op, lanes, code.split("i32", 2 * lanes, value, lanes))
+    return value
+
+
 def reduce_each(code: Assembler, op: str, parts: list[str]) -> str:
-    """Reduces each of eight vectors of eight integers to one lane of the result."""
-    # Only the last round crosses the halves of a register.
-    neighbours = [0, 2, 8, 10, 4, 6, 12, 14]
-    low_halves = [0, 1, 2, 3, 8, 9, 10, 11]
-    for picks, distance in ((neighbours, 1), (neighbours, 1), (low_halves, 4)):
+    """Reduces each of 8 or 16 vectors, of as many integers, to one lane of the result."""
+    lanes = len(parts)
+    quads = range(0, lanes, 4)
+    # The first two rounds stay within 128 bits, and only the later ones move such parts whole.
+    neighbours = [quad + pick for quad in quads for pick in (0, 2, lanes, lanes + 2)]
+    even_quads = [2 * quad + pick for quad in quads for pick in range(4)]
+    rounds = [(neighbours, 1)] * 2 + [(even_quads, 4)] * (lanes // 8)
+    for picks, distance in rounds:
         partners = [pick + distance for pick in picks]
         combined = []
         for first, second in zip(parts[::2], parts[1::2], strict=True):
-            left = code.shuffle("i32", 8, first, picks, second)
-            right = code.shuffle("i32", 8, first, partners, second)
-            combined.append(combine(code, op, 8, (left, right)))
+            left = code.shuffle("i32", lanes, first, picks, second)
+            right = code.shuffle("i32", lanes, first, partners, second)
+            combined.append(combine(code, op, lanes, (left, right)))
         parts = combined
     return parts[0]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
+from leanstep._backends.shifts import as_joined_load, as_load
 from leanstep._ir.program import Program
 from leanstep._ir.values import REDUCTION_IDENTITY, Buffer, Level, Value
 
@@ -85,6 +86,25 @@ class Phases:
     def nodes(self, phase: int, level: Level) -> list[Value]:
         return [node for node in self._nodes if node.level is level and self.of[node] == phase]
 
+    def loads(self, phase: int) -> list[Buffer]:
+        """The per-element buffers that the phase's pass may read from memory.
+
+        A load that an operation has been folded into happens in the phase of that operation.
+        """
+        buffers: list[Buffer] = []
+        for node in self.nodes(phase, Level.ELEMENT):
+            if load := as_load(node):
+                buffers.append(load[0])
+            elif node.op == "from_fp16" and node.args[0].op == "load":
+                buffers.append(node.args[0].attribute)
+            buffers += as_joined_load(node) or ()
+        return list(dict.fromkeys(buffers))
+
+    def has_results(self, phase: int) -> bool:
+        """Whether the phase's pass stores to a buffer, or may add to the program's sums."""
+        storing_phases = [at for buffer, at in self.of_store.items() if not buffer.per_block]
+        return phase == self.last or phase in storing_phases
+
     def reductions_fed_by(self, phase: int) -> list[Value]:
         return [n for n in self.nodes(phase + 1, Level.BLOCK) if n.op in REDUCTION_IDENTITY]
 
@@ -94,9 +114,8 @@ class Phases:
         The list is empty if the pass is always needed.
         """
         reductions = self.reductions_fed_by(phase)
-        storing_phases = [at for buffer, at in self.of_store.items() if not buffer.per_block]
         carries_values = any(self.of[node] == phase for node in self.carried)
-        has_other_work = phase == self.last or phase in storing_phases or carries_values
+        has_other_work = self.has_results(phase) or carries_values
         if has_other_work or any(len(node.args) == 1 for node in reductions):
             return []
         return list(dict.fromkeys(node.args[1] for node in reductions))

@@ -21,6 +21,11 @@ class Target(NamedTuple):
         return 32 if "+avx512bw" in self.features else 16
 
     @property
+    def block_lanes(self) -> int:
+        """How many blocks have their per-block values computed side by side."""
+        return self.lanes // 2
+
+    @property
     def stops_at_avx2(self) -> bool:
         return "+avx2" in self.features and "+avx512bw" not in self.features
 

@@ -9,9 +9,8 @@ from leanstep._backends.table import Column
 from leanstep._ir.values import BLOCK, Buffer
 
 CACHE_LINE = 64
-TILE_ELEMENTS = 1024
-BLOCK_LANES = 8
-"""How many blocks have their per-block values computed side by side."""
+_PAGE = 4096
+TILE_ELEMENTS = 2048
 SHORTEST_ROW = 16
 MOST_BLOCKS = TILE_ELEMENTS // SHORTEST_ROW
 
@@ -39,6 +38,8 @@ class Vector(NamedTuple):
     """How many of its lanes hold an element, if not all do."""
     blocks: int = 1
     """If above 1, the vector holds this many whole rows of `SHORTEST_ROW` elements."""
+    is_in_run: bool = False
+    """Whether the tile is one run of whole blocks, so that the slot alone gives the place."""
 
 
 def slot_count(lanes: int) -> int:
@@ -65,6 +66,7 @@ class Tile:
         tile_arrays: Mapping[Buffer, str],
         compact: frozenset[str],
         lanes: int,
+        block_lanes: int,
         blocked: bool,
     ) -> None:
         """`bases` point to the job's first element, and `tile_arrays` to the tile's."""
@@ -72,6 +74,7 @@ class Tile:
         self._bases = bases
         self._tile_arrays = tile_arrays
         self._lanes = lanes
+        self._block_lanes = block_lanes
         self._spacings = {
             buffer: _Spacing(buffer.elements_per_item, buffer.name in compact)
             for buffer in (*bases, *tile_arrays)
@@ -84,7 +87,7 @@ class Tile:
         self._blocks_per_row = self._divide_up(self._row_length, BLOCK)
         vectors_per_block = self._divide_up(code.i64("min", self._row_length, BLOCK), lanes)
         fitting_blocks = code.i64("udiv", TILE_ELEMENTS // lanes, vectors_per_block)
-        self._capacity = code.i64("and", fitting_blocks, -BLOCK_LANES)
+        self._capacity = code.i64("and", fitting_blocks, -block_lanes)
         self._joins_rows = None
         """The run-time condition under which two rows share a vector, if they ever can."""
         if blocked and lanes == 2 * SHORTEST_ROW and not compact:
@@ -104,6 +107,8 @@ class Tile:
         self._whole_count = code.variable("i64", 0)
         self._short_count = code.variable("i64", 0)
         self._listed_shape = code.variable("i64", 0)
+        self._unguarded_count = code.variable("i64", 0)
+        """How many of the first slots have needed no guard so far."""
 
     @contextmanager
     def walk(self, first: str, count: str) -> Iterator[str]:
@@ -130,7 +135,8 @@ class Tile:
             self.joined = "0"
             """How many of the first blocks share their vectors."""
             if self._joins_rows:
-                self.joined = code.select(self._joins_rows, code.i64("and", size, -BLOCK_LANES), 0)
+                in_groups = code.i64("and", size, -self._block_lanes)
+                self.joined = code.select(self._joins_rows, in_groups, 0)
             has_one_block_per_row = code.i64("icmp eq", self._blocks_per_row, 1)
             is_regular = code.let(f"or i1 {in_one_row}, {has_one_block_per_row}")
             # Regular tiles of one size share their lists. A shape of 0 is always listed anew.
@@ -139,33 +145,49 @@ class Tile:
             with code.when(code.let(f"or i1 {is_new}, {code.i64('icmp eq', shape, 0)}")):
                 self._list(row, column, size)
                 code.store("i64", shape, self._listed_shape)
+            code.store("i64", code.load("i64", self._whole_count), self._unguarded_count)
             yield size
 
-    def vectors(self, widest: int) -> Iterator[Vector]:
-        """Writes a loop for each kind of vector, and yields the vector of that loop.
+    def vectors(self, widest: int, first: str = "0") -> Iterator[Vector]:
+        """Writes a loop for each kind of vector from slot `first` on, and yields that loop's vector.
 
         What the caller writes before it asks for the next vector becomes the loop's body.
         """
-        code, lanes = self._code, self._lanes
-        whole = code.load("i64", self._whole_count)
-        short = code.load("i64", self._short_count)
-        if self._joins_rows:
-            rows = widest // SHORTEST_ROW
-            with code.loop(self.joined, rows) as block:
-                slot = code.i64("udiv", block, lanes // SHORTEST_ROW)
-                yield Vector(slot, block, widest, blocks=rows)
-            whole = code.select(self._joins_rows, 0, whole)
-        if widest > lanes:
-            with code.loop(code.select(self._is_full, whole, 0), widest // lanes) as slot:
-                yield Vector(slot, code.i64("udiv", slot, BLOCK // lanes), widest)
-            whole = code.select(self._is_full, 0, whole)
-        with code.loop(whole) as slot:
-            yield Vector(slot, code.load_at("i64", self._blocks, slot), lanes)
-        with code.loop(short) as number:
+        code = self._code
+        yield from self._whole_vectors(first, code.load("i64", self._whole_count), widest)
+        with code.loop(code.load("i64", self._short_count)) as number:
             slot = self._short_slot(number)
             block = code.load_at("i64", self._blocks, slot)
             valid = code.load_at("i64", self._valid, slot)
-            yield Vector(slot, block, lanes, valid)
+            yield Vector(slot, block, self._lanes, valid)
+
+    def unguarded_vectors(self, widest: int) -> Iterator[Vector]:
+        """Like `vectors`, for the whole ones that have needed no guard in the passes so far."""
+        return self._whole_vectors("0", self._code.load("i64", self._unguarded_count), widest)
+
+    def guarded_vectors(self) -> Iterator[Vector]:
+        """Like `vectors`, for all but the `unguarded_vectors`."""
+        return self.vectors(self._lanes, self._code.load("i64", self._unguarded_count))
+
+    def guard_from(self, slot: str) -> None:
+        """Makes the vectors from `slot` on `guarded_vectors`, for the rest of the tile's passes."""
+        self._code.store("i64", slot, self._unguarded_count)
+
+    def _whole_vectors(self, first: str, stop: str, widest: int) -> Iterator[Vector]:
+        """Writes loops over the slots from `first` to `stop`. A tile's shape decides which runs."""
+        code, lanes = self._code, self._lanes
+        if self._joins_rows:
+            with code.loop(code.select(self._joins_rows, stop, 0), widest // lanes, first) as slot:
+                block = code.i64("mul", slot, lanes // SHORTEST_ROW)
+                yield Vector(slot, block, widest, blocks=widest // SHORTEST_ROW)
+            stop = code.select(self._joins_rows, 0, stop)
+        if widest > lanes:
+            with code.loop(code.select(self._is_full, stop, 0), widest // lanes, first) as slot:
+                block = code.i64("udiv", slot, BLOCK // lanes)
+                yield Vector(slot, block, widest, is_in_run=True)
+            stop = code.select(self._is_full, 0, stop)
+        with code.loop(stop, start=first) as slot:
+            yield Vector(slot, code.load_at("i64", self._blocks, slot), lanes)
 
     @property
     def span(self) -> tuple[str, str]:
@@ -180,15 +202,45 @@ class Tile:
         end = code.i64("add", first, size)
         return position(first), position(end)
 
-    def pointer(self, buffer: Buffer, slot: str) -> str:
-        """The address of a slot's vector in a buffer. In a per-block buffer, `slot` is a block."""
-        item = self._code.load_at("i64", self._items[self._spacings[buffer]], slot)
+    def prefetch_pages(self, first: str, count: str) -> None:
+        """Prefetches a line of each page that `count` segments from `first` on have in a buffer.
+
+        A loop stalls while the address of a new page is translated. Here many translations overlap.
+        """
+        code = self._code
+        places = [
+            code.divmod(x, self._blocks_per_row) for x in (first, code.i64("add", first, count))
+        ]
+        for buffer, base in self._bases.items():
+            spacing = self._spacings[buffer]
+            start, stop = (
+                self._item(spacing, row, code.i64("mul", block, BLOCK)) for row, block in places
+            )
+            ahead = buffer.width(TILE_ELEMENTS)
+            with code.loop(stop, _PAGE // buffer.item_bytes, start) as item:
+                code.prefetch(self._address(buffer, base, code.i64("add", item, ahead)))
+
+    def pointer(self, buffer: Buffer, at: Vector) -> str:
+        """The address of a vector in a buffer."""
+        code = self._code
+        if at.is_in_run:
+            item = code.i64("mul", at.slot, self._lanes // buffer.elements_per_item)
+        else:
+            item = code.load_at("i64", self._items[self._spacings[buffer]], at.slot)
         return self._address(buffer, self._starts[buffer], item)
 
-    def first_index(self, slot: str) -> str:
+    def block_pointer(self, buffer: Buffer, block: str) -> str:
+        """The address of a block's item in a per-block buffer."""
+        item = self._code.load_at("i64", self._items[self._spacings[buffer]], block)
+        return self._address(buffer, self._starts[buffer], item)
+
+    def first_index(self, at: Vector) -> str:
         code = self._code
-        index = code.i64("add", self._start_index, code.load_at("i64", self._indices, slot))
-        return code.let(f"trunc i64 {index} to i32")
+        if at.is_in_run:
+            in_tile = code.i64("mul", at.slot, self._lanes)
+        else:
+            in_tile = code.load_at("i64", self._indices, at.slot)
+        return code.let(f"trunc i64 {code.i64('add', self._start_index, in_tile)} to i32")
 
     def _list(self, first_row: str, first_column: str, size: str) -> None:
         """Fills the lists for a tile of `size` blocks that begins at this row and column."""

@@ -8,6 +8,7 @@ zeros, which unused rows and idle experts are full of. Only after that do all ta
 
 from typing import NamedTuple
 
+from leanstep._backends.shifts import Narrowing
 from leanstep._backends.triton_kernels.expressions import item_dtype
 from leanstep._ir.values import Storage
 
@@ -152,15 +153,17 @@ def widened(items: str, storage: Storage, shift: int) -> str:
     return _call(lines, "=r," * count + "r,", [items], "tl.int32", count, is_pure=False)
 
 
-def narrowed(value: str, storage: Storage, shift: int) -> str:
+def narrowed(value: str, storage: Storage, narrowing: Narrowing) -> str:
     """The inverse of `widened`."""
     size = storage.bits // 8
     count = 32 // storage.bits
-    picks = [side + shift // 8 + n for side in (0, 4) for n in range(size)] * 2
+    picks = [side + narrowing.shift // 8 + n for side in (0, 4) for n in range(size)] * 2
     lines = [f"prmt.b32 $0, $1, $2, {_selector(picks)}"]
     if count == 4:
         pairs = (f"prmt.b32 p{n}, ${2 * n + 1}, ${2 * n + 2}, {_selector(picks)}" for n in range(2))
         lines = [".reg .b32 p<2>", *pairs, f"prmt.b32 $0, p0, p1, {_selector([0, 1, 4, 5])}"]
+    if narrowing.flipped:
+        lines.append(f"xor.b32 $0, $0, {narrowing.flipped * 0x01010101:#x}")
     return _call(lines, "=r," + "r," * count, [value], item_dtype(storage), count)
 
 
