@@ -512,7 +512,16 @@ class _Translation:
             raise ValueError("generic addresses are global ones")
         return self._do_mov(flags[-1:], target, source)
 
-    def _do_cvt(self, flags: list[str], target: str, source: str) -> str:
+    def _pack_bytes(self, target: str, upper: str, lower: str, rest: str) -> str:
+        upper, lower = (
+            f"(u32)saturated({self._read(x, 's32')}, 0.0L, 255.0L)" for x in (upper, lower)
+        )
+        value = f"({self._read(rest, 'u32')} << 16 | {upper} << 8 | {lower})"
+        return self._write(target, "u32", value)
+
+    def _do_cvt(self, flags: list[str], target: str, source: str, *more: str) -> str:
+        if flags == ["pack", "sat", "u8", "s32", "b32"]:
+            return self._pack_bytes(target, source, *more)
         *flags, to, kind = flags
         (mode,) = flags or ["rn"]
         value = self._read(source, kind)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -133,35 +134,54 @@ class Normalize:
     eps: float
 
     def __call__(self, grads: Tensor, rows: Tensor, columns: Tensor, counts: Tensor) -> None:
-        def mean(x: Tensor, over: str) -> Tensor:
-            for dim in {"row": [2], "column": [1], "matrix": [2, 1]}[over]:
-                x = _mean_by_halves(x, dim)
-            return x
+        results = _normalized(grads.float(), rows, columns, self._kept(counts), self.eps)
+        for tensor, result in zip((grads, rows, columns), results, strict=True):
+            tensor.copy_(result)
 
-        grad = grads.float()
+    def compiled(self, run_formula: Callable[..., None], *batch: Tensor) -> None:
+        """Like a call, with the same bits, but through the CPU back end's `run_formula`."""
+        counts = batch[-1]
+        lengths = [len(counts)]
+        if not torch.equal(*counts.aminmax()):
+            lengths = counts.unique_consecutive(return_counts=True)[1].tolist()
+        for *alike, equal_counts in zip(*(x.split(lengths) for x in batch), strict=True):
+            run_formula(_normalized, alike, (self._kept(equal_counts[0]).item(), self.eps))
+
+    def _kept(self, counts: Tensor) -> Tensor:
         if counts.is_cpu:
             counts = counts.double()  # the last bit of a power depends on the processor
-        kept = (1 - counts**self.decay_rate).float()
-        new_rows, new_columns = _factors(grad, rows, columns, kept, self.eps, mean)
-        rows.copy_(new_rows)
-        grad.mul_(rows.rsqrt())
-        columns.copy_(new_columns)
-        grad.mul_(columns.rsqrt())
-        grads.copy_(grad)
+        return (1 - counts**self.decay_rate).float()
 
     def scratch_bytes(self, count: int, rows: int, columns: int, device: object) -> int:
         return count * 16 * (rows * columns + rows + columns)
 
 
-def _mean_by_halves(x: Tensor, dim: int) -> Tensor:
-    """The mean along `dim`. The order of torch's own sums depends on the processor."""
-    count = length = x.shape[dim]
-    while length > 1:
-        half = length // 2
-        sums = x.narrow(dim, 0, half) + x.narrow(dim, half, half)
-        if length % 2:
-            sums.narrow(dim, 0, 1).add_(x.narrow(dim, length - 1, 1))
-        x, length = sums, half
+def _normalized(grads: Any, rows: Any, columns: Any, kept: Any, eps: Any) -> tuple[Any, ...]:
+    """The directions and the new factors of a batch, from tensors or arrays of traced values."""
+
+    def mean(x: Any, over: str) -> Any:
+        for dim in {"row": [2], "column": [1], "matrix": [2, 1]}[over]:
+            x = _mean_by_halves(x.swapaxes(0, dim)).swapaxes(0, dim)
+        return x
+
+    def inverse_root(x: Any) -> Any:
+        return x.rsqrt() if isinstance(x, Tensor) else 1 / np.frompyfunc(sqrt, 1, 1)(x)
+
+    rows, columns = _factors(grads, rows, columns, kept, eps, mean)
+    directions = grads * inverse_root(rows)
+    directions *= inverse_root(columns)
+    return directions, rows, columns
+
+
+def _mean_by_halves(x: Any) -> Any:
+    """The mean along dimension 0. The order of torch's own sums depends on the processor."""
+    count = len(x)
+    while len(x) > 1:
+        half = len(x) // 2
+        sums = x[:half] + x[half : 2 * half]
+        if len(x) % 2:
+            sums[:1] += x[-1:]
+        x = sums
     return x * (1 / count)
 
 

@@ -36,7 +36,7 @@ from leanstep._step.kinds import ParamKind, Route, Site, spec_of
 from leanstep._step.results import StepResult
 from leanstep._step.scalars import Names, Scalars
 from leanstep._step.settings import SHARED_NUMBERS, Hyperparameters, Settings
-from leanstep._step.stages.lines import bind_line_sums, bind_lines
+from leanstep._step.stages.lines.binding import bind_line_sums, bind_lines
 from leanstep._step.stages.matrices import bind_matrices
 from leanstep._step.stages.reduce import bind_reduce
 from leanstep._torch.devices import CPU, control_device, upload, upload_into

@@ -88,6 +88,8 @@ class ParamKind:
     """For the weight and each state tensor, the bytes in which no other tensor may begin."""
     matrices: tuple[int, int]
     """The height and width of the matrices that weight and gradient hold transposed, if any."""
+    has_dense_lines: bool
+    """Whether the state of rows and columns is contiguous, as only a user's own may fail to be."""
 
     @classmethod
     def of(cls, info: ParamInfo, entry: Mapping[str, Any], grad: Tensor | None) -> ParamKind:
@@ -123,6 +125,7 @@ class ParamKind:
             has_split_blocks=info.has_split_blocks,
             written_bytes={name: _bytes_claimed(real_view(x)) for name, x in written.items()},
             matrices=matrices or (1, 1),
+            has_dense_lines=all(entry[state.key].is_contiguous() for state in layout.state.lines),
         )
 
     @property

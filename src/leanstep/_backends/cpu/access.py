@@ -21,22 +21,22 @@ class Access:
 
     def __init__(self, code: Assembler, lanes: int, valid: str | None = None) -> None:
         self._code = code
-        self._lanes = lanes
+        self.lanes = lanes
         self._valid = valid
 
     @property
     def order(self) -> list[int]:
         """The element that each lane holds."""
-        return list(range(self._lanes))
+        return list(range(self.lanes))
 
     def keep_valid(self, element: str, value: str, filler: str | int) -> str:
         """Returns `value` with `filler` in the lanes that hold no element."""
         if self._valid is None:
             return value
         code = self._code
-        type = vector(element, self._lanes)
-        mask = f"{vector('i1', self._lanes)} {self._mask(self.order)}"
-        padding = code.splat(element, filler, self._lanes)
+        type = vector(element, self.lanes)
+        mask = f"{vector('i1', self.lanes)} {self._mask(self.order)}"
+        padding = code.splat(element, filler, self.lanes)
         return code.let(f"select {mask}, {type} {value}, {type} {padding}")
 
     def load(self, storage: Storage, pointer: str, shift: int = 0) -> str:
@@ -47,16 +47,16 @@ class Access:
 
     def load_fp16(self, pointer: str) -> str:
         code = self._code
-        bits = vector("i16", self._lanes)
-        halves = vector("half", self._lanes)
+        bits = vector("i16", self.lanes)
+        halves = vector("half", self.lanes)
         items = code.cast(bits, self._read(Storage.I16, pointer), halves)
-        floats = code.let(f"fpext {halves} {items} to {vector('float', self._lanes)}")
+        floats = code.let(f"fpext {halves} {items} to {vector('float', self.lanes)}")
         return self._widen(Storage.F32, floats, 0)
 
     def load_joined(self, high: str, low: str) -> str:
         """Loads the sum of 16-bit items, 16 bits up, and of signed bytes, 8 bits up."""
         parts = self.load(Storage.I16, high, 16), self.load(Storage.I8, low, 8)
-        return self._code.let(f"add {vector('i32', self._lanes)} {', '.join(parts)}")
+        return self._code.let(f"add {vector('i32', self.lanes)} {', '.join(parts)}")
 
     def store(
         self, storage: Storage, value: str, pointer: str, narrowing: Narrowing = _PLAIN
@@ -69,12 +69,12 @@ class Access:
         else:
             items = self._narrow(storage, value, narrowing.shift)
         if narrowing.flipped:
-            items = self._code.with_constant("xor", "i8", self._lanes, items, narrowing.flipped)
+            items = self._code.with_constant("xor", "i8", self.lanes, items, narrowing.flipped)
         self._write(storage, items, pointer)
 
     def _saturate(self, value: str) -> str:
         """Narrows to unsigned bytes, with the nearest byte for a lane that is out of range."""
-        code, lanes = self._code, self._lanes
+        code, lanes = self._code, self.lanes
         for op, bound in (("smax", 0), ("smin", 255)):
             value = combine(code, op, lanes, (value, code.splat("i32", bound, lanes)))
         return self._narrow(Storage.U8, value, 0)
@@ -100,12 +100,12 @@ class Access:
     def _items(self, storage: Storage) -> tuple[str, int]:
         """The type of the items in memory, and how many of them hold one vector's elements."""
         if storage.loads_as is not Type.I32:
-            return ELEMENT[storage.loads_as], self._lanes
-        return f"i{max(8, storage.bits)}", self._lanes // max(1, 8 // storage.bits)
+            return ELEMENT[storage.loads_as], self.lanes
+        return f"i{max(8, storage.bits)}", self.lanes // max(1, 8 // storage.bits)
 
     def _masked(self, pointer: str, count: int) -> list[tuple[str, str]]:
         """The pointer, alignment and mask that a masked load or store of `count` items takes."""
-        mask = self._mask(list(range(0, self._lanes, self._lanes // count)))
+        mask = self._mask(list(range(0, self.lanes, self.lanes // count)))
         return [("ptr", pointer), ("i32", "1"), (vector("i1", count), mask)]
 
     def _mask(self, elements: list[int]) -> str:
@@ -119,7 +119,7 @@ class Access:
         """Turns whole-byte items in the order of memory into lanes, shifted `shift` bits up."""
         if storage.loads_as is not Type.I32:
             return items
-        code, lanes = self._code, self._lanes
+        code, lanes = self._code, self.lanes
         bits = max(8, storage.bits)
         if shift + bits == 32:
             return self._spread(bits, lanes, items, self.order, shift)
@@ -131,7 +131,7 @@ class Access:
         """The inverse of `_widen`."""
         if storage.loads_as is not Type.I32:
             return value
-        code, lanes = self._code, self._lanes
+        code, lanes = self._code, self.lanes
         item = f"i{storage.bits}"
         if not shift:
             return code.let(f"trunc {vector('i32', lanes)} {value} to {vector(item, lanes)}")
@@ -159,10 +159,10 @@ class Access:
     def _unpack(self, storage: Storage, packed: str) -> str:
         """Gives each field of 1 or 4 bits a byte of its own."""
         code = self._code
-        half = self._lanes // 2
-        fields = vector("i8", self._lanes)
+        half = self.lanes // 2
+        fields = vector("i8", self.lanes)
         if storage is Storage.U1:
-            bits = vector("i1", self._lanes)
+            bits = vector("i1", self.lanes)
             flags = code.cast(vector(*self._items(storage)), packed, bits)
             return code.let(f"zext {bits} {flags} to {fields}")
         pairs = vector("i16", half)
@@ -173,10 +173,10 @@ class Access:
     def _pack(self, storage: Storage, value: str) -> str:
         """The inverse of `_unpack`."""
         code = self._code
-        half = self._lanes // 2
-        fields = vector("i8", self._lanes)
+        half = self.lanes // 2
+        fields = vector("i8", self.lanes)
         if storage is Storage.U1:
-            bits = vector("i1", self._lanes)
+            bits = vector("i1", self.lanes)
             flags = code.let(f"trunc {fields} {value} to {bits}")
             return code.cast(bits, flags, vector(*self._items(storage)))
         pairs = vector("i16", half)
@@ -193,7 +193,7 @@ class VbmiAccess(Access):
 
     def load_joined(self, high: str, low: str) -> str:
         # With its top bit inverted, a signed byte is an unsigned one that is 0x80 too large.
-        code, lanes = self._code, self._lanes
+        code, lanes = self._code, self.lanes
         highs = code.split("i16", lanes, self._read(Storage.I16, high), 32)
         lows = code.split("i8", lanes, self._read(Storage.I8, low), 32)
         parts = []
@@ -207,7 +207,7 @@ class VbmiAccess(Access):
         return code.with_constant("sub", "i32", lanes, code.join("i32", 16, parts), 0x8000)
 
     def _saturate(self, value: str) -> str:
-        code, lanes = self._code, self._lanes
+        code, lanes = self._code, self.lanes
         registers = code.split("i32", lanes, value, 16) * (64 // lanes)
         (packed,) = _packed(code, "avx512.{}.512", 512, registers, ("packssdw", "packuswb"))
         # Packing works within each quarter of a register.
@@ -216,13 +216,11 @@ class VbmiAccess(Access):
         return code.cast(vector("i32", lanes // 4), ordered, vector("i8", lanes))
 
     def _narrow(self, storage: Storage, value: str, shift: int) -> str:
-        if storage.bits != 8 or self._lanes < 32:
+        if storage.bits != 8 or self.lanes < 32:
             return super()._narrow(storage, value, shift)
         code = self._code
         picks = [4 * lane + shift // 8 for lane in range(32)] * 2
-        registers = [
-            code.cast(_LANES, x, _BYTES) for x in code.split("i32", self._lanes, value, 16)
-        ]
+        registers = [code.cast(_LANES, x, _BYTES) for x in code.split("i32", self.lanes, value, 16)]
         parts = []
         for first, second in zip(registers[::2], registers[1::2], strict=True):
             parts.append(code.shuffle("i8", 64, self._permute(first, second, picks), [*range(32)]))
@@ -246,7 +244,7 @@ class Avx2Access(Access):
 
     @property
     def order(self) -> list[int]:
-        return self._by_halves(self._lanes, 4)
+        return self._by_halves(self.lanes, 4)
 
     @staticmethod
     def _by_halves(count: int, run: int) -> list[int]:
@@ -282,7 +280,7 @@ class Avx2Access(Access):
         code.copy(source, target, size)
 
     def _widen(self, storage: Storage, items: str, shift: int) -> str:
-        code, lanes = self._code, self._lanes
+        code, lanes = self._code, self.lanes
         bits = max(8, storage.bits)
         if storage.loads_as is not Type.I32:
             return code.shuffle("float", lanes, items, self.order)
@@ -301,7 +299,7 @@ class Avx2Access(Access):
         return code.with_constant("ashr", "i32", lanes, code.join("i32", 8, parts), place - shift)
 
     def _narrow(self, storage: Storage, value: str, shift: int) -> str:
-        code, lanes = self._code, self._lanes
+        code, lanes = self._code, self.lanes
         bits = storage.bits
         if storage.loads_as is Type.I32:
             value = code.with_constant("lshr", "i32", lanes, value, shift)
@@ -316,13 +314,13 @@ class Avx2Access(Access):
         return code.shuffle(item, lanes, value, [order.index(element) for element in range(lanes)])
 
     def _saturate(self, value: str) -> str:
-        registers = self._code.split("i32", self._lanes, value, 8)
+        registers = self._code.split("i32", self.lanes, value, 8)
         (packed,) = _packed(self._code, "avx2.{}", 256, registers, ("packssdw", "packuswb"))
         return packed
 
     def load_joined(self, high: str, low: str) -> str:
         # The sum is taken in 16 bits: a negative byte borrows one from the item above it.
-        code, lanes = self._code, self._lanes
+        code, lanes = self._code, self.lanes
         order = self._by_halves(lanes, 8)
         picks = [pick for element in order for pick in (lanes, element)]  # a zero below each byte
         lower = code.shuffle("i8", lanes, self._read(Storage.I8, low), picks)
@@ -351,7 +349,7 @@ class Avx2Access(Access):
 def _packed(
     code: Assembler, family: str, register_bits: int, registers: list[str], packings: Sequence[str]
 ) -> list[str]:
-    """Applies x86's `packings` to registers of i32. Each halves the items' width and the registers."""
+    """Applies x86's `packings` to registers of i32. Each makes one register out of two."""
     width = 32
     for name in packings:
         wide = vector(f"i{width}", register_bits // width)

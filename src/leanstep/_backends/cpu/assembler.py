@@ -45,8 +45,8 @@ class Assembler:
         return name
 
     def i64(self, op: str, left: str | int, right: str | int) -> str:
-        if op == "min":
-            return self.call("i64", "llvm.smin.i64", ("i64", str(left)), ("i64", str(right)))
+        if op in ("min", "max"):
+            return self.call("i64", f"llvm.s{op}.i64", ("i64", str(left)), ("i64", str(right)))
         return self.let(f"{op} i64 {left}, {right}")
 
     def divmod(self, value: str, divisor: str | int) -> tuple[str, str]:

@@ -9,7 +9,13 @@ from enum import IntEnum
 from leanstep._backends.base import Addressing
 from leanstep._backends.cpu.access import Access
 from leanstep._backends.cpu.assembler import Assembler, suffix, vector
-from leanstep._backends.cpu.factors import add_marginals, expand, product, product_buffer
+from leanstep._backends.cpu.factors import (
+    add_marginals,
+    expand,
+    product,
+    product_buffer,
+    reserve_products,
+)
 from leanstep._backends.cpu.instructions import (
     ELEMENT,
     compute,
@@ -19,7 +25,6 @@ from leanstep._backends.cpu.passes import JobValues, Passes
 from leanstep._backends.cpu.style import Style, prefetch
 from leanstep._backends.cpu.target import Target
 from leanstep._backends.cpu.tile import (
-    TILE_ELEMENTS,
     Tile,
 )
 from leanstep._backends.cpu.transpose import LARGEST_CHUNK, through_scratch
@@ -28,7 +33,6 @@ from leanstep._backends.table import Column, columns, table_width
 from leanstep._formats.floats import fp16_by_integers
 from leanstep._ir.program import Program
 from leanstep._ir.values import (
-    BLOCK,
     MARGINALS,
     Buffer,
     Factors,
@@ -37,6 +41,8 @@ from leanstep._ir.values import (
 )
 
 FUNCTION = "run"
+WIDE_VECTORS = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
+"""Without these attributes LLVM would halve the vectors on Intel's AVX-512 processors."""
 
 # A variable's type in memory, and the casts to and from float64.
 _VARIABLES = {
@@ -83,7 +89,7 @@ class _Writer:
         self.scratch: dict[Buffer, str] = {}
         """The worker's scratch memory for each transposed buffer."""
         self.expanded = {
-            product_buffer(node): code.reserve(f"[{TILE_ELEMENTS + BLOCK} x float]")
+            product_buffer(node): reserve_products(code)
             for node in program.nodes
             if node.op == "product"
         }
@@ -112,9 +118,7 @@ class _Writer:
                     self._run_chunk(number)
                 else:
                     self._run_strip(number)
-        # Without these LLVM would halve the vectors on Intel's AVX-512 processors.
-        attributes = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
-        return code.module(f"void @{FUNCTION}(ptr %arguments)", attributes)
+        return code.module(f"void @{FUNCTION}(ptr %arguments)", WIDE_VECTORS)
 
     def _argument(self, which: Argument, type: str = "i64") -> str:
         return self.code.load(type, self.code.offset("i64", "%arguments", which.value))
@@ -152,7 +156,6 @@ class _Writer:
 
     def _run_strip(self, number: str) -> None:
         code, program = self.code, self.program
-        lanes = self.target.lanes
         entry = code.offset(
             f"[{len(Strip._fields)} x i64]", self._argument(Argument.CHUNKS, "ptr"), number
         )
@@ -162,6 +165,7 @@ class _Writer:
         bases = {key: code.load_at("ptr", job, columns(program)[key]) for key in operands}
 
         def term(access: Access, element: str, row_at: str, column_at: str) -> str:
+            lanes = access.lanes
             values = {
                 node: code.splat(ELEMENT[node.type], value, lanes)
                 for node, value in self.job.uniform.items()
@@ -185,7 +189,7 @@ class _Writer:
             return values[program.elementwise_results[0]]
 
         pitch = code.load_at("i64", job, Column.ROW_LENGTH.value)
-        add_marginals(code, strip, pitch, bases[MARGINALS], lanes, term)
+        add_marginals(code, strip, pitch, bases[MARGINALS], self.target.lanes, term)
 
     def _begin_job(self, number: str) -> str:
         """Computes the job's per-tensor values, and returns a pointer to its row of the table."""

@@ -116,6 +116,16 @@ def fold(code: Assembler, op: str, lanes: int, value: str, width: int) -> str:
     return value
 
 
+def add_lanes(code: Assembler, value: str, lanes: int) -> str:
+    """The sum of a vector of doubles, taken by adding its halves again and again."""
+    while lanes > 2:
+        lanes //= 2
+        halves = code.split("double", 2 * lanes, value, lanes)
+        value = code.let(f"fadd {vector('double', lanes)} {', '.join(halves)}")
+    pair = [code.let(f"extractelement <2 x double> {value}, i32 {lane}") for lane in range(2)]
+    return code.let(f"fadd double {', '.join(pair)}")
+
+
 def reduce_each(code: Assembler, op: str, parts: list[str]) -> str:
     """Reduces each of 8 or 16 vectors, of as many integers, to one lane of the result."""
     lanes = len(parts)

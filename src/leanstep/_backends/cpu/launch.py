@@ -1,5 +1,7 @@
 """Binds a compiled kernel to a table of tensors."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,8 +9,9 @@ from torch import Tensor
 from leanstep._backends.base import Integers, JobTable, Launch, Operands
 from leanstep._backends.cpu.codegen import Argument, scratch_bytes
 from leanstep._backends.cpu.jit import Kernel, compile_kernel
+from leanstep._backends.cpu.small_matrices import Formula, run_formula
 from leanstep._backends.cpu.target import Target, native_target
-from leanstep._backends.cpu.threads import run_on_threads
+from leanstep._backends.cpu.threads import PARALLEL_FROM, run_on_threads, threads_for
 from leanstep._backends.cpu.tile import CACHE_LINE
 from leanstep._backends.cpu.transpose import CHUNK, chunk_sizes
 from leanstep._backends.strips import strips
@@ -22,7 +25,6 @@ _SMALLEST_BATCH = CHUNK // 4
 _LARGEST_BATCH = 4 * CHUNK
 _FEWEST_CHUNKS = 32  # so that the workers of a small model end together
 _STRIP_SIDES = 256, 512
-_PARALLEL_FROM = 1 << 15  # fewer elements do not repay waking the other threads
 
 
 class CpuBackend:
@@ -34,6 +36,12 @@ class CpuBackend:
     def prepare(self, program: Program, jobs: JobTable, device: torch.device) -> Launch:
         return _Launch(program, compile_kernel(program, jobs.addressing, self._target), jobs)
 
+    def run_formula(
+        self, formula: Formula, tensors: Sequence[Tensor], numbers: Sequence[float]
+    ) -> None:
+        """Runs a formula on a batch of small matrices, and updates `tensors` in place."""
+        run_formula(formula, tensors, numbers, self._target)
+
 
 def _batch_bounds(tables: Tables, elements: int) -> Integers:
     """The first chunk of each batch that a worker takes at once, and then the number of chunks.
@@ -41,7 +49,7 @@ def _batch_bounds(tables: Tables, elements: int) -> Integers:
     Neighbouring chunks are usually neighbours in memory, so what one prefetches the next can use.
     """
     job_numbers, _, segments = tables.chunks.T
-    if elements < _PARALLEL_FROM:
+    if elements < PARALLEL_FROM:
         return np.array([0, len(job_numbers)], dtype=np.int64)
     sizes = segments * np.minimum(tables.jobs[job_numbers, Column.ROW_LENGTH], BLOCK)
     batch_size = min(max(elements // _BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH)
@@ -81,8 +89,7 @@ class _Launch:
         tables.bind(operands)
         self._arguments[Argument.NEXT_BATCH] = 0
         self._arguments[Argument.SCALARS] = scalars.data_ptr()
-        # Use all threads or one. OpenMP would end and restart threads to fit any other number.
-        threads = torch.get_num_threads() if self._elements >= _PARALLEL_FROM else 1
+        threads = threads_for(self._elements)
         if self._scratch_bytes:
             scratch = np.empty(threads * self._scratch_bytes + CACHE_LINE, dtype=np.uint8)
             aligned = (scratch.ctypes.data | (CACHE_LINE - 1)) + 1

@@ -5,11 +5,15 @@ from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_int, c_uint, c_void_p
 from functools import cache
 
+import torch
+
 from leanstep._backends.cpu.jit import Kernel
 from leanstep._torch.private import native_symbol
 
 Parallel = Callable[[int, int, int], None]
 """Calls the function at an address with one argument, on each of so many threads."""
+PARALLEL_FROM = 1 << 15
+"""Fewer elements do not repay waking the other threads."""
 
 
 @cache
@@ -44,6 +48,11 @@ def _microsoft_parallel() -> Parallel | None:
         fork(True, 1, function, argument)  # in parallel, and with one argument
 
     return parallel
+
+
+def threads_for(elements: int) -> int:
+    """All of torch's threads, or one. OpenMP would end and restart threads for any other number."""
+    return torch.get_num_threads() if elements >= PARALLEL_FROM else 1
 
 
 def run_on_threads(kernel: Kernel, arguments: int, threads: int) -> None:

@@ -149,7 +149,7 @@ class Tile:
             yield size
 
     def vectors(self, widest: int, first: str = "0") -> Iterator[Vector]:
-        """Writes a loop for each kind of vector from slot `first` on, and yields that loop's vector.
+        """Writes a loop for each kind of vector from slot `first` on, and yields its vector.
 
         What the caller writes before it asks for the next vector becomes the loop's body.
         """

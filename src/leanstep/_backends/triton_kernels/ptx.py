@@ -162,6 +162,9 @@ def narrowed(value: str, storage: Storage, narrowing: Narrowing) -> str:
     if count == 4:
         pairs = (f"prmt.b32 p{n}, ${2 * n + 1}, ${2 * n + 2}, {_selector(picks)}" for n in range(2))
         lines = [".reg .b32 p<2>", *pairs, f"prmt.b32 $0, p0, p1, {_selector([0, 1, 4, 5])}"]
+    if narrowing.saturates:  # each instruction clamps two lanes, and shifts them into the word
+        pack = "cvt.pack.sat.u8.s32.b32"
+        lines = [".reg .b32 upper", f"{pack} upper, $4, $3, 0", f"{pack} $0, $2, $1, upper"]
     if narrowing.flipped:
         lines.append(f"xor.b32 $0, $0, {narrowing.flipped * 0x01010101:#x}")
     return _call(lines, "=r," + "r," * count, [value], item_dtype(storage), count)

@@ -99,7 +99,8 @@ class Compiled:
         return _Launcher(function, options, _REGISTERS)
 
     def takes_ptx(self) -> bool:
-        return bool(triton.runtime.driver.active.get_current_target().backend == "cuda")
+        target = triton.runtime.driver.active.get_current_target()
+        return bool(target.backend == "cuda" and target.arch >= 72)  # sm_72 brought `cvt.pack`
 
     def tiles(self, most_segments: int, parts: int) -> tuple[int, int]:
         # Without vectors each element has its own address and scales, which take registers.

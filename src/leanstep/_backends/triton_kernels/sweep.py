@@ -218,8 +218,7 @@ class _Tile:
         form = self._form
         count = buffer.elements_per_item
         if self._shuffles(buffer) and node.level is Level.ELEMENT:
-            source, narrowing = as_store(buffer, node)
-            node = node if narrowing.saturates else source  # a clamp is one instruction already
+            node, narrowing = as_store(buffer, node)
             value = ptx.narrowed(self._value(node, part), buffer.storage, narrowing)
         else:
             value = self._value(node, part)

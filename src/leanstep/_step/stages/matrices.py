@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanstep._backends import select_backend
 from leanstep._backends.base import Operands
 from leanstep._backends.slices import Slice
 from leanstep._distributed.matrices import levels_of, on_whole_matrices
@@ -25,6 +26,8 @@ from leanstep._state.params import STEP
 from leanstep._step.binder import Binder, Run, bind_program, ignoring_operands
 from leanstep._step.kinds import ParamKind
 from leanstep._torch.private import copy_all
+
+_LARGEST_FORMULA = 25  # elements in a matrix. The time to compile grows with their square
 
 
 class _Part(NamedTuple):
@@ -144,6 +147,11 @@ class _MatrixBatch:
         self.whole_shape = (math.ceil(matrices / ranks), height, width)
         """The shape of the most whole matrices that the function gets on this rank."""
         self.function_key = self._group, self._work.function
+        self._run_formula = None
+        """For a function that is also a formula, the back end's way to run that, if it has one."""
+        backend = select_backend(kind.site.backend, self.device)
+        if backend.name == "cpu" and height * width <= _LARGEST_FORMULA:
+            self._run_formula = select_backend("cpu", self.device).run_formula  # type: ignore[attr-defined]
         self._before = list(self._bind_sweeps(stage, "before"))
         self._after = list(self._bind_sweeps(stage, "after"))
 
@@ -208,6 +216,8 @@ class _MatrixBatch:
             arguments.append(self._step_numbers(operands))
             extents.append("matrix")
         function = self._binder.hyperparameters[self._group][self._work.function]
+        if self._run_formula and hasattr(function, "compiled"):
+            function = partial(function.compiled, self._run_formula)
         on_whole_matrices(function, arguments, extents, self.levels)
 
         skip = self._binder.scalars.of_step(SKIP)
