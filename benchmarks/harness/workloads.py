@@ -10,6 +10,8 @@ from leanstep._cli.timing import Shape
 INT8 = {"dtype": torch.bfloat16, "moments": "int8", "master_bits": 24}
 BF16 = {"dtype": torch.bfloat16, "moments": "bf16", "master_bits": 16}
 INT4 = {"dtype": torch.bfloat16, "moments": "int4", "master_bits": 16}
+FACTORS = INT8 | {"moments": ("int4", "factored")}
+ADAFACTOR = {"lr": 1e-3, "relative_step": False, "scale_parameter": False}
 
 SMALL: list[Shape] = [(256,), (8, 768)] * 500
 LORA: list[Shape] = [(16, 4096), (4096, 16)] * 224
@@ -37,6 +39,32 @@ def resnet50() -> list[Shape]:
             inputs = 4 * width
     norms = [shape[:1] for shape in convolutions] * 2
     return [*convolutions, *norms, (1000, 2048), (1000,)]
+
+
+def lora(rank: int, layers: int) -> list[Shape]:
+    """Adapters of so many linear layers, whose sides are 1,280 or 2,048."""
+    return [(rank, 2048), (1280, rank), (rank, 1280), (2048, rank)] * (layers // 2)
+
+
+def unet() -> list[Shape]:
+    """The convolutions of a diffusion model's residual blocks, with 30M parameters."""
+    blocks = [(320, 320), (320, 320), (640, 320), (640, 640), (640, 640), (320, 640)]
+    shapes: list[Shape] = [(320, 4, 3, 3), (4, 320, 3, 3)]
+    for outputs, inputs in blocks:
+        shapes += [(outputs, inputs, 3, 3), (outputs, outputs, 3, 3), (outputs, inputs, 1, 1)]
+        shapes += [(outputs, outputs, 1, 1), (outputs,), (outputs,)]
+    return shapes
+
+
+def mobilenet() -> list[Shape]:
+    """MobileNetV2 without its classifier."""
+    convolutions: list[Shape] = [(32, 3, 3, 3)]
+    inputs = 32
+    for width in (16, 24, 24, 32, 32, 32, 64, 64, 64, 64, 96, 96, 96, 160, 160, 160, 320):
+        inner = 6 * inputs
+        convolutions += [(inner, inputs, 1, 1), (inner, 1, 3, 3), (width, inner, 1, 1)]
+        inputs = width
+    return [*convolutions, *[shape[:1] for shape in convolutions] * 2]
 
 
 def demo() -> list[Shape]:

@@ -84,6 +84,41 @@ def test_every_kind_of_tile_with_and_without_a_spike(monkeypatch, features, rule
     assert_same_run(run("cpu"), run("torch"))
 
 
+@pytest.mark.parametrize(
+    "features", [None, "+avx2", AVX512], ids=["this processor", "avx2", "avx512"]
+)
+@pytest.mark.parametrize(
+    ("rule", "storage"),
+    [("AdamW", STORAGES[4]), ("Lion", STORAGES[4]), ("AdamW", STORAGES[6]), ("AdamW", STORAGES[8])],
+    ids=str,
+)
+def test_a_guard_acts_wherever_in_a_tile_it_is_needed(monkeypatch, features, rule, storage):
+    """Kernels leave guards out until a value needs one, and must then go back for that vector."""
+    if features is not None:
+        if not {*features.split(",")} <= {*native_target().features.split(",")}:
+            pytest.skip("this processor lacks the instructions")
+        backend = select_backend("cpu", torch.device("cpu"))
+        monkeypatch.setattr(backend, "_target", Target(native_target().triple, "x86-64", features))
+    unusual = [torch.inf, -torch.inf, torch.nan, -torch.nan, 1e30, 3e19, 1e-21, 1e-39]
+
+    def run(name):
+        optimizer = build_stored(rule, storage, name, [(24, 1024), (1500, 16), (120, 200)])
+        for step in range(4):
+            for weight in weights_of(optimizer):
+                weight.grad = gradient(weight, step) / 100
+                flat = weight.grad.view(-1)
+                flat[100:500] = 0
+                if step == 1:  # each has a tile to itself
+                    flat[2100::2333][: len(unusual)] = torch.tensor(unusual)
+                if step == 2:  # a zero whose residual is negative would decode as NaN
+                    weight.data.view(-1)[1111::3000] = 0
+                    weight.data.view(-1)[-1500] = torch.inf
+            optimizer.step()
+        return optimizer
+
+    assert_same_run(run("cpu"), run("torch"))
+
+
 @pytest.mark.parametrize("moments", ["fp32", "fp16", "int8", "int4"])
 @pytest.mark.parametrize(
     ("target", "vector_root"),

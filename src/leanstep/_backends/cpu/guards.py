@@ -4,7 +4,7 @@ A guard costs two or three instructions for each register. The test costs about 
 vector, since it shares the maxima that block formats take anyway.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from leanstep._backends.cpu.assembler import Assembler, vector
 from leanstep._backends.cpu.instructions import ELEMENT, combine, fold, spell_constant
@@ -45,15 +45,23 @@ class Bet:
         They count as unsigned, which puts NaNs and negative numbers above any limit.
         """
         self._has_nan = code.variable("i1", "false")
-        numbers = [node.args[0].args[0] for node in guards if node.args[0].op == "eq"]
-        self._implied = {source for number in numbers for source in self._nan_sources(number)}
-        """The values that need no test for NaN, since it would reach another that has one."""
+        self._nan_sources = {
+            node: self._find_nan_sources(node.args[0].args[0])
+            for node in guards
+            if node not in self._largest
+        }
+        """For each guard against NaN, the values whose NaN its test would find too."""
 
     def __contains__(self, node: Value) -> bool:
         return node in self._guards
 
-    def skip(self, node: Value, values: Mapping[Value, str], lanes: int) -> str:
-        """Returns what the guard gives for ordinary values, and takes the vector into the test."""
+    def skip(
+        self, node: Value, values: Mapping[Value, str], lanes: int, needed: Container[Value]
+    ) -> str:
+        """Returns what the guard gives for ordinary values, and takes the vector into the test.
+
+        The guards among `needed` are those that this vector meets.
+        """
         code, width = self._code, self._width
         floats, integers = vector("float", lanes), vector("i32", lanes)
         condition, value, otherwise = node.args
@@ -73,7 +81,9 @@ class Bet:
             register = vector("i32", width)
             pair = fold(code, "umax", lanes, bits, width), code.load(register, self._largest[node])
             code.store(register, combine(code, "umax", width, pair), self._largest[node])
-        elif left not in self._implied:
+        elif not any(
+            left in found for other, found in self._nan_sources.items() if other in needed
+        ):
             half = lanes // 2  # one comparison tests two registers
             low, high = code.split("float", lanes, tested, half)
             is_nan = code.let(f"fcmp uno {vector('float', half)} {low}, {high}")
@@ -105,7 +115,7 @@ class Bet:
         left = condition.args[0]
         return value is left or (value.op == "bitcast" and value.args[0] is left)
 
-    def _nan_sources(self, node: Value) -> set[Value]:
+    def _find_nan_sources(self, node: Value) -> set[Value]:
         """The values whose NaN would make `node` a NaN too, once the guards are gone."""
         found: set[Value] = set()
         waiting = [node]

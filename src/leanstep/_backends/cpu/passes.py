@@ -108,8 +108,7 @@ class Passes:
         if phases.has_results(phase):
             for at in tile.unguarded_vectors(self._style.widest):
                 for chosen in self._paths(at, path, exceptions):
-                    needed = [node for node in guards if node in chosen.needed]
-                    self._run_vector(phase, at, chosen, Bet(code, needed, self._block_lanes))
+                    self._run_vector(phase, at, chosen, Bet(code, guards, self._block_lanes))
         else:  # such a pass can be repeated, so one test at its end is enough
             bet = Bet(code, guards, self._block_lanes)
             for at in tile.unguarded_vectors(self._style.widest):
@@ -271,7 +270,7 @@ class Passes:
             if node in path.decided:
                 values[node] = values[node.args[2]]
             elif bet is not None and node in bet:
-                values[node] = bet.skip(node, values, lanes)
+                values[node] = bet.skip(node, values, lanes, path.needed)
             else:
                 values[node] = self._evaluate(node, values, at, access)
             if node in self._kept:

@@ -13,6 +13,7 @@ _PAGE = 4096
 TILE_ELEMENTS = 2048
 SHORTEST_ROW = 16
 MOST_BLOCKS = TILE_ELEMENTS // SHORTEST_ROW
+_MOST_LEFT_OVER = 16  # rows share vectors in groups of `Target.block_lanes`
 
 # With listed rows, the first so many elements of a row are prefetched so many rows ahead.
 _ELEMENTS_AHEAD = 64
@@ -46,8 +47,9 @@ def slot_count(lanes: int) -> int:
     """The length of a tile's lists.
 
     It is the most vectors that a tile has, plus room to write all of a block's entries at once.
+    Where rows share vectors, those that are left over each take a slot of their own.
     """
-    return (TILE_ELEMENTS + BLOCK) // lanes
+    return (TILE_ELEMENTS + BLOCK) // lanes + _MOST_LEFT_OVER
 
 
 class Tile:

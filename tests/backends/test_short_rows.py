@@ -1,0 +1,61 @@
+"""The CPU's ways with short rows and small matrices give the torch back end's bits."""
+
+import pytest
+import torch
+from support.common import (
+    LEAN,
+    PLAIN,
+    assert_same_run,
+    build_stored,
+    set_gradients,
+    train,
+    weights_of,
+)
+
+NARROW = [(300, width) for width in (1, 3, 8, 9, 16, 31, 32, 33)] + [(8, 515), (3, 40, 32)]
+SMALL = [(7, 5, 3, 3), (7, 5, 3, 3), (700, 3, 1, 1), (4, 4, 2, 3)]
+
+
+def test_rows_of_16_in_any_number():
+    """Rows that share no vector are listed from the far end, and must not meet the others."""
+    shapes = [(rows, 16) for rows in range(256 + 96, 256 + 128)]
+    runs = [train(build_stored("AdamW", LEAN, name, shapes), 2) for name in ("cpu", "torch")]
+    assert_same_run(*runs)
+
+
+def test_factors_of_narrow_matrices():
+    runs = [train(build_stored("Adafactor", PLAIN, name, NARROW), 3) for name in ("cpu", "torch")]
+    assert_same_run(*runs)
+
+
+def test_factors_with_gaps_are_written_where_they_lie():
+    def run(has_gaps):
+        optimizer = train(build_stored("Adafactor", PLAIN, "cpu", [(300, 8)]), 1)
+        (state,) = optimizer.state.values()
+        memory = torch.zeros(300, 2)
+        if has_gaps:
+            state["exp_avg_sq_row"] = memory[:, :1].copy_(state["exp_avg_sq_row"])
+        train(optimizer, 2, start=1)
+        assert not memory[:, 1].any()
+        return optimizer
+
+    assert_same_run(run(has_gaps=True), run(has_gaps=False))
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-21, 1e17])
+def test_small_matrices_with_unequal_counts_and_unusable_gradients(scale):
+    def run(name):
+        optimizer = build_stored("Adafactor", PLAIN, name, SMALL)
+        weights = weights_of(optimizer)
+        for step in range(3):
+            set_gradients(optimizer, step, scale)
+            weights[0].grad[step] = 0
+            weights[2].grad[step] = torch.inf
+            if step == 1:
+                weights[1].grad = None
+            optimizer.step()
+        for weight in weights:  # fp32 weights keep a NaN's bits, which differ between back ends
+            weight.data.nan_to_num_(7.0)
+        return optimizer
+
+    assert_same_run(run("cpu"), run("torch"))
