@@ -16,6 +16,11 @@ NARROW = [(300, width) for width in (1, 3, 8, 9, 16, 31, 32, 33)] + [(8, 515), (
 SMALL = [(7, 5, 3, 3), (7, 5, 3, 3), (700, 3, 1, 1), (4, 4, 2, 3)]
 
 
+def adafactor(backend, shapes):
+    """It does not store the weight's norm, whose last bit follows the order of a sum."""
+    return build_stored("Adafactor", PLAIN, backend, shapes, scale_parameter=False)
+
+
 def test_rows_of_16_in_any_number():
     """Rows that share no vector are listed from the far end, and must not meet the others."""
     shapes = [(rows, 16) for rows in range(256 + 96, 256 + 128)]
@@ -24,13 +29,13 @@ def test_rows_of_16_in_any_number():
 
 
 def test_factors_of_narrow_matrices():
-    runs = [train(build_stored("Adafactor", PLAIN, name, NARROW), 3) for name in ("cpu", "torch")]
+    runs = [train(adafactor(name, NARROW), 3) for name in ("cpu", "torch")]
     assert_same_run(*runs)
 
 
 def test_factors_with_gaps_are_written_where_they_lie():
     def run(has_gaps):
-        optimizer = train(build_stored("Adafactor", PLAIN, "cpu", [(300, 8)]), 1)
+        optimizer = train(adafactor("cpu", [(300, 8)]), 1)
         (state,) = optimizer.state.values()
         memory = torch.zeros(300, 2)
         if has_gaps:
@@ -45,7 +50,7 @@ def test_factors_with_gaps_are_written_where_they_lie():
 @pytest.mark.parametrize("scale", [1.0, 1e-21, 1e17])
 def test_small_matrices_with_unequal_counts_and_unusable_gradients(scale):
     def run(name):
-        optimizer = build_stored("Adafactor", PLAIN, name, SMALL)
+        optimizer = adafactor(name, SMALL)
         weights = weights_of(optimizer)
         for step in range(3):
             set_gradients(optimizer, step, scale)
