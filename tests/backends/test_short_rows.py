@@ -12,6 +12,8 @@ from support.common import (
     weights_of,
 )
 
+from leanstep._offload.buckets import BUCKET_ELEMENTS
+
 NARROW = [(300, width) for width in (1, 3, 8, 9, 16, 31, 32, 33)] + [(8, 515), (3, 40, 32)]
 SMALL = [(7, 5, 3, 3), (7, 5, 3, 3), (700, 3, 1, 1), (4, 4, 2, 3)]
 
@@ -45,6 +47,22 @@ def test_factors_with_gaps_are_written_where_they_lie():
         return optimizer
 
     assert_same_run(run(has_gaps=True), run(has_gaps=False))
+
+
+def test_channels_last_convolutions_in_several_batches(monkeypatch):
+    monkeypatch.setitem(BUCKET_ELEMENTS, "cpu", 1000)
+
+    def run(layout):
+        optimizer = adafactor("cpu", [(30, 17, 3, 3)] * 2)
+        for step in range(2):
+            set_gradients(optimizer, step)
+            for weight in weights_of(optimizer):
+                weight.data = weight.data.contiguous(memory_format=layout)
+                weight.grad = weight.grad.contiguous(memory_format=layout)
+            optimizer.step()
+        return optimizer
+
+    assert_same_run(run(torch.channels_last), run(torch.contiguous_format))
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e-21, 1e17])

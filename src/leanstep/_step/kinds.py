@@ -57,7 +57,7 @@ class Site(NamedTuple):
     def whole(self) -> Site:
         """The site for a sweep over whole tensors.
 
-        Kernels can transpose a whole tensor themselves, but not a part of one.
+        Kernels can transpose a whole tensor themselves, but not just any part of one.
         """
         is_direct = self.route is Route.TRANSPOSED and not self.offloaded
         return self._replace(route=Route.DIRECT) if is_direct else self

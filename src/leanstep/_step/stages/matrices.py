@@ -19,12 +19,13 @@ from leanstep._backends import select_backend
 from leanstep._backends.base import Operands
 from leanstep._backends.slices import Slice
 from leanstep._distributed.matrices import levels_of, on_whole_matrices
+from leanstep._formats.weights import GRAD, WEIGHT
 from leanstep._offload.buckets import BUCKET_ELEMENTS
 from leanstep._schedule.control import SKIP
 from leanstep._schedule.stages import MATRIX_SCRATCH, MatrixWork, Stage
 from leanstep._state.params import STEP
 from leanstep._step.binder import Binder, Run, bind_program, ignoring_operands
-from leanstep._step.kinds import ParamKind
+from leanstep._step.kinds import ParamKind, Route
 from leanstep._torch.private import copy_all
 
 _LARGEST_FORMULA = 25  # elements in a matrix. The time to compile grows with their square
@@ -189,7 +190,15 @@ class _MatrixBatch:
             whole = binder.table(program, np.array([part.job for part in parts]))
             table = whole.parts(program, list(enumerate(cuts)))
             table.starts[MATRIX_SCRATCH.name][:] = [part.start for part in parts]
-            yield bind_program(program, table, kind.site, binder.scalars)
+            site = kind.site
+            # Kernels can transpose a part too, if it is made of whole transposed matrices.
+            bounds = np.array([(cut.first_index, cut.elements) for cut in cuts])
+            if not (bounds % math.prod(kind.matrices)).any():
+                site = site.whole
+            if site.route is Route.DIRECT:
+                matrices = np.array([kind.matrices] * len(parts))
+                table = table.transposing(program, frozenset({WEIGHT, GRAD}), matrices)
+            yield bind_program(program, table, site, binder.scalars)
 
     def __call__(self, operands: Operands) -> None:
         name = MATRIX_SCRATCH.name
