@@ -38,6 +38,7 @@ COLUMNS = State("exp_avg_sq_col", per="column")
 RMS = State("RMS", per="tensor")
 _TINY = 1e-37
 _SMALL_SIDE = 32
+_CACHED_ELEMENTS = 1 << 17  # temporaries of this size stay in a CPU's cache
 
 _Schedule = Literal["given", "relative", "relative with warm-up"]
 
@@ -133,10 +134,15 @@ class Normalize:
     decay_rate: float
     eps: float
 
-    def __call__(self, grads: Tensor, rows: Tensor, columns: Tensor, counts: Tensor) -> None:
-        results = _normalized(grads.float(), rows, columns, self._kept(counts), self.eps)
-        for tensor, result in zip((grads, rows, columns), results, strict=True):
-            tensor.copy_(result)
+    def __call__(self, *batch: Tensor) -> None:
+        """Takes the gradients, the factors of the rows and of the columns, and the step counts."""
+        count, height, width = batch[0].shape
+        if batch[0].is_cpu:
+            count = max(1, _CACHED_ELEMENTS // (height * width))
+        for grads, rows, columns, counts in zip(*(x.split(count) for x in batch), strict=True):
+            results = _normalized(grads.float(), rows, columns, self._kept(counts), self.eps)
+            for tensor, result in zip((grads, rows, columns), results, strict=True):
+                tensor.copy_(result)
 
     def compiled(self, run_formula: Callable[..., None], *batch: Tensor) -> None:
         """Like a call, with the same bits, but through the CPU back end's `run_formula`."""

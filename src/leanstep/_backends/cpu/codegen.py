@@ -206,9 +206,8 @@ class _Writer:
                 value = code.load(type, self._pointer(job, node.attribute))
                 self.job.uniform[node] = code.let(f"{cast} {type} {value} to double")
             elif node.level <= Level.TENSOR:
-                self.job.uniform[node] = compute(
-                    code, node, [self.job.uniform[a] for a in node.args], 1
-                )
+                args = [self.job.uniform[arg] for arg in node.args]
+                self.job.uniform[node] = compute(code, node, args, 1)
         # `x & mask | constant` is one instruction, unless LLVM sees that the `or` is an addition.
         for node in self.program.nodes:
             if node.op == "or" and node.args[0].op == "and" and node.args[1].op == "constant":

@@ -1,7 +1,7 @@
 """Compiles a formula for a batch of matrices that are too small to fill a vector.
 
 Each lane takes a whole matrix, so the formula is traced once for every element of a matrix. Tensor
-operations along such short dimensions would take about twenty times as long.
+operations along such short dimensions would take many times as long.
 """
 
 import math

@@ -50,17 +50,15 @@ def _scratches(binder: Binder, stage: Stage) -> Iterator[Scratch]:
 
     def key_of(kind: ParamKind) -> object:
         lines = rounds_of(kind.spec, binder.key.config).lines
-        if kind.spec not in stage.work:
-            return None
-        return lines, kind.site.device, _takes_sweeps(kind)
+        return (lines, kind.site.device) if kind.spec in stage.work else None
 
     for key, jobs in binder.jobs_by(key_of).items():
         scratch_key = (key, jobs[0])  # the first job tells buckets apart
         if scratch_key not in binder.shared:
-            takes_sweeps = _takes_sweeps(binder.key.kinds[jobs[0]])
-            binder.shared[scratch_key] = (SweptScratch if takes_sweeps else TensorScratch)(
-                binder, jobs
-            )
+            # The choice must not divide the jobs, whose collectives have to match on all ranks.
+            takes_sweeps = all(_takes_sweeps(binder.key.kinds[job]) for job in jobs)
+            make = SweptScratch if takes_sweeps else TensorScratch
+            binder.shared[scratch_key] = make(binder, jobs)
         yield binder.shared[scratch_key]
 
 
