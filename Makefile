@@ -16,22 +16,22 @@ INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check -c const
 .NOTPARALLEL:
 
 help:
-	echo "make demo       train a small GPT with torch and with leanstep (TEXT=file for your own text)"
-	echo "make test       run the tests"
-	echo "make test-quick run the tests of the core, in under two minutes"
-	echo "make test-slow  run the tests that need many gigabytes or minutes"
-	echo "make loops      compare random training loops with torch (ARGS='--minutes 60')"
-	echo "make test-portable   run the tests that need neither Linux nor other libraries"
-	echo "make test-platforms  run those on the oldest and newest torch, under wine and under qemu"
-	echo "make coverage   list the lines that the tests on the simulated GPU leave out"
-	echo "make lint       check style, format and types"
-	echo "make docs       build the manual and the API reference into out/docs"
-	echo "make bench      measure speed and memory beside the targets (ARGS=--help lists the rows)"
-	echo "make bench-windows   measure small tensors and threads under wine"
-	echo "make overhead   measure what many or changing tensors cost the runtime"
-	echo "make drift      measure each format's drift from fp32 AdamW"
-	echo "make study      train to the end in every format and compare the losses (40 minutes)"
-	echo "make peers      install other libraries for the benchmarks to compare with"
+	echo "make demo           train a small GPT with torch and with leanstep (TEXT=file for your own text)"
+	echo "make test           run the tests"
+	echo "make test-quick     run the tests of the core, in under two minutes"
+	echo "make test-slow      run the tests that need many gigabytes or minutes"
+	echo "make loops          compare random training loops with torch (ARGS='--minutes 60')"
+	echo "make test-portable  run the tests that need neither Linux nor other libraries"
+	echo "make test-platforms run those on the oldest and newest torch, under wine and under qemu"
+	echo "make coverage       list the lines that the tests on the simulated GPU leave out"
+	echo "make lint           check style, format and types"
+	echo "make docs           build the manual and the API reference into out/docs"
+	echo "make bench          measure speed and memory beside the targets (ARGS=--help lists the rows)"
+	echo "make bench-windows  measure small tensors and threads under wine"
+	echo "make overhead       measure what many or changing tensors cost the runtime"
+	echo "make drift          measure each format's drift from fp32 AdamW"
+	echo "make study          train to the end in every format and compare the losses (40 minutes)"
+	echo "make peers          install other libraries for the benchmarks to compare with"
 
 demo: .venv/.has-demo
 	$(BIN)/python examples/demo.py $(if $(value TEXT),--text '$(subst ','\'',$(value TEXT))') $(ARGS)
@@ -53,17 +53,15 @@ loops: .venv/.has-test
 	PYTHONPATH=tests $(BIN)/python -m support.loops $(or $(ARGS),--minutes 5)
 
 # What may differ between systems: the bits, native code, files and the command.
-EMULATED_TESTS := tests/test_digests.py tests/test_private.py tests/test_system.py
-PORTABLE_TESTS := $(EMULATED_TESTS) tests/test_pickles.py tests/test_releases.py \
-	tests/rules/test_torch_equality.py
-# What may differ between releases of torch, of Triton and of transformers.
-RELEASE_TESTS := $(PORTABLE_TESTS) tests/optimizers tests/state tests/step/test_backward.py \
-	tests/checkpoint/test_one_form.py tests/cli/test_export_renamed.py tests/launcher
+PORTABLE_TESTS := @tests/platforms/portable.txt
+# What may also differ between releases of torch and of transformers.
+RELEASE_TESTS := tests/test_*.py tests/optimizers tests/state tests/step/test_backward.py \
+	tests/step/test_gradients_off_device.py tests/muon/test_muon.py tests/launcher \
+	tests/checkpoint/test_one_form.py tests/cli/test_help.py tests/cli/test_export_renamed.py
 TRITON_TESTS := tests/backends/test_ptx.py tests/backends/test_triton_compile.py
-ON_ONE_CPU := -k 'not (triton or ranks or distributed)'
 
 test-portable: .venv/.has-portable
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q $(ON_ONE_CPU) $(PORTABLE_TESTS) $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q $(PORTABLE_TESTS) $(ARGS)
 
 test-platforms: test-oldest test-newest test-windows test-arm
 
@@ -71,11 +69,8 @@ test-oldest test-newest: test-%:
 	OMP_NUM_THREADS=1 tests/platforms/$*.sh -m pytest -q -k 'not triton' $(RELEASE_TESTS) $(ARGS)
 	OMP_NUM_THREADS=1 tests/platforms/$*.sh -m pytest -q $(TRITON_TESTS) $(ARGS)
 
-test-windows:
-	OMP_NUM_THREADS=1 tests/platforms/windows.sh -m pytest -q $(ON_ONE_CPU) $(PORTABLE_TESTS) $(ARGS)
-
-test-arm:
-	OMP_NUM_THREADS=1 tests/platforms/arm.sh -m pytest -q $(ON_ONE_CPU) $(EMULATED_TESTS) $(ARGS)
+test-windows test-arm: test-%:
+	OMP_NUM_THREADS=1 tests/platforms/$*.sh -m pytest -q $(PORTABLE_TESTS) $(ARGS)
 
 coverage: .venv/.has-test
 	$(BIN)/coverage erase
