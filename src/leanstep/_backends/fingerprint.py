@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from leanstep._backends.base import Integers, UnavailableError
 from leanstep._torch.private import sparse_parts
-from leanstep._torch.tensors import why_unreadable
+from leanstep._torch.tensors import address_of, why_unreadable
 
 if TYPE_CHECKING:
     from leanstep._backends.cpu.fingerprint import CompiledLoop
@@ -44,7 +44,7 @@ def fingerprint(objects: list[Any]) -> Integers:
         is_dense = isinstance(item, Tensor) and not (is_lazy(item) or why_unreadable(item))
         if is_dense and loop and _is_plain(item) and loop.admit(item):
             return fingerprint(objects)  # the loop has just learnt to handle this kind of tensor
-        address = item.data_ptr() if is_dense else 0
+        address = address_of(item) if is_dense else 0
         result[:, place] = hash(repr(_kind(item))), address
     return result
 

@@ -102,4 +102,9 @@ def bytes_needed(tensor: Tensor) -> int:
 def has_memory(tensor: Tensor) -> bool:
     """Whether the storage covers the tensor. It may have been freed, shrunk or never allocated."""
     needed = bytes_needed(tensor)
-    return not needed or (tensor.untyped_storage().nbytes() >= needed and tensor.data_ptr() != 0)
+    return not needed or (tensor.untyped_storage().nbytes() >= needed and address_of(tensor) != 0)
+
+
+def address_of(tensor: Tensor) -> int:
+    """`tensor.data_ptr()`, which Accelerate overwrites with a number while it prepares FSDP2."""
+    return Tensor.data_ptr(tensor)
