@@ -5,7 +5,14 @@ import inspect
 
 import pytest
 import torch
-from support.common import assert_same_run, in_training, make_weights, train, weights_of
+from support.common import (
+    assert_same_run,
+    in_training,
+    make_weights,
+    needs_torchs_muon,
+    train,
+    weights_of,
+)
 from support.real_gradients import Network, fit, largest_drift
 from support.references import reference
 from tiny_gpt import TinyGPT
@@ -232,6 +239,7 @@ def test_the_banner_is_true(said):
     assert "224 of 448 tensors, with 52% of the parameters, get bf16 moments" in line
 
 
+@needs_torchs_muon
 def test_torchs_muon_is_replaced():
     expected = train(torch.optim.Muon(make_weights([(64, 32)]), 0.1), 3)
     with replace_optimizers():

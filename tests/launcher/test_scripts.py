@@ -11,7 +11,14 @@ import numpy as np
 import pytest
 import torch
 from support import copies
-from support.common import assert_close_weights, assert_same_run, make_weights, set_gradients, train
+from support.common import (
+    assert_close_weights,
+    assert_same_run,
+    make_weights,
+    needs_torchs_muon,
+    set_gradients,
+    train,
+)
 from support.ranks import on_ranks
 from support.references import reference
 from torch import nn
@@ -138,7 +145,14 @@ def test_an_edit_that_cannot_be_followed_is_refused():
         optimizer.step()
 
 
-@pytest.mark.parametrize("kind", [AdamW, lambda x: SGD(x, momentum=0.5), torch.optim.Muon])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        AdamW,
+        lambda x: SGD(x, momentum=0.5),
+        pytest.param(getattr(torch.optim, "Muon", None), marks=needs_torchs_muon),
+    ],
+)
 def test_a_scheduler_that_cycles_the_momentum(kind):
     def run():
         optimizer = kind(make_weights([(32, 32)]))

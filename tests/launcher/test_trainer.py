@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.common import assert_same_bits
+from support.common import assert_same_bits, needs_grad_dtype
 from support.processes import installed, python
 from support.trainers import WORDS, arguments, gpt2, isolated, tokenizer  # noqa: F401
 from transformers import Trainer
@@ -112,10 +112,11 @@ def test_another_rule_must_be_asked_for():
         ),
         ({}, "--optim stable_adamw", {"optimizer_class": "leanstep.StableAdamW", "eps": 1e-3}),
         ({"name": "normuon"}, "", {"algorithm": "normuon"}),
-        (
+        pytest.param(
             {"moments": "INT8", "accum_dtype": "fp32"},
             "",
             {"moments": "int8", "accum_dtype": "torch.float32"},
+            marks=needs_grad_dtype,
         ),
     ],
 )
@@ -196,6 +197,7 @@ def test_muon(capsys):
 
 
 def test_trls_own_script_from_yaml(tmp_path, monkeypatch):
+    pytest.importorskip("trl")
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     gpt2().save_pretrained("model")

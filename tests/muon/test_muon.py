@@ -21,6 +21,7 @@ from support.common import (
     filled,
     gradient,
     make_weights,
+    needs_torchs_muon,
     normal,
     plain_and_lean,
     train,
@@ -77,6 +78,7 @@ def error(actual, expected):
     [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "weight_decay": 0}],
     ids=str,
 )
+@needs_torchs_muon
 def test_updates_are_torchs(backend, moments, options):
     shapes = SHAPES[:4]
     ours = leanstep.Muon(make_weights(shapes), lr=0.02, moments=moments, backend=backend, **options)
@@ -165,6 +167,7 @@ def mixed(storage=PLAIN, **options):
     return leanstep.Muon(groups, lr=0.02, **storage.options, **options)
 
 
+@needs_torchs_muon
 def test_adamw_groups_share_the_clip_and_export_to_torchs_two_classes():
     ours = train(mixed(max_grad_norm=1.0), 2)
     with pytest.warns(UserWarning, match="no max_grad_norm"):
@@ -186,6 +189,7 @@ def test_adamw_groups_share_the_clip_and_export_to_torchs_two_classes():
 
 
 @pytest.mark.parametrize("moments", ["fp32", "int8"])
+@needs_torchs_muon
 def test_it_continues_torchs_run(moments):
     theirs = train(torch.optim.Muon(make_weights([MATRIX]), lr=0.02, momentum=0.8), 3)
     ours, starts = (
@@ -273,6 +277,7 @@ def test_a_weight_that_stops_being_a_matrix_is_refused_before_anything_changes()
 
 
 @pytest.mark.parametrize("kind", ["OneCycleLR", "CyclicLR"])
+@needs_torchs_muon
 def test_cyclic_schedules_move_the_momentum_as_in_torch(kind):
     runs = [x(make_weights([(64, 200)]), lr=0.01) for x in (leanstep.Muon, torch.optim.Muon)]
     arguments = (0.02, 20) if kind == "OneCycleLR" else (0.001, 0.02, 5)

@@ -16,6 +16,8 @@ unset PYTHONDONTWRITEBYTECODE
 
 # What every platform's tests import.
 test_tools=(pytest hypothesis expecttest)
+# The optimizers that the tests of `leanstep run` replace.
+other_optimizers=(bitsandbytes prodigyopt schedulefree torch-optimi)
 
 need() {
     if ! command -v "$1" > /dev/null; then
@@ -37,7 +39,7 @@ uv() {
 # Runs the script's `set_up`, unless that has succeeded since it or the package's requirements changed.
 set_up_once() {
     need micromamba "See https://mamba.readthedocs.io."
-    local recipe=("$0" "$root/pyproject.toml" "$root/setup.py")
+    local recipe=("$0" "${BASH_SOURCE[0]}" "$root/pyproject.toml" "$root/setup.py")
     if ! cat "${recipe[@]}" | cmp -s - "$environment/.recipe"; then
         echo "Setting up $environment ..." >&2
         rm -rf "$environment"

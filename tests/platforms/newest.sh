@@ -5,8 +5,8 @@ python=$environment/bin/python
 
 set_up() {
     create "$environment" python=3.15
-    uv pip install --python "$python" 'torch==2.16.*' transformers accelerate bitsandbytes \
-        "${test_tools[@]}" --editable "$root"
+    uv pip install --python "$python" 'torch==2.16.*' transformers accelerate \
+        "${test_tools[@]}" "${other_optimizers[@]}" --editable "$root"
 }
 
 set_up_once

@@ -64,6 +64,7 @@ STORAGES = [
 needs_grad_dtype = pytest.mark.skipif(
     not hasattr(torch.Tensor, "grad_dtype"), reason="needs torch 2.10"
 )
+needs_torchs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 each_rule = pytest.mark.parametrize("rule", RULES)
 each_moment_format = pytest.mark.parametrize("moments", MOMENTS)
 each_storage = pytest.mark.parametrize("storage", STORAGES, ids=str)
