@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from packaging.requirements import Requirement
-from support.common import assert_same_bits, make_weights
+from support.common import assert_same_bits, make_weights, train
 from support.pages import ROOT
 
 import leanstep
@@ -75,3 +75,21 @@ def test_an_older_transformers_is_refused_by_its_version(monkeypatch):
     for configure in (leanstep.configure_trainer, leanstep.for_trainer):
         with pytest.raises(ValueError, match=r"4\.54 or newer, and this is transformers 4\.46\.3"):
             configure(object())
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no such module")
+@pytest.mark.parametrize("moments", ["fp32", "int8"])
+def test_flattened_state_loads_or_is_refused_by_the_version(monkeypatch, moments):
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    monkeypatch.setattr(releases, "UNFLATTENS_RENAMED_STATE", False)
+    model = torch.nn.Linear(128, 64)
+    saved, fresh = (leanstep.AdamW(model.parameters(), moments=moments) for _ in range(2))
+    options = dcp.StateDictOptions(flatten_optimizer_state_dict=True)
+    flat = dcp.get_optimizer_state_dict(model, train(saved, 2), options=options)
+    if moments == "int8":
+        with refused("flatten_optimizer_state_dict"):
+            dcp.set_optimizer_state_dict(model, fresh, flat, options=options)
+    else:
+        dcp.set_optimizer_state_dict(model, fresh, flat, options=options)
+        assert_same_bits(dict(fresh.state[model.weight]), dict(saved.state[model.weight]))

@@ -9,6 +9,7 @@ from support.common import (
     assert_same_run,
     in_training,
     make_weights,
+    needs_grad_dtype,
     needs_torchs_muon,
     train,
     weights_of,
@@ -254,6 +255,7 @@ def test_torchs_muon_is_replaced():
 
 
 @pytest.mark.parametrize("weights", [None, "bf16"])
+@needs_grad_dtype
 def test_weights_under_autocast_are_cast_or_that_is_advised(weights, said):
     model = nn.Linear(256, 256, bias=False)
     with replace_optimizers(weights=weights):

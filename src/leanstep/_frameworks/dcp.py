@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from leanstep._formats.layout import scale_key
 from leanstep._frameworks import stack
+from leanstep._torch import releases
 
 _MODULE = "torch.distributed.checkpoint.state_dict"
 
@@ -21,6 +23,8 @@ class OptimizerState(defaultdict[Any, Any]):
     owner: weakref.ref[torch.optim.Optimizer] | None = None
 
     def __bool__(self) -> bool:
+        if not releases.UNFLATTENS_RENAMED_STATE:
+            _refuse_flattened_codes()  # this is torch's last question before it unflattens
         return len(self) > 0 or stack.is_running("torch.distributed.checkpoint.")
 
     def __missing__(self, key: Any) -> Any:
@@ -35,6 +39,17 @@ class OptimizerState(defaultdict[Any, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and files get the plain dict that torch's optimizers have."""
         return defaultdict, (dict,), None, None, iter(self.items())
+
+
+def _refuse_flattened_codes() -> None:
+    """Raise if `set_state_dict` is about to look for flattened codes under their live keys."""
+    for state_dict in stack.arguments_of(_MODULE, "_load_optim_state_dict", "state_dict"):
+        if any(key.startswith("state.") and key.endswith(scale_key("")) for key in state_dict):
+            raise ValueError(
+                "flatten_optimizer_state_dict needs torch 2.10 or newer to load moments with "
+                f"scales, and this is torch {torch.__version__}. Load the checkpoint with "
+                "optimizer.load_distributed(model, path)"
+            )
 
 
 def is_loading() -> bool:

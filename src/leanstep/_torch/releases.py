@@ -1,7 +1,7 @@
 """What differs between the releases of torch that leanstep supports.
 
-Each difference is found by asking torch, since a pre-release may or may not have a feature of the
-release that it leads to. Differences in torch's private names are in `private.py`.
+Where it can be, a difference is found by asking torch, since a pre-release may lack a feature of
+the release that it leads to. Differences in torch's private names are in `private.py`.
 """
 
 import torch
@@ -11,6 +11,8 @@ from leanstep._torch.private import cpu_has_avx512_bf16
 
 HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 """Whether a gradient can have another dtype than its weight, as it can from torch 2.10."""
+UNFLATTENS_RENAMED_STATE = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 10)
+"""Whether `set_state_dict` finds flattened state whose saved key is longer than its live one."""
 
 
 def gradient_dtype(param: Tensor) -> torch.dtype | None:
