@@ -36,6 +36,7 @@ nav:
       - api.md
       - command-line.md
       - formats.md
+      - platforms.md
       - adding-a-rule.md
       - design.md
 plugins:
