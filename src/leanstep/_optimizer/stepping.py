@@ -132,7 +132,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # The default keeps the function at hand when Python has begun to clear its modules.
-        if not is_finalizing() and "_casting" in vars(self):
+        if not is_finalizing() and "state" in vars(self) and "_casting" in vars(self):
             self._casting.bequeath(self.state)
 
     @property
