@@ -34,6 +34,8 @@ torch.save(cases, sys.argv[1])
 # Where we differ on purpose: the error that we raise instead, or None if we take the input.
 DIFFERENCES = {
     "a param group cannot have duplicate parameters": ValueError,
+    # Older releases of torch take it, and so must a class that replaces theirs.
+    "dampening should be between 0 and 1": None,
     # These are limits of torch's own kernels.
     "lr as Tensor doesn't work with foreach & not capturable": None,
     r"betas\[0\] as a Tensor is not supported for capturable=False and foreach=True": None,
