@@ -36,7 +36,7 @@ uv() {
     "$home/tools/bin/uv" --quiet "$@"
 }
 
-# Runs the script's `set_up`, unless that has succeeded since it or the package's requirements changed.
+# Runs the script's `set_up`, unless that has succeeded since these files last changed.
 set_up_once() {
     need micromamba "See https://mamba.readthedocs.io."
     local recipe=("$0" "${BASH_SOURCE[0]}" "$root/pyproject.toml" "$root/setup.py")
