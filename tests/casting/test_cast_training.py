@@ -25,6 +25,7 @@ from support.common import build, drift
 from torch import nn
 
 import leanstep
+from leanstep._casting.survey import Verdict, judge
 from leanstep._optimizer.cast_weights import CastEstimate, cast_weights_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -333,6 +334,12 @@ def test_the_estimate_changes_nothing(dtype):
     rounded = {p for name, p in model.named_parameters() if name in ROUNDED}
     assert estimate.finish(optimizer) == (rounded if dtype else set())
     assert all(type(p) is nn.Parameter and not p._backward_hooks for p in model.parameters())
+
+
+def test_a_gradient_with_any_stride_in_its_dimensions_of_one_is_judged():
+    """That of a 1 x 1 convolution in channels_last has such strides."""
+    grad = torch.randn(64, 128).bfloat16().float().as_strided((64, 128, 1, 1), (128, 1, 128, 128))
+    assert (judge(grad), judge(grad / 3)) == (Verdict.ROUNDED, Verdict.STAYS_FP32)
 
 
 def test_what_cannot_be_cast_is_refused_by_name():

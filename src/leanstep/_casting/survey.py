@@ -42,7 +42,8 @@ def can_be_cast(param: Tensor) -> bool:
 def judge(grad: Tensor) -> Verdict:
     if type(grad) is not Tensor or grad.dtype != torch.float32 or why_unreadable(grad):
         return Verdict.STAYS_FP32
-    low_bits, high_bits = grad.detach().contiguous().view(-1, 1).view(torch.int16).unbind(1)
+    halves = grad.detach().contiguous().view(-1).view(torch.int16)
+    low_bits, high_bits = halves.view(-1, 2).unbind(1)
     if low_bits.any():
         return Verdict.STAYS_FP32
     # Zeros, ones and infinities fit into bf16 wherever they came from. They leave its last bit 0.
