@@ -6,6 +6,7 @@ import textwrap
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from leanstep._launcher.choosing import Choice
 from leanstep._launcher.command import Command
@@ -49,9 +50,9 @@ def compare(command: Command, steps: int, json_path: Path | None) -> int:
             ours,
             found,
             partial(
-                run_once, command, "control of the formats", exact, taken, drops_master_bits=True
+                _control, command, "control of the formats", exact, taken, drops_master_bits=True
             ),
-            partial(run_once, command, "control of chance", None, taken, nudge_bits=bits),
+            partial(_control, command, "control of chance", None, taken, nudge_bits=bits),
         )
     text = verdict.text
     if taken < steps:
@@ -71,11 +72,22 @@ def _checked(command: Command, run: Run, optimizer: str) -> Run:
     if run.failure == "refused":
         raise Refusal(run.reason)
     if run.failure in ("failed", "no step"):
-        for line in run.reason.splitlines():
-            print(printable(line), file=sys.stderr)
+        _show_output(run)
         what = "failed" if run.failure == "failed" else "ended without a step"
         raise Refusal(f"{command.name} {what} with {optimizer}")
     return run
+
+
+def _control(*args: Any, **kwargs: Any) -> Run:
+    run = run_once(*args, **kwargs)
+    if run.failure:
+        _show_output(run)
+    return run
+
+
+def _show_output(run: Run) -> None:
+    for line in run.reason.splitlines():
+        print(printable(line), file=sys.stderr)
 
 
 def _with_its_formats(choice: Choice) -> Choice:

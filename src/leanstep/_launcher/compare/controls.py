@@ -7,32 +7,32 @@ from torch import Tensor
 
 from leanstep._distributed.sharding import local_part
 from leanstep._formats.weights import RESIDUAL_KEYS
+from leanstep._torch.devices import CPU
 
 _NUDGES = {32: 1e-6, 16: 2.0**-7, 8: 0.04, 4: 0.3}
 """By the bits of the optimizer's coarsest numbers, about the share by which it rounds a step."""
-_CHUNK = 1 << 22
+_NOISE_LENGTH = 1 << 20
 
 
 def nudge_gradients(optimizer: Any, state_bits: int, step: int) -> None:
     """Change each gradient by as much as rounding might. The script's generators are not used."""
-    generators: dict[torch.device, torch.Generator] = {}
+    generator = torch.Generator(CPU).manual_seed(step)
+    noise = torch.randn(_NOISE_LENGTH, generator=generator, dtype=torch.float32, device=CPU)
     for group in optimizer.param_groups:
         for param in group["params"]:
-            if param.grad is None or param.grad.is_sparse:
-                continue
-            grad = local_part(param.grad).detach()
-            if grad.device not in generators:
-                generators[grad.device] = torch.Generator(grad.device).manual_seed(step)
-            _nudge(grad, _NUDGES[min(state_bits, 8 * grad.itemsize, 32)], generators[grad.device])
+            if param.grad is not None and not param.grad.is_sparse:
+                grad = local_part(param.grad).detach()
+                noise = noise.to(grad.device)
+                _nudge(grad, _NUDGES[min(state_bits, 8 * grad.itemsize, 32)], noise)
 
 
-def _nudge(grad: Tensor, size: float, generator: torch.Generator) -> None:
+def _nudge(grad: Tensor, size: float, noise: Tensor) -> None:
+    """Take a few rows at a time, so that little memory is needed."""
     rows = torch.atleast_1d(grad)
-    for part in rows.split(max(1, _CHUNK * len(rows) // max(1, rows.numel()))):
-        noise = torch.randn(
-            part.shape, generator=generator, device=part.device, dtype=torch.float32
-        )
-        part.mul_(noise.mul_(size).add_(1))
+    for part in rows.split(max(1, len(noise) * len(rows) // max(1, rows.numel()))):
+        count = part.numel()
+        values = noise[:count].repeat(count // len(noise) + 1)[:count]
+        part.mul_(1 + size * values.view(part.shape))
 
 
 def drop_master_bits(optimizer: Any) -> None:
