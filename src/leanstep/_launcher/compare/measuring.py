@@ -95,7 +95,8 @@ def label(optimizer: Any) -> str:
         return name
     largest = max(tensors, key=lambda tensor: (tensor.moments != ("fp32",) * 2, tensor.elements))
     formats = ",".join(dict.fromkeys(largest.moments))
-    return f"{name} {formats}" + (f"/{largest.master_bits}" if _has_halves(optimizer) else "")
+    master_bits = optimizer.param_groups[0]["master_bits"]
+    return f"{name} {formats}" + (f"/{master_bits}" if _has_halves(optimizer) else "")
 
 
 def _has_halves(optimizer: Any) -> bool:
