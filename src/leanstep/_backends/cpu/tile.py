@@ -12,8 +12,8 @@ CACHE_LINE = 64
 _PAGE = 4096
 TILE_ELEMENTS = 2048
 SHORTEST_ROW = 16
-MOST_BLOCKS = TILE_ELEMENTS // SHORTEST_ROW
-_MOST_LEFT_OVER = 16  # rows share vectors in groups of `Target.block_lanes`
+MOST_BLOCKS = 32
+"""With more blocks in a tile, their own values would crowd its elements out of the cache."""
 
 # With listed rows, the first so many elements of a row are prefetched so many rows ahead.
 _ELEMENTS_AHEAD = 64
@@ -47,9 +47,9 @@ def slot_count(lanes: int) -> int:
     """The length of a tile's lists.
 
     It is the most vectors that a tile has, plus room to write all of a block's entries at once.
-    Where rows share vectors, those that are left over each take a slot of their own.
     """
-    return (TILE_ELEMENTS + BLOCK) // lanes + _MOST_LEFT_OVER
+    # Where rows share vectors, each row that is left over still takes a slot of its own.
+    return max(TILE_ELEMENTS // lanes, MOST_BLOCKS) + BLOCK // lanes
 
 
 class Tile:
@@ -89,14 +89,13 @@ class Tile:
         self._blocks_per_row = self._divide_up(self._row_length, BLOCK)
         vectors_per_block = self._divide_up(code.i64("min", self._row_length, BLOCK), lanes)
         fitting_blocks = code.i64("udiv", TILE_ELEMENTS // lanes, vectors_per_block)
-        self._capacity = code.i64("and", fitting_blocks, -block_lanes)
+        self._capacity = code.i64("and", code.i64("min", fitting_blocks, MOST_BLOCKS), -block_lanes)
         self._joins_rows = None
         """The run-time condition under which two rows share a vector, if they ever can."""
         if blocked and lanes == 2 * SHORTEST_ROW and not compact:
             is_short = code.i64("icmp eq", self._row_length, SHORTEST_ROW)
             is_gapless = code.i64("icmp eq", self._pitch, SHORTEST_ROW)
             self._joins_rows = code.let(f"and i1 {is_short}, {is_gapless}")
-            self._capacity = code.select(self._joins_rows, MOST_BLOCKS, self._capacity)
 
         def per_slot() -> str:
             return code.reserve(f"[{slot_count(lanes)} x i64]")
