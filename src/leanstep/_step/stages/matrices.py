@@ -28,6 +28,7 @@ from leanstep._step.binder import Binder, Run, bind_program, ignoring_operands
 from leanstep._step.kinds import ParamKind, Route
 from leanstep._torch.private import copy_all
 
+_LARGE_SHARE = 8  # a stack is large if no more than this many would share a batch
 _LARGEST_FORMULA = 25  # elements in a matrix. The time to compile grows with their square
 
 
@@ -105,6 +106,12 @@ def _divide(kind: ParamKind, jobs: list[int]) -> Iterator[list[_Part]]:
     ranks = math.prod(level.group.size() for level in levels_of(kind.sharding, stack_dims))
     limit = BUCKET_ELEMENTS["cpu" if kind.site.device.type == "cpu" else "other"]
     units_in_batch = ranks * max(1, limit // unit_elements)
+    # On a CPU, copying a large stack's state into a batch costs more than a batch of its own.
+    is_large_stack = stack_dims > 0 and ranks == 1 and math.prod(kind.shape) * _LARGE_SHARE >= limit
+    if len(jobs) > 1 and is_large_stack and kind.site.device.type == "cpu":
+        for job in jobs:
+            yield from _divide(kind, [job])
+        return
     all_units = len(jobs) * units_in_tensor
     for first in range(0, all_units, units_in_batch):
         stop = min(first + units_in_batch, all_units)
@@ -214,10 +221,16 @@ class _MatrixBatch:
             run(operands)
 
     def _call_function(self, scratch: Tensor, operands: Operands) -> None:
-        """Call the function on the scratch and on a copy of its state, and store the new state."""
+        """Call the function on the scratch and on its state, or on a copy that is stored after."""
         views = [self._state_views(operands, state.key) for state in self._work.state]
         last_stack_dim = max(0, self._stack_dims - 1)
-        copies = [torch.cat([x.flatten(0, last_stack_dim) for x in parts]) for parts in views]
+        skip = self._binder.scalars.of_step(SKIP)
+        is_one_run = all(len(parts) == 1 and parts[0].is_contiguous() for parts in views)
+        is_in_place = is_one_run and skip is None and not self.levels
+        if is_in_place:
+            copies = [part.flatten(0, last_stack_dim) for (part,) in views]
+        else:
+            copies = [torch.cat([x.flatten(0, last_stack_dim) for x in parts]) for parts in views]
         arguments = [scratch, *copies]
         # For each argument, what it has one value for. The scratch has one for each element.
         extents = ["", *[state.per for state in self._work.state]]
@@ -228,8 +241,9 @@ class _MatrixBatch:
         if self._run_formula and hasattr(function, "compiled"):
             function = partial(function.compiled, self._run_formula)
         on_whole_matrices(function, arguments, extents, self.levels)
+        if is_in_place:
+            return
 
-        skip = self._binder.scalars.of_step(SKIP)
         for parts, copy in zip(views, copies, strict=True):
             pieces = copy.view(-1).split([part.numel() for part in parts])
             values = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
