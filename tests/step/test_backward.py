@@ -505,3 +505,14 @@ def test_ddp_raises_whichever_comes_first():
         compare()  # a process group alone is no obstacle
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_write_through_data_before_step_is_refused(dtype):
+    """Older scripts decay their weights so. torch would update the decayed weight."""
+    model = nn.Linear(8, 8, dtype=dtype)
+    optimizer = leanstep.SGD(model.parameters(), lr=0.1, step_in_backward=True)
+    model(torch.ones(8, dtype=dtype)).sum().backward()
+    model.weight.data.mul_(0.99)
+    with pytest.raises(RuntimeError, match=r"0 of group 0 .* was edited between backward"):
+        optimizer.step()

@@ -25,7 +25,7 @@ from leanstep._backward.applied_gradients import (
     is_zeroed,
 )
 from leanstep._backward.hooks import GradientHooks
-from leanstep._backward.late_edits import TakenStep, refuse_edits_by_hooks, versions_by_id
+from leanstep._backward.late_edits import TakenStep, refuse_edits_by_hooks
 from leanstep._backward.late_reads import ReadGuard
 from leanstep._backward.passes import Bucket, Pass
 from leanstep._backward.requirements import NEEDS_ALL, refuse_whole_step_needs
@@ -130,6 +130,7 @@ class BackwardSteps:
         self.hooks = GradientHooks(self, _warn_of_dropped_optimizer)
         self._pass: Pass | None = None
         self._passes_since_step = 0
+        self._steps_taken = 0
         self._taken: TakenStep | None = None
         """The step of the latest pass, until ``step()`` has checked it or another pass begins."""
         self._ceded: set[Tensor] = set()
@@ -199,7 +200,8 @@ class BackwardSteps:
     def after_backward(self) -> None:
         self._applied.held.after_backward()
         if self._taken is not None and self._taken.weight_versions is None:
-            self._taken.weight_versions = versions_by_id(self._follow_groups())
+            self._taken.note_weights(self._follow_groups(), self._steps_taken)
+            self._steps_taken += 1
 
     def explain(self, error: RuntimeError) -> None:
         if self._passes_since_step and "modified by an inplace operation" in str(error):

@@ -18,6 +18,7 @@ _IN_THE_LOOP = {
 
 _PLANNED = {
     "the trial of a new kernel": ["_backends.triton_kernels.trial.check_against_torch"],
+    "looking for edits of the weights": ["_backward.late_edits._with_other_sums"],
     "making or converting state": ["_step.plan.conform"],
     "the first step after saving blank state": ["_state.blank.recall"],
     "the end of a step with offloaded state": ["_offload.transfers.finish"],
