@@ -47,7 +47,7 @@ def in_our_form(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(method)
     def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        keys = self._script_keys
+        keys = getattr(self, "_script_keys", None)
         if keys is None:  # it is still being constructed
             return method(self, *args, **kwargs)
         keys.enter(self)
@@ -60,28 +60,32 @@ def in_our_form(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Replacement:
-    """What a hybrid class adds to leanstep's. The replacer sets the attributes."""
+    """What a hybrid class adds to leanstep's.
+
+    The replacer sets the attributes, once the optimizer is constructed. They have no defaults here,
+    since Lightning's wrapper derives from this class and must find them on the real optimizer.
+    """
 
     _ours: type[Any]
     _original: type[Any]
-    _script_keys: ScriptKeys | None = None
-    _add_scripts_group: Callable[[Any, Group], None] | None = None
-    _on_zero_grad: Callable[[], None] | None = None
-    _on_new_step: Callable[[Any, object], None] | None = None
+    _script_keys: ScriptKeys
+    _add_scripts_group: Callable[[Any, Group], None]
+    _on_zero_grad: Callable[[], None]
+    _on_new_step: Callable[[Any, object], None]
     param_groups: list[Group]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "step" and self._on_new_step:
+        if name == "step" and hasattr(self, "_on_new_step"):
             self._on_new_step(self, value)
         object.__setattr__(self, name, value)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._on_zero_grad:
+        if hasattr(self, "_on_zero_grad"):
             self._on_zero_grad()
         super().zero_grad(set_to_none)  # type: ignore[misc]
 
     def add_param_group(self, param_group: Group) -> None:
-        if self._add_scripts_group and isinstance(param_group, dict):
+        if hasattr(self, "_add_scripts_group") and isinstance(param_group, dict):
             in_our_form(self._add_scripts_group)(self, param_group)
         else:
             in_our_form(self._ours.add_param_group)(self, param_group)
@@ -89,12 +93,12 @@ class Replacement:
     @in_our_form
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)  # type: ignore[misc]
-        for keys in self._script_keys.groups if self._script_keys else ():
+        for keys in self._script_keys.groups:
             keys.note_loaded_keys()
 
     def _read_saved(self, state_dict: dict[str, Any]) -> Any:
         saved_groups = state_dict.get("param_groups")
-        known = self._script_keys.groups if self._script_keys else []
+        known = self._script_keys.groups
         if isinstance(saved_groups, list) and len(saved_groups) == len(known):
             groups = [
                 keys.set_aside_in(saved) if _is_from_original(saved) else saved
@@ -106,7 +110,7 @@ class Replacement:
     def __reduce_ex__(self, protocol: Any) -> Any:
         keys = self._script_keys
         state = in_our_form(_with_copied_groups)(self)
-        if keys is None or not any(group.links or group.taken for group in keys.groups):
+        if not any(group.links or group.taken for group in keys.groups):
             # Nothing of the script's is lost in leanstep's plain class, which opens anywhere.
             return object.__new__, (self._ours,), state
         copies = zip(keys.groups, state["param_groups"], strict=True)
