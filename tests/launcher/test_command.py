@@ -62,6 +62,17 @@ def test_the_scripts_life_is_that_under_python(monkeypatch):
     assert len(files) == 2 and {path: path.read_bytes() for path in files} == files
 
 
+def test_importing_leanstep_imports_nothing_that_imports_torch():
+    """Such a module may be the script's first import, and so half-imported when leanstep joins."""
+    code = (
+        "import sys, torch._dynamo; before = set(sys.modules); import leanstep;"
+        "print(*(name for name in sys.modules.keys() - before"
+        " if vars(sys.modules[name]).get('torch') is torch))"
+    )
+    names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {name.partition(".")[0] for name in names} - {"torch"} == {"leanstep"}
+
+
 WAITING = """
 import os, signal, sys, time
 

@@ -18,15 +18,16 @@ import leanstep
 from leanstep import replace_optimizers
 
 SCRIPT = """
-import torch, transformers
+import os, torch, transformers
 from support import trainers
 
 if __name__ == "__main__":
     parser = transformers.HfArgumentParser(transformers.TrainingArguments)
     (args,) = parser.parse_args_into_dataclasses()
     trainers.trained(trainers.gpt2(), args, resume=args.resume_from_checkpoint)
-    if torch.distributed.is_initialized():  # otherwise gloo's threads may abort the exit
-        torch.distributed.destroy_process_group()
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        os._exit(0)  # DDP keeps gloo's threads running, and they may abort Python's shutdown
 """
 # Every value is far from its default, and eps is large enough for clipping to matter.
 FLAGS = (

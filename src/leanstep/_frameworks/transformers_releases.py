@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load
 from torch import Tensor
 
 _OLDEST = (4, 54)
@@ -38,6 +37,9 @@ def as_saved(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         from transformers.core_model_loading import revert_weight_conversion
 
         return dict(revert_weight_conversion(model, dict(weights)))
+    # Imported here, since `leanstep run` may import leanstep in the middle of this module's import.
+    from safetensors.torch import load
+
     # Earlier releases only rename, and only while saving. So they get each weight's number to save.
     numbers = {name: torch.tensor(number) for number, name in enumerate(weights)}
     with tempfile.TemporaryDirectory() as folder:
