@@ -99,7 +99,7 @@ def _sums_of_squares(params: list[Tensor], backend: str) -> dict[int, Tensor]:
     by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
     for param in params:
         by_device[param.device].append(param)
-    sums = {}
+    sums: dict[int, Tensor] = {}
     with outside_autograd():
         for alike in by_device.values():
             weights = [weight.detach() for weight in local_tensors(alike)]
