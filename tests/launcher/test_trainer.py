@@ -56,6 +56,14 @@ def unaided(flags):
         exec(SCRIPT, {"__name__": "__main__"})
 
 
+class Evaluating(Trainer):
+    """Saves a schedule-free optimizer's average, as any Trainer does with leanstep's."""
+
+    def _save_checkpoint(self, *args, **kwargs):
+        self.optimizer.eval()
+        super()._save_checkpoint(*args, **kwargs)
+
+
 def replaced(flags, name=None, **options):
     with replace_optimizers(name, **options):
         unaided(f"{FLAGS} {flags}")
@@ -67,7 +75,8 @@ def test_the_scripts_own_settings_hold(capsys, optim):
     replaced(f"--optim {optim} --output_dir ours")
     assert f") in place of {optim}\n" in capsys.readouterr().err
     assert vars(Trainer)["get_optimizer_cls_and_kwargs"] is before
-    unaided(f"{FLAGS} --optim {optim} --output_dir theirs")
+    with mock.patch("support.trainers.Trainer", Evaluating):
+        unaided(f"{FLAGS} --optim {optim} --output_dir theirs")
     assert ["moments" in saved(x)["param_groups"][0] for x in ("ours", "theirs")] == [True, False]
     ours, theirs = weights("ours"), weights("theirs")
     # The gradient of a key's bias is rounding noise, which Adafactor has no eps to damp.
@@ -128,16 +137,11 @@ def test_options_reach_the_optimizer(options, script_flags, expected):
 
 @pytest.mark.parametrize("saves_in_eval_mode", [False, True])
 def test_schedule_free_resumes_under_trainer(saves_in_eval_mode):
-    class Evaluating(Trainer):
-        def _save_checkpoint(self, *args, **kwargs):
-            self.optimizer.eval()
-            super()._save_checkpoint(*args, **kwargs)
-
     flags = "--optim schedule_free_adamw --output_dir"
     with mock.patch("support.trainers.Trainer", Evaluating if saves_in_eval_mode else Trainer):
         replaced(f"{flags} a", moments="int8")
         replaced(f"{flags} b --resume_from_checkpoint a/checkpoint-2", moments="int8")
-    assert saved("a")["param_groups"][0]["train_mode"] != saves_in_eval_mode
+    assert not saved("a")["param_groups"][0]["train_mode"]
     assert_same_bits(weights("b"), weights("a"))
 
 

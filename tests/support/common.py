@@ -1,6 +1,7 @@
 """Seeded weights and gradients, lists of rules and formats, and exact comparison."""
 
 import copy
+import json
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -182,7 +183,8 @@ def undescribed(state_dict):
     """A copy that, like a file of version 2, says nothing of its parameters."""
     state_dict = copy.deepcopy(state_dict)
     for group in state_dict["param_groups"]:
-        del group["format_record"]
+        for key in json.loads(group.pop("format_record")):
+            group.pop(key, None)  # the placeholders of options that came later
     return state_dict
 
 
