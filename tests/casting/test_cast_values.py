@@ -308,7 +308,11 @@ def test_distributed_checkpoints_resume_bit_for_bit(options, form, tmp_path):
 
 
 @pytest.mark.parametrize("made_at", [0, 1], ids=["before the cast", "after it"])
-@pytest.mark.parametrize("how", [{}, {"multi_avg_fn": get_ema_multi_avg_fn(0.9)}], ids=str)
+@pytest.mark.parametrize(
+    "how",
+    [{}, {"multi_avg_fn": get_ema_multi_avg_fn(0.9)}],
+    ids=lambda options: "-".join(options) or "equal",
+)
 def test_torchs_average(how, made_at):
     """The oracle averages an fp32 model that has the same values at each step."""
     model, optimizer = train(*cast(), range(made_at))
