@@ -6,39 +6,43 @@ validation:
   omitted_files: warn
 nav:
   - Start:
+      - Home: index.md
+      - first-run.md
       - choosing-a-setting.md
+      - optimizers.md
+  - Guides:
       - run.md
       - compare.md
       - integrations.md
-      - optimizers.md
-  - Train:
       - checkpoints.md
-      - options.md
-      - parameter-groups.md
-      - mixed-precision.md
-      - cast-weights.md
+      - sharding.md
       - offload.md
+      - cast-weights.md
       - step-in-backward.md
-      - muon.md
+      - mixed-precision.md
+      - parameter-groups.md
       - weight-average.md
-      - state.md
+      - muon.md
+      - qadam.md
+      - gpu.md
       - migration.md
       - paddle.md
-  - Scale:
-      - gpu.md
-      - sharding.md
-      - qadam.md
-  - Measurements:
-      - benchmarks.md
-      - convergence.md
-      - gpu-results.md
-  - Look up:
+  - Reference:
       - api.md
+      - options.md
       - command-line.md
+      - compatibility.md
+      - state.md
       - formats.md
       - platforms.md
-      - adding-a-rule.md
+  - Results:
+      - benchmarks.md
+      - gpu-results.md
+      - convergence.md
+  - Develop:
       - design.md
+      - adding-a-rule.md
+      - testing.md
 plugins:
   - search
   - mkdocstrings:
