@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 import torch.distributed as dist
+from support.common import in_training
 from support.ranks import close_worlds, on_ranks
 from torch import nn
 
@@ -96,6 +97,7 @@ def test_adamw_in_every_format_trains_saves_and_resumes(stage, dtype, tmp_path):
 REFUSED = [
     {"name": "lamb"},
     {"name": "muon"},
+    {"name": "adamwschedulefree"},
     {"max_grad_norm": 1.0},
     {"max_grad_norm": 1.0, "clip_scope": "tensor", "skip_nonfinite": False},
     {"skip_nonfinite": True},
@@ -107,8 +109,12 @@ REFUSED = [
 
 def refuses(stage):
     for options in REFUSED:
+
+        def make(model, options=options):
+            return in_training(leanstep.create_optimizer(model, **options))
+
         with pytest.raises(ValueError, match="DeepSpeed"):
-            train(engine_of(stage, lambda x, own=options: leanstep.create_optimizer(x, **own)), [0])
+            train(engine_of(stage, make), [0])
 
 
 @pytest.mark.parametrize("stage", STAGES)

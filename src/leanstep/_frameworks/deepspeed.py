@@ -52,6 +52,8 @@ def refuse_piece(settings: Settings, info: ParamInfo, rounds: Rounds) -> None:
         "ema_decay": config.observer,
         "accum_dtype: set grad_accum_dtype in its configuration": config.accum_dtype,
         f"{rule_name(info.rule)}, which needs whole tensors": needs_whole_tensors,
+        # It shows the optimizer one group at a time, so the groups' counts would be mixed up.
+        f"{rule_name(info.rule)}, which counts steps by group": settings.has_group_state,
     }
     for what, is_used in refused.items():
         if is_used:
