@@ -118,6 +118,24 @@ def test_the_scripts_key_and_the_users_option_may_have_one_name():
     assert (weight.item(), optimizer.param_groups[0]["lr_ratio"]) == (-6, 0.5)
 
 
+def test_a_wrapper_that_steps_one_group_at_a_time():
+    """DeepSpeed does that."""
+
+    def script():
+        first, *others = make_weights()
+        optimizer = AdamW([{"params": [first]}, {"params": others, "lr_ratio": 0.1}], lr=0.1)
+        groups = optimizer.param_groups
+        for step in range(3):
+            set_gradients(optimizer, step)
+            for group in groups:
+                optimizer.param_groups = [group]
+                optimizer.step()
+            optimizer.param_groups = groups
+        return optimizer
+
+    assert assert_same_as_plain(script).param_groups[1]["lr_ratio"] == 0.1
+
+
 def test_the_scripts_own_dicts_are_the_groups():
     def script():
         groups = [{"params": make_weights()}]

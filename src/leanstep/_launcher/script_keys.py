@@ -156,6 +156,7 @@ class ScriptKeys:
         self.groups = groups
         self.scripts_defaults: dict[str, Any] = ScriptsDefaults(defaults)
         self.scripts_defaults.ours = optimizer.defaults
+        self._seen: dict[int, GroupKeys] = {}
         self._depth = 1
         self.leave(optimizer)
 
@@ -186,9 +187,12 @@ class ScriptKeys:
             keys.group is group for keys, group in zip(known, groups, strict=True)
         ):
             return
-        by_id = {id(keys.group): keys for keys in known}
-        if groups:  # a list that is empty for a moment has nothing to tell
-            self.groups = [
-                by_id.get(id(group)) or known[min(number, len(known) - 1)].for_other(group)
-                for number, group in enumerate(groups)
-            ]
+        if not groups:  # a list that is empty for a moment has nothing to tell
+            return
+        # DeepSpeed shows the optimizer one group at a time, so absent groups are remembered. Their
+        # dicts are not held, since those hold parameters.
+        self._seen |= {id(keys.group): keys.for_other({}) for keys in known}
+        self.groups = [
+            self._seen.get(id(group), known[min(number, len(known) - 1)]).for_other(group)
+            for number, group in enumerate(groups)
+        ]

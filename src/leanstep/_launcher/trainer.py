@@ -200,7 +200,7 @@ def _trainers_call(
         trainers_choice = inspect.unwrap(Trainer.get_optimizer_cls_and_kwargs)
     try:
         kind, its_keywords = trainers_choice(args, None)
-    except (ImportError, ValueError):  # its package is not installed, and we need none
+    except Exception:  # its package is missing or cannot be imported here, and we need none
         return None
     if not choice.replaces(kind):
         return None
