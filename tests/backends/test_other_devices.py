@@ -28,7 +28,8 @@ import leanstep
 from leanstep._backends import eager
 from leanstep._backends.base import JobTable, Operands
 from leanstep._backends.slices import Slice
-from leanstep._step import batch, kinds, step_state
+from leanstep._step import batch, kinds
+from leanstep._torch.devices import LaggingCopy
 
 
 def lambs_sweeps():
@@ -97,7 +98,7 @@ def check_lagging_counters_under_zero():
     """As on a GPU, no step's counters have arrived by its end."""
     make = partial(leanstep.AdamW, process_group=dist.group.WORLD, loss_scale="dynamic")
     zero = ZeroRedundancyOptimizer(make_weights(), make)
-    with mock.patch.object(step_state.StepState, "_latest_known", return_value=None):
+    with mock.patch.object(LaggingCopy, "latest", return_value=None):
         for step, size in enumerate((1.0, torch.inf, torch.inf, 1.0)):
             set_gradients(zero, step, size)
             zero.step()

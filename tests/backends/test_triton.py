@@ -272,8 +272,8 @@ def test_without_triton_a_gpu_gets_the_torch_back_end(fresh_backends, monkeypatc
 
 
 def test_an_old_triton_is_refused(fresh_backends, monkeypatch):
-    monkeypatch.setattr(triton, "__version__", "3.5.1+git0123")
-    with pytest.raises(RuntimeError, match=r"needs Triton 3\.6 or newer, not 3\.5\.1"):
+    monkeypatch.setattr(triton, "__version__", "3.3.1+git0123")
+    with pytest.raises(RuntimeError, match=r"needs Triton 3\.4 or newer, not 3\.3\.1"):
         select_backend("triton", GPU)
 
 
