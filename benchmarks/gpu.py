@@ -1,7 +1,7 @@
 """Everything that needs a GPU, in under nine minutes: the checks, and then the timings.
 
 Each part runs in a process of its own, so a failure or a hang costs only that part. The results go
-to the manual's page. The exit status is 1 if any part failed or ran out of time.
+to a Markdown file. The exit status is 1 if any part failed or ran out of time.
 """
 
 import argparse
@@ -94,7 +94,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-checks", action="store_true", help="only take the timings")
     add("--no-peers", action="store_true", help=f"skip {', '.join(PEERS)}")
     add("--only", nargs="+", metavar="NAME", help="of checks and timings, as the results name them")
-    add("--out", type=Path, help="default: docs/gpu-results.md; for a part or a rehearsal, out/")
+    add("--out", type=Path, default=ROOT / "out" / "gpu-results.md", help="default: in out/")
     add("--check-here", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.simulate and (reason := simulated_device.why_unavailable()):
@@ -135,8 +135,7 @@ def main() -> int:
     page = "\n".join(
         ["# Measured on a GPU", "", f"{source} on {machine}, with {versions}.", *sections, ""]
     )
-    is_whole = not (rehearses or arguments.only or arguments.no_checks)
-    path = arguments.out or ROOT / ("docs" if is_whole else "out") / "gpu-results.md"
+    path = arguments.out
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, "utf-8")
     print(f"\n{page}\nWritten to {path}")

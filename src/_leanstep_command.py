@@ -86,7 +86,7 @@ def build_parser(readers: Readers) -> argparse.ArgumentParser:
     _add_bench_arguments(command("bench", "time each setting beside torch, and show its memory"))
     _add_inspect_arguments(command("inspect", "show formats, bytes, steps and non-finite state"))
     convert = command(
-        "convert", "store a checkpoint in today's format, with other moments, or for torch"
+        "convert", "store a checkpoint in the current format, with other moments, or for torch"
     )
     _add_convert_arguments(convert, readers)
     _add_export_arguments(command("export", "write the model at master precision, as safetensors"))
