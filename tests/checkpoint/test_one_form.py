@@ -149,7 +149,7 @@ def test_torchs_helper_gets_the_same_form(case):
 
 
 @pytest.mark.parametrize("case", ["AdamW", "SGD", "Prodigy", *list(record.CASES)[-4:-2]])
-@pytest.mark.parametrize(("saves", "loads"), itertools.product(["object", "dict"], repeat=2))
+@pytest.mark.parametrize(("saves", "loads"), list(itertools.product(["object", "dict"], repeat=2)))
 def test_objects_and_dicts_resume_each_other(tmp_path, case, saves, loads):
     source = record.trained(case)
     dcp.save({"o": source if saves == "object" else source.state_dict()}, checkpoint_id=tmp_path)

@@ -5,7 +5,7 @@ python=$environment/bin/python
 
 set_up() {
     create "$environment" python=3.15
-    uv pip install --python "$python" 'torch==2.16.*' transformers accelerate \
+    uv pip install --python "$python" 'torch==2.16.*' transformers accelerate lightning \
         "${test_tools[@]}" "${other_optimizers[@]}" --editable "$root"
 }
 

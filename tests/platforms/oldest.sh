@@ -9,7 +9,8 @@ set_up() {
     create "$environment" python=3.10 pytorch-cpu=2.8 numpy=1.24 pip lld
     # transformers 4.54 takes no older safetensors.
     uv pip install --python "$python" llvmlite==0.44.0 numba==0.61.0 psutil==5.9.0 \
-        safetensors==0.4.3 wrapt==1.14.1 transformers==4.54.0 accelerate==1.6.0 "${test_tools[@]}"
+        safetensors==0.4.3 wrapt==1.14.1 transformers==4.54.0 accelerate==1.6.0 lightning \
+        "${test_tools[@]}"
     uv pip install --python "$python" --no-deps triton==3.4.0 "${other_optimizers[@]}"
 
     # Installing leanstep as a user does must leave all of these as they are.
