@@ -47,6 +47,17 @@ def test_older_x86_processors_give_the_same_bits(monkeypatch, features, storage)
 
 
 @pytest.mark.skipif(not ON_X86, reason="runs x86-64 code")
+def test_small_matrices_give_the_same_bits_in_fewer_lanes(monkeypatch):
+    def run(name):
+        shapes = [(11, 3, 3), (21, 80, 3), (9, 7, 7)]
+        return train(build_stored("Adafactor", STORAGES[4], name, shapes, scale_parameter=False), 2)
+
+    backend = select_backend("cpu", torch.device("cpu"))
+    monkeypatch.setattr(backend, "_target", Target(native_target().triple, "x86-64", ""))
+    assert_same_run(run("cpu"), run("torch"))
+
+
+@pytest.mark.skipif(not ON_X86, reason="runs x86-64 code")
 @pytest.mark.parametrize("storage", STORAGES[4:7], ids=str)
 def test_vectors_as_wide_as_for_avx512_give_the_same_bits(monkeypatch, storage):
     expected = train(build_stored("AdamW", storage, "torch"), 3)

@@ -1,5 +1,7 @@
 """The CPU's ways with short rows and small matrices give the torch back end's bits."""
 
+import random
+
 import pytest
 import torch
 from support.common import (
@@ -16,6 +18,7 @@ from leanstep._offload.buckets import BUCKET_ELEMENTS
 
 NARROW = [(300, width) for width in (1, 3, 8, 9, 16, 31, 32, 33)] + [(8, 515), (3, 40, 32)]
 SMALL = [(7, 5, 3, 3), (7, 5, 3, 3), (700, 3, 1, 1), (4, 4, 2, 3)]
+LOOPED = [(17, 80, 3), (17, 80, 3), (33, 1, 31), (5, 3, 7, 7), (9, 45, 1), (40, 6, 131)]
 
 
 def adafactor(backend, shapes):
@@ -32,6 +35,15 @@ def test_rows_of_16_in_any_number():
 
 def test_factors_of_narrow_matrices():
     runs = [train(adafactor(name, NARROW), 3) for name in ("cpu", "torch")]
+    assert_same_run(*runs)
+
+
+def test_stacks_of_any_small_shape():
+    """Their counts end within a vector, and their sides halve to odd and even lengths."""
+    choose = random.Random(0).randint
+    shapes = [(choose(1, 70), choose(1, 300), choose(1, 31)) for _ in range(15)]
+    shapes += [(count, width, height) for count, height, width in shapes]
+    runs = [train(adafactor(name, shapes), 2) for name in ("cpu", "torch")]
     assert_same_run(*runs)
 
 
@@ -66,9 +78,10 @@ def test_channels_last_convolutions_in_several_batches(monkeypatch):
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e-21, 1e17])
-def test_small_matrices_with_unequal_counts_and_unusable_gradients(scale):
+@pytest.mark.parametrize("shapes", [SMALL, LOOPED], ids=["unrolled", "looped"])
+def test_small_matrices_with_unequal_counts_and_unusable_gradients(shapes, scale):
     def run(name):
-        optimizer = adafactor(name, SMALL)
+        optimizer = adafactor(name, shapes)
         weights = weights_of(optimizer)
         for step in range(3):
             set_gradients(optimizer, step, scale)

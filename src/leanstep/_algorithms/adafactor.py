@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from leanstep._checkpoint.identity import Family
+from leanstep._ir.matrices import mean_along
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.registry import register
 from leanstep._options.checks import flag, is_on, is_sequence, number, read_decay, scheduled
@@ -163,11 +164,11 @@ class Normalize:
 
 
 def _normalized(grads: Any, rows: Any, columns: Any, kept: Any, eps: Any) -> tuple[Any, ...]:
-    """The directions and the new factors of a batch, from tensors or arrays of traced values."""
+    """The directions and the new factors of a batch, from tensors or from traced values."""
 
     def mean(x: Any, over: str) -> Any:
         for dim in {"row": [2], "column": [1], "matrix": [2, 1]}[over]:
-            x = _mean_by_halves(x.swapaxes(0, dim)).swapaxes(0, dim)
+            x = mean_along(x, dim)
         return x
 
     def inverse_root(x: Any) -> Any:
@@ -177,18 +178,6 @@ def _normalized(grads: Any, rows: Any, columns: Any, kept: Any, eps: Any) -> tup
     directions = grads * inverse_root(rows)
     directions *= inverse_root(columns)
     return directions, rows, columns
-
-
-def _mean_by_halves(x: Any) -> Any:
-    """The mean along dimension 0. The order of torch's own sums depends on the processor."""
-    count = len(x)
-    while len(x) > 1:
-        half = len(x) // 2
-        sums = x[:half] + x[half : 2 * half]
-        if len(x) % 2:
-            sums[:1] += x[-1:]
-        x = sums
-    return x * (1 / count)
 
 
 def _from_transformers(entry: dict[str, Any], group: Group) -> None:

@@ -9,7 +9,8 @@ from torch import Tensor
 from leanstep._backends.base import Integers, JobTable, Launch, Operands
 from leanstep._backends.cpu.codegen import Argument, scratch_bytes
 from leanstep._backends.cpu.jit import Kernel, compile_kernel
-from leanstep._backends.cpu.small_matrices import Formula, run_formula
+from leanstep._backends.cpu.matrix_loops import run_in_loops
+from leanstep._backends.cpu.small_matrices import Formula, run_unrolled
 from leanstep._backends.cpu.target import Target, native_target
 from leanstep._backends.cpu.threads import PARALLEL_FROM, run_on_threads, threads_for
 from leanstep._backends.cpu.tile import CACHE_LINE
@@ -25,6 +26,7 @@ _SMALLEST_BATCH = CHUNK // 4
 _LARGEST_BATCH = 4 * CHUNK
 _FEWEST_CHUNKS = 32  # so that the workers of a small model end together
 _STRIP_SIDES = 256, 512
+_LARGEST_UNROLLED = 25  # elements in a matrix. The time to compile grows with their square
 
 
 class CpuBackend:
@@ -40,7 +42,12 @@ class CpuBackend:
         self, formula: Formula, tensors: Sequence[Tensor], numbers: Sequence[float]
     ) -> None:
         """Runs a formula on a batch of small matrices, and updates `tensors` in place."""
-        run_formula(formula, tensors, numbers, self._target)
+        count, height, width = tensors[0].shape
+        for tensor in tensors:
+            assert tensor.is_cpu and tensor.is_contiguous() and len(tensor) == count
+            assert tensor.shape[1] in (1, height) and tensor.shape[2] in (1, width)
+        run = run_unrolled if height * width <= _LARGEST_UNROLLED else run_in_loops
+        run(formula, tensors, numbers, self._target)
 
 
 def _batch_bounds(tables: Tables, elements: int) -> Integers:

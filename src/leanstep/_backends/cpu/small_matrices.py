@@ -26,8 +26,11 @@ from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer, Type, Value, scalar
 
 Formula = Callable[..., Sequence[Any]]
-"""Takes an array of traced values for each tensor and then for each number, each with the shape
-of a batch of one. Returns the new array for each tensor."""
+"""Takes each tensor and then each number, and returns the new value of each tensor.
+
+Here each of those is an array of traced values, with the shape of a batch of one. In
+`matrix_loops` it is a single traced value.
+"""
 
 _BATCH = 2048  # the matrices that a worker takes at once
 
@@ -55,12 +58,11 @@ class _Operand(NamedTuple):
         return [Buffer(f"{self.position} {n}", FLOAT_STORAGE[self.dtype]) for n in elements]
 
 
-def run_formula(
+def run_unrolled(
     formula: Formula, tensors: Sequence[Tensor], numbers: Sequence[float], target: Target
 ) -> None:
     """Updates `tensors` in place. Their first dimension counts the matrices."""
     count = len(tensors[0])
-    assert all(x.is_cpu and x.is_contiguous() and len(x) == count for x in tensors)
     operands = tuple(_Operand(n, tuple(x.shape[1:]), x.dtype) for n, x in enumerate(tensors))
     kernel = _compile(formula, operands, len(numbers), target)
     wide_numbers = np.array(numbers, dtype=np.float64)

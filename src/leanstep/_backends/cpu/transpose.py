@@ -63,7 +63,7 @@ def through_scratch(
     for buffer, memory in scratch.items():
         item = f"i{buffer.storage.bits}"
         plain = code.offset(item, memory, code.i64("sub", 0, start))
-        copiers[buffer] = _Copier(code, item, plain, bases[buffer], height, width)
+        copiers[buffer] = Copier(code, item, plain, bases[buffer], height, width)
         chosen[buffer] = code.let(f"select i1 {is_transposed}, ptr {plain}, ptr {bases[buffer]}")
         following = code.offset(item, bases[buffer], code.i64("sub", stop, start))
         following_address = code.let(f"ptrtoint ptr {following} to i64")
@@ -81,7 +81,7 @@ def through_scratch(
                 copier.span(start, stop, back=True)
 
 
-class _Copier(NamedTuple):
+class Copier(NamedTuple):
     """Copies from `transposed` to `plain`, or back. Both point to the job's first element."""
 
     code: Assembler
@@ -111,12 +111,12 @@ class _Copier(NamedTuple):
             plain = code.offset(self.item, self.plain, at)
             matrix_start = code.offset(self.item, self.transposed, matrix)
             transposed = self._at(matrix_start, column, self.height, row)
-            self._replace(plain=plain, transposed=transposed)._rectangle(rows, columns, back)
+            self._replace(plain=plain, transposed=transposed).rectangle(rows, columns, back)
             end = code.i64("add", at, code.i64("mul", rows, columns))
             code.store("i64", end, position)
             code.store("i1", code.i64("icmp sge", end, stop), done)
 
-    def _rectangle(self, rows: str, columns: str, back: bool) -> None:
+    def rectangle(self, rows: str, columns: str, back: bool) -> None:
         """Copies a rectangle in the largest pieces that fit.
 
         The last piece along each side overlaps the one before.

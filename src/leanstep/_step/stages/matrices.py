@@ -29,7 +29,7 @@ from leanstep._step.kinds import ParamKind, Route
 from leanstep._torch.private import copy_all
 
 _LARGE_SHARE = 8  # a stack is large if no more than this many would share a batch
-_LARGEST_FORMULA = 25  # elements in a matrix. The time to compile grows with their square
+_LARGEST_FORMULA = 1 << 14  # elements in a matrix. A worker keeps several copies of 16 matrices
 
 
 class _Part(NamedTuple):
