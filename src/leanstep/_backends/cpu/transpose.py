@@ -13,12 +13,14 @@ from leanstep._backends.table import Column
 from leanstep._ir.values import BLOCK, Buffer
 
 CHUNK = 1 << 16
-LARGEST_CHUNK = 1 << 18
+LARGEST_CHUNK = 1 << 19
 
 _SQUARE = 8  # the side of what is transposed in registers
+_PATCH = 32  # the side of what is transposed on the stack
+_PIECES = ((_PATCH, _PATCH), (2 * _SQUARE, _SQUARE), (_SQUARE, _SQUARE), (_SQUARE, 1), (1, 1))
 _SMALL = 1 << 14  # with matrices up to this size, a chunk is nearly one run of memory
 _COLUMNS_AHEAD = 16
-_ROWS_WANTED = 32  # so that a chunk uses the whole of each cache line that it fetches
+_ROWS_WANTED = 128  # so that a chunk takes several cache lines from each page that it visits
 
 
 def chunk_sizes(jobs: JobTable) -> Integers:
@@ -126,7 +128,7 @@ class Copier(NamedTuple):
         # The ninth column of a 3 x 3 convolution does not repay a piece of eight.
         has_lone_column = code.i64("icmp eq", code.i64("urem", columns, _SQUARE), 1)
         wide_columns = code.i64("sub", columns, code.let(f"zext i1 {has_lone_column} to i64"))
-        for high, wide in ((2 * _SQUARE, _SQUARE), (_SQUARE, _SQUARE), (_SQUARE, 1), (1, 1)):
+        for high, wide in _PIECES:
             stop = wide_columns if wide > 1 else columns
             fits_down = code.i64("icmp sge", rows, high)
             fits_across = code.i64("icmp sge", stop, wide)
@@ -134,8 +136,47 @@ class Copier(NamedTuple):
             with code.loop(code.i64("sub", stop, done), wide) as n, code.loop(rows, high) as row:
                 row = code.i64("min", row, code.i64("sub", rows, high))
                 column = code.i64("min", code.i64("add", done, n), code.i64("sub", stop, wide))
-                self._piece(row, column, high, wide, back)
+                if wide == _PATCH:
+                    self._patch(row, column, back)
+                else:
+                    self._piece(row, column, high, wide, back)
             done = stop
+
+    def _patch(self, row: str, column: str, back: bool) -> None:
+        """Copies a large square by way of the stack, so that each cache line is visited once.
+
+        Lines that lie a power of two apart would evict each other between the visits of pieces.
+        """
+        code = self.code
+        line = vector(self.item, _PATCH)
+        on_stack = self._replace(
+            plain=code.reserve(f"[{_PATCH} x {line}]"),
+            transposed=code.reserve(f"[{_PATCH} x {line}]"),
+            height=str(_PATCH),
+            width=str(_PATCH),
+        )
+
+        def rows() -> Iterator[tuple[str, str]]:
+            """Writes a loop. Yields the address of a row, and that of its copy on the stack."""
+            with code.loop(_PATCH) as number:
+                in_memory = self._at(self.plain, code.i64("add", row, number), self.width, column)
+                yield in_memory, code.offset(line, on_stack.plain, number)
+
+        def columns() -> Iterator[tuple[str, str]]:
+            with code.loop(_PATCH) as number:
+                place = code.i64("add", column, number)
+                in_memory = self._at(self.transposed, place, self.height, row)
+                if not back:
+                    code.prefetch(self._at(in_memory, str(_PATCH), self.height, "0"))
+                yield in_memory, code.offset(line, on_stack.transposed, number)
+
+        read, written = (rows, columns) if back else (columns, rows)
+        for source, copy in read():
+            code.store(line, code.load(line, source), copy)
+        with code.loop(_PATCH, _SQUARE) as left, code.loop(_PATCH, 2 * _SQUARE) as top:
+            on_stack._piece(top, left, 2 * _SQUARE, _SQUARE, back)
+        for target, copy in written():
+            code.store(line, code.load(line, copy), target)
 
     def _piece(self, row: str, column: str, high: int, wide: int, back: bool) -> None:
         """Copies a piece of `high` rows and `wide` columns, which it transposes in registers.
