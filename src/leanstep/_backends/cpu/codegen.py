@@ -16,17 +16,11 @@ from leanstep._backends.cpu.factors import (
     product_buffer,
     reserve_products,
 )
-from leanstep._backends.cpu.instructions import (
-    ELEMENT,
-    compute,
-    spell_constant,
-)
+from leanstep._backends.cpu.instructions import ELEMENT, compute, spell_constant
 from leanstep._backends.cpu.passes import JobValues, Passes
 from leanstep._backends.cpu.style import Style, prefetch
 from leanstep._backends.cpu.target import Target
-from leanstep._backends.cpu.tile import (
-    Tile,
-)
+from leanstep._backends.cpu.tile import Tile
 from leanstep._backends.cpu.transpose import LARGEST_CHUNK, through_scratch
 from leanstep._backends.strips import Strip
 from leanstep._backends.table import Column, columns, table_width
@@ -245,8 +239,6 @@ class _Writer:
                 self.target.block_lanes,
                 program.blocked,
             )
-            if self.style.prefetches:
-                tile.prefetch_pages(first, count)
             with tile.walk(first, count) as blocks:
                 if self.expanded:
                     sources = [

@@ -20,10 +20,8 @@ from leanstep._backends.table import Column, Tables
 from leanstep._ir.program import Program
 from leanstep._ir.values import BLOCK
 
-# A launch is cut into about this many batches, within these limits on their elements.
-_BATCHES = 256
 _SMALLEST_BATCH = CHUNK // 4
-_LARGEST_BATCH = 4 * CHUNK
+_BATCHES_IN_SHARE = 3  # so that a worker on a slower core does not end last by its first batch
 _FEWEST_CHUNKS = 32  # so that the workers of a small model end together
 _STRIP_SIDES = 256, 512
 _LARGEST_UNROLLED = 25  # elements in a matrix. The time to compile grows with their square
@@ -53,14 +51,16 @@ class CpuBackend:
 def _batch_bounds(tables: Tables, elements: int) -> Integers:
     """The first chunk of each batch that a worker takes at once, and then the number of chunks.
 
-    Neighbouring chunks are usually neighbours in memory, so what one prefetches the next can use.
+    This is guided scheduling: each batch is a fixed part of the work that is left. Long batches
+    keep prefetching going from chunk to chunk, and the short last ones let workers end together.
     """
     job_numbers, _, segments = tables.chunks.T
     if elements < PARALLEL_FROM:
         return np.array([0, len(job_numbers)], dtype=np.int64)
     sizes = segments * np.minimum(tables.jobs[job_numbers, Column.ROW_LENGTH], BLOCK)
-    batch_size = min(max(elements // _BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH)
-    batches = (sizes.cumsum() - sizes) // batch_size
+    starts = (sizes.cumsum() - sizes) // _SMALLEST_BATCH * _SMALLEST_BATCH
+    part = 1 / (_BATCHES_IN_SHARE * torch.get_num_threads())
+    batches = np.floor(np.log1p(-starts / (sizes.sum() + 1)) / np.log1p(-part))
     return np.concatenate([[True], batches[1:] != batches[:-1], [True]]).nonzero()[0]
 
 

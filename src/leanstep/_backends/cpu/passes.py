@@ -21,6 +21,8 @@ from leanstep._backends.shifts import Narrowing, as_joined_load, as_load, as_sto
 from leanstep._ir.program import Program
 from leanstep._ir.values import REDUCTION_IDENTITY, Buffer, Level, Value
 
+_BLOCKS_AHEAD = 64  # how far ahead scales are prefetched: a whole tile waits for its own
+
 
 @dataclass
 class JobValues:
@@ -156,6 +158,9 @@ class Passes:
         buffer = node.attribute
         for block, access, lanes, pointer in self._block_items(buffer):
             self._kept.keep(node, access.load(buffer.storage, pointer), block, lanes)
+            if self._style.prefetches:
+                ahead = _BLOCKS_AHEAD * buffer.item_bytes
+                self._code.prefetch(self._code.offset("i8", pointer, ahead))
 
     def _store_blocks(self, buffer: Buffer, node: Value) -> None:
         for block, access, lanes, pointer in self._block_items(buffer):

@@ -6,7 +6,7 @@ from leanstep._backends.base import Addressing
 from leanstep._backends.cpu.access import Access, Avx2Access, VbmiAccess
 from leanstep._backends.cpu.assembler import Assembler
 from leanstep._backends.cpu.target import Target
-from leanstep._backends.cpu.tile import CACHE_LINE, TILE_ELEMENTS
+from leanstep._backends.cpu.tile import CACHE_LINE, PREFETCHED_AHEAD
 from leanstep._ir.program import Program
 from leanstep._ir.values import Buffer
 
@@ -54,7 +54,8 @@ class Style(NamedTuple):
 def prefetch(
     code: Assembler, buffer: Buffer, pointer: str, lanes: int, distance: str | None = None
 ) -> None:
-    """Prefetches the vector that lies `distance` bytes after `pointer`, by default a tile after."""
-    pointer = code.offset("i8", pointer, distance or TILE_ELEMENTS * buffer.storage.bits // 8)
+    """Prefetches the vector that lies `distance` bytes after `pointer`, by default two tiles on."""
+    usual_distance = buffer.width(PREFETCHED_AHEAD) * buffer.item_bytes
+    pointer = code.offset("i8", pointer, distance or usual_distance)
     for line in range(0, lanes * buffer.storage.bits // 8, CACHE_LINE):
         code.prefetch(code.offset("i8", pointer, line))

@@ -9,8 +9,8 @@ from leanstep._backends.table import Column
 from leanstep._ir.values import BLOCK, Buffer
 
 CACHE_LINE = 64
-_PAGE = 4096
 TILE_ELEMENTS = 2048
+PREFETCHED_AHEAD = 2 * TILE_ELEMENTS
 SHORTEST_ROW = 16
 MOST_BLOCKS = 32
 """With more blocks in a tile, their own values would crowd its elements out of the cache."""
@@ -202,24 +202,6 @@ class Tile:
 
         end = code.i64("add", first, size)
         return position(first), position(end)
-
-    def prefetch_pages(self, first: str, count: str) -> None:
-        """Prefetches a line of each page that `count` segments from `first` on have in a buffer.
-
-        A loop stalls while the address of a new page is translated. Here many translations overlap.
-        """
-        code = self._code
-        places = [
-            code.divmod(x, self._blocks_per_row) for x in (first, code.i64("add", first, count))
-        ]
-        for buffer, base in self._bases.items():
-            spacing = self._spacings[buffer]
-            start, stop = (
-                self._item(spacing, row, code.i64("mul", block, BLOCK)) for row, block in places
-            )
-            ahead = buffer.width(TILE_ELEMENTS)
-            with code.loop(stop, _PAGE // buffer.item_bytes, start) as item:
-                code.prefetch(self._address(buffer, base, code.i64("add", item, ahead)))
 
     def pointer(self, buffer: Buffer, at: Vector) -> str:
         """The address of a vector in a buffer."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from leanstep._backends.base import Integers, JobTable
 from leanstep._backends.cpu.assembler import Assembler, vector
-from leanstep._backends.cpu.tile import TILE_ELEMENTS
+from leanstep._backends.cpu.tile import PREFETCHED_AHEAD
 from leanstep._backends.table import Column
 from leanstep._ir.values import BLOCK, Buffer
 
@@ -71,7 +71,7 @@ def through_scratch(
         following_address = code.let(f"ptrtoint ptr {following} to i64")
         plain_address = code.let(f"ptrtoint ptr {plain} to i64")
         distance = code.i64("sub", following_address, plain_address)
-        in_place = TILE_ELEMENTS * buffer.item_bytes
+        in_place = PREFETCHED_AHEAD * buffer.item_bytes
         ahead[buffer] = code.select(is_transposed, code.select(is_small, distance, 0), in_place)
     with code.when(is_transposed):
         for copier in copiers.values():
