@@ -14,4 +14,8 @@ def is_moving_state() -> bool:
 
 def is_swapping_parameters() -> bool:
     """Whether Accelerate is about to put FSDP's parameters into the groups. It tells nobody."""
-    return stack.is_running("accelerate.accelerator", "_prepare_fsdp2")
+    if not is_moving_state():
+        return False
+    from accelerate.state import AcceleratorState
+
+    return bool(getattr(AcceleratorState(), "is_fsdp2", False))  # FSDP2 came with Accelerate 1.6
