@@ -95,6 +95,26 @@ def test_the_scripts_keys_are_its_own(when):
     assert_same_as_plain(script)
 
 
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_key_that_the_script_has_not_set_is_absent(is_copied):
+    def script():
+        optimizer = AdamW(make_weights())
+        if is_copied:
+            optimizer = copy.deepcopy(optimizer)
+        for step in range(2):
+            group = optimizer.param_groups[0]
+            assert group.keys().isdisjoint({"max_grad_norm", "ema_decay", "seed", "lazy"})
+            assert isinstance(optimizer, AdamW)
+            group["lr"] = 0.1 * group.setdefault("lr_ratio", 0.25) * group.get("rescale_grad", 2)
+            train(optimizer, 1, step)
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        optimizer.param_groups[0]["seed"] = 0  # which is our value too
+        assert train(optimizer, 1, 2).param_groups[0]["seed"] == 0
+        return optimizer
+
+    assert_same_as_plain(script)
+
+
 def test_the_scripts_keys_stay_its_own_in_its_earlier_checkpoint():
     def build():
         return AdamW([{"params": make_weights(), "lr_ratio": 0.25}], lr=0.1)

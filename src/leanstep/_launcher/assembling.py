@@ -128,7 +128,7 @@ def _complete_hybrid(optimizer: Any, original: Original, match: Match, parts: li
             given.clear()
             given.update(groups[number])
             groups[number] = given
-        keys = GroupKeys.of(groups[number], part.links, _options_of(optimizer), match.read_keys)
+        keys = _keys_of(optimizer, groups[number], part.links, match.read_keys)
         keys.add_script_keys(original.groups[part.group])
         first = firsts.setdefault(part.group, number)
         if first != number and not match.needs_routes:
@@ -142,10 +142,11 @@ def _complete_hybrid(optimizer: Any, original: Original, match: Match, parts: li
     optimizer._script_keys = ScriptKeys(optimizer, all_keys, original.defaults)
 
 
-def _options_of(optimizer: Any) -> list[str]:
-    """The names of a hybrid's options, less the state that it keeps in groups as a package does."""
-    options = {*own_defaults(optimizer._ours), *DEFAULTS, "maximize"}
-    return [name for name in optimizer.defaults if name in options]
+def _keys_of(optimizer: Any, group: Group, links: Links, read_keys: frozenset[str]) -> GroupKeys:
+    known = {*own_defaults(optimizer._ours), *DEFAULTS, "maximize"}
+    # This leaves out the state that a hybrid keeps in its groups, as the original's package does.
+    options = [name for name in optimizer.defaults if name in known]
+    return GroupKeys.of(group, links, options, read_keys, optimizer._neutral_options)
 
 
 class _GroupAdder:
@@ -173,7 +174,7 @@ class _GroupAdder:
         param_group.clear()
         param_group.update(ours)
         optimizer.param_groups[-1] = param_group
-        keys = GroupKeys.of(param_group, self._links, _options_of(optimizer), self._read_keys)
+        keys = _keys_of(optimizer, param_group, self._links, self._read_keys)
         keys.add_script_keys(script_group)
         script_keys.groups.append(keys)
 

@@ -7,6 +7,7 @@ subclasses and ``isinstance`` are what they were.
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable
 from functools import cache, wraps
@@ -108,14 +109,16 @@ class Replacement:
         return super()._read_saved(state_dict)  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        keys = self._script_keys
         state = in_our_form(_with_copied_groups)(self)
-        if not any(group.links or group.taken for group in keys.groups):
+        if not any(group.links or group.taken for group in self._script_keys.groups):
             # Nothing of the script's is lost in leanstep's plain class, which opens anywhere.
             return object.__new__, (self._ours,), state
-        copies = zip(keys.groups, state["param_groups"], strict=True)
-        script = [group_keys.for_other(group) for group_keys, group in copies]
-        return unpickled, (self._ours, self._original, state, script, dict(keys.scripts_defaults))
+        return unpickled, _arguments_to_rebuild(self, state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy stays in the script's hands, so it is always a hybrid."""
+        state = in_our_form(_with_copied_groups)(self)
+        return unpickled(*copy.deepcopy(_arguments_to_rebuild(self, state), memo))
 
 
 def _is_from_original(saved: object) -> bool:
@@ -127,10 +130,22 @@ def _with_copied_groups(optimizer: Any) -> dict[str, Any]:
     return state | {"param_groups": list(map(dict, state["param_groups"]))}
 
 
-def unpickled(ours: type, original: type, state: Any, groups: Any, defaults: Any) -> Any:
+def _arguments_to_rebuild(optimizer: Any, state: dict[str, Any]) -> tuple[Any, ...]:
+    keys = optimizer._script_keys
+    copies = zip(keys.groups, state["param_groups"], strict=True)
+    groups = [group_keys.for_other(group) for group_keys, group in copies]
+    defaults = dict(keys.scripts_defaults)
+    add_group = optimizer._add_scripts_group
+    return optimizer._ours, optimizer._original, state, groups, defaults, add_group
+
+
+def unpickled(
+    ours: type, original: type, state: Any, groups: Any, defaults: Any, add_group: Any
+) -> Any:
     """Rebuild a hybrid. Pickles name this function, so it must stay where it is."""
     optimizer = object.__new__(hybrid_class(ours, original))
     optimizer.__setstate__(state)
+    optimizer._add_scripts_group = add_group
     optimizer._script_keys = ScriptKeys(optimizer, groups, defaults)
     return optimizer
 

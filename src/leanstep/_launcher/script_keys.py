@@ -3,12 +3,15 @@
 A group has two forms. In the script's form, which it has between calls of the optimizer, every key
 that the script has set holds the script's value. In leanstep's form, which it has during a call,
 the options hold leanstep's values, and the script's are set aside under other names.
+
+The script's form lacks those of our options that are not in use. A script may ask for a key of its
+own that only some groups have, as in ``group.get("lr_ratio", 0.1)``, and must not get our default.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from operator import is_
 from typing import Any
@@ -17,10 +20,20 @@ from leanstep._checkpoint.saved_groups import is_saved
 from leanstep._launcher.errors import refusal
 from leanstep._launcher.links import Key, Links, linked_names, options_of
 from leanstep._options.plain import is_same
+from leanstep._options.shared import OPTIONS, WHOLE_OPTIMIZER
 from leanstep._step.settings import Group
 
 ASIDE = "script:"
 """The prefix of a key that has been set aside. Checkpoints hold the script's values under it."""
+_OPTIONAL = {
+    name: option.default
+    for name, option in OPTIONS.items()
+    if option.on_load != "constructor" and not option.is_torchs and name != "fp32_moments"
+}
+"""The shared options that the script's form may lack, with their defaults.
+
+Those that tell how state is stored stay, since gradient hooks read some of them between calls.
+"""
 
 
 @dataclass
@@ -41,16 +54,27 @@ class GroupKeys:
     parent: int | None = None
     """The number of the group that this was split from. The script may edit only that one."""
     inherited: frozenset[str] = frozenset()
+    optional: Mapping[str, Any] = field(default_factory=dict)
+    """The keys of `own` that the script's form lacks while they have these values."""
+    unused: Mapping[str, Any] = field(default_factory=dict)
+    """The items of `own` that it lacks at present."""
 
     @classmethod
     def of(
-        cls, group: Group, links: Links, options: Collection[str], read_keys: Collection[str]
+        cls,
+        group: Group,
+        links: Links,
+        options: Collection[str],
+        read_keys: Collection[str],
+        neutral_options: Mapping[str, Any],
     ) -> GroupKeys:
         """Describe a group that is in leanstep's form, and has none of the script's keys yet."""
         shared = {option for option, link in links.items() if link == Key(option)}
         our_state = group.keys() - set(options)  # such as Prodigy's `d`, which ours keeps too
+        optional = _OPTIONAL | {k: x for k, x in neutral_options.items() if k not in OPTIONS}
         return cls(
             group=group,
+            optional={key: x for key, x in optional.items() if key in options and key not in links},
             links={key: x for key, x in links.items() if key not in shared and _has_key(x)},
             own={option: group[option] for option in options if option not in shared},
             fixed=dict.fromkeys(set(read_keys) - linked_names(links) - our_state),
@@ -68,6 +92,20 @@ class GroupKeys:
             else:
                 self.group.setdefault(key, value)
         self.fixed = {key: copy.copy(script_group.get(key)) for key in self.fixed}
+        self._find_unused()
+
+    def keep(self, keys: Collection[str]) -> None:
+        """From now on, leave these keys in the script's form even if they are not in use."""
+        if not self.optional.keys().isdisjoint(keys):
+            self.optional = {key: x for key, x in self.optional.items() if key not in keys}
+            self._find_unused()
+
+    def _find_unused(self) -> None:
+        self.unused = {
+            key: self.own[key]
+            for key, default in self.optional.items()
+            if key not in self.taken and is_same(self.own[key], default)
+        }
 
     def for_other(self, group: Group) -> GroupKeys:
         """The same, for a dict that a framework has put in this group's place."""
@@ -99,6 +137,10 @@ class GroupKeys:
 
     def to_leanstep(self) -> None:
         group = self.group
+        if group.keys().isdisjoint(self.unused):
+            group.update(self.unused)
+        else:  # the script has set one of these keys, which must stay whatever its value
+            self.keep(group.keys())
         if not (self.links or self.taken or self.hidden) and self._has_our_values():
             return
         followed = options_of(self.links, group)
@@ -119,6 +161,9 @@ class GroupKeys:
         group = self.group
         if not self._has_our_values():
             self.own = {key: group.get(key, value) for key, value in self.own.items()}
+            self._find_unused()
+        for key in self.unused:
+            group.pop(key, None)
         for key in (*self.taken, *self.hidden):
             if ASIDE + key in group:
                 group[key] = group.pop(ASIDE + key)
@@ -126,6 +171,7 @@ class GroupKeys:
     def note_loaded_keys(self) -> None:
         """After a load, also count as the script's the keys that its earlier run had taken."""
         self.taken.update(key for key in self.own if ASIDE + key in self.group)
+        self._find_unused()
 
     def set_aside_in(self, saved: Group) -> Group:
         """A group that the original has saved, with the script's keys set aside."""
@@ -134,6 +180,15 @@ class GroupKeys:
 
 def _has_key(link: Any) -> bool:
     return bool(linked_names({"": link}))
+
+
+def _read_between_calls(optimizer: Any) -> Collection[str]:
+    """The further options that leanstep's hooks read during a forward or backward pass."""
+    if optimizer._extension is not None:
+        return _OPTIONAL
+    if optimizer._in_backward is not None or optimizer._casting.is_started:
+        return WHOLE_OPTIMIZER
+    return ()
 
 
 class ScriptsDefaults(dict[str, Any]):
@@ -175,7 +230,10 @@ class ScriptKeys:
         self._depth -= 1
         if not self._depth:
             self._follow_list(optimizer.param_groups)
+            needed = _read_between_calls(optimizer)
             for keys in self.groups:
+                if needed:
+                    keys.keep(needed)
                 keys.to_script()
             self._our_defaults: dict[str, Any] = optimizer.defaults
             optimizer.defaults = self.scripts_defaults
