@@ -18,6 +18,7 @@ from support.autocast import (
     masters,
     stock,
     stored_in_bf16,
+    train,
     values,
 )
 from support.common import drift
@@ -58,6 +59,19 @@ def test_trainer_trains_saves_and_resumes(tmp_path):
     assert_equal(values(resumed), values(model))
     prompt = {"input_ids": TOKENS[:1, :3], "max_new_tokens": 3}
     assert torch.equal(model.eval().generate(**prompt), copy.deepcopy(model).generate(**prompt))
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_an_adapter_stays_in_fp32_and_merges_with_every_bit(use_dora):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["second"], use_dora=use_dora, init_lora_weights=False)
+    net = Net()
+    model = peft.get_peft_model(net, config)
+    net.head.requires_grad_(True)
+    train(*cast(model), range(2))
+    assert stored_in_bf16(net) == {"head.weight"}
+    expected = copy.deepcopy(model).merge_and_unload()
+    assert_equal(model.merge_and_unload().state_dict(), expected.state_dict())
 
 
 def test_lightning():

@@ -191,6 +191,27 @@ def test_without_bf16_autocast_nothing_is_cast_and_the_user_is_told(dtype):
     assert_equal(values(model), values(plain))
 
 
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_scripts_gradient_hooks_go_on_getting_fp32(steps_before):
+    def run(make):
+        model, optimizer = train(*make(), range(steps_before))
+        mask = (torch.arange(len(model.mix)) % 2).to(model.mix.device, torch.float32)
+        model.mix.register_hook(lambda grad: grad @ mask.diag())
+        model.first.weight.register_hook(lambda grad: grad.copy_(grad * mask))
+        return train(model, optimizer, range(steps_before, 4))[0]
+
+    model = run(cast)
+    assert stored_in_bf16(model) == ROUNDED
+    assert_same_move(values(model), values(run(stock)))
+
+
+def test_a_table_stays_in_fp32_even_if_its_rows_go_straight_into_a_product():
+    model, _optimizer = cast(nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8)))
+    with autocast():
+        model(torch.arange(8)).sin().sum().backward()
+    assert stored_in_bf16(model) == {"1.weight"}
+
+
 def test_a_layer_that_autocast_skips_stays_in_fp32():
     model = Net()
     head = model.head.forward

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from collections import defaultdict
 
 import pytest
 import torch
@@ -101,11 +102,34 @@ def test_an_input_in_the_weights_dtype_works_outside_autocast(trained):
     assert torch.equal(layer(inputs), copy.deepcopy(layer)(inputs.float()))
 
 
-def test_function_transforms_over_the_inputs(trained):
+@pytest.mark.parametrize("jacobian", [torch.func.jacrev, torch.func.jacfwd])
+def test_function_transforms_over_the_inputs(trained, jacobian):
     layer = trained[0].first
-    assert torch.equal(
-        torch.func.jacrev(layer)(torch.ones(WIDTH)), masters(*trained)["first.weight"]
-    )
+    assert torch.equal(jacobian(layer)(torch.ones(WIDTH)), masters(*trained)["first.weight"])
+    inputs = torch.randn(3, WIDTH)
+    assert torch.equal(torch.vmap(layer)(inputs), torch.vmap(copy.deepcopy(layer))(inputs))
+
+
+READS = {
+    "flat": lambda p: nn.utils.parameters_to_vector([p]),
+    "view of a view": lambda p: p.T[3:].chunk(2)[1] * 2,
+    "copy": lambda p: p.T.contiguous(),
+    "rows": lambda p: p[[1, 2]],
+    "deepcopy": lambda p: copy.deepcopy(p[1].detach()),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_rearranged_weight_has_its_fp32_values_in_a_training_pass(trained, read):
+    """A penalty on the distance from the start is zero at first, so its weights do get cast."""
+    weight, plain = trained[0].mix, copy.deepcopy(trained[0].mix)
+    with autocast():
+        found, expected = READS[read](weight), READS[read](plain)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    if expected.requires_grad:
+        found.square().sum().backward()
+        expected.square().sum().backward()
+        assert torch.equal(weight.grad, plain.grad.bfloat16())
 
 
 @pytest.mark.parametrize("fast_path", [False, True])
@@ -149,6 +173,7 @@ EDITS = {
     "chunk": lambda p: p.data.chunk(2)[1].neg_(),
     "inference": torch.inference_mode()(lambda p: p.data.mul_(0.7)),
     "under autocast": lambda p: autocast()(torch.no_grad()(lambda: p[1].mul_(0.7)))(),
+    "in a training pass": lambda p: autocast()(lambda: p.T[1].data.fill_(0.123456))(),
     "assign": assign_data,
     "row": write_to_a_row,
     "swap": swap_and_swap_back,
@@ -163,6 +188,76 @@ def test_an_edit_gives_what_it_gives_in_fp32(trained, edit):
     EDITS[edit](other.mix)
     assert_equal(masters(*trained), other.state_dict())
     assert stored_in_bf16(model) == ROUNDED
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda p: p.t_(),
+        lambda p: p.set_(p * 0.7),
+        lambda p: p.share_memory_(),
+        lambda p: p.detach_(),
+    ],
+    ids=["t_", "set_", "share_memory_", "detach_"],
+)
+def test_a_change_of_the_tensor_itself_reaches_the_weight(trained, change):
+    weight, plain = trained[0].mix, copy.deepcopy(trained[0].mix)
+    with torch.no_grad():
+        assert change(weight) is weight
+        change(plain)
+    assert torch.equal(weight, plain)
+    assert (weight.is_shared(), weight.requires_grad) == (plain.is_shared(), plain.requires_grad)
+
+
+def test_a_plain_alias_follows_the_weight_and_writes_to_it(trained):
+    model, optimizer = trained
+    twin = Net()
+    twin.mix.data = model.mix.data
+    train(model, optimizer, range(2))
+    assert torch.equal(twin.mix, masters(*trained)["mix"])
+    twin.mix.data.fill_(0.123456)
+    optimizer.step()
+    assert (masters(*trained)["mix"] == 0.123456).all()
+
+
+def test_a_parameter_that_is_made_of_a_weights_data_trains_as_an_ordinary_one(trained):
+    model, _ = trained
+    other = copy.deepcopy(model)
+    model.load_state_dict(model.state_dict(), assign=True)
+    for each in (model, other):
+        optimizer = leanstep.AdamW(each.parameters())
+        backward(each, 0)
+        each.mix.data.mul_(0.9)
+        optimizer.step()
+    assert all(type(param) is nn.Parameter for param in model.parameters())
+    torch.testing.assert_close(values(model), values(other))
+
+
+RESETS = {
+    "clear": lambda optimizer: optimizer.state.clear(),
+    "new": lambda optimizer: setattr(optimizer, "state", defaultdict(dict)),
+    "entries": lambda optimizer: optimizer.state.update({param: {} for param in optimizer.state}),
+}
+
+
+@pytest.mark.parametrize("reset", RESETS)
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_the_weights_keep_their_bits_when_the_state_is_reset(reset, in_backward):
+    model, optimizer = train(*cast(step_in_backward=in_backward), range(2))
+    expected = values(model)
+    RESETS[reset](optimizer)
+    optimizer.param_groups[0]["lr"] = 0.0
+    assert_equal(values(train(model, optimizer, range(1))[0]), expected)
+
+
+def test_a_weight_keeps_its_bits_when_it_leaves_the_optimizer(trained):
+    model, optimizer = trained
+    expected = model.mix.detach().clone()
+    group = optimizer.param_groups[0]
+    group["params"] = [param for param in group["params"] if param is not model.mix]
+    del optimizer.state[model.mix]
+    train(model, optimizer, range(1))
+    assert torch.equal(model.mix, expected) and model.mix not in optimizer.state
 
 
 def test_a_state_dict_follows_the_model_and_writes_through_to_it(trained):

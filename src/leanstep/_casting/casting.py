@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -38,11 +39,12 @@ from leanstep._torch.hooks import remove_hooks
 from leanstep._torch.modes import Uninterrupted, outside_autograd, untraced
 from leanstep._torch.private import autograd_engine, is_graph_kept
 
+_NO_TASK = -1
 _MOST_VOTES = 16
 """For how many steps DDP's ranks ask each other about a weight that none of them has judged."""
 _NOTHING_CAST = (
     "no weight was cast to bf16, since none was rounded by torch.autocast(dtype=torch.bfloat16). "
-    "Without autocast, and under fp16 autocast, the weights stay as they are"
+    "Without autocast, and under fp16 autocast, the weights stay as they are. So do adapters"
 )
 _REDUCES_EVERY_PASS = (
     "the cast weights go back to fp32, since DDP reduces their gradients after too many "
@@ -71,6 +73,8 @@ class Casting:
         """The weights that a loaded checkpoint had cast, each with the dtype of its gradient."""
         self._backward: BackwardCall | None = None
         """The backward pass at whose end weights will be cast."""
+        self._last_task = _NO_TASK
+        """The id of the backward pass in which the last update began."""
         self._has_stepped = False
         self._owes_verdict = True
         """Whether the user has yet to be told if nothing gets cast."""
@@ -93,6 +97,8 @@ class Casting:
             params = [param for param in params if param in of_model]
             if not params:
                 raise ValueError("the optimizer has none of the model's parameters")
+        if not self.is_started:
+            optimizer.register_step_post_hook(_after_step)
         self.is_started = True
         self._survey.watch(params)
         if model is None:
@@ -110,6 +116,8 @@ class Casting:
         for param in params:
             if isinstance(param, weight.CastWeight) and param not in self.weights:
                 _release_for_good(param)
+            elif isinstance(param, weight.LiveView) and isinstance(param, nn.Parameter):
+                weight.make_ordinary(param)
         if self.is_started:
             self._survey.watch(params)
 
@@ -164,6 +172,7 @@ class Casting:
         if not self._has_stepped:
             refuse_unsupported(self._optimizer)
         self._settle_with_all_ranks()
+        weight.take_writes_of_aliases(self.weights)
         if self._owes_verdict and (self._has_stepped or not self._survey.verdicts):
             self._owes_verdict = False
             if all(param.dtype != torch.bfloat16 for param in self._optimizer._settings().params):
@@ -192,8 +201,14 @@ class Casting:
         return agreed
 
     def after_update(self) -> None:
+        """Call it as each update begins. A step in backward has one for each of its parts."""
         self._sums.restart()
         self.earlier_edges.clear()
+        task = autograd_engine().current_task()
+        if task == _NO_TASK or task != self._last_task:
+            self._last_task = task
+            for param in self.weights:
+                weight.master_of(param).outlast_reset(param)
 
     def _checked_verdicts(self, params: Iterable[Tensor]) -> dict[Tensor, Verdict]:
         """The survey's verdicts, less the weights that cannot be cast as things stand."""
@@ -317,6 +332,8 @@ class Casting:
         The values belong to the model, whose own checkpoint has all their bits.
         """
         kept = {param: weight.master_of(param).residuals(param) for param in self.weights}
+        for param in self.weights:
+            weight.master_of(param).forget_entry()
         try:
             yield
         finally:
@@ -337,6 +354,11 @@ class Casting:
             self._watch_forward_passes()
         else:
             self._settle(self._checked_verdicts(waiting))
+
+
+@untraced
+def _after_step(optimizer: Any, *_: object) -> None:
+    weight.refresh_aliases(optimizer._casting.weights)
 
 
 def _release_for_good(param: Tensor) -> None:

@@ -35,13 +35,19 @@ _REARRANGEMENTS = _named(
     "t T mT transpose permute view reshape flatten unflatten squeeze unsqueeze contiguous "
     "__getitem__ select narrow chunk split unbind"
 )
+CHANGES_OF_LAYOUT = _named(
+    "t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_ resize_ resize_as_ "
+    "share_memory_"
+)
+"""These change where a tensor keeps its values, which the master bits could not follow."""
+
 _CONVERSIONS = _named("to type type_as")
 
 _DESCRIPTIONS = _named(
     "size dim ndimension numel nelement __len__ stride storage_offset element_size get_device "
     "is_contiguous is_floating_point is_complex is_conj is_neg is_inference is_pinned is_shared "
     "data_ptr untyped_storage storage record_stream __dir__ "
-    "requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook"
+    "requires_grad_ detach_ retain_grad register_hook register_post_accumulate_grad_hook"
 )
 """These concern the tensor itself, and not its values."""
 
@@ -65,20 +71,35 @@ def takes_bf16(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device_type: str
 ) -> bool:
     """Whether the call has the same result with the stored weight as with its fp32 value."""
-    is_autocast = torch.is_autocast_enabled(device_type)
-    if is_autocast and torch.get_autocast_dtype(device_type) == torch.bfloat16:
-        if function in PRODUCTS:
+    if function in PRODUCTS:
+        return _is_bf16_autocast(device_type)
+    if _is_training_pass(device_type):
+        if function is Tensor.bfloat16:
             return True
-        # The weight was cast since the forward pass rounds all that it makes of it. Other code,
-        # such as that of a weight average, runs without gradients.
-        if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling():
-            if function in _REARRANGEMENTS or function is Tensor.bfloat16:
-                return True
-            if function in _CONVERSIONS:
-                return any(map(_is_bf16, (*args[1:], *kwargs.values())))
+        if function in _CONVERSIONS:
+            return any(map(_is_bf16, (*args[1:], *kwargs.values())))
+        # A compiled graph cannot go back from a view to the weight's other bits.
+        if function in _REARRANGEMENTS:
+            return torch.compiler.is_dynamo_compiling()
     if function in _SELF_VIEWS:  # which is how libraries find a gradient's accumulator
         return len(args) == 2 and args[0] is args[1]
     return is_property(function) or function in _DESCRIPTIONS
+
+
+def rearranges_for_a_product(function: Callable[..., Any], device_type: str) -> bool:
+    """Whether the call only rearranges a weight, at a time when a product is likely to follow."""
+    return function in _REARRANGEMENTS and _is_training_pass(device_type)
+
+
+def _is_training_pass(device_type: str) -> bool:
+    """Other code, such as that of a weight average, runs without gradients or without autocast."""
+    is_recorded = torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling()
+    return is_recorded and _is_bf16_autocast(device_type)
+
+
+def _is_bf16_autocast(device_type: str) -> bool:
+    is_autocast = torch.is_autocast_enabled(device_type)
+    return is_autocast and torch.get_autocast_dtype(device_type) == torch.bfloat16
 
 
 def _is_bf16(target: object) -> bool:

@@ -1,11 +1,17 @@
 """A new dtype replaces a weight's gradient and its accumulator, which other code may hold."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
 from leanstep._backward.sharing import are_gradients_shared, gradient_owners, gradient_storage
 from leanstep._torch.modes import outside_autograd
+
+Hook = Callable[[Tensor], Tensor | None]
 
 
 def set_gradient_dtype(param: Tensor, dtype: torch.dtype) -> None:
@@ -34,3 +40,40 @@ def is_gradient_held(param: Tensor) -> bool:
         if param.grad.dtype != param.grad_dtype:  # the exact test would have to assign it again
             return gradient_owners(param) > 1
         return are_gradients_shared([param])
+
+
+def hook_even_if_frozen(param: Tensor, hook: Hook) -> RemovableHandle:
+    was_trainable = param.requires_grad
+    param.requires_grad_(True)  # torch refuses to hook a frozen parameter
+    handle: RemovableHandle = param.register_hook(hook)
+    param.requires_grad_(was_trainable)
+    return handle
+
+
+def run_hooks_in_fp32(param: Tensor) -> None:
+    """Have the hooks that a parameter has already go on getting fp32 gradients."""
+    with hook_even_if_frozen(param, lambda _: None) as handle:  # which leads to all the others
+        hooks = handle.hooks_dict_ref()
+    assert hooks is not None
+    for key, hook in list(hooks.items()):
+        hooks[key] = in_fp32(hook)
+
+
+def in_fp32(hook: Hook) -> Hook:
+    """A script's hook, for a cast weight. It may combine the gradient with its own fp32 tensors.
+
+    leanstep's own hooks take any dtype, and are spared the copy.
+    """
+    function = hook.func if isinstance(hook, partial) else hook
+    if str(getattr(function, "__module__", "")).startswith("leanstep."):
+        return hook
+    wrapped = partial(_call_in_fp32, hook)
+    return torch.utils.hooks.unserializable_hook(wrapped)  # type: ignore[no-any-return]
+
+
+def _call_in_fp32(hook: Hook, grad: Tensor | None) -> Tensor | None:
+    if grad is None or grad.dtype != torch.bfloat16:
+        return hook(grad)  # type: ignore[arg-type]
+    wide = grad.float()
+    result = hook(wide)
+    return (wide if result is None else result).bfloat16()  # the hook may have worked in place

@@ -35,6 +35,7 @@ class Owner(Protocol):
     _gradient_offload: GradientOffload | None
     _set_aside: dict[Tensor, Tensor]
 
+    def register_step_post_hook(self, hook: Any) -> Any: ...
     def _place_of(self, param: Tensor) -> tuple[int, int] | None: ...
     def _info(self, param: Tensor, caller: str) -> ParamInfo: ...
     def _settings(self) -> Settings: ...
@@ -44,14 +45,15 @@ class MasterBits:
     """The way from one cast weight to its other bits. Use it with tensors in plain mode.
 
     The weight holds this object, which holds the optimizer weakly. An optimizer that dies leaves
-    the bits here, so that the model keeps its values.
+    the bits here, so that the model keeps its values. They also outlast a reset of its state.
     """
 
     def __init__(self, optimizer: Owner, param: Tensor) -> None:
         self._optimizer = weakref.ref(optimizer)
         self._config = optimizer._info(param, "cast_weights").config
         self._seed = kernel_seed(optimizer.param_groups[0]["seed"])
-        self._inherited: dict[str, Tensor] = {}
+        self._entry: dict[str, Any] = {}
+        """The weight's entry in the optimizer's state, as it was last seen."""
 
     @property
     def optimizer(self) -> Any:
@@ -60,15 +62,34 @@ class MasterBits:
 
     def inherit(self, entry: Mapping[str, Any]) -> None:
         """Keep the bits in `entry`, which is the weight's state in an optimizer that is dying."""
-        self._inherited = _residuals_in(entry)
+        self._entry = _residuals_in(self._entry) | _residuals_in(entry)
+
+    def outlast_reset(self, param: Tensor) -> None:
+        """Put the bits back if the script has dropped the weight's state. They are the model's."""
+        optimizer = self.optimizer
+        entry = optimizer.state.get(param)
+        if entry is self._entry:
+            return
+        if entry is None:
+            entry = {}
+            if optimizer._place_of(param) is not None:  # or else it has left the optimizer too
+                optimizer.state[param] = entry
+        if not _residuals_in(entry):
+            entry.update(_residuals_in(self._entry))
+        self._entry = entry
+
+    def forget_entry(self) -> None:
+        """Let go of the weight's state, so that loading a new one can free it first."""
+        self._entry = {}
 
     def residuals(self, param: Tensor) -> dict[str, Tensor]:
         optimizer = self.optimizer
         if optimizer is None:
-            return self._inherited
+            return self._entry
         if optimizer._in_backward is not None:
             optimizer._in_backward.finish_updates()
-        return _residuals_in(optimizer.state.get(param, {}))
+        self.outlast_reset(param)
+        return _residuals_in(self._entry)
 
     def store_residuals(self, param: Tensor, residuals: Mapping[str, Tensor]) -> None:
         """Put the bits into the weight's state. The next step gives new tensors their place."""
@@ -81,10 +102,10 @@ class MasterBits:
                 new[key] = residual
         optimizer = self.optimizer
         if optimizer is None:
-            self._inherited |= new
+            self._entry |= new
         elif new:
             optimizer._manager.adopt(self._info(param), new, list(new))
-            optimizer.state[param].update(new)
+            self._entry.update(new)
 
     def read(self, param: Tensor) -> Tensor:
         """A new fp32 tensor with the weight's value, on its device and in its memory order."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from leanstep._casting.gradients import hook_even_if_frozen
 from leanstep._torch.modes import outside_autograd
 from leanstep._torch.private import never_traced
 from leanstep._torch.tensors import why_unreadable
@@ -96,11 +97,7 @@ def hook_gradient(param: Tensor, method: Callable[[Tensor, Tensor], None]) -> Re
     """
     hook = partial(_call_if_alive, weakref.WeakMethod(method), weakref.ref(param))
     torch.utils.hooks.unserializable_hook(hook)  # or saving the parameter would warn of it
-    was_trainable = param.requires_grad
-    param.requires_grad_(True)  # torch refuses to hook a frozen parameter
-    handle: RemovableHandle = param.register_hook(hook)
-    param.requires_grad_(was_trainable)
-    return handle
+    return hook_even_if_frozen(param, hook)
 
 
 @never_traced

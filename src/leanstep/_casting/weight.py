@@ -4,6 +4,9 @@ Products under autocast get the stored tensor. Any other function gets a *loan*:
 decoded into memory of its own. A result that lies in that memory, as ``p.data`` and the entries of
 ``state_dict()`` do, is a `LiveView`. It follows the weight, and what is written to it reaches the
 weight. The loan ends with its last view.
+
+A training pass may rearrange a weight before a product, as in ``x @ w.T``. That gives a
+`StoredView`, which stays in bf16 and is treated as the weight is.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ from __future__ import annotations
 import copy
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,9 +22,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import has_torch_function
+from torch.utils.hooks import RemovableHandle
 
 from leanstep._casting import differentiating, functions
-from leanstep._casting.gradients import is_gradient_held, set_gradient_dtype
+from leanstep._casting.gradients import (
+    in_fp32,
+    is_gradient_held,
+    run_hooks_in_fp32,
+    set_gradient_dtype,
+)
 from leanstep._casting.master import MasterBits
 from leanstep._frameworks import compiler
 from leanstep._torch.modes import outside_autograd, untraced
@@ -43,6 +52,10 @@ class _Link:
         self.master = master
         self.loan: Callable[[], _Loan | None] = lambda: None
         """A weak reference to the loan, if there is one."""
+        self.memory: Callable[[], torch.UntypedStorage | None] = lambda: None
+        """A weak reference to the loan's memory, in which a plain tensor may outlive the loan."""
+        self.lent_version: object = None
+        """The weight's version when that memory last had its values."""
 
 
 class CastWeight(nn.Parameter):
@@ -60,12 +73,15 @@ class CastWeight(nn.Parameter):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        # `torch.compile` traces this method, and the graph breaks only at its last line.
-        kwargs = kwargs or {}
-        with plain_tensors():
-            if functions.takes_bf16(function, args, kwargs, _device_type(args, kwargs)):
-                return function(*args, **kwargs)
-        return _call_with_fp32(function, args, kwargs)
+        return _call_stored(function, args, kwargs or {})
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        return super().register_hook(in_fp32(hook))  # type: ignore[no-any-return,no-untyped-call]
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """torch does not send this method to `__torch_function__`."""
+        release(self)
+        return self.set_(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return memo.setdefault(id(self), self._as_fp32())  # type: ignore[no-any-return]
@@ -78,6 +94,28 @@ class CastWeight(nn.Parameter):
     def _as_fp32(self) -> nn.Parameter:
         with _unrecorded():
             return nn.Parameter(master_of(self).read(self), self.requires_grad)
+
+
+class StoredView(Tensor):
+    """A view of a cast weight's own 16 bits. All but products get that view of the fp32 values."""
+
+    weight: Tensor
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        return _call_stored(function, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self.data, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.data.__reduce_ex__(protocol)
 
 
 class LiveView(Tensor):
@@ -124,9 +162,16 @@ class _Loan:
     def __init__(self, weight: Tensor) -> None:
         self.weight: Tensor | None = weight
         """None once the loan has ended. Its views then keep the memory for themselves."""
-        self._weight_version = _version(weight)
+        self._link: _Link = vars(weight)[_LINK]
+        memory = self._link.memory()
         with _unrecorded():
-            self.values = master_of(weight).read(weight)
+            if memory is None:
+                self.values = master_of(weight).read(weight)
+                self._link.memory = weakref.ref(self.values.untyped_storage())
+                self._link.lent_version = _version(weight)
+            else:
+                self.values = weight.new_empty(0, dtype=torch.float32)
+                self.values.set_(memory, 0, weight.shape, weight.stride())
 
     @classmethod
     def of(cls, weight: Tensor) -> _Loan:
@@ -140,32 +185,38 @@ class _Loan:
 
     @property
     def is_current(self) -> bool:
-        return self.weight is not None and _version(self.weight) == self._weight_version
+        return self.weight is not None and _version(self.weight) == self._link.lent_version
 
     def refresh(self) -> None:
         if self.weight is not None and not self.is_current:
             with _unrecorded():
                 self.values.data.copy_(master_of(self.weight).read(self.weight))
-            self._weight_version = _version(self.weight)
+            self._link.lent_version = _version(self.weight)
 
     def write_back(self) -> None:
         if self.weight is not None:
             with _unrecorded():
                 master_of(self.weight).write(self.weight, self.values)
-            self._weight_version = None  # fewer than 32 master bits have rounded the values
+            self._link.lent_version = None  # fewer than 32 master bits have rounded the values
 
     def end(self) -> None:
         if self.weight is not None:
-            vars(self.weight)[_LINK].loan = lambda: None
+            self._link.loan = lambda: None
+            self._link.memory = lambda: None
             self.weight = None
 
 
 class _Widen(torch.autograd.Function):
     """Gives the fp32 values in the weight's place, and passes their gradient on to the weight."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(weight: Tensor, loan: _Loan) -> Tensor:
-        return loan.values.data
+    def forward(stored: Tensor, loan: _Loan) -> Tensor:
+        with _unrecorded():
+            return loan.values.as_strided(
+                stored.shape, stored.stride(), stored.storage_offset()
+            ).data
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -174,6 +225,13 @@ class _Widen(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
+
+
+def _widened(stored: Tensor, loan: _Loan) -> Tensor:
+    """The loan's values, arranged as those of a cast weight or of a stored view are."""
+    if stored.requires_grad and torch.is_grad_enabled():
+        return _Widen.apply(stored, loan)  # type: ignore[no-any-return,no-untyped-call]
+    return _Widen.forward(stored, loan)
 
 
 def master_of(weight: Tensor) -> MasterBits:
@@ -192,6 +250,7 @@ def cast(param: Tensor, master: MasterBits) -> None:
             raise
         # A compiled graph that has saved the weight would still read its memory as fp32.
         torch.autograd.graph.increment_version(param)
+    run_hooks_in_fp32(param)
     vars(param)[_LINK] = _Link(master)
     param.__class__ = CastWeight
 
@@ -213,6 +272,38 @@ def release(weight: Tensor, data: Tensor | None = None) -> None:
         optimizer._casting.on_release(weight)
 
 
+def take_writes_of_aliases(weights: Iterable[Tensor]) -> None:
+    """Pass on to the weights what was written to their plain aliases. Call it before a step."""
+    for weight in filter(_has_plain_alias, weights):
+        _Loan.of(weight).write_back()
+
+
+def refresh_aliases(weights: Iterable[Tensor]) -> None:
+    """Give the weights' values to their plain aliases. Call it after a step."""
+    for weight in filter(_has_plain_alias, weights):
+        _Loan.of(weight)
+
+
+def _has_plain_alias(weight: Tensor) -> bool:
+    """Whether a loan's memory has outlived its views, as after ``other.data = weight.data``.
+
+    No method tells when such an alias is read or written, so it is kept up to date at each step.
+    """
+    link = vars(weight)[_LINK]
+    return link.memory() is not None and link.loan() is None
+
+
+def make_ordinary(view: LiveView) -> None:
+    """Turn ``nn.Parameter(weight.data)``, which torch leaves a view, into a parameter of its own.
+
+    A step writes to its memory directly, so the weight must be an ordinary one too.
+    """
+    if view.loan.weight is not None:
+        release(view.loan.weight)
+    del view.loan, view.known_version
+    view.__class__ = nn.Parameter  # type: ignore[assignment]
+
+
 @contextmanager
 def _unrecorded() -> Iterator[None]:
     with outside_transforms(), outside_autograd():
@@ -227,9 +318,50 @@ def _version(tensor: Tensor) -> object:
 def _device_type(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """The type of the device that a call computes on."""
     for arg in (*args, *kwargs.values()):
-        if isinstance(arg, CastWeight):
+        if isinstance(arg, CastWeight | StoredView):
             return arg.device.type
     return "cpu"  # the weight is in a list, which no product takes
+
+
+def _call_stored(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Call a function of cast weights, or of their stored views."""
+    # `torch.compile` traces this function, and the graph breaks only at its last line.
+    with plain_tensors():
+        device_type = _device_type(args, kwargs)
+        if functions.takes_bf16(function, args, kwargs, device_type):
+            return function(*args, **kwargs)
+        if functions.rearranges_for_a_product(function, device_type):
+            views = _stored_views(function, args, kwargs)
+            if views is not None:
+                return views
+    return _call_with_fp32(function, args, kwargs)
+
+
+def _stored_views(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """The result of a rearrangement, or None if it is a copy, which would lack the other bits."""
+    if compiler.is_calling():
+        return function(*args, **kwargs)
+    source = args[0] if args else None
+    if not isinstance(source, CastWeight | StoredView):
+        return None
+    result = function(*args, **kwargs)
+    if result is source:
+        return source
+    views = result if isinstance(result, tuple) else (result,)
+    if not all(_shares_memory(view, source) and view.dtype == source.dtype for view in views):
+        return None
+    for view in views:
+        view.__class__ = StoredView
+        view.weight = source.weight if isinstance(source, StoredView) else source
+    return result
+
+
+def _shares_memory(view: Tensor, source: Tensor) -> bool:
+    return has_storage(view) and view.untyped_storage() is source.untyped_storage()
 
 
 @untraced
@@ -251,6 +383,9 @@ def _call_with_fp32(
             return _set_data(*args)
         if function == functions.SET_GRAD:
             return _set_grad(*args)
+        if function in functions.CHANGES_OF_LAYOUT and isinstance(args[0], CastWeight):
+            release(args[0])
+            return function(*args, **kwargs)
         call = _Call(widens_inputs=function in functions.PRODUCTS)
         args, kwargs = tree_map(call.lend, (args, kwargs))
         result = function(*args, **kwargs)
@@ -277,7 +412,7 @@ def _differentiate(
 
 
 def _edges_of(tensor: Any) -> list[Any]:
-    if not isinstance(tensor, CastWeight | LiveView):
+    if not isinstance(tensor, CastWeight | StoredView | LiveView):
         return [tensor]
     with plain_tensors():
         edges = [get_gradient_edge(tensor)]
@@ -308,11 +443,10 @@ class _Call:
         """What the function gets in the place of `arg`."""
         if isinstance(arg, CastWeight):
             loan = _Loan.of(arg)
-            if arg.requires_grad and torch.is_grad_enabled():
-                lent = _Widen.apply(arg, loan)  # type: ignore[no-untyped-call]
-            else:
-                with _unrecorded():
-                    lent = loan.values.data
+            lent = _widened(arg, loan)
+        elif isinstance(arg, StoredView) and _shares_memory(arg, arg.weight):
+            loan = _Loan.of(arg.weight)
+            lent = _widened(arg, loan)
         elif isinstance(arg, LiveView):
             loan, lent = arg.loan, arg
             loan.refresh()
@@ -354,6 +488,8 @@ class _Call:
 def _set_data(tensor: Tensor, data: Tensor) -> None:
     """Do ``tensor.data = data``, where either may be a cast weight or a view of one."""
     source = None
+    if isinstance(data, StoredView):
+        data = _call_with_fp32(Tensor.detach, (data,), {})
     if isinstance(data, CastWeight | LiveView):
         source = data.loan if isinstance(data, LiveView) else _Loan.of(data)
         source.refresh()
