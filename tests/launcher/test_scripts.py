@@ -1,8 +1,10 @@
 """A script that gets our optimizer goes on using it as it would its own."""
 
+import collections
 import copy
 import inspect
 import io
+import itertools
 import pickle
 import weakref
 from typing import Generic, TypeVar
@@ -40,7 +42,9 @@ def assert_same_as_plain(script, **options):
     return optimizer
 
 
-@pytest.mark.parametrize("make", [np.float64, np.float32, torch.tensor])
+@pytest.mark.parametrize(
+    "make", [np.float64, np.float32, torch.tensor, lambda x: torch.tensor([x])]
+)
 def test_a_rate_of_any_type(make):
     def script():
         optimizer = train(Adam(make_weights(), lr=(rate := make(2e-2))), 2)
@@ -49,6 +53,43 @@ def test_a_rate_of_any_type(make):
         return train(optimizer, 2, 2)
 
     assert_same_as_plain(script)
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        collections.deque,
+        lambda weights: dict.fromkeys(weights).keys(),
+        lambda weights: dict(zip("abcdefgh", weights, strict=False)).items(),
+    ],
+)
+def test_parameters_in_any_container(hold):
+    assert_same_as_plain(lambda: train(AdamW(hold(make_weights())), 2))
+
+
+def test_a_parameter_that_is_listed_twice_is_named_as_the_cause():
+    with replace_optimizers(), pytest.warns(UserWarning), pytest.raises(ValueError, match="twice"):
+        AdamW(2 * make_weights())
+
+
+def test_a_class_that_stays_gets_its_iterators():
+    class Scheduled(torch.optim.Optimizer):
+        def __init__(self, params, rates):
+            super().__init__(params, {"lr": next(rates)})
+
+    with replace_optimizers():
+        Scheduled(iter(make_weights()), rates := itertools.islice(itertools.count(), 9))
+    assert next(rates) == 1
+
+
+def test_the_scripts_own_objects_stay_its_own():
+    history, counts = [], collections.Counter()
+    with replace_optimizers():
+        optimizer = AdamW([{"params": make_weights(), "history": history, "counts": counts}])
+    optimizer.skipped_steps, optimizer.memory = 3, "its own"
+    group = train(optimizer, 1).param_groups[0]
+    assert group["history"] is history and group["counts"] is counts
+    assert (optimizer.skipped_steps, optimizer.memory) == (3, "its own")
 
 
 SCRIPTS_KEYS = {

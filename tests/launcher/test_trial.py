@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from support import copies
-from support.common import assert_same_bits, make_weights, train
+from support.common import assert_close_weights, assert_same_bits, make_weights, train
 from support.real_gradients import Network, fit, largest_drift
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -287,3 +287,106 @@ def test_a_class_that_takes_the_model():
     theirs = Network()
     fit(theirs, OfModel(theirs), 5, follower=optimizer)
     assert largest_drift(model, theirs) < 1e-3
+
+
+class Penalized(copies.OddAdamW):
+    def update(self, param, grad, state, group):
+        super().update(param, grad + group["shrink"] * param, state, group | {"shrink": 0.0})
+
+
+class DecayWithoutRate(copies.OddAdamW):
+    def update(self, param, grad, state, group):
+        param.mul_(1 - group["shrink"])
+        super().update(param, grad, state, group | {"shrink": 0.0})
+
+
+def with_later_decay(kind):
+    optimizer = train(kind(make_weights(), shrink=0.0), 2)
+    optimizer.param_groups[0]["shrink"] = 0.5
+    return train(optimizer, 2, 2)
+
+
+@pytest.mark.parametrize("kind", [copies.OddAdamW, Penalized])
+def test_a_decay_that_begins_at_zero_has_the_classs_meaning(kind):
+    expected = with_later_decay(kind)
+    with naming(kind):
+        assert_close_weights(with_later_decay(kind), expected)
+
+
+def test_a_decay_of_another_kind_may_only_stay_at_zero():
+    with naming(DecayWithoutRate), pytest.raises(ValueError, match="changed 'shrink'"):
+        with_later_decay(DecayWithoutRate)
+
+
+class Zeroing(copies.OwnSGD):
+    def update(self, param, grad, state, group):
+        super().update(param, grad, state, group)
+        grad.zero_()
+
+
+class Freeing(copies.OwnSGD):
+    def update(self, param, grad, state, group):
+        super().update(param, grad, state, group)
+        param.grad = None
+
+
+class Halving(copies.OwnSGD):
+    def zero_grad(self):
+        for param in self.param_groups[0]["params"]:
+            param.grad.mul_(0.5)
+
+
+@pytest.mark.parametrize("kind", [Zeroing, Freeing, Halving])
+def test_gradients_are_cleared_as_the_class_clears_them(kind):
+    def script():
+        optimizer = kind((network := Network()).parameters())
+        for step in range(3):
+            network(step).backward()
+            optimizer.step()
+            if kind is Halving:
+                optimizer.zero_grad()
+        assert (network.gain.grad is None) == (kind is Freeing)
+        return optimizer
+
+    expected = script()
+    with naming(kind):
+        assert_close_weights(script(), expected)
+
+
+class WithAttributes(copies.OwnSGD):
+    is_paused = False
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.scale, self.count, self.memory = 1.0, 0, "any note"
+
+    def update(self, param, grad, state, group):
+        self.count += 1
+        if not self.is_paused:
+            super().update(param, self.scale * grad, state, group)
+
+
+def test_attributes_that_a_step_uses_cannot_go_their_own_way():
+    with naming(WithAttributes):
+        optimizer = train(WithAttributes(make_weights()), 1)
+    assert (optimizer.scale, optimizer.memory) == (1.0, "any note")
+    optimizer.scale, optimizer.memory = 1, "another"
+    for name in ("scale", "is_paused"):
+        with pytest.raises(ValueError, match=f"changed the attribute '{name}'"):
+            setattr(optimizer, name, 2)
+    with pytest.raises(ValueError, match="uses the attribute 'count'"):
+        print(optimizer.count)
+
+
+class Guarded(copies.OwnSGD):
+    def update(self, param, grad, state, group):
+        if grad.isfinite().all():
+            super().update(param, grad, state, group)
+
+
+def test_a_class_that_guards_against_nan_needs_our_guard():
+    with naming(Guarded), pytest.raises(ValueError, match="skip_nonfinite=True"):
+        Guarded(make_weights())
+    with replace_optimizers(replace=f"{__name__}.Guarded", skip_nonfinite=True):
+        train(Guarded(weights := make_weights()), 1, scale=torch.nan)
+    assert_same_bits(weights, make_weights())

@@ -52,7 +52,7 @@ def memory_lines(optimizer: Optimizer, stock: Stock, castable: Collection[Tensor
     still change the formats.
     """
     infos = trained_params(optimizer)
-    memory = optimizer.memory()
+    memory = Optimizer.memory(optimizer)  # the script may have an attribute of that name
     first_group = optimizer.param_groups[0]
     count = sum(info.param.numel() for info in infos)
     if not count:

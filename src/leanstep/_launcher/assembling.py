@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 from leanstep._formats.versions import VERSION_KEY
 from leanstep._launcher.errors import refusal
-from leanstep._launcher.hybrid import hybrid_class
+from leanstep._launcher.hybrid import hybrid_class, take_over_attributes
 from leanstep._launcher.links import Key, Links, linked_names, options_of
 from leanstep._launcher.script_keys import GroupKeys, ScriptKeys
 from leanstep._launcher.trial.candidates import own_defaults
@@ -92,6 +93,9 @@ def assemble(
         _complete_hybrid(instance, original, match, parts)
     if match.steps_without_gradient:
         optimizer.register_step_pre_hook(_fill_in_gradients)
+    if match.habits.clears_gradients:
+        to_none = match.habits.clears_gradients == "to none"
+        optimizer.register_step_post_hook(partial(_clear_gradients, to_none))
     if any(part.state_keys for part in parts):
         optimizer.register_load_state_dict_pre_hook(_CheckpointReader(original, parts))
     return optimizer
@@ -135,9 +139,7 @@ def _complete_hybrid(optimizer: Any, original: Original, match: Match, parts: li
             keys.parent = first
             keys.inherited = frozenset(linked_names(part.links))
         all_keys.append(keys)
-    for name, value in original.attributes.items():
-        if not hasattr(optimizer, name):
-            setattr(optimizer, name, value)
+    take_over_attributes(optimizer, original.attributes, match.habits)
     optimizer._add_scripts_group = _GroupAdder(match)
     optimizer._script_keys = ScriptKeys(optimizer, all_keys, original.defaults)
 
@@ -186,6 +188,11 @@ def _fill_in_gradients(optimizer: Any, *_: object) -> None:
             for param in group["params"]:
                 if param.grad is None:
                     param.grad = torch.zeros_like(param)
+
+
+def _clear_gradients(to_none: bool, optimizer: Any, *_: object) -> None:
+    """A hook after each step, for an original whose step does that."""
+    torch.optim.Optimizer.zero_grad(optimizer, to_none)
 
 
 class _CheckpointReader:

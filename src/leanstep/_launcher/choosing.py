@@ -80,8 +80,23 @@ def _module_names(kind: type) -> list[str]:
 
 def choose(original: Original, choice: Choice, trials: Trials) -> tuple[Match, list[str]]:
     """What stands in for the original, and the names of the script's arguments that it lacks."""
+    match, unused = _match(original, choice, trials)
+    path = path_of(original.call.kind)
+    if replacement_for(path):
+        return match, unused
+    habits = trials.habits_of(original)
+    if habits.survives_nan and "skip_nonfinite" not in choice.options:
+        raise refusal(
+            f"{path} is not replaced, since it has a way of its own with gradients that are not "
+            "finite. With --set skip_nonfinite=true, leanstep's would skip such a step as a whole"
+        )
+    return replace(match, habits=habits), unused
+
+
+def _match(original: Original, choice: Choice, trials: Trials) -> tuple[Match, list[str]]:
     call = original.call
     choice.refuse_conflicts(call.set_by_script)
+    _refuse_duplicates(original)
     path = choice.path_naming(call.kind)
     known = replacement_for(path_of(call.kind))
     asked = choice.named[path] if path else None
@@ -98,6 +113,16 @@ def choose(original: Original, choice: Choice, trials: Trials) -> tuple[Match, l
             return _in_other_rule(original, guessed(original, "adamw"), choice.name)
         raise refusal(_why_not(original, failure, trials, is_rule_given=bool(asked))) from None
     return _in_other_rule(original, match, choice.name) if choice.name else (match, [])
+
+
+def _refuse_duplicates(original: Original) -> None:
+    """The trial would notice them too, but could give only the distance."""
+    for number, group in enumerate(original.groups):
+        if len(set(map(id, group["params"]))) < len(group["params"]):
+            raise refusal(
+                f"the script lists a parameter twice in group {number}, as it may a tied weight. "
+                "Its own optimizer would step that twice, which leanstep's cannot. List it once"
+            )
 
 
 def _refuse_unknown_arguments(original: Original, name: str) -> None:

@@ -9,15 +9,20 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
-from functools import cache, wraps
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import cache, partial, wraps
+from typing import Any, NoReturn
 
 import torch
 
 from leanstep._checkpoint.identity import CLASS_KEY
 from leanstep._formats.versions import VERSION_KEY
+from leanstep._launcher.errors import refusal
 from leanstep._launcher.script_keys import ScriptKeys
+from leanstep._launcher.trial.habits import Habits
+from leanstep._launcher.trial.scratch import path_of
+from leanstep._optimizer.registry import replacement_for
+from leanstep._options.plain import is_same
 from leanstep._step.settings import Group
 from leanstep._torch.modes import untraced
 
@@ -78,6 +83,13 @@ class Replacement:
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "step" and hasattr(self, "_on_new_step"):
             self._on_new_step(self, value)
+        tried = vars(self).get("_tried_attributes", ())
+        if name in tried and not is_same(value, tried[name]):
+            raise refusal(
+                f"the script has changed the attribute {name!r} of its optimizer from "
+                f"{tried[name]!r} to {value!r}. Its own optimizer reads that attribute, and "
+                "leanstep's cannot follow it"
+            )
         object.__setattr__(self, name, value)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -119,6 +131,44 @@ class Replacement:
         """A copy stays in the script's hands, so it is always a hybrid."""
         state = in_our_form(_with_copied_groups)(self)
         return unpickled(*copy.deepcopy(_arguments_to_rebuild(self, state), memo))
+
+
+def take_over_attributes(optimizer: Any, attributes: Mapping[str, Any], habits: Habits) -> None:
+    """Give a hybrid the original's attributes. Those that its step uses are guarded."""
+    ours = set(vars(optimizer))
+    for name in habits.written_attributes - ours:
+        if not hasattr(optimizer._ours, name):
+            refuse = partial(_refuse_stale_attribute, name)
+            setattr(type(optimizer), name, property(refuse, refuse))
+    for name, value in attributes.items():
+        # A value of the script's may hide a public method of ours, such as `scale`.
+        may_hide_ours = not (name.startswith("_") or callable(value))
+        is_free = name not in ours and (may_hide_ours or not hasattr(optimizer._ours, name))
+        if is_free and name not in habits.written_attributes:
+            vars(optimizer)[name] = value
+    optimizer._tried_attributes = {
+        name: attributes.get(name, getattr(optimizer._original, name, None))
+        for name in habits.read_attributes - ours
+    }
+
+
+def _refuse_stale_attribute(name: str, *_: object) -> NoReturn:
+    raise refusal(
+        f"the script uses the attribute {name!r} of its optimizer. Its own optimizer updates that "
+        "in every step, and leanstep's does not"
+    )
+
+
+def _assignable(name: str, read: Callable[[Any], Any]) -> property:
+    """One of our properties, whose name a script may also use for a value of its own."""
+
+    def get(optimizer: Any) -> Any:
+        return vars(optimizer)[name] if name in vars(optimizer) else read(optimizer)
+
+    def assign(optimizer: Any, value: Any) -> None:
+        vars(optimizer)[name] = value
+
+    return property(get, assign, doc=read.__doc__)
 
 
 def _is_from_original(saved: object) -> bool:
@@ -172,8 +222,13 @@ def hybrid_class(ours: Any, original: Any) -> Any:
         if (is_public or name in _ENTRIES) and name not in vars(Replacement):
             member = inspect.getattr_static(ours, name)
             if isinstance(member, property) and member.fget:
-                members[name] = member.getter(in_our_form(member.fget))
+                read = in_our_form(member.fget)
+                members[name] = member.getter(read) if member.fset else _assignable(name, read)
             elif inspect.isfunction(member):
                 members[name] = in_our_form(member)
+    is_known = replacement_for(path_of(original))
+    if not is_known and original.zero_grad is not torch.optim.Optimizer.zero_grad:
+        # It may keep the tensors, or take other arguments.
+        members["zero_grad"] = original.zero_grad
     members["_take_step"] = untraced(members["_take_step"])
     return Like(ours.__name__, (Replacement, ours, _Beneath, original), members)

@@ -30,6 +30,13 @@ def options_of(links: Links, group: Mapping[str, Any]) -> dict[str, Any]:
     return {option: value_of(link, group) for option, link in links.items()}
 
 
+def with_constant(link: Any, name: str, group: Mapping[str, Any]) -> Any:
+    """The link, with the group's present value wherever it follows the key of this name."""
+    if isinstance(link, tuple):
+        return tuple(with_constant(item, name, group) for item in link)
+    return value_of(link, group) if isinstance(link, Key) and link.name == name else link
+
+
 def keys_in(link: Any) -> Iterator[Key]:
     if isinstance(link, Key):
         yield link

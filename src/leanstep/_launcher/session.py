@@ -124,10 +124,10 @@ class Session:
             if type(instance) is not kind or is_building.get() or self not in _active:
                 construct(instance, *args, **kwargs)
                 return
-            call = Call.of(kind, args, kwargs)
             if self._replacer.choice.replaces(kind):
-                self._replacer.replace(call, instance)
+                self._replacer.replace(Call.of(kind, args, kwargs), instance)
             else:
+                call = Call.of_other(kind, args, kwargs)
                 if kind.__hash__ is not None:
                     self._others[instance] = call.copy()
                 construct(instance, *call.args, **call.kwargs)

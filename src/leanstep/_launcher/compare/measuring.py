@@ -90,7 +90,7 @@ def label(optimizer: Any) -> str:
     name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
         return name
-    tensors = [tensor for tensor in optimizer.memory().tensors if tensor.moments]
+    tensors = [tensor for tensor in Optimizer.memory(optimizer).tensors if tensor.moments]
     if not tensors:
         return name
     largest = max(tensors, key=lambda tensor: (tensor.moments != ("fp32",) * 2, tensor.elements))
@@ -134,7 +134,7 @@ def is_exact(optimizer: Any) -> bool:
     """Whether an optimizer of ours has fp32 moments and no master bits, as torch's would."""
     if not isinstance(optimizer, Optimizer):
         return True
-    formats = {name for tensor in optimizer.memory().tensors for name in tensor.moments}
+    formats = {name for tensor in Optimizer.memory(optimizer).tensors for name in tensor.moments}
     return formats <= {"fp32", "fp64"} and not _has_halves(optimizer)
 
 

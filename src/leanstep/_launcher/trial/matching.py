@@ -11,6 +11,8 @@ from torch import Tensor
 from leanstep._launcher.links import Key, Links
 from leanstep._launcher.trial import recording as recordings
 from leanstep._launcher.trial.candidates import SLOTS, Sources, own_defaults
+from leanstep._launcher.trial.habits import Habits, find_habits
+from leanstep._launcher.trial.idle_keys import with_idle_keys_tried
 from leanstep._launcher.trial.isolation import unnoticed
 from leanstep._launcher.trial.recording import Probe, Recording, record
 from leanstep._launcher.trial.replay import replay
@@ -48,6 +50,7 @@ class Match:
     steps_without_gradient: bool = False
     needs_routes: bool = False
     """Whether Muon has yet to find the hidden matrices, since the script has another rule."""
+    habits: Habits = field(default_factory=Habits)
 
 
 class Mismatch(Exception):
@@ -68,6 +71,14 @@ class Trials:
     """For a known class and each signature that has passed, the keys that its steps read."""
     _found: dict[Hashable, tuple[Found, StateKeys | None, bool]] = field(default_factory=dict)
     """For other classes, what the search has found for each kind of parameter."""
+
+    _habits: dict[Hashable, Habits] = field(default_factory=dict)
+
+    def habits_of(self, original: Original) -> Habits:
+        signature = _identity(original), _frozen_arguments(original)
+        if signature not in self._habits:
+            self._habits[signature] = find_habits(original)
+        return self._habits[signature]
 
     def of_known(self, original: Original, name: str) -> Match:
         """Check that a class has the rule `name`. One that cannot be tried is trusted."""
@@ -125,7 +136,9 @@ class Trials:
         if not new:
             return
         recording = record(original, list(new.values()), recordings.STEPS)
-        results = _solved(original, recording, _rules_to_try(name, recording.read_keys))
+        names = _rules_to_try(name, recording.read_keys)
+        results = _solved(original, recording, names)
+        results = with_idle_keys_tried(original, recording.probes, results, names)
         for kind, probe, found in zip(new, recording.probes, results, strict=True):
             state_keys = find_state_keys(probe, found.outcome.optimizer)
             found = found._replace(outcome=found.outcome._replace(optimizer=None))

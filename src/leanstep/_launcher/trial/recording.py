@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -110,10 +110,18 @@ class Recording:
     """Whether it takes a missing gradient for zeros. torch's optimizers leave that weight alone."""
 
 
-def record(original: Original, params: Sequence[Tensor], steps: Sequence[TrialStep]) -> Recording:
-    """Step the twins of these of the script's parameters, or raise `Untriable`."""
+def record(
+    original: Original,
+    params: Sequence[Tensor],
+    steps: Sequence[TrialStep],
+    edits: Mapping[str, Any] | None = None,
+) -> Recording:
+    """Step the twins of these of the script's parameters, or raise `Untriable`.
+
+    The `edits` are made in every group before the first step, as a scheduler might make them.
+    """
     try:
-        return _record(original, params, steps)
+        return _record(original, params, steps, dict(edits or {}))
     except Untriable:
         raise
     except Exception as error:
@@ -121,15 +129,21 @@ def record(original: Original, params: Sequence[Tensor], steps: Sequence[TrialSt
         raise Untriable(f"on small fp32 tensors it raises {reason}") from error
 
 
-def _record(original: Original, params: Sequence[Tensor], steps: Sequence[TrialStep]) -> Recording:
+def _record(
+    original: Original, params: Sequence[Tensor], steps: Sequence[TrialStep], edits: Group
+) -> Recording:
     scratch = Scratch(original.call, small_twin)
     _refuse_other_layout(original, scratch)
     optimizer = scratch.optimizer
     group_of = {id(param): group for group in original.groups for param in group["params"]}
+    if edits:
+        group_of = {id(param): group_of[id(param)] | edits for param in params}
+        for group in optimizer.param_groups:
+            group.update(edits)
     probes = [Probe(param, group_of[id(param)], steps) for param in params]
     twins = list(map(scratch.twin, params))
     read_keys: set[str] = set()
-    groups = _keep_only(optimizer, twins, read_keys)
+    groups = keep_only(optimizer, twins, read_keys)
     before = [dict(dict.items(group)) for group in groups]
     rates = [_Rates(group, before) for group in before]
     number_of = {id(twin): n for n, group in enumerate(before) for twin in group["params"]}
@@ -171,7 +185,7 @@ def _refuse_other_layout(original: Original, scratch: Scratch) -> None:
         raise Untriable("it treats tensors by their sizes, which small ones cannot show")
 
 
-def _keep_only(optimizer: Any, twins: list[Tensor], read_keys: set[str]) -> list[_NotingGroup]:
+def keep_only(optimizer: Any, twins: list[Tensor], read_keys: set[str]) -> list[_NotingGroup]:
     """Take all other parameters out of the optimizer, and make its groups note what is read."""
     wanted = set(map(id, twins))
     groups = []

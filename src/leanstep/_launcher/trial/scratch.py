@@ -8,7 +8,16 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence, ValuesView
+from collections import deque
+from collections.abc import (
+    Callable,
+    Collection,
+    ItemsView,
+    Iterator,
+    KeysView,
+    Sequence,
+    ValuesView,
+)
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
@@ -51,6 +60,12 @@ class Call:
         listed = {name: _listed(value) for name, value in kwargs.items()}
         return cls(kind, tuple(map(_listed, args)), listed)
 
+    @classmethod
+    def of_other(cls, kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        """For a class that stays. Any iterator but that of its parameters may be endless."""
+        listed = {name: _listed(x) if "param" in name else x for name, x in kwargs.items()}
+        return cls(kind, (*map(_listed, args[:1]), *args[1:]), listed)
+
     def copy(self) -> Call:
         """The same call with copies of its groups, which a constructor may fill in."""
         return Call(self.kind, *mapped((self.args, self.kwargs), lambda value: value))
@@ -84,7 +99,7 @@ class Call:
 
 def _listed(value: Any) -> Any:
     """An argument with lists in place of iterators. Groups stay the script's own dicts."""
-    if isinstance(value, Iterator | ValuesView | nn.ParameterList):
+    if isinstance(value, Iterator | KeysView | ValuesView | ItemsView | deque | nn.ParameterList):
         value = list(value)
     if isinstance(value, list | tuple):
         for item in value:
@@ -97,7 +112,7 @@ def _is_weight(value: object) -> bool:
     """Whether it is a tensor to train, as opposed to an option such as a rate."""
     if not isinstance(value, Tensor):
         return False
-    return isinstance(value, nn.Parameter) or value.requires_grad or value.dim() > 0
+    return isinstance(value, nn.Parameter) or value.requires_grad or value.numel() != 1
 
 
 def _has_weights(value: object) -> bool:
@@ -118,6 +133,8 @@ def mapped(value: Any, replace: Callable[[Any], Any], dicts: dict[int, Any] | No
     if type(value) in (list, tuple, set):
         return type(value)(mapped(item, replace, dicts) for item in value)
     if isinstance(value, dict):
+        if type(value) is not dict and not _has_weights(value) and not _has_weights(list(value)):
+            return value  # a configuration or a defaultdict, of which a plain dict is no copy
         result = {replace(key): mapped(item, replace, dicts) for key, item in value.items()}
         if dicts is not None:
             dicts[id(result)] = value
@@ -248,14 +265,26 @@ class Original:
             scratch = Scratch(call, small_twin)
         optimizer = scratch.optimizer
         attributes = {k: x for k, x in vars(optimizer).items() if not inspect.ismethod(x)}
+        groups = scratch.real(optimizer.param_groups)
+        given = list(map(scratch.given_dict, optimizer.param_groups))
+        for group, given_group in zip(groups, given, strict=True):
+            _take_scripts_containers(group, given_group or {}, optimizer.defaults)
         return cls(
             call=call,
-            groups=scratch.real(optimizer.param_groups),
-            given=list(map(scratch.given_dict, optimizer.param_groups)),
+            groups=groups,
+            given=given,
             defaults=scratch.real(optimizer.defaults),
             attributes=scratch.real(attributes),
             marks=marks_of(scratch),
         )
+
+
+def _take_scripts_containers(group: Group, given: Group, options: Collection[str]) -> None:
+    """Put back the lists and dicts that the script keeps in a group, and may yet fill."""
+    for key, value in given.items():
+        is_scripts = key not in options and key not in ("params", "param_names")
+        if is_scripts and key in group and isinstance(value, list | dict | set):
+            group[key] = value
 
 
 def marks_of(scratch: Scratch) -> dict[int, dict[str, Any]]:
