@@ -339,6 +339,7 @@ def _call_stored(
     return _call_with_fp32(function, args, kwargs)
 
 
+@untraced
 def _stored_views(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
