@@ -11,8 +11,12 @@ import transformers
 from support.trainers import isolated  # noqa: F401
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from leanstep._cli.fit import tracing
 from leanstep._cli.fit.command import memory_size
+from leanstep._cli.fit.inputs import sample_shape
+from leanstep._cli.fit.subject import load_subject
 from leanstep._cli.main import main
+from leanstep._torch.private import is_fake
 
 PARAMETERS = 8_030_261_248  # of Llama-3-8B
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
@@ -80,6 +84,18 @@ def test_the_recommended_row_always_fits_with_its_activations(run):
     assert "No setting leaves room for batches of 9 x 2,048 tokens" in run(
         f"fit llama --memory {max(sizes)}MB --batch-size 9"
     )
+
+
+def test_cast_weights_are_recommended_only_with_room_to_save_them(run):
+    sizes = SMALL | {"hidden_size": 1024, "intermediate_size": 4096}
+    LlamaConfig(**sizes, vocab_size=100).save_pretrained("wide")
+
+    def recommended(bytes_each):
+        memory = bytes_each * count(load_subject("wide", None, False).model) / 1e6
+        return json.loads(run(f"fit wide --memory {memory}MB --tokens 8 --json"))["recommended"]
+
+    assert recommended(10.5)["weights"] == "cast"
+    assert recommended(9.2)["weights"] == "bf16"  # a state dict takes 4 bytes, beside the 5
 
 
 def test_ranks_and_rules(report):
@@ -193,9 +209,77 @@ def test_without_architectures_no_part_is_left_out(report, name):
 
 
 def test_a_model_that_cannot_be_traced_gets_a_table_and_no_recommendation(run, refused):
-    transformers.ViTConfig(**SMALL).save_pretrained("vit")
-    assert run("fit vit --memory 1").endswith("it takes pixel_values, and not tokens\n")
-    refused("fit vit --memory 1 --tokens 8", "cannot trace the activations of vit")
+    transformers.ASTConfig(**SMALL).save_pretrained("ast")
+    assert run("fit ast --memory 1").endswith("the shape of its sound is not known\n")
+    refused("fit ast --memory 1 --tokens 8", "cannot trace the activations of ast")
+
+
+def traced(folder, tokens=16, batch_size=2):
+    return tracing.trace(load_subject(folder, None, False).model, set(), batch_size, tokens, False)
+
+
+SMALL_BART = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
+VIDEO = {"num_layers": 1, "num_attention_heads": 1, "attention_head_dim": 24}
+OTHER_INPUTS = {
+    "vit": (lambda: transformers.ViTConfig(**SMALL), (3, 64, 64)),
+    "clip": (
+        lambda: transformers.CLIPConfig(text_config=SMALL, vision_config=SMALL),
+        (3, 224, 224),
+    ),
+    "whisper": (
+        lambda: transformers.WhisperConfig(**SMALL_BART | {"d_model": 24}),
+        (80, 3000),
+    ),
+    "wav2vec2": (lambda: transformers.Wav2Vec2Config(**SMALL), (16 * 320,)),
+    "bart's classifier": (
+        lambda: transformers.BartConfig(
+            **SMALL_BART, architectures=["BartForSequenceClassification"]
+        ),
+        None,
+    ),
+    "WanTransformer3DModel": (VIDEO, (16, 1, 8, 8)),
+    "LTXVideoTransformer3DModel": (VIDEO | {"cross_attention_dim": 24}, (16, 128)),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_INPUTS)
+def test_images_sounds_and_videos_are_traced(name):
+    config, shape = OTHER_INPUTS[name]
+    if callable(config):
+        config().save_pretrained("model")
+    else:
+        Path("model").mkdir()
+        Path("model/config.json").write_text(json.dumps(config | {"_class_name": name}))
+    assert sample_shape(load_subject("model", None, False).model, 16) == shape
+    assert traced("model").rounded
+
+
+def test_layerdrop_skips_no_layer():
+    for folder, chance in (("never", 0.0), ("often", 0.99)):
+        config = transformers.BartConfig(**SMALL_BART, encoder_layerdrop=chance)
+        config.save_pretrained(folder)
+    assert traced("often") == traced("never")
+
+
+def test_a_loop_over_tokens_is_refused(refused, monkeypatch):
+    monkeypatch.setattr(tracing, "_MOST_OPERATIONS", 100)
+    transformers.MambaConfig(hidden_size=16, num_hidden_layers=1).save_pretrained("mamba")
+    refused("fit mamba --memory 1 --tokens 2048", "loops over so many tokens")
+
+
+def test_indexing_makes_no_large_real_tensor():
+    with tracing._Tally():
+        rows = torch.zeros(4000, 1, dtype=torch.long)
+        assert is_fake(rows[rows, rows.T])
+
+
+@pytest.mark.parametrize("key", ["tie_word_embeddings", "scale_decoder_outputs"])
+def test_a_head_that_only_loading_unties_is_counted(key):
+    config = transformers.T5Config(d_model=16, d_ff=16, num_layers=1)
+    config.save_pretrained("t5")
+    tied = count(load_subject("t5", None, False).model)
+    edit("t5/config.json", **{key: False})
+    assert count(load_subject("t5", None, False).model) == tied + 16 * config.vocab_size
 
 
 # Refusals

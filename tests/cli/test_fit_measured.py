@@ -16,6 +16,9 @@ TOKENS, BATCH = 256, 2
 SIZES = {"vocab_size": 2000, "hidden_size": 128, "intermediate_size": 384}
 DECODER = SIZES | {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
 ATTENTION = {"attention_head_dim": 16, "num_attention_heads": 8, "joint_attention_dim": 32}
+ENCODER = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2}
+ENCODER |= {"num_attention_heads": 4}
+VISION = ENCODER | {"image_size": 64, "patch_size": 4}
 MODELS = {
     "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER)),
     "wide": lambda: transformers.LlamaForCausalLM(
@@ -44,18 +47,52 @@ MODELS = {
     "flux": lambda: diffusers.FluxTransformer2DModel(
         num_layers=1, num_single_layers=2, axes_dims_rope=(4, 6, 6), **ATTENTION
     ),
+    "vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**VISION)),
+    "clip": lambda: transformers.CLIPModel(
+        transformers.CLIPConfig(
+            text_config=ENCODER | {"vocab_size": 2000, "max_position_embeddings": TOKENS},
+            vision_config=VISION,
+        )
+    ),
+    "whisper": lambda: transformers.WhisperForConditionalGeneration(
+        transformers.WhisperConfig(
+            **dict.fromkeys(("encoder_layers", "decoder_layers"), 2),
+            **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 4),
+            **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 384),
+            **dict.fromkeys(("pad_token_id", "decoder_start_token_id"), 0),
+            vocab_size=2000,
+            d_model=128,
+            max_source_positions=300,
+        )
+    ),
+    "wav2vec2": lambda: transformers.Wav2Vec2ForCTC(
+        transformers.Wav2Vec2Config(**ENCODER, conv_dim=[32] * 7, layerdrop=0.0)
+    ),
+    "wan": lambda: diffusers.WanTransformer3DModel(
+        num_attention_heads=4, attention_head_dim=24, text_dim=32, ffn_dim=256, num_layers=2
+    ),
 }
 
 
 def loss_of(name, model):
-    if name == "unet":
+    words = torch.randint(2000, (BATCH, TOKENS))
+    if name == "vit":
+        return model(torch.randn(BATCH, 3, 64, 64), labels=words[:, 0] % 2).loss
+    if name == "clip":
+        return model(words, torch.randn(BATCH, 3, 64, 64), return_loss=True).loss
+    if name == "whisper":
+        return model(torch.randn(BATCH, 80, 600), labels=words, use_cache=False).loss
+    if name == "wav2vec2":
+        return model(torch.randn(BATCH, 320 * TOKENS), labels=words[:, :20] % 32).loss
+    if name == "wan":
+        inputs = torch.randn(BATCH, 16, 4, 16, 16), torch.ones(BATCH), torch.randn(BATCH, 512, 32)
+    elif name == "unet":
         inputs = torch.randn(BATCH, 4, 16, 16), torch.ones(BATCH), torch.randn(BATCH, 77, 32)
     elif name == "flux":
         inputs = torch.randn(BATCH, TOKENS, 64), torch.randn(BATCH, 512, 32)
         inputs += torch.randn(BATCH, 768), torch.ones(BATCH)
         inputs += torch.zeros(TOKENS, 3), torch.zeros(512, 3)
     else:
-        words = torch.randint(2000, (BATCH, TOKENS))
         return model(input_ids=words, labels=words, use_cache=False).loss
     return model(*inputs).sample.float().square().mean()
 

@@ -48,6 +48,7 @@ def build(settings: dict[str, Any], auto_class: str | None = None) -> nn.Module:
             model = _diffusers_model(settings)
         else:
             model = _transformers_model(settings, auto_class)
+            _untie_as_saved(model, settings)
     return nn.Module.float(model)
 
 
@@ -97,6 +98,22 @@ def _transformers_model(settings: dict[str, Any], auto_class: str | None) -> nn.
     if not isinstance(config, classes[0].config_class):
         raise ValueError(f"its architecture {names[0]} is not of its model_type {model_type!r}")
     return classes[0](config)  # type: ignore[no-any-return]
+
+
+def _untie_as_saved(model: Any, settings: dict[str, Any]) -> None:
+    """Give the head a weight of its own, if the model's file has one.
+
+    transformers builds T5 1.1 and its relatives tied, and unties them when it loads their weights.
+    When it saves them again, only `scale_decoder_outputs` tells of that.
+    """
+    is_untied = False in (
+        settings.get("tie_word_embeddings"),
+        settings.get("scale_decoder_outputs"),
+    )
+    if is_untied and getattr(model.config, "tie_word_embeddings", False):
+        head = model.get_output_embeddings()
+        if isinstance(head, nn.Linear):
+            head.weight = nn.Parameter(torch.empty_like(head.weight))
 
 
 def _from_config(auto_class: Any, config: Any) -> nn.Module:

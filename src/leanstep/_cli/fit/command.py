@@ -21,7 +21,7 @@ from leanstep._cli.fit.counting import (
     Untraceable,
     settings_for,
 )
-from leanstep._cli.fit.inputs import usual_tokens
+from leanstep._cli.fit.inputs import sample_shape, usual_tokens
 from leanstep._cli.fit.subject import Subject, load_subject
 from leanstep._cli.fit.tracing import can_checkpoint
 from leanstep._printing import Refusal, first_sentence, printable, table
@@ -153,7 +153,7 @@ def _cause(error: Exception) -> str:
 
 def _leaves_room(row: Row, memory: float) -> bool:
     spare = _SPARE_MEMORY * memory + _SPARE_ACTIVATIONS * row.activation_bytes
-    return row.device_bytes + spare <= memory
+    return row.worst_bytes + spare <= memory
 
 
 def _parameters(subject: Subject) -> tuple[int, int]:
@@ -238,6 +238,8 @@ def _advice(question: Question, answer: Answer) -> list[str]:
             *lines,
             f"No setting is recommended, since no pass could be traced: {answer.why_untraced}",
         ]
+    if shape := sample_shape(answer.subject.model, answer.tokens):
+        lines.append(f"Each sample has an input of {' x '.join(map(str, shape))} numbers.")
     if row is None:
         return [*lines, f"No setting leaves room for {batches}; {_remedy(answer.subject)}."]
     needs = _WEIGHTS_IN_WORDS[row.setting.weights]

@@ -50,10 +50,24 @@ class Row:
     """For cast weights, the peak of the first pass, which is still in fp32 but has no state."""
     activation_bytes: int = 0
     is_checkpointed: bool = False
+    cast_parameters: int = 0
+    gradient_bytes: int = 0
+    output_bytes: int = 0
 
     @property
     def device_bytes(self) -> int:
         return max(self.lasting_bytes + self.activation_bytes, self.first_pass_bytes)
+
+    @property
+    def worst_bytes(self) -> int:
+        """The peak of a script that also does what the plainest loop does not.
+
+        It may keep the model's outputs through the backward pass. A long sum of cast weights'
+        gradients goes on in fp32, and their state dict holds fp32 values beside them.
+        """
+        long_sum = self.lasting_bytes + 2 * self.cast_parameters + self.activation_bytes
+        saving = self.lasting_bytes - self.gradient_bytes + 4 * self.cast_parameters
+        return max(max(self.device_bytes, long_sum) + self.output_bytes, saving)
 
 
 def settings_for(subject: Subject) -> list[Setting]:
@@ -117,16 +131,26 @@ class Counter:
         row = Row(setting, round(device), round(host))
         if setting.weights == CAST:
             fp32_gradients = 4 * sum(param.numel() for param in trained)
-            return replace(row, first_pass_bytes=self._fp32_bytes() + fp32_gradients)
+            return replace(
+                row,
+                first_pass_bytes=self._fp32_bytes() + fp32_gradients,
+                cast_parameters=sum(p.numel() for p in trained if p.dtype == torch.bfloat16),
+                gradient_bytes=round(gradients),
+            )
         return row
 
     def with_activations(self, row: Row, is_checkpointed: bool) -> Row:
         """Add the activations to a row of `without_activations`."""
-        activations = self._trace(row.setting.weights, is_checkpointed).activations
+        traced = self._trace(row.setting.weights, is_checkpointed)
         if row.setting.weights == CAST:
             first_pass = self._trace("fp32", is_checkpointed).with_gradients
             row = replace(row, first_pass_bytes=self._fp32_bytes() + first_pass)
-        return replace(row, activation_bytes=activations, is_checkpointed=is_checkpointed)
+        return replace(
+            row,
+            activation_bytes=traced.activations,
+            output_bytes=traced.outputs,
+            is_checkpointed=is_checkpointed,
+        )
 
     def _trace(self, weights: str, is_checkpointed: bool) -> Trace:
         key = weights, is_checkpointed

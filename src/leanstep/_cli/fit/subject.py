@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from leanstep._cli.fit.building import build, library, offline
@@ -127,7 +128,8 @@ def _quantized_layers(model: nn.Module, skipped: list[str] | None) -> list[nn.Mo
 def _add_lora(subject: Subject, rank: int) -> None:
     peft = library("peft")
     config = peft.LoraConfig(r=rank, target_modules=list(_linear_layers(subject.model)))
-    peft.get_peft_model(subject.model, config, low_cpu_mem_usage=True)
+    with torch.device("meta"):
+        peft.get_peft_model(subject.model, config, low_cpu_mem_usage=True)
     subject.adapter = f"a LoRA of rank {rank}"
 
 
@@ -141,5 +143,6 @@ def _add_saved_adapter(subject: Subject, settings: dict[str, Any]) -> None:
     config = peft.PeftConfig.from_peft_type(**settings | changes)
     if config.is_prompt_learning:
         raise ValueError(f"its {settings['peft_type']} is not an adapter of the model's layers")
-    peft.get_peft_model(subject.model, config, low_cpu_mem_usage=True)
+    with torch.device("meta"):
+        peft.get_peft_model(subject.model, config, low_cpu_mem_usage=True)
     subject.adapter = "its adapter"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from leanstep._cli.fit.inputs import loss_of
+from leanstep._cli.fit.inputs import forward
 from leanstep._torch.private import (
     TorchDispatchMode,
     fake_mode,
@@ -25,6 +25,10 @@ from leanstep._torch.private import (
 )
 
 _LARGEST_REAL_TENSOR = 1 << 22
+_READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+_DEPENDS_ON_VALUES = "its pass depends on the values of its tensors"
+_MOST_OPERATIONS = 15_000
+"""Between two uses of weights. With more in each layer, a model would take an hour to trace."""
 
 
 class Trace(NamedTuple):
@@ -32,6 +36,8 @@ class Trace(NamedTuple):
     """The most bytes that a pass takes, beside the weights and the sums of their gradients."""
     with_gradients: int
     """The same for a pass that starts without gradients, including those that it makes."""
+    outputs: int
+    """The bytes of what the model returns, which `activations` takes as dropped before backward."""
     rounded: frozenset[str]
     """The names of the weights that were used in no other way than by rounding them to bf16."""
 
@@ -42,6 +48,7 @@ def trace(
     """Train a copy of `model`, which is on the meta device, on one batch under bf16 autocast."""
     tally = _Tally()
     model = _with_fake_tensors(model, tally).train()
+    _remove_chance(model)
     for name in four_bit:
         layer = model.get_submodule(name.rpartition(".")[0])
         layer.forward = partial(_four_bit_linear, layer)
@@ -52,16 +59,29 @@ def trace(
             param.register_post_accumulate_grad_hook(tally.take_gradient)
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), tally:
         with torch.autocast("cpu", torch.bfloat16):
-            loss = loss_of(model, batch_size, tokens)
+            loss, outputs = forward(model, batch_size, tokens)
+        returned = {tensor.untyped_storage() for tensor in _tensors(outputs)}
+        output_bytes = sum(storage.nbytes() for storage in returned)
+        del outputs, returned
+        tally.is_in_forward = False
         loss.backward()
     rounded = (name for name, param in model.named_parameters() if tally.is_only_rounded(param))
-    return Trace(tally.peak, tally.peak_with_gradients, frozenset(rounded))
+    return Trace(tally.peak, tally.peak_with_gradients, output_bytes, frozenset(rounded))
 
 
 def can_checkpoint(model: nn.Module) -> bool:
     """transformers and diffusers each have a flag for it, and both end in these words."""
     flags = (name for name in dir(type(model)) if name.endswith("supports_gradient_checkpointing"))
     return any(getattr(model, flag) for flag in flags)
+
+
+def _remove_chance(model: nn.Module) -> None:
+    """The peak comes when LayerDrop skips no layer. SpecAugment's masks change no size."""
+    for module in model.modules():
+        for holder in (module, getattr(module, "config", None)):
+            for name, off in (("layerdrop", 0.0), ("apply_spec_augment", False)):
+                if getattr(holder, name, None):
+                    setattr(holder, name, off)
 
 
 def _enable_checkpointing(model: Any) -> None:
@@ -97,6 +117,9 @@ class _Tally(TorchDispatchMode):
         self.fake_mode = fake_mode()
         self.peak = 0
         self.peak_with_gradients = 0
+        self.is_in_forward = True
+        self._operations = 0
+        """Those since the last use of a weight."""
         self._alive = 0
         self._gradients: dict[int, int] = {}
         """The bytes of each parameter's gradient, by the parameter's id."""
@@ -129,6 +152,7 @@ class _Tally(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         inputs = _tensors((args, kwargs))
+        self._refuse_long_loops(op, inputs)
         result = self._run(op, args, kwargs, is_real=not any(map(is_fake, inputs)))
         outputs = _tensors(result)
         for tensor in outputs:
@@ -139,12 +163,24 @@ class _Tally(TorchDispatchMode):
                 self._uses.get(id(tensor.untyped_storage()), set()).add(rounds)
         return result
 
+    def _refuse_long_loops(self, op: Any, inputs: list[Tensor]) -> None:
+        self._operations += 1
+        if any(id(tensor.untyped_storage()) in self._uses for tensor in inputs):
+            self._operations = 0
+        # torch asks for views and properties in places where an exception would end the process.
+        may_raise = self.is_in_forward and torch.Tag.pointwise in op.tags
+        if may_raise and self._operations > _MOST_OPERATIONS:
+            raise ValueError("a layer loops over so many tokens that it would take too long")
+
     def _run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_real: bool) -> Any:
-        reads_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
-            *op.tags
-        }
+        reads_values = not _READS_VALUES.isdisjoint(op.tags)
+        if op is torch.ops.aten.index.Tensor:  # only a mask makes its shape depend on values
+            args = args[0], [index for given in args[1] for index in _as_positions(given)]
+            reads_values = False
         if is_real and (reads_values or op.is_view):
             return op(*args, **kwargs)
+        if torch.Tag.data_dependent_output in op.tags or op is torch.ops.aten.nonzero.default:
+            raise ValueError(_DEPENDS_ON_VALUES)
         with self.fake_mode:
             if is_grouped_product(op):  # its fake form takes only bf16, unlike the real one
                 result = op(*(x.bfloat16() for x in args[:2]), *args[2:], **kwargs)
@@ -170,6 +206,15 @@ class _Tally(TorchDispatchMode):
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and has_storage(leaf)]
+
+
+def _as_positions(index: Tensor | None) -> Sequence[Tensor | None]:
+    """For a mask, the positions at which it is true. Any other index stays as it is."""
+    if index is None or index.dtype != torch.bool:
+        return [index]
+    if is_fake(index):
+        raise ValueError(_DEPENDS_ON_VALUES)
+    return index.nonzero(as_tuple=True)
 
 
 def _may_be_real(tensor: Tensor) -> bool:
