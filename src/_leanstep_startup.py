@@ -68,8 +68,10 @@ def _run_waiting(name: str, module: ModuleType) -> None:
 
 def with_request(environment: Mapping[str, str], request: str) -> dict[str, str]:
     """A copy of an environment, in which every Python gets a request unless it has one already."""
-    paths = environment.get("PYTHONPATH", "").split(os.pathsep)
-    other_paths = [path for path in paths if path and path != _FOLDER]
+    # An empty entry stands for the working folder, unless it is the only one.
+    joined = environment.get("PYTHONPATH")
+    paths = joined.split(os.pathsep) if joined else []
+    other_paths = [path for path in paths if path != _FOLDER]
     return {
         VARIABLE: request,
         **environment,

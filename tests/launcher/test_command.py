@@ -14,6 +14,7 @@ import psutil
 import pytest
 from support.commands import environment, leanstep, words
 
+from _leanstep_startup import with_request
 from leanstep._cli.main import main
 from leanstep._launcher.values import setting
 
@@ -232,3 +233,9 @@ def test_a_python_without_leanstep_stops_before_it_trains(capfd):
 )
 def test_values_as_users_type_them(text, value):
     assert repr(setting(f"key={text}")) == repr(("key", value))
+
+
+@pytest.mark.parametrize(("given", "rest"), [("", []), ("own", ["own"]), (":own", ["", "own"])])
+def test_an_empty_entry_of_pythonpath_still_means_the_working_folder(given, rest):
+    environment = with_request({"PYTHONPATH": given.replace(":", os.pathsep)}, "")
+    assert with_request(environment, "")["PYTHONPATH"].split(os.pathsep)[1:] == rest
