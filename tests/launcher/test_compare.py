@@ -58,6 +58,17 @@ for step in range(1, 9):
             torch.save(step, file)
     if step == 3 and "rotating" in flags:
         os.remove("kept.pt")
+with torch.no_grad():
+    model[0].weight.zero_()  # as a script does that ends by loading other weights
+"""
+CLOSURE_LOOP = """
+import time
+def closure():
+    time.sleep(0.1)
+    model(torch.randn(32, 64)).square().mean().backward()
+while True:
+    optimizer.step(closure)
+    optimizer.zero_grad()
 """
 
 
@@ -133,6 +144,20 @@ def test_a_run_ends_before_it_removes_a_checkpoint():
     assert result["steps"] == 3 and result["distance"] < 1e-4
 
 
+@pytest.mark.slow
+def test_what_a_short_script_does_after_its_last_step_does_not_count():
+    result = compared("train.py")
+    assert result["steps"] == 8 and result["distance"] < 1e-4
+
+
+@pytest.mark.slow
+def test_chance_is_measured_when_a_closure_computes_the_gradients():
+    script = SCRIPT.partition("losses = []")[0] + CLOSURE_LOOP
+    Path("train.py").write_text(script)
+    result = compared("--steps 4 --set lr_ratio=1.01 train.py", status=3)
+    assert result["chance"] > 0 and result["stock"]["step_seconds"] < 0.1
+
+
 def test_a_run_that_ran_out_of_memory_is_reported(capfd):
     result = compared("--steps 2 train.py hungry")
     assert (result["stock"]["out_of_memory"], result["leanstep"]["out_of_memory"]) == (True, False)
@@ -141,7 +166,9 @@ def test_a_run_that_ran_out_of_memory_is_reported(capfd):
 
 def test_a_killed_run_and_a_failed_one(capfd):
     assert "Both runs ran out" in compared("sh -c 'kill -9 $$'", status=1)["verdict"]
-    assert main(["compare", "sh", "-c", "echo no such data; exit 2"]) == 1
+    assert (
+        main(["compare", "sh", "-c", "echo if out of memory, ask; echo no such data; exit 2"]) == 1
+    )
     assert "no such data\nleanstep: sh failed with leanstep's" in capfd.readouterr().err
     assert main(["compare", "--json", "absent/a.json", "train.py"]) == 1
 
@@ -182,3 +209,11 @@ def test_chance_is_measured_and_not_assumed(ours, exact, nudged, differs, words)
     stock, run = run_at(1.0), run_at(ours, is_exact=exact is None)
     verdict = judge(stock, run, distance(stock, run), lambda: run_at(exact), lambda: run_at(nudged))
     assert verdict.differs == differs and words in verdict.text
+
+
+@pytest.mark.parametrize("move", [0.0, float("nan"), float("inf")])
+def test_nothing_is_told_from_runs_that_stand_still_or_diverge(move):
+    run = run_at(move)
+    with np.errstate(invalid="ignore"):
+        verdict = judge(run, run, distance(run, run), None, None)
+    assert not verdict.differs and "Nothing can be told" in verdict.text

@@ -34,8 +34,12 @@ def compare(command: Command, steps: int, json_path: Path | None) -> int:
     ours = _checked(command, run_once(command, _OURS, command.choice, steps), _OURS)
     taken = ours.steps or steps
     stock = _checked(command, run_once(command, _STOCK, None, taken), _STOCK)
-    if stock.steps and stock.steps < ours.steps:  # it has ended early, and the moves must be alike
+    # A run that has ended by itself may have changed its weights after the last step, as when it
+    # loads its best ones. So it is repeated, and stopped at that step.
+    if ours.steps and 0 < stock.steps < taken:
         taken = stock.steps
+        stock = _checked(command, run_once(command, _STOCK, None, taken), _STOCK)
+    if stock.steps and taken < steps:
         ours = _checked(command, run_once(command, _OURS, command.choice, taken), _OURS)
 
     found = None
@@ -56,9 +60,7 @@ def compare(command: Command, steps: int, json_path: Path | None) -> int:
         )
     text = verdict.text
     if taken < steps:
-        text += (
-            f" The script ended, or went on to replace checkpoints, after {taken} of {steps} steps."
-        )
+        text += f" The script ended, or went on to use checkpoints, after {taken} of {steps} steps."
     print(f"\n{report.as_table(stock, ours, found)}\n\n{textwrap.fill(text, 100)}")
     if json_path:
         json_path.write_text(report.as_json(stock, ours, found, verdict), encoding="utf-8")

@@ -7,14 +7,17 @@ import itertools
 import os
 import pickle
 import random
+import threading
 import time
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 from torch.optim.optimizer import (
@@ -38,16 +41,25 @@ class Observer:
         steps: After how many steps the script is stopped.
         nudge_bits: For the control of chance, the bits of the optimizer's coarsest numbers.
         drops_master_bits: True for the control of formats.
+        began: When the run began, in seconds since the epoch.
+        command_pid: The process of ``leanstep compare``.
     """
 
     def __init__(
-        self, folder: str, steps: int, nudge_bits: int | None, drops_master_bits: bool
+        self,
+        folder: str,
+        steps: int,
+        nudge_bits: int | None,
+        drops_master_bits: bool,
+        began: float,
+        command_pid: int,
     ) -> None:
         self._folder = Path(folder)
         self._steps = steps
         self._nudge_bits = nudge_bits
         self._drops_master_bits = drops_master_bits
         self._pid = os.getpid()
+        self._command_pid = command_pid
         self._ours: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._counts: Counter[Any] = Counter()
         """The steps that each optimizer has taken. One that another wraps is absent."""
@@ -61,10 +73,11 @@ class Observer:
         self._step_began = 0.0
         self._step_seconds: defaultdict[int, float] = defaultdict(float)
         self._step_ends: dict[int, float] = {}
-        self._has_ended = False
+        self._has_written = False
+        self._ending = threading.Lock()
 
         patches = Patches()
-        self._guard = SavingGuard(patches, self._end)
+        SavingGuard(patches, began, self._has_stepped, self._end, self._remove_later)
         models.note_modules(patches)
         _seed(patches)
         patches.wrap(torch.autograd, "backward", self._backward)
@@ -77,6 +90,14 @@ class Observer:
     @property
     def _done(self) -> int:
         return max(self._counts.values(), default=0)
+
+    def _has_stepped(self) -> bool:
+        """Whether any process of the run has. Another may be the one that saves."""
+        return bool(self._counts) or (self._folder / "progress").exists()
+
+    def _remove_later(self, path: Path) -> None:
+        with (self._folder / f"to-remove-{os.getpid()}").open("ab") as file:
+            file.write(os.fsencode(path) + b"\0")
 
     def _note_ours(self, reset_runtime: Callable[..., None], optimizer: Optimizer) -> None:
         reset_runtime(optimizer)
@@ -114,17 +135,35 @@ class Observer:
                 if param.requires_grad and param not in self._first_weights:
                     self._first_weights[param] = measuring.sample(param)
 
-    def _before_step(self, optimizer: Any, *_: object) -> None:
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A hook, whose `args` begin with the optimizer. It may return other arguments."""
         self._running.append(optimizer)
         self._stepped[id(optimizer)] = optimizer
         if len(self._running) > 1:
-            return
+            return None
         if self._counts[optimizer] >= self._steps:  # another one steps less often
             self._end()
         self._note_weights(optimizer)
+        if callable(kwargs.get("closure")):
+            kwargs = kwargs | {"closure": partial(self._run_closure, optimizer, kwargs["closure"])}
+        elif len(args) > 1 and callable(args[1]):
+            args = (args[0], partial(self._run_closure, optimizer, args[1]), *args[2:])
+        else:
+            self._nudge(optimizer)
+        self._step_began = measuring.now()
+        return args, kwargs
+
+    def _run_closure(self, optimizer: Any, closure: Callable[[], Any]) -> Any:
+        """Lightning computes the gradients inside the step. That is no part of the step's time."""
+        began = measuring.now()
+        loss = closure()
+        self._nudge(optimizer)
+        self._step_began += measuring.now() - began
+        return loss
+
+    def _nudge(self, optimizer: Any) -> None:
         if self._nudge_bits:
             controls.nudge_gradients(optimizer, self._nudge_bits, self._counts[optimizer])
-        self._step_began = measuring.now()
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
         if self._drops_master_bits and isinstance(optimizer, Optimizer):
@@ -136,7 +175,6 @@ class Observer:
         self._counts[optimizer] += 1
         self._step_ends[self._done] = measuring.now()
         self._step_seconds[self._done] += self._step_ends[self._done] - self._step_began
-        self._guard.is_on = True
         if measuring.rank() == 0:
             (self._folder / "progress").write_text(str(self._done))
         if min(self._counts.values()) >= self._steps:
@@ -144,18 +182,19 @@ class Observer:
 
     def _end(self) -> None:
         """Write the result, and wait for the command to end all processes of the run at once."""
-        if self._has_ended or os.getpid() != self._pid:
+        if not self._counts or os.getpid() != self._pid:
             return
-        self._write_result()
-        (self._folder / f"waiting-{self._pid}").touch()
-        while self._folder.exists():
-            time.sleep(0.1)
-        os._exit(1)
+        with self._ending:  # a thread that comes later waits here
+            self._write_result()
+            (self._folder / f"waiting-{self._pid}").touch()
+            while self._folder.exists() and psutil.pid_exists(self._command_pid):
+                time.sleep(0.1)
+            os._exit(1)
 
     def _write_result(self) -> None:
-        if self._has_ended or not self._counts or os.getpid() != self._pid:
+        if self._has_written or not self._counts or os.getpid() != self._pid:
             return
-        self._has_ended = True
+        self._has_written = True
         done = self._done
         names = measuring.names_of(list(self._first_weights))
         weights = {
@@ -179,11 +218,9 @@ class Observer:
             is_exact=all(map(measuring.is_exact, optimizers)),
             weights=weights,
         )
-        self._guard.is_on = False
         unfinished = self._folder / f"unfinished-{self._pid}"
         unfinished.write_bytes(pickle.dumps(result))
         unfinished.replace(self._folder / f"rank-{measuring.rank()}")
-        self._guard.is_on = True
 
 
 def _seed(patches: Patches) -> None:

@@ -87,6 +87,8 @@ class Distance(NamedTuple):
     worst: list[str]
     """The tensors' names, from the one that adds the most to the difference to the least."""
     has_same_start: bool
+    stock_move: float
+    """The norm of the first run's move."""
 
 
 def distance(stock: Run, other: Run) -> Distance:
@@ -100,7 +102,8 @@ def distance(stock: Run, other: Run) -> Distance:
             squares[name] = squares.get(name, 0) + _squares(theirs, ours)
     worst = sorted(squares, key=lambda name: -np.nan_to_num(squares[name][0], nan=math.inf))
     tensors = {name: _relative(values) for name, values in squares.items()}
-    return Distance(_relative(sum(squares.values(), np.zeros(3))), tensors, worst, has_same_start)
+    total = sum(squares.values(), np.zeros(3))
+    return Distance(_relative(total), tensors, worst, has_same_start, math.sqrt(total[1]))
 
 
 def _is_same_start(theirs: np.ndarray[Any, Any], ours: np.ndarray[Any, Any]) -> bool:

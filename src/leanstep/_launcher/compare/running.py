@@ -22,7 +22,7 @@ from leanstep._launcher.compare.results import RankResult, Run
 from leanstep._launcher.request import Request
 
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemoryError|MemoryError|allocate memory|bad_alloc|ALLOC_FAILED|"
+    r"(error|exception)\b.*(out of memory|allocate memory|ALLOC_FAILED)|MemoryError|bad_alloc|"
     r"\(SIGKILL\)|signal SIGKILL",
     re.IGNORECASE,
 )
@@ -42,7 +42,13 @@ def run_once(
     drops_master_bits: bool = False,
 ) -> Run:
     """Run the command for so many steps. Without a `choice`, it keeps its own optimizer."""
-    comparison = {"steps": steps, "nudge_bits": nudge_bits, "drops_master_bits": drops_master_bits}
+    comparison = {
+        "steps": steps,
+        "nudge_bits": nudge_bits,
+        "drops_master_bits": drops_master_bits,
+        "began": time.time(),
+        "command_pid": os.getpid(),
+    }
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         request = Request(choice, name, comparison)
@@ -56,6 +62,7 @@ def run_once(
             status = _follow(process, folder, _Progress(title, steps))
         finally:
             _kill_all(process)
+            _remove_new_checkpoints(folder)
         ranks = _results(folder)
         output = _end_of(folder / "log")
         if request.refusal.exists():
@@ -128,6 +135,14 @@ def _kill_all(process: subprocess.Popen[Any]) -> None:
                 if "resource_tracker" not in " ".join(member.cmdline()):
                     member.kill()
     process.wait()
+
+
+def _remove_new_checkpoints(folder: Path) -> None:
+    """Remove the files that the run's processes have listed, lest the next run resume from one."""
+    for listing in folder.glob("to-remove-*"):
+        for path in listing.read_bytes().split(b"\0")[:-1]:
+            with contextlib.suppress(OSError):
+                os.remove(path)
 
 
 def _end_of(log: Path) -> str:

@@ -5,6 +5,7 @@ control runs measure that: one of the script's own optimizer with nudged gradien
 leanstep's with the script's formats.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,6 +36,21 @@ def judge(
     run_nudged: Callable[[], Run],
 ) -> Verdict:
     """Judge the distance that was `found`. A control run is started only if it is needed."""
+    if not math.isfinite(found.stock_move):
+        return Verdict(
+            "Nothing can be told, since the script's own optimizer has left weights that are not "
+            "finite."
+        )
+    if not math.isfinite(found.overall):
+        return Verdict(
+            "leanstep's optimizer has left weights that are not finite, and the script's own has "
+            "not. That is a real difference.",
+            differs=True,
+        )
+    if not (found.stock_move or found.overall):
+        return Verdict(
+            "Nothing can be told, since neither run has moved the weights. Try more steps."
+        )
     if found.overall <= _SAME:
         return Verdict("leanstep's optimizer moves the weights as the script's own does.")
     exact = None
@@ -52,9 +68,8 @@ def judge(
     by_chance = (
         f"two runs of the script's own optimizer, apart only by rounding, differ by {share(chance)}"
     )
-    if chance >= _DROWNED or (
-        not found.has_same_start and found.overall <= _CHANCE_MARGIN * chance
-    ):
+    is_drowned = chance >= _DROWNED or math.isnan(chance)
+    if is_drowned or (not found.has_same_start and found.overall <= _CHANCE_MARGIN * chance):
         advice = "Try fewer steps" if found.has_same_start else "Give the script a fixed seed"
         return Verdict(f"Nothing can be told, since {by_chance}. {advice}.", False, chance, exact)
     if found.overall <= _CHANCE_MARGIN * chance:
