@@ -1,13 +1,17 @@
 """A script that trains without our step is stopped in its first iteration, and no other is."""
 
 import copy
-from types import MethodType
+import gc
+from pathlib import Path
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
+from support.common import assert_close_weights
 from support.real_gradients import Network
 
 from leanstep import replace_optimizers
+from leanstep._launcher import errors
 
 BYPASSED = "without calling the step"
 
@@ -99,3 +103,57 @@ def test_a_wrapper_around_our_step_is_no_bypass(built):
         optimizer.step()
         optimizer.zero_grad()
     assert optimizer.state[network.gain]["step"] == 3
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda network: copy.deepcopy(network.state_dict()),
+        lambda network: SimpleNamespace(server=copy.deepcopy(network)),
+    ],
+)
+def test_an_inner_loop_by_hand_is_no_bypass(keep, said):
+    def reptile():
+        network = Network()
+        optimizer = torch.optim.SGD(network.parameters(), 0.5, momentum=0.5)
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        for _ in range(2):
+            kept = keep(network)
+            for step in range(3):
+                optimizer.zero_grad()
+                network(step).backward()
+                move(network.parameters(), 1e-2)
+            moved = [param.detach().clone() for param in network.parameters()]
+            network.load_state_dict(kept if isinstance(kept, dict) else kept.server.state_dict())
+            for param, after in zip(network.parameters(), moved, strict=True):
+                param.grad = param.detach() - after
+            optimizer.step()
+        return optimizer
+
+    expected = reptile()
+    with replace_optimizers():
+        assert_close_weights(reptile(), expected)
+    assert any("inner loop" in line for line in said())
+
+
+@pytest.mark.parametrize("steps", [False, True])
+def test_an_inner_loop_that_no_step_follows_fails_the_command(monkeypatch, steps):
+    monkeypatch.setattr(errors, "_reason_file", reason := Path("refused"))
+    network = Network()
+    with replace_optimizers():
+        optimizer = torch.optim.AdamW(network.parameters())
+    _kept = copy.deepcopy(network)
+    network(0).backward()
+    move(network.parameters(), 1e-3)
+    optimizer.zero_grad()
+    if steps:
+        optimizer.step()
+    del optimizer
+    gc.collect()
+    assert reason.exists() != steps
+
+
+def test_kept_weights_do_not_excuse_steps_in_gradient_hooks(built):
+    network, _optimizer = built
+    _kept = copy.deepcopy(network)
+    test_steps_in_gradient_hooks(built)

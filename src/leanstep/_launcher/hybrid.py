@@ -76,6 +76,7 @@ class Replacement:
     _original: type[Any]
     _script_keys: ScriptKeys
     _add_scripts_group: Callable[[Any, Group], None]
+    _tried_attributes: dict[str, Any]
     _on_zero_grad: Callable[[], None]
     _on_new_step: Callable[[Any, object], None]
     param_groups: list[Group]

@@ -141,7 +141,16 @@ class Session:
             "leanstep's would never run. Turn off whatever steps them instead, such as a fused "
             "backward pass; the option step_in_backward saves the same memory"
         )
-        watch = BypassWatch(optimizer, partial(_raise, message))
+        doubt = (
+            f"the script has moved its weights without calling the step of its {replaced}. It "
+            "keeps their earlier values, so this is taken for an inner loop"
+        )
+        watch = BypassWatch(
+            optimizer,
+            on_bypass=partial(_raise, message),
+            on_doubt=partial(self._replacer.announcer.say, doubt),
+            on_never_stepped=partial(refusal, message),  # which makes the command fail
+        )
         self._watches.add(watch)
         optimizer.register_step_pre_hook(watch.stop)
         optimizer.register_load_state_dict_post_hook(watch.forget)
