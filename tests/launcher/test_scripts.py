@@ -179,6 +179,18 @@ def test_the_scripts_key_and_the_users_option_may_have_one_name():
     assert (weight.item(), optimizer.param_groups[0]["lr_ratio"]) == (-6, 0.5)
 
 
+def test_our_context_managers_do_not_see_the_scripts_keys():
+    with replace_optimizers():
+        optimizer = AdamW([{"params": (weights := make_weights()), "seed": "the script's"}])
+    with train(optimizer, 1).decoded_state(weights[0]) as state:
+        assert optimizer.param_groups[0]["seed"] == "the script's"
+        state["exp_avg"].fill_(2)
+    assert (optimizer.state[weights[0]]["exp_avg"] == 2).all()
+    with pytest.raises(RuntimeError, match="cannot step inside"), optimizer.parked():
+        optimizer.step()
+    optimizer.step()
+
+
 def test_a_wrapper_that_steps_one_group_at_a_time():
     """DeepSpeed does that."""
 

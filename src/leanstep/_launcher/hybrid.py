@@ -7,9 +7,10 @@ subclasses and ``isinstance`` are what they were.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial, wraps
 from typing import Any, NoReturn
 
@@ -61,6 +62,22 @@ def in_our_form(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(self, *args, **kwargs)
         finally:
             keys.leave(self)
+
+    return wrapper
+
+
+def _entered_in_our_form(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`in_our_form` for a context manager. Its block is the script's, and has the script's form."""
+
+    @contextlib.contextmanager
+    @wraps(method)
+    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        manager = method(self, *args, **kwargs)
+        value = in_our_form(lambda _: manager.__enter__())(self)
+        with contextlib.ExitStack() as stack:
+            leave = in_our_form(lambda _, *exception: manager.__exit__(*exception))
+            stack.push(partial(leave, self))
+            yield value
 
     return wrapper
 
@@ -226,7 +243,8 @@ def hybrid_class(ours: Any, original: Any) -> Any:
                 read = in_our_form(member.fget)
                 members[name] = member.getter(read) if member.fset else _assignable(name, read)
             elif inspect.isfunction(member):
-                members[name] = in_our_form(member)
+                is_context = inspect.isgeneratorfunction(inspect.unwrap(member))
+                members[name] = (_entered_in_our_form if is_context else in_our_form)(member)
     is_known = replacement_for(path_of(original))
     if not is_known and original.zero_grad is not torch.optim.Optimizer.zero_grad:
         # It may keep the tensors, or take other arguments.
