@@ -48,6 +48,9 @@ MODELS = {
         num_layers=1, num_single_layers=2, axes_dims_rope=(4, 6, 6), **ATTENTION
     ),
     "vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**VISION)),
+    "resnet": lambda: transformers.ResNetForImageClassification(
+        transformers.ResNetConfig(depths=[1, 1, 1, 1])
+    ),
     "clip": lambda: transformers.CLIPModel(
         transformers.CLIPConfig(
             text_config=ENCODER | {"vocab_size": 2000, "max_position_embeddings": TOKENS},
@@ -76,7 +79,7 @@ MODELS = {
 
 def loss_of(name, model):
     words = torch.randint(2000, (BATCH, TOKENS))
-    if name == "vit":
+    if name in ("vit", "resnet"):
         return model(torch.randn(BATCH, 3, 64, 64), labels=words[:, 0] % 2).loss
     if name == "clip":
         return model(words, torch.randn(BATCH, 3, 64, 64), return_loss=True).loss
@@ -158,10 +161,12 @@ def slow(*case):
 )
 def test_the_count_is_within_a_tenth_of_the_measured_peak(run, name, flags, kinds):
     MODELS[name]().save_pretrained("model")
-    sizes = f"--tokens {TOKENS} --batch-size {BATCH}"
+    tokens = 64 * 64 if name == "resnet" else TOKENS  # it has no patches, so they are its pixels
+    sizes = f"--tokens {tokens} --batch-size {BATCH}"
     report = json.loads(run(f"fit model --memory 1GB {sizes} --json {flags}"))
     ratios = {}
-    for kind, is_checkpointed in itertools.product(kinds, (False, True)):
+    ways = [False] if name == "resnet" else [False, True]
+    for kind, is_checkpointed in itertools.product(kinds, ways):
         row = next(
             row
             for row in report["settings"]

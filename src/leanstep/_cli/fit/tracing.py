@@ -25,6 +25,7 @@ from leanstep._torch.private import (
 )
 
 _LARGEST_REAL_TENSOR = 1 << 22
+_CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
 _READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 _DEPENDS_ON_VALUES = "its pass depends on the values of its tensors"
 _MOST_OPERATIONS = 15_000
@@ -157,6 +158,8 @@ class _Tally(TorchDispatchMode):
         outputs = _tensors(result)
         for tensor in outputs:
             self._count(tensor.untyped_storage())
+        if op in _CONVOLUTIONS:  # their kernels work on copies in a layout of their own
+            self._note_peak(sum(tensor.nbytes for tensor in (*inputs, *outputs)))
         if outputs and not op.is_view:  # type: ignore[attr-defined]
             rounds = is_conversion(op) and result.dtype == torch.bfloat16
             for tensor in inputs:
@@ -195,9 +198,13 @@ class _Tally(TorchDispatchMode):
             return
         self._counted.add(id(storage))
         self._alive += storage.nbytes()
-        self.peak = max(self.peak, self._alive)
-        self.peak_with_gradients = max(self.peak_with_gradients, self._alive + self._gradient_bytes)
+        self._note_peak()
         weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+
+    def _note_peak(self, scratch_bytes: int = 0) -> None:
+        taken = self._alive + scratch_bytes
+        self.peak = max(self.peak, taken)
+        self.peak_with_gradients = max(self.peak_with_gradients, taken + self._gradient_bytes)
 
     def _free(self, storage_id: int, size: int) -> None:
         self._counted.remove(storage_id)
