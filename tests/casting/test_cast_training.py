@@ -212,6 +212,36 @@ def test_a_table_stays_in_fp32_even_if_its_rows_go_straight_into_a_product():
     assert stored_in_bf16(model) == {"1.weight"}
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_weight_that_the_model_rounds_itself_is_not_copied(is_compiled):
+    model, _optimizer = train(*cast(), range(1))
+
+    def product(x):
+        return x @ model.mix.to(x.dtype).T
+
+    if is_compiled:
+        product = torch.compile(product, backend="aot_eager", fullgraph=True)
+    saved = []
+    inputs = model.mix.new_ones(2, len(model.mix)).bfloat16().requires_grad_()
+    with autocast(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        product(inputs)
+    assert model.mix.data_ptr() in [tensor.data_ptr() for tensor in saved]
+
+
+def test_a_compiled_function_reads_a_weights_description_in_one_graph():
+    model, _optimizer = train(*cast(), range(1))
+
+    def describe(x):
+        weight = model.mix
+        return x.to(weight.device, weight.dtype) * weight.size(0) + weight.shape[1] + weight.numel()
+
+    x = torch.ones(2)
+    with autocast():
+        assert torch.compile(describe, backend="eager", fullgraph=True)(x).equal(describe(x))
+    values = torch.compile(lambda: model.mix.data * 1, backend="eager")()
+    assert values.dtype == torch.float32 and values.equal(model.state_dict()["mix"])
+
+
 def test_a_layer_that_autocast_skips_stays_in_fp32():
     model = Net()
     head = model.head.forward

@@ -116,6 +116,11 @@ READS = {
     "copy": lambda p: p.T.contiguous(),
     "rows": lambda p: p[[1, 2]],
     "deepcopy": lambda p: copy.deepcopy(p[1].detach()),
+    "rounded": lambda p: p.bfloat16() * 2,
+    "view of it": lambda p: p.to(torch.bfloat16).T * 2,
+    "rounded view": lambda p: p[1].type_as(torch.ones(1).bfloat16()) * 2,
+    "written": lambda p: p.bfloat16().detach().zero_() + p,
+    "as a target": lambda p: torch.full((2,), 0.123456).type_as(p),
 }
 
 

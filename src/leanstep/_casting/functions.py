@@ -3,7 +3,7 @@
 Any other function gets the fp32 value. So one that is missing here is slower, but still right.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,12 +46,14 @@ _CONVERSIONS = _named("to type type_as")
 _DESCRIPTIONS = _named(
     "size dim ndimension numel nelement __len__ stride storage_offset element_size get_device "
     "is_contiguous is_floating_point is_complex is_conj is_neg is_inference is_pinned is_shared "
-    "data_ptr untyped_storage storage record_stream __dir__ "
+    "data_ptr untyped_storage storage record_stream "
     "requires_grad_ detach_ retain_grad register_hook register_post_accumulate_grad_hook"
 )
 """These concern the tensor itself, and not its values."""
 
-_PROPERTIES_WITH_VALUES = _named("data T mT H mH real __cuda_array_interface__")
+_PROPERTIES_WITH_VALUES = tuple(_named("data T mT H mH real __cuda_array_interface__"))
+"""A tuple, since `torch.compile` cannot hash a property's getter."""
+
 _SELF_VIEWS = _named("view_as expand_as")
 
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -64,23 +66,17 @@ def is_property(function: Callable[..., Any]) -> bool:
     name = getattr(function, "__name__", "")
     if name == "__get__":
         return function not in _PROPERTIES_WITH_VALUES
-    return name in ("__set__", "__delete__") and function not in (SET_DATA, SET_GRAD)
+    is_access = name in ("__set__", "__delete__", "__dir__")
+    return is_access and function not in (SET_DATA, SET_GRAD)
 
 
-def takes_bf16(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device_type: str
-) -> bool:
+def takes_bf16(function: Callable[..., Any], args: Sequence[Any], device_type: str) -> bool:
     """Whether the call has the same result with the stored weight as with its fp32 value."""
     if function in PRODUCTS:
         return _is_bf16_autocast(device_type)
-    if _is_training_pass(device_type):
-        if function is Tensor.bfloat16:
-            return True
-        if function in _CONVERSIONS:
-            return any(map(_is_bf16, (*args[1:], *kwargs.values())))
+    if function in _REARRANGEMENTS:
         # A compiled graph cannot go back from a view to the weight's other bits.
-        if function in _REARRANGEMENTS:
-            return torch.compiler.is_dynamo_compiling()
+        return torch.compiler.is_dynamo_compiling() and _is_training_pass(device_type)
     if function in _SELF_VIEWS:  # which is how libraries find a gradient's accumulator
         return len(args) == 2 and args[0] is args[1]
     return is_property(function) or function in _DESCRIPTIONS
@@ -89,6 +85,15 @@ def takes_bf16(
 def rearranges_for_a_product(function: Callable[..., Any], device_type: str) -> bool:
     """Whether the call only rearranges a weight, at a time when a product is likely to follow."""
     return function in _REARRANGEMENTS and _is_training_pass(device_type)
+
+
+def rounds_for_a_product(
+    function: Callable[..., Any], targets: Sequence[object], device_type: str
+) -> bool:
+    """Whether the call converts to bf16, at a time when a product is likely to follow."""
+    if function in _CONVERSIONS:
+        return any(map(_is_bf16, targets)) and _is_training_pass(device_type)
+    return function is Tensor.bfloat16 and _is_training_pass(device_type)
 
 
 def _is_training_pass(device_type: str) -> bool:

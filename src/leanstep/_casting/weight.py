@@ -100,6 +100,8 @@ class StoredView(Tensor):
     """A view of a cast weight's own 16 bits. All but products get that view of the fp32 values."""
 
     weight: Tensor
+    is_rounded: bool
+    """Whether it stands for ``weight.bfloat16()``. Then all but products get a copy in bf16."""
 
     @classmethod
     def __torch_function__(
@@ -330,8 +332,16 @@ def _call_stored(
     # `torch.compile` traces this function, and the graph breaks only at its last line.
     with plain_tensors():
         device_type = _device_type(args, kwargs)
-        if functions.takes_bf16(function, args, kwargs, device_type):
+        if functions.takes_bf16(function, args, device_type):
             return function(*args, **kwargs)
+        if args and isinstance(args[0], (CastWeight, StoredView)):  # dynamo takes no union
+            targets = [x for x in (*args[1:], *kwargs.values()) if not _stands_for_fp32(x)]
+            if functions.rounds_for_a_product(function, targets, device_type):
+                rounded = function(*args, **kwargs)
+                rounded = rounded.view_as(rounded)  # or it would be the weight itself
+                if torch.compiler.is_dynamo_compiling():
+                    return rounded
+                return _as_stored_view(rounded, args[0], is_rounded=True)
         if functions.rearranges_for_a_product(function, device_type):
             views = _stored_views(function, args, kwargs)
             if views is not None:
@@ -356,9 +366,21 @@ def _stored_views(
     if not all(_shares_memory(view, source) and view.dtype == source.dtype for view in views):
         return None
     for view in views:
+        _as_stored_view(view, source, is_rounded=not _stands_for_fp32(source))
+    return result
+
+
+@untraced
+def _as_stored_view(view: Any, source: Tensor, is_rounded: bool) -> Any:
+    if _shares_memory(view, source) and not compiler.is_calling():
         view.__class__ = StoredView
         view.weight = source.weight if isinstance(source, StoredView) else source
-    return result
+        view.is_rounded = is_rounded
+    return view
+
+
+def _stands_for_fp32(value: object) -> bool:
+    return isinstance(value, CastWeight) or (isinstance(value, StoredView) and not value.is_rounded)
 
 
 def _shares_memory(view: Tensor, source: Tensor) -> bool:
@@ -445,6 +467,8 @@ class _Call:
         if isinstance(arg, CastWeight):
             loan = _Loan.of(arg)
             lent = _widened(arg, loan)
+        elif isinstance(arg, StoredView) and arg.is_rounded:
+            return arg.float() if self._widens_inputs else arg.clone()
         elif isinstance(arg, StoredView) and _shares_memory(arg, arg.weight):
             loan = _Loan.of(arg.weight)
             lent = _widened(arg, loan)
