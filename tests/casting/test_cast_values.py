@@ -61,6 +61,8 @@ def test_saved_weights_have_every_bit(trained, tmp_path):
     assert_equal(trained[1].master_state_dict(model), expected)
     save_file(model.state_dict(), tmp_path / "model.safetensors")
     assert_equal(load_file(tmp_path / "model.safetensors"), expected)
+    with pytest.raises(RuntimeError, match="only the bf16 part"):
+        save_file(dict(model.named_parameters()), tmp_path / "parameters.safetensors")
     assert stored_in_bf16(model) == ROUNDED
 
 

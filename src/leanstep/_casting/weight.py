@@ -32,10 +32,11 @@ from leanstep._casting.gradients import (
     set_gradient_dtype,
 )
 from leanstep._casting.master import MasterBits
-from leanstep._frameworks import compiler
+from leanstep._frameworks import compiler, safetensors
 from leanstep._torch.modes import outside_autograd, untraced
 from leanstep._torch.private import (
     has_storage,
+    never_traced,
     outside_transforms,
     plain_tensors,
     tree_map,
@@ -77,6 +78,14 @@ class CastWeight(nn.Parameter):
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
         return super().register_hook(in_fp32(hook))  # type: ignore[no-any-return,no-untyped-call]
+
+    def data_ptr(self) -> int:
+        if safetensors.is_calling():
+            raise RuntimeError(
+                "safetensors would save only the bf16 part of a cast weight. Give it "
+                "model.state_dict(), or parameter.detach(), which have the fp32 values"
+            )
+        return super().data_ptr()
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         """torch does not send this method to `__torch_function__`."""
@@ -150,6 +159,7 @@ class LiveView(Tensor):
         with plain_tensors():
             return self.data.requires_grad_(self.requires_grad)
 
+    @never_traced
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Pass on what C++ code has written, as DDP's broadcast does, unseen by any method."""
         if is_finalizing() or "loan" not in vars(self):
