@@ -196,6 +196,14 @@ def test_a_patched_class_is_noticed(monkeypatch):
         torch.optim.AdamW(make_weights())
 
 
+def test_a_class_that_is_patched_after_the_trial_is_noticed(monkeypatch):
+    with replace_optimizers():
+        optimizer = torch.optim.AdamW(make_weights())
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)
+    with pytest.raises(ValueError, match="has patched the step"):
+        train(optimizer, 1)
+
+
 class NeedsItsKernel(copies.OwnSGD):
     def update(self, *_):
         raise RuntimeError("no kernel for this device")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,7 @@ from leanstep._launcher.links import Key, Links, linked_names, options_of
 from leanstep._launcher.script_keys import GroupKeys, ScriptKeys
 from leanstep._launcher.trial.candidates import own_defaults
 from leanstep._launcher.trial.matching import Match, Part
-from leanstep._launcher.trial.scratch import Original
+from leanstep._launcher.trial.scratch import Original, path_of
 from leanstep._optimizer.base import Optimizer
 from leanstep._optimizer.building import add_names
 from leanstep._optimizer.groups import built
@@ -93,6 +94,9 @@ def assemble(
         _complete_hybrid(instance, original, match, parts)
     if match.steps_without_gradient:
         optimizer.register_step_pre_hook(_fill_in_gradients)
+    if match.was_tried:
+        kind = original.call.kind
+        optimizer.register_step_pre_hook(partial(_refuse_later_patch, kind, kind.step))
     if match.habits.clears_gradients:
         to_none = match.habits.clears_gradients == "to none"
         optimizer.register_step_post_hook(partial(_clear_gradients, to_none))
@@ -188,6 +192,15 @@ def _fill_in_gradients(optimizer: Any, *_: object) -> None:
             for param in group["params"]:
                 if param.grad is None:
                     param.grad = torch.zeros_like(param)
+
+
+def _refuse_later_patch(kind: type[Any], tried_step: Any, *_: object) -> None:
+    """A hook before each step. torch itself wraps and unwraps a class's step, which is no patch."""
+    if kind.step is not tried_step and inspect.unwrap(kind.step) is not inspect.unwrap(tried_step):
+        raise refusal(
+            f"the script has patched the step of {path_of(kind)} after it built its optimizer, "
+            "and leanstep's would not run the patch. Patch it before, so that it can be tried"
+        )
 
 
 def _clear_gradients(to_none: bool, optimizer: Any, *_: object) -> None:

@@ -112,7 +112,18 @@ def _is_weight(value: object) -> bool:
     """Whether it is a tensor to train, as opposed to an option such as a rate."""
     if not isinstance(value, Tensor):
         return False
-    return isinstance(value, nn.Parameter) or value.requires_grad or value.numel() != 1
+    return isinstance(value, nn.Parameter) or value.requires_grad or value.dim() > 0
+
+
+def _single_numbers(call: Call) -> Iterator[Tensor]:
+    """The tensors that are options, such as a rate of shape (1,). A weight is among the params."""
+    values = [*call.args, *call.kwargs.values()]
+    lists = [value for value in values if isinstance(value, list | tuple)]
+    for group in (item for items in lists for item in items if isinstance(item, dict)):
+        values += [value for key, value in group.items() if key != "params"]
+    for value in values:
+        if type(value) is Tensor and value.numel() == 1 and not value.requires_grad:
+            yield value
 
 
 def _has_weights(value: object) -> bool:
@@ -196,6 +207,7 @@ class Scratch:
         self._reals: dict[int, Any] = {}
         """Each of the script's objects, by the id of its twin."""
         self._dicts: dict[int, Any] = {}
+        self._options = set(map(id, _single_numbers(call)))
         self._arguments = mapped((call.args, call.kwargs), self._twin_of, self._dicts)
         args, kwargs = self._arguments
         token = is_building.set(True)
@@ -215,7 +227,7 @@ class Scratch:
             # deepcopy takes what its memo has in place of copying it.
             memo = {id(param): self._twin_of(param) for param in value.parameters()}
             twin = copy.deepcopy(value, memo | {id(buffer): buffer for buffer in value.buffers()})
-        elif _is_weight(value):
+        elif _is_weight(value) and id(value) not in self._options:
             data = self._make_twin(value)
             twin = nn.Parameter(data, value.requires_grad and data.is_floating_point())
             # Some classes read marks that the script has put on a parameter.
