@@ -12,7 +12,7 @@ if _sys.argv[:1] == ["-m"]:  # which holds until Python has found its module
     _leanstep_command.exit_early_under_python_m()
 
 from leanstep import rules
-from leanstep._algorithms.adafactor import Adafactor
+from leanstep._algorithms.adafactor.optimizer import Adafactor
 from leanstep._algorithms.adam import Adam, AdamW
 from leanstep._algorithms.ademamix import AdEMAMix
 from leanstep._algorithms.lamb import Lamb

@@ -187,7 +187,8 @@ def test_a_malformed_rule_is_refused_at_construction(rule, message):
 def test_built_in_rules_use_only_the_public_names():
     package = Path(leanstep.__file__).parent
     # QAdam's rule is left out: it finds its next refresh from the bits of a float.
-    patterns = ("_algorithms/*.py", "_algorithms/muon/rule.py", "_transforms/average.py")
+    rules = ("*.py", "muon/rule.py", "adafactor/rule.py", "adafactor/optimizer.py")
+    patterns = (*(f"_algorithms/{rule}" for rule in rules), "_transforms/average.py")
     paths = [path for pattern in patterns for path in package.glob(pattern)]
     nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}

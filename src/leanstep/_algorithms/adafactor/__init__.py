@@ -1,0 +1,1 @@
+"""Adafactor (Shazeer and Stern, 2018), as transformers has it."""
