@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import time
 from pathlib import Path
 
 import psutil
@@ -87,6 +88,15 @@ time.sleep(200)
 """
 
 
+def wait_for_end(process):
+    """A process closes its files a moment before it ends, and may then remain as a zombie."""
+    deadline = time.monotonic() + 60
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while process.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline, "the script has outlived the command"
+            time.sleep(0.01)
+
+
 @pytest.mark.parametrize("last", [signal.SIGTERM, signal.SIGKILL])
 def test_each_signal_reaches_the_script_once(last):
     Path("a.py").write_text(WAITING)
@@ -100,7 +110,7 @@ def test_each_signal_reaches_the_script_once(last):
                     assert command.stdout.readline() == f"{number.name}\n"
             command.send_signal(last)
             assert (command.wait(60), command.stdout.read()) == (-last, "")
-            assert not script.is_running() or script.status() == psutil.STATUS_ZOMBIE
+            wait_for_end(script)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(command.pid, signal.SIGKILL)
