@@ -146,9 +146,9 @@ def test_ranks_that_differ_are_told_as_in_an_ordinary_step(rule):
 
 
 def sharded_ones():
-    return nn.Parameter(
-        distribute_tensor(torch.ones(4, 2, device=common.DEVICE), mesh(1), [Shard(0)])
-    )
+    """It is not scattered, since gloo's thread would share its memory for a moment afterwards."""
+    ones = torch.ones(4, 2, device=common.DEVICE)
+    return nn.Parameter(distribute_tensor(ones, mesh(1), [Shard(0)], src_data_rank=None))
 
 
 @mock.patch.dict(buckets.BUCKET_ELEMENTS, cpu=1, other=1)
