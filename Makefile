@@ -74,7 +74,7 @@ test-windows test-arm: test-%:
 
 coverage: .venv/.has-test
 	$(BIN)/coverage erase
-	OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest -q -n 2 --dist worksteal $(or $(ARGS),tests/simulated)
+	OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest -q -n 2 --dist worksteal -m '' $(or $(ARGS),tests/simulated)
 	$(BIN)/coverage combine -q
 	$(BIN)/coverage report --show-missing --skip-covered
 

@@ -1,6 +1,7 @@
 """Fixtures and settings of the whole suite."""
 
 import inspect
+import random
 import zlib
 from collections import defaultdict
 
@@ -38,6 +39,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long_run: takes hundreds of optimizer steps")
+    config.addinivalue_line("markers", "quick_cases(count): the other cases are slow ones")
     config.addinivalue_line(
         "markers", "load_bytes(size): of offload's loads; None for the real size"
     )
@@ -45,9 +47,26 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        mark_interpreted_cases(items)
+    mark_further_cases(items)
+
+
+def mark_further_cases(items):
+    """Of a test with `quick_cases`, a fixed sample runs here and the rest in `make test-slow`."""
+    cases = defaultdict(list)
+    for item in items:
+        marker = item.get_closest_marker("quick_cases")
+        if marker and not item.get_closest_marker("slow"):
+            cases[item.path, item.originalname, marker.args[0]].append(item)
+    for (_, name, count), group in cases.items():
+        random.Random(name).shuffle(group)
+        for item in group[count:]:
+            item.add_marker(pytest.mark.slow(reason="the test has many cases"))
+
+
+def mark_interpreted_cases(items):
     """Without a GPU, "triton" takes one case of each test here and the rest in `make test-slow`."""
-    if torch.cuda.is_available():
-        return
     cases = defaultdict(list)
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}

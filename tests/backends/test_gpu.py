@@ -20,6 +20,7 @@ def test_on_the_gpu(name):
     run(name, torch.device("cuda", 0))
 
 
+@pytest.mark.quick_cases(20)
 @pytest.mark.parametrize("name", CHECKS)
 def test_in_the_interpreter(name, interpreter):
     run(name, CPU)

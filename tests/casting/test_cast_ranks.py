@@ -61,6 +61,7 @@ def check_training(is_wrapped_first, options):
     return found
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("is_wrapped_first", [False, True])
 @pytest.mark.parametrize(
     "option", [None, "gradient_as_bucket_view", "static_graph", "find_unused_parameters"]

@@ -110,6 +110,7 @@ def check_offload(options):
     assert most <= 1 and (options.get("offload") or Gpu().copied <= 3 * 4 * gradients)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "options",
     [

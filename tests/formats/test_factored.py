@@ -329,6 +329,7 @@ def on_shards(setup, checkpoints):
     return results
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("how", "ranks", "collectives"),
     [

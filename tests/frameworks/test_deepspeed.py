@@ -88,6 +88,7 @@ def trains_and_resumes(stage, dtype, folder):
         first.destroy(), second.destroy()
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("stage", STAGES)
 def test_adamw_in_every_format_trains_saves_and_resumes(stage, dtype, tmp_path):

@@ -69,6 +69,7 @@ def replaced(flags, name=None, **options):
         unaided(f"{FLAGS} {flags}")
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("optim", ["adamw_torch", "sgd", "adafactor", "schedule_free_adamw"])
 def test_the_scripts_own_settings_hold(capsys, optim):
     before = vars(Trainer)["get_optimizer_cls_and_kwargs"]
@@ -111,6 +112,7 @@ def test_another_rule_must_be_asked_for():
     assert saved("a")["param_groups"][0]["always_adapt"] is False
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("options", "script_flags", "expected"),
     [

@@ -42,6 +42,7 @@ def last_loss(output):
     return float(re.search(r"step 6: loss ([\d.]+)", output)[1])
 
 
+@pytest.mark.slow
 def test_a_killed_save_leaves_the_previous_checkpoint(tmp_path):
     undisturbed = on_ranks(3, train, tmp_path / "undisturbed")[0]
     directory = tmp_path / "killed"

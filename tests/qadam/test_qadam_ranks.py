@@ -161,6 +161,7 @@ def check_conservation(bits, storage, options):
     run.assert_replicated()
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("ranks", "bits", "storage", "options"),
     [

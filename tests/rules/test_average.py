@@ -61,6 +61,7 @@ def error(optimizer, average):
     return drift(optimizer.ema_weight(weight), average, optimizer.master_weight(weight))
 
 
+@pytest.mark.quick_cases(6)
 @each_rule_and_storage
 def test_it_follows_the_masters_and_changes_no_bit_of_them(rule, storage):
     plain = train(build_stored(rule, storage, "auto", lr=0.05), 6)

@@ -202,6 +202,7 @@ def run_placed(rule, how, saved=None):
     return gathered(weights), gathered(optimizer.state_dict())
 
 
+@pytest.mark.quick_cases(3)
 @each_rule
 @pytest.mark.parametrize(("ranks", "how"), [(3, "rows"), (2, "columns"), (4, "rows and columns")])
 def test_results_do_not_depend_on_the_ranks(rule, ranks, how):

@@ -70,6 +70,7 @@ def test_back_ends_agree(name, compiled_backend):
     assert_same_bits(*runs)
 
 
+@pytest.mark.quick_cases(8)
 @each_rule
 @pytest.mark.parametrize("storage", [PLAIN, LEAN, Storage(torch.float16, "int4", 16)], ids=str)
 def test_resuming_is_exact_and_commands_read_the_file(name, storage, tmp_path):
@@ -89,6 +90,7 @@ def test_resuming_is_exact_and_commands_read_the_file(name, storage, tmp_path):
     assert_same_run(train(unpickled, 3, 3), whole)
 
 
+@pytest.mark.quick_cases(3)
 @each_rule
 @pytest.mark.load_bytes(1 << 15)
 def test_both_offloads_give_the_same_bits(gpu, name):
@@ -101,6 +103,7 @@ def test_stepping_in_backward_gives_the_same_bits(name):
     assert_same_run(*(by_backward(make(name, step_in_backward=x), 3) for x in (True, False)))
 
 
+@pytest.mark.quick_cases(3)
 @each_rule
 def test_a_skipped_step_changes_nothing(name):
     skipping = train(make(name, skip_nonfinite=True), 2)
@@ -151,6 +154,7 @@ def resumed_by(setup, folder):
     return outcome(optimizer), gathered(weights_of(train_shards(optimizer, 2, 3)))
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("name", "evaluates"), [*((name, False) for name in RULES), ("AdamWScheduleFree", True)]
 )

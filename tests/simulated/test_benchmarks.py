@@ -22,6 +22,7 @@ def rehearsal(folder, *flags):
     return result.returncode, (folder / "a.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_gpu_command_goes_on_after_a_failure(tmp_path):
     parts = ["No such check", "Subnormal moments", "AdamW's step", "Offloaded state"]
     status, page = rehearsal(tmp_path, "--only", *parts)
@@ -38,6 +39,7 @@ def test_the_gpu_commands_whole_rehearsal(tmp_path):
     assert "Prodigy" in page.partition("## Other rules")[2] and "both offloads over none" in page
 
 
+@pytest.mark.slow
 def test_offload_meets_its_counted_and_modelled_targets():
     printed = python(ROOT / "benchmarks/offload_model.py", "--factor", "16").stdout
     assert printed.count(" met |") == 7 and "MISSED" not in printed

@@ -52,6 +52,7 @@ def state_tensors(optimizer):
     return [x for entry in optimizer.state.values() for x in entry.values() if x.dim()]
 
 
+@pytest.mark.quick_cases(6)
 @each_rule_and_storage
 def test_same_bits(gpu, rule, storage):
     ours, reference = (train(optimizer, 3) for optimizer in pair(rule, storage))

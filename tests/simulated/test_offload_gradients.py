@@ -61,6 +61,7 @@ def size(model):
     return sum(param.nbytes for param in model.parameters())
 
 
+@pytest.mark.quick_cases(6)
 @each_rule_and_storage
 def test_same_bits(gpu, rule, storage):
     compare(rule, storage, offload=storage is LEAN)
@@ -98,12 +99,14 @@ OPTIONS = {
 }
 
 
+@pytest.mark.quick_cases(5)
 @plain_and_lean
 @pytest.mark.parametrize("options", OPTIONS)
 def test_leansteps_own_options(gpu, storage, options):
     compare("AdamW", storage, offload=True, **OPTIONS[options])
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("rule", ["AdamW", "Lamb", "factored", "Muon"])
 @pytest.mark.parametrize("offload", [False, True])
 def test_a_gradient_crosses_once_each_way_and_once_for_the_step(gpu, rule, offload):
@@ -222,6 +225,7 @@ ANY = {
 }
 
 
+@pytest.mark.quick_cases(7)
 @pytest.mark.parametrize("action", ANY)
 def test_any_other_use_is_exact(gpu, action):
     def loop(model, optimizer):
@@ -304,6 +308,7 @@ def test_torch_compile(compiled_autograd):
     assert_same_run(trained(offload_gradients=True), trained())
 
 
+@pytest.mark.quick_cases(4)
 @plain_and_lean
 @pytest.mark.parametrize("kind", ["channels_last", "gaps", "sparse", "complex", "scalar", "empty"])
 def test_other_kinds_of_tensor(gpu, storage, kind):

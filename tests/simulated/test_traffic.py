@@ -29,6 +29,7 @@ def iteration(optimizer, step, micro_batches=2):
     optimizer.zero_grad()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.load_bytes(4 << 20)  # a sixteenth, as the tensors are
 @pytest.mark.parametrize("rank", [8, 16])
 @pytest.mark.parametrize("origin", ["new", "loaded"])
