@@ -203,6 +203,49 @@ def test_late_uses_of_shards_and_of_their_gradients_raise():
     on_ranks(2, check_late_uses)
 
 
+class Detachable(nn.Linear):
+    def forward(self, x, use):
+        if use == "detached":
+            return nn.functional.linear(x, self.weight.detach(), self.bias.detach())
+        return super().forward(x)
+
+
+class CallsTwice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.between, self.twice = nn.Linear(4, 4), nn.Linear(4, 4), Detachable(4, 4)
+
+    def forward(self, x, earlier_use, later_use):
+        x = self.first(x)
+        with torch.set_grad_enabled(earlier_use != "no_grad"):
+            hidden = self.twice(x, earlier_use)
+        return self.twice(self.between(x + hidden.tanh()), later_use).square().sum()
+
+
+@mock.patch.dict(buckets.BUCKET_ELEMENTS, cpu=1)
+def check_module_called_twice():
+    def train(in_backward, *uses):
+        torch.manual_seed(0)
+        model = CallsTwice()
+        for module in (*model.children(), model):
+            fully_shard(module, mesh=mesh(1))
+        optimizer = leanstep.SGD(model.parameters(), lr=0.1, step_in_backward=in_backward)
+        for _ in range(2):
+            model(torch.ones(2, 4), *uses).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return outcome(optimizer)
+
+    for uses in (("trained", "trained"), ("trained", "detached"), ("no_grad", "trained")):
+        assert_same_bits(train(True, *uses), train(False, *uses))
+    with pytest.raises(RuntimeError, match=r"was read after.* called twice"):
+        train(True, "detached", "trained")
+
+
+def test_a_module_that_is_called_twice_is_right_or_raises():
+    on_ranks(2, check_module_called_twice)
+
+
 def check_zero():
     make = partial(leanstep.AdamW, process_group=dist.group.WORLD)
     zero = ZeroRedundancyOptimizer(Net(None).parameters(), make)

@@ -3,20 +3,22 @@
 Autograd does not wait for an operation that read a weight through ``.data`` or ``detach()``, and
 the backward of that operation needs the weight as it was. If the operation has saved a tensor on
 the weight's memory, that shows, and the weight keeps its values until the pass ends. A hook or a
-checkpointed segment leaves no such trace, so its read can only be refused when it comes.
+checkpointed segment leaves no such trace, so its read can only be refused when it comes. The same
+holds for FSDP, which gathers a module's weights again for each of the module's calls.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from leanstep._torch.private import (
+    intercept_fsdp_use,
     keeping_versions,
     local_tensors,
     never_traced,
@@ -68,15 +70,27 @@ class ReadGuard:
 
     def __init__(self) -> None:
         self._guarded: list[tuple[Tensor, type[Tensor]]] = []
+        self._fsdp_groups: list[Any] = []
 
-    def add(self, weights: list[Tensor], refuse: Callable[[Tensor], NoReturn]) -> None:
+    def add(
+        self,
+        weights: list[Tensor],
+        refuse: Callable[[Tensor], NoReturn],
+        fsdp_groups: Mapping[int, Any],
+    ) -> None:
+        """`fsdp_groups` has the group of each weight that FSDP gathers, by the weight's id."""
         for weight in weights:
+            if (group := fsdp_groups.get(id(weight))) is not None:
+                self._fsdp_groups.append(group)
+                intercept_fsdp_use(group, partial(refuse, weight))
             kind = type(weight)
             self._guarded.append((weight, kind))
             _REFUSALS[id(weight)] = refuse
             weight.__class__ = _guarded_class(kind)
 
     def lift(self) -> None:
+        while self._fsdp_groups:
+            intercept_fsdp_use(self._fsdp_groups.pop(), None)
         while self._guarded:
             weight, kind = self._guarded.pop()
             if type(weight) is _guarded_class(kind):  # unless other code has changed it since

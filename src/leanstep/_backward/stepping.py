@@ -7,7 +7,7 @@ import threading
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import chain
 from typing import Any, NoReturn, Protocol
@@ -44,7 +44,7 @@ from leanstep._torch import pinned
 from leanstep._torch.modes import Uninterrupted, outside_autograd
 from leanstep._torch.private import (
     autograd_engine,
-    fsdp_parameter_ids,
+    fsdp_groups_by_shard,
     is_any_storage_shared,
     local_tensors,
     mark_stepped,
@@ -136,8 +136,8 @@ class BackwardSteps:
         self._ceded: set[Tensor] = set()
         """The parameters that a later optimizer has taken over."""
         self._has_shards = False
-        self._gathered: set[int] = set()
-        """The ids of the shards that FSDP gathers, so that no operation reads them directly."""
+        self._gathered: Mapping[int, Any] = {}
+        """FSDP's group for each shard that it gathers, by id. No operation reads those directly."""
         self._guard = ReadGuard()
         self._checked: list[object] = []
         """The ids of the trainable parameters, then the groups' configs, as last checked."""
@@ -431,7 +431,8 @@ class BackwardSteps:
             self._applied.release(param)
         self.hooks.watch_only(self._not_ceded(settings.params))
         self._has_shards = has_dtensors(settings.params)
-        self._gathered = fsdp_parameter_ids() if self._has_shards else set()
+        gathered = fsdp_groups_by_shard() if self._has_shards else {}
+        self._gathered = weakref.WeakValueDictionary(gathered)
         self._checked = situation
         self._places = {}
         self._applied.keep_only(settings.params)
@@ -490,7 +491,8 @@ class BackwardSteps:
             self._applied.replace(params, grads, sums[0], held)
             if not current.is_ending:
                 unchanged = set(map(id, shared))
-                self._guard.add([x for x in params if id(x) not in unchanged], self._refuse_read)
+                changed = [param for param in params if id(param) not in unchanged]
+                self._guard.add(changed, self._refuse_read, self._gathered)
 
     def _hold_back_shared_weights(self, current: Pass, bucket: Bucket) -> None:
         """Take the weights whose memory other tensors have too out of a bucket, until the end."""
@@ -517,11 +519,20 @@ class BackwardSteps:
         self._arrives_whole[id(param)] = False
         name = current.settings.info(current.indices[id(param)]).name
         self._guard.lift()
+        if id(param) in self._gathered:
+            advice = (
+                "If FSDP's module is called twice, once without gradients for its weights, use "
+                "offload_gradients=True instead"
+            )
+        else:
+            advice = (
+                "If a hook or a checkpointed segment reads it outside autograd, give that a "
+                "weight.detach() that was made beforehand, and the update will wait"
+            )
         raise RuntimeError(
             f"{name} was read after step_in_backward had updated it, so this step is wrong. If "
             "reentrant checkpoints share the weight and would give it more gradient, pass "
-            "use_reentrant=False. If a hook or a checkpointed segment reads it outside autograd, "
-            "give that a weight.detach() that was made beforehand, and the update will wait"
+            f"use_reentrant=False. {advice}"
         )
 
     def _end(self) -> None:

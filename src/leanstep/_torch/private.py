@@ -429,10 +429,21 @@ def fsdp_modules_of(params: Sequence[Tensor]) -> list[Any]:
     return list(filter(gathers_any, fsdp_modules()))
 
 
-def fsdp_parameter_ids() -> set[int]:
-    """The ids of the shards of which FSDP gives the forward pass a gathered copy."""
+def fsdp_groups_by_shard() -> dict[int, Any]:
+    """By its id, the group of each shard of which FSDP gives the forward pass a gathered copy."""
     groups = [group for module in fsdp_modules() for group in _fsdp_groups(module)]
-    return {id(member.sharded_param) for group in groups for member in group.fsdp_params}
+    return {id(member.sharded_param): group for group in groups for member in group.fsdp_params}
+
+
+def intercept_fsdp_use(group: Any, instead: Callable[[], object] | None) -> None:
+    """Call a function in place of FSDP's giving a group's weights to a pass. None undoes that.
+
+    A prefetch does not count, since FSDP may drop what it has prefetched.
+    """
+    if instead is None:
+        vars(group).pop("wait_for_unshard", None)
+    else:
+        group.wait_for_unshard = instead
 
 
 def fsdp_defers_reduction(module: Any) -> bool:
