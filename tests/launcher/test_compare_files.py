@@ -3,7 +3,9 @@
 import os
 import pickle
 import shutil
+import tarfile
 import time
+from os import remove
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +58,8 @@ def test_no_way_of_saving_overwrites_a_checkpoint_or_leaves_one(has_stepped):
         torch.save(1, "last.pt")
         np.savez("weights.npz", torch.ones(3).numpy())
         Path("latest").write_bytes(pickle.dumps(1))
+        with tarfile.open("latest", "w"):
+            pass
         for name in ("latest", "new"):
             save_through_file(name)
         Path("log.txt").write_text("a log is written")
@@ -80,6 +84,9 @@ def test_before_the_first_step_caches_are_written_and_checkpoints_are_not_kept()
         lambda: save_and_rename("latest"),
         lambda: os.rename("latest", "previous"),
         lambda: os.remove("latest"),
+        lambda: remove("latest"),
+        lambda: Path("latest").unlink(),
+        lambda: Path("latest").rename("previous"),
         lambda: (torch.save(1, "epoch.pt"), shutil.copyfile("epoch.pt", "last.pt")),
         lambda: (torch.save(1, "last.pt"), torch.load("last.pt")),
     ],

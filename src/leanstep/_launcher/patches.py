@@ -1,6 +1,8 @@
 """Changes to other code's classes and modules, which can be undone."""
 
 import contextlib
+import pathlib
+import sys
 from collections.abc import Callable, Iterator
 from functools import wraps
 from types import ModuleType
@@ -31,6 +33,13 @@ class Patches(contextlib.ExitStack):
 
         self.set(owner, name, call)
 
+    def wrap_everywhere(self, function: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+        """`wrap` a function under all its names so far, as after ``from os import remove``."""
+        for owner in _importers():
+            for name, value in _names_of(owner):
+                if value is function:
+                    self.wrap(owner, name, wrapper)
+
     def on_import(self, name: str, patch: Callable[[ModuleType], object]) -> None:
         """Patch a module once it is imported. A script may have to set things up before that."""
 
@@ -55,6 +64,20 @@ class Patches(contextlib.ExitStack):
     def close(self) -> None:
         self._is_closed = True
         super().close()
+
+
+def _importers() -> Iterator[Any]:
+    """What may hold a function of another module. Python's own import machinery is left out."""
+    for name, module in list(sys.modules.items()):
+        is_native = name in sys.builtin_module_names and name != "builtins"
+        if type(module) is ModuleType and not is_native:
+            yield module
+    if sys.version_info < (3, 11):  # its pathlib keeps the functions of `os` in this object
+        yield pathlib._normal_accessor
+
+
+def _names_of(owner: Any) -> list[tuple[str, object]]:
+    return [*vars(type(owner)).items(), *vars(owner).items()]
 
 
 def _subclasses(kind: type[object]) -> Iterator[type]:

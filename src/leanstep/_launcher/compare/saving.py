@@ -9,7 +9,6 @@ save that would overwrite a checkpoint does nothing. A new file with an optimize
 after the run.
 """
 
-import builtins
 import io
 import os
 import shutil
@@ -100,13 +99,11 @@ class SavingGuard:
         self._unwritten: set[Path] = set()
         """The files that the script believes it has written since its first step."""
         patches.wrap(torch, "save", self._torch_save)
-        for owner in (builtins, io):
-            patches.wrap(owner, "open", self._open)
-        for name in ("rename", "replace"):
-            patches.wrap(os, name, self._move)
-        for name in ("remove", "unlink"):
-            patches.wrap(os, name, self._remove)
-        patches.wrap(shutil, "rmtree", self._remove)
+        patches.wrap_everywhere(open, self._open)
+        for function in (os.rename, os.replace):
+            patches.wrap_everywhere(function, self._move)
+        for remove in (os.remove, os.unlink, shutil.rmtree):
+            patches.wrap_everywhere(remove, self._remove)
         patches.wrap(sys, "excepthook", self._on_uncaught)
         for module_name, names in _SAVING_FUNCTIONS.items():
             patches.on_import(module_name, partial(self._patch_module, patches, names))
