@@ -36,14 +36,19 @@ uv() {
     "$home/tools/bin/uv" --quiet "$@"
 }
 
-# Runs the script's `set_up`, unless that has succeeded since these files last changed.
+# All that an environment depends on. It has one checkout installed, so that path is part of it.
+recipe() {
+    echo "$root"
+    cat "$0" "${BASH_SOURCE[0]}" "$root/pyproject.toml" "$root/setup.py"
+}
+
+# Runs the script's `set_up`, unless that has succeeded since the recipe last changed.
 set_up_once() {
     need micromamba "See https://mamba.readthedocs.io."
-    local recipe=("$0" "${BASH_SOURCE[0]}" "$root/pyproject.toml" "$root/setup.py")
-    if ! cat "${recipe[@]}" | cmp -s - "$environment/.recipe"; then
+    if ! recipe | cmp -s - "$environment/.recipe"; then
         echo "Setting up $environment ..." >&2
         rm -rf "$environment"
         set_up >&2
-        cat "${recipe[@]}" > "$environment/.recipe"
+        recipe > "$environment/.recipe"
     fi
 }
