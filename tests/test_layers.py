@@ -92,6 +92,7 @@ def test_only_one_module_uses_private_names_of_others():
         "_getframe",
         "_current_frames",
         "_fields",
+        "_normal_accessor",
         "_sum_combine",
         "_elementwise_max",
     }

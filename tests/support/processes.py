@@ -19,7 +19,7 @@ def python(*arguments, path=(), **variables):
     result = subprocess.run(
         [sys.executable, *arguments], env=environment, capture_output=True, text=True
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return result
 
 
