@@ -140,7 +140,9 @@ def test_a_rearranged_weight_has_its_fp32_values_in_a_training_pass(trained, rea
 
 
 @pytest.mark.parametrize("fast_path", [False, True])
-def test_torchs_attention_and_recurrent_layers(fast_path):
+def test_torchs_attention_and_recurrent_layers(fast_path, monkeypatch):
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # torch would still ask oneDNN, and fail
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
     model, optimizer = cast(nn.Sequential(layer, nn.LSTM(16, 16)))
@@ -238,6 +240,49 @@ def test_a_parameter_that_is_made_of_a_weights_data_trains_as_an_ordinary_one(tr
         optimizer.step()
     assert all(type(param) is nn.Parameter for param in model.parameters())
     torch.testing.assert_close(values(model), values(other))
+
+
+def sum_many(model):
+    for number in range(20):
+        backward(model, number)
+
+
+def assign_fp32(model):
+    model.mix.grad = torch.ones(model.mix.shape)
+
+
+def assign_fp32_and_bf16(model):
+    assign_fp32(model)
+    model.mix.grad = model.mix.grad.bfloat16()
+
+
+@pytest.mark.parametrize("history", [sum_many, assign_fp32, assign_fp32_and_bf16])
+@pytest.mark.parametrize("detour", [torch.float64, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("gradient", ["none", "present", "held"])
+def test_gradients_follow_every_later_conversion_of_the_model(trained, history, detour, gradient):
+    model, _ = trained
+    history(model)
+    if gradient == "none":
+        model.zero_grad()
+    held = model.mix.grad if gradient == "held" else None
+    for dtype in (detour, torch.float32, detour):
+        model.to(dtype)
+        model.mix.sum().backward()
+        assert model.mix.grad_dtype == model.mix.grad.dtype == dtype
+        assert held is None or held is model.mix.grad
+    for other in (copy.deepcopy(model.mix), through_a_file(model.mix)):
+        assert type(other) is nn.Parameter
+        assert torch.equal(other, model.mix)
+
+
+def test_a_weight_with_a_long_sum_is_cast_anew_after_a_move(trained):
+    model, optimizer = trained
+    sum_many(model)
+    model.mix.data = model.mix.data.t().contiguous().t()
+    model.zero_grad()
+    assert stored_in_bf16(model) == ROUNDED - {"mix"}
+    train(model, optimizer, range(2))
+    assert stored_in_bf16(model) == ROUNDED
 
 
 RESETS = {

@@ -25,6 +25,26 @@ def set_gradient_dtype(param: Tensor, dtype: torch.dtype) -> None:
             param.grad = grad.to(param.device, dtype)
 
 
+def follow_dtype(param: Tensor, keeps_gradient: bool) -> None:
+    """Have later gradients arrive in the dtype that a parameter has just been given.
+
+    Args:
+        param: The parameter.
+        keeps_gradient: Whether its present gradient must stay as it is, since other code holds it.
+    """
+    if not keeps_gradient:
+        set_gradient_dtype(param, param.dtype)
+    elif param.grad_dtype != param.dtype:
+        grad = param.grad
+        assert grad is not None
+        values = grad.data
+        param.grad = None
+        param.grad_dtype = param.dtype
+        grad.data = param.data  # torch checks a gradient's dtype only while it is assigned
+        param.grad = grad
+        grad.data = values
+
+
 def gradient_edge(param: Tensor) -> GradientEdge:
     """The way to a parameter's gradient accumulator, which autograd makes only in its own mode."""
     with torch.inference_mode(False), torch.enable_grad():

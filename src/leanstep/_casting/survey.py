@@ -11,11 +11,12 @@ from enum import IntEnum
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from leanstep._casting.gradients import hook_even_if_frozen
 from leanstep._torch.modes import outside_autograd
+from leanstep._torch.parameters import is_ordinary_parameter
 from leanstep._torch.private import never_traced
 from leanstep._torch.tensors import why_unreadable
 
@@ -35,7 +36,7 @@ class Verdict(IntEnum):
 
 def can_be_cast(param: Tensor) -> bool:
     """Whether it is an ordinary fp32 matrix or kernel. Vectors are too small to matter."""
-    if type(param) is not nn.Parameter or param.is_inference():
+    if not is_ordinary_parameter(param) or param.is_inference():
         return False
     return param.dtype == torch.float32 and param.dim() > 1 and param.numel() >= _FEWEST_ELEMENTS
 

@@ -26,12 +26,13 @@ from torch.utils.hooks import RemovableHandle
 
 from leanstep._casting import differentiating, functions
 from leanstep._casting.gradients import (
+    follow_dtype,
     in_fp32,
     is_gradient_held,
     run_hooks_in_fp32,
-    set_gradient_dtype,
 )
 from leanstep._casting.master import MasterBits
+from leanstep._casting.released import ReleasedWeight
 from leanstep._frameworks import compiler, safetensors
 from leanstep._torch.modes import outside_autograd, untraced
 from leanstep._torch.private import (
@@ -273,13 +274,17 @@ def release(weight: Tensor, data: Tensor | None = None) -> None:
     optimizer = master_of(weight).optimizer
     keeps_gradient = is_gradient_held(weight)
     with _unrecorded():
-        weight.data = loan.values if data is None else data
+        # A `grad_dtype` that was set cannot be the weight's dtype both before and after this.
+        has_own_grad_dtype = weight.grad_dtype != torch.bfloat16
+        weight.data = loan.values
+        has_own_grad_dtype |= weight.grad_dtype != torch.float32
+        if data is not None:
+            weight.data = data
         torch.autograd.graph.increment_version(weight)
     loan.end()
     del vars(weight)[_LINK]
-    weight.__class__ = nn.Parameter
-    if not keeps_gradient:
-        set_gradient_dtype(weight, weight.dtype)
+    weight.__class__ = ReleasedWeight if has_own_grad_dtype else nn.Parameter
+    follow_dtype(weight, keeps_gradient)
     if optimizer is not None:
         optimizer._casting.on_release(weight)
 

@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from leanstep._torch.hooks import remove_hooks
 from leanstep._torch.modes import untraced
+from leanstep._torch.parameters import is_ordinary_parameter
 from leanstep._torch.private import ddp_averages
 from leanstep._torch.releases import gradient_dtype
 
@@ -76,7 +77,7 @@ class DdpWatch:
         """
         if self._forward_hooks or not (dist.is_available() and dist.is_initialized()):
             return
-        trained = (p for p in params if type(p) is nn.Parameter and p.requires_grad)
+        trained = (p for p in params if is_ordinary_parameter(p) and p.requires_grad)
         first = next(trained, None)
         if first is None or any(ddp_averages(wrapper, {id(first)}) for wrapper in _WRAPPERS):
             return

@@ -17,12 +17,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from leanstep._launcher.kept_weights import tensors_of_script
 from leanstep._torch.devices import is_capturing
 from leanstep._torch.hooks import remove_hooks
+from leanstep._torch.parameters import is_ordinary_tensor
 from leanstep._torch.private import autograd_engine, never_traced
 
 _TENSORS = 16
@@ -88,7 +89,7 @@ class BypassWatch:
             (param, (number, position))
             for number, group in enumerate(optimizer.param_groups)
             for position, param in enumerate(group["params"])
-            if type(param) in (Tensor, nn.Parameter) and param.requires_grad and param.is_leaf
+            if is_ordinary_tensor(param) and param.requires_grad and param.is_leaf
         ]
         for param, place in candidates[:: len(candidates) // _TENSORS + 1]:
             self._places[id(param)] = place
@@ -197,7 +198,7 @@ def _are_kept(samples: Iterable[tuple[torch.Size, Tensor]]) -> bool:
     """Whether the script has, for each shape and sample, a tensor that matches both."""
     missing = list(samples)
     for tensor in tensors_of_script():
-        if type(tensor) in (Tensor, nn.Parameter) and _has_values(tensor):
+        if is_ordinary_tensor(tensor) and _has_values(tensor):
             missing = [
                 (shape, sample)
                 for shape, sample in missing
