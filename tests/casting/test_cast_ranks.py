@@ -93,6 +93,24 @@ def test_ddp_resumes_bit_for_bit(is_loaded_first):
     on_ranks(2, check_resume, is_loaded_first)
 
 
+def check_holder(lets_go):
+    model, optimizer = cast()
+    aliases = [model.mix.data]  # as a collective's thread has, until it next gets to run
+    pause = mock.patch("time.sleep", side_effect=lambda _: aliases.clear())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with pause if lets_go else contextlib.nullcontext():
+            backward(model, 0)
+            optimizer.step()
+    assert stored_in_bf16(model) == (ROUNDED if lets_go else ROUNDED - {"mix"})
+    assert any("stay in fp32" in str(warning.message) for warning in caught) != lets_go
+
+
+@pytest.mark.parametrize("lets_go", [False, True])
+def test_only_a_lasting_hold_keeps_a_weight_in_fp32(lets_go):
+    on_ranks(2, check_holder, lets_go)
+
+
 def check_long_sums(reduces_each):
     inputs = torch.randn(8, WIDTH, generator=torch.Generator().manual_seed(dist.get_rank()))
 

@@ -30,7 +30,7 @@ from leanstep._casting import weight
 from leanstep._casting.gradients import gradient_edge, is_gradient_held, set_gradient_dtype
 from leanstep._casting.master import MasterBits, Owner
 from leanstep._casting.models import weights_that_set_a_dtype
-from leanstep._casting.refusals import HELD_GRADIENT, refuse_unsupported, why_held
+from leanstep._casting.refusals import HELD_GRADIENT, lasting_holds, refuse_unsupported, why_held
 from leanstep._casting.sums import LONGEST_BF16_SUM, GradientSums
 from leanstep._casting.survey import Survey, Verdict, can_be_cast
 from leanstep._formats.weights import RESIDUAL_KEYS
@@ -220,18 +220,16 @@ class Casting:
 
     def _castable(self, params: Iterable[Tensor]) -> list[Tensor]:
         """Those of the parameters that nothing stands against. It warns of the others."""
-        castable = []
-        held: Counter[str] = Counter()
-        for param in params:
-            if can_be_cast(param) and self._optimizer._place_of(param) is not None:
-                if reason := why_held(param, self._buckets.lends_gradients):
-                    held[reason] += 1
-                else:
-                    castable.append(param)
-        for reason, count in held.items():
+        candidates = [
+            param
+            for param in params
+            if can_be_cast(param) and self._optimizer._place_of(param) is not None
+        ]
+        holds = lasting_holds(candidates, self._buckets.lends_gradients)
+        for reason, count in Counter(holds.values()).items():
             self._owes_verdict = False
             warnings.warn(f"{count} of the weights stay in fp32, since {reason}", stacklevel=1)
-        return castable
+        return [param for param in candidates if param not in holds]
 
     def _settle(self, verdicts: Mapping[Tensor, Verdict]) -> None:
         self._cast([param for param, verdict in verdicts.items() if verdict is Verdict.ROUNDED])

@@ -1,6 +1,10 @@
 """What keeps an optimizer's weights, or one of them, from being cast."""
 
+import time
+from collections.abc import Sequence
+
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from leanstep._casting.gradients import gradient_edge, is_gradient_held
@@ -13,6 +17,8 @@ from leanstep._torch.private import storage_owners
 from leanstep._torch.releases import require_grad_dtype
 
 HELD_GRADIENT = "other code holds the gradient in fp32, and would not see one in bf16"
+_LONGEST_WAIT_SECONDS = 0.5
+_PAUSE_SECONDS = 0.005
 
 
 def refuse_unsupported(optimizer: Owner) -> None:
@@ -50,6 +56,22 @@ def refuse_unsupported(optimizer: Owner) -> None:
     for group, config in zip(settings.groups, settings.configs, strict=True):
         if wrappers and config.accum_dtype not in (None, torch.bfloat16):
             ddp.refuse_accum_dtype(group["params"])
+
+
+def lasting_holds(params: Sequence[Tensor], is_gradient_ddps: bool) -> dict[Tensor, str]:
+    """The weights that other code holds, each with the reason that `why_held` gives.
+
+    A process group's thread lets go of a tensor only some time after its collective has returned.
+    With a process group, a hold therefore counts only if it outlasts a short wait.
+    """
+    has_process_group = dist.is_available() and dist.is_initialized()
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while True:
+        holds = {param: why for param in params if (why := why_held(param, is_gradient_ddps))}
+        if not holds or not has_process_group or time.monotonic() > deadline:
+            return holds
+        params = list(holds)
+        time.sleep(_PAUSE_SECONDS)
 
 
 def why_held(param: Tensor, is_gradient_ddps: bool = False) -> str | None:
