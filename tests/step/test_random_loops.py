@@ -10,7 +10,7 @@ from support.loops.checking import check, draw, report
 from support.loops.modes import MODES
 from support.loops.training import FRAGMENTS, Loop, Use
 
-SEEDS = range(200)
+SEEDS = range(260)
 
 
 def test_random_loops():
@@ -50,6 +50,26 @@ EQUAL = {
     "a gradient that is kept and zeroed follows the next one": loop(
         "zero_in_place", "log_kept_gradient"
     ),
+    "and so it does after the model was cast": loop(
+        "always_zero_in_place",
+        ("cast_there_and_back", [2]),
+        ("log_kept_gradient", [0, 2]),
+        dtype="float32",
+    ),
+    "and after its data was assigned in an ordinary step": loop(
+        "always_zero_in_place",
+        ("log_kept_gradient", [1, 3]),
+        ("assign_data_gradient", [2]),
+        ("switch_mode", [0, 1, 2]),
+        weight="gain",
+    ),
+    "an alias stays behind when the gradient gets other data": loop(
+        "always_zero_in_place",
+        ("accumulate_until_step", [1]),
+        ("assign_data_gradient", [1]),
+        ("zero_kept_data_later", [0, 1]),
+        steps=2,
+    ),
     "a flat buffer gets every step's gradients": loop(
         "flat_gradients", "flat_gradients_are_logged"
     ),
@@ -80,6 +100,17 @@ def test_a_loop_gives_torchs_result(case, mode):
     assert check(EQUAL[case], MODES[mode]) == ("equal", "")
 
 
+def test_a_kept_gradient_with_other_data_outlives_a_cast_of_cast_weights():
+    kept = loop(
+        "always_zero_in_place",
+        ("assign_data_gradient", [1]),
+        ("cast_there_and_back", [2]),
+        ("log_kept_gradient", [0, 2]),
+        weight="matrix2",
+    )
+    assert check(kept, MODES["cast_weights"]) == ("equal", "")
+
+
 THROUGH_ALIAS = "edited through another tensor"
 READ_LATE = "was read after"
 REFUSED = {
@@ -100,6 +131,18 @@ REFUSED = {
         THROUGH_ALIAS,
     ),
     "an alias from an earlier step": (loop("zero_in_place", "zero_kept_data_later"), THROUGH_ALIAS),
+    "the data of a gradient from an earlier step": (
+        loop("zero_in_place", "assign_kept_data_later"),
+        THROUGH_ALIAS,
+    ),
+    "the data of a sum of micro-batches from an earlier step": (
+        loop("zero_in_place", ("accumulate_until_step", [0]), "assign_kept_data_later"),
+        THROUGH_ALIAS,
+    ),
+    "the data of a flat buffer's piece": (
+        loop("flat_gradients", "assign_kept_data_later"),
+        THROUGH_ALIAS,
+    ),
     "a hook adds too late": (loop("last_hook_adds"), "added to by a hook"),
     "a hook drops too late": (loop("last_hook_drops", "no_step"), "set to None by a hook"),
     "a checkpoint reads a weight": (loop("checkpointed_read_outside_autograd"), READ_LATE),

@@ -103,6 +103,25 @@ class AppliedGradient(Source):
         copy.is_spent = self.is_spent
         return copy
 
+    def twin(self) -> Tensor | None:
+        if self.replacement is not None or self.memory is None:
+            return super().twin()
+        return self.memory.original()
+
+    def assign_to_twin(self, data: Tensor) -> Source | None:
+        """Cast the twin, if `data` is a cast of this gradient, whose values are otherwise gone."""
+        cast = source_of(data)
+        if not (isinstance(cast, AppliedGradient) and self._has_values_of(cast)):
+            return super().assign_to_twin(data)
+        if self.memory is None or (twin := self.twin()) is None:
+            return None
+        twin.data = twin.to(data.device, data.dtype, copy=True)
+        cast.memory = HeldMemory(twin, self.memory.is_the_loops)
+        return cast
+
+    def _has_values_of(self, other: AppliedGradient) -> bool:
+        return other._sums is self._sums and other._row == self._row
+
 
 class AppliedGradients:
     """The stand-ins for an optimizer's applied gradients, by the id of their parameter.
@@ -200,11 +219,12 @@ class AppliedGradients:
         zeros = source.zeroed_memory()
         if zeros is not None and not _fits(zeros, param):
             zeros = None
+        was_zeroed = zeros is not None or not source.is_spent
         # The source's references are the stand-in's, the variable's and `getrefcount`'s argument.
-        if not source.is_spent and (sys.getrefcount(source) > 3 or self._is_held(param)):
+        if was_zeroed and (sys.getrefcount(source) > 3 or self._is_held(param)):
             if zeros is None:
                 zeros = _zeros_like_gradient(param)
-            source.resident = zeros
+            source.replace_by(zeros)
         if zeros is not None:
             set_local_gradient(param, zeros if new_grad is None else zeros.add_(new_grad))
             self.held.the_loops.add(id(param))

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable
 from operator import attrgetter
 
 import torch
 from torch import Tensor
+from torch.utils.weak import TensorWeakRef
 
 from leanstep._distributed.sharding import is_dtensor, local_part
 from leanstep._offload import transfers
@@ -36,9 +38,17 @@ class HeldMemory:
         """The applied values, if they were noted. They are freed together with the memory."""
         copies = self._copies
         self._storage = weakref.ref(grad.untyped_storage(), lambda _: copies.clear())
+        self.original: Callable[[], Tensor | None] = TensorWeakRef(grad)
+        """Gives the tensor that was in ``.grad``, for as long as other code holds it."""
 
     def tensor(self) -> Tensor | None:
-        """A tensor on the memory, or None if everyone has let go of that."""
+        """A tensor on the memory, or None if everyone has let go of that.
+
+        It is the gradient's own tensor if possible, so that this can return to ``.grad``.
+        """
+        original = self.original()
+        if original is not None and original.untyped_storage().nbytes():
+            return original.detach() if original.requires_grad else original
         storage = self._storage()
         if storage is None or not storage.nbytes():
             return None
@@ -57,7 +67,12 @@ class HeldMemory:
 
     def was_edited(self) -> bool:
         tensor = self.tensor()
-        if tensor is None or not self._copies:
+        if tensor is None:
+            return False
+        geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        if tensor.untyped_storage() is not self._storage() or geometry != self._geometry:
+            return True  # by an assignment to its `.data`
+        if not self._copies:
             return False
         return not torch.allclose(tensor, self._copies[0], rtol=0, atol=0, equal_nan=True)
 
@@ -136,6 +151,8 @@ class HeldGradients:
         local = local_part(grad)
         if isinstance(grad, StandIn):  # of a sum that was offloaded
             local = grad.kept_on_device()
+            if not grad.is_alias:
+                grad.source.replace_by(local)
         if type(local) is not Tensor or local.is_sparse:
             return None
         memory = HeldMemory(local, key in self.the_loops)

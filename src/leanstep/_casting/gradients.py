@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from leanstep._backward.sharing import are_gradients_shared, gradient_owners, gradient_storage
 from leanstep._torch.modes import outside_autograd
+from leanstep._torch.private import other_gradient_references
 
 Hook = Callable[[Tensor], Tensor | None]
 
@@ -58,7 +59,7 @@ def is_gradient_held(param: Tensor) -> bool:
             return False
         assert param.grad is not None
         if param.grad.dtype != param.grad_dtype:  # the exact test would have to assign it again
-            return gradient_owners(param) > 1
+            return gradient_owners(param) > 1 or other_gradient_references([param]) > 0
         return are_gradients_shared([param])
 
 

@@ -46,6 +46,8 @@ class Source:
 
     is_spent = False
     """Whether the values are those that an update has used and freed."""
+    replacement: Tensor | None = None
+    """The plain tensor that has taken the stand-in's place in ``.grad``, while others hold that."""
 
     def __init__(self, resident: Tensor | None = None) -> None:
         self.resident = resident
@@ -82,6 +84,29 @@ class Source:
     def converted(self) -> Source | None:
         """A source for a copy of the stand-in, which may have another dtype or device."""
         return None
+
+    def replace_by(self, gradient: Tensor) -> None:
+        """Have the stand-in follow `gradient` from now on, and its aliases that one's memory."""
+        self.replacement = gradient
+        self.resident = gradient.detach()
+
+    def twin(self) -> Tensor | None:
+        """The plain tensor that would be the very same object as the stand-in with torch."""
+        return self.replacement
+
+    def assign_to_twin(self, data: Tensor) -> Source | None:
+        """Repeat an assignment to the stand-in's ``data`` on its twin, if it has one.
+
+        Returns:
+            The source through which the stand-in follows its twin from now on.
+        """
+        twin = self.twin()
+        if twin is None:
+            return None
+        twin.data = data.kept_on_device() if isinstance(data, StandIn) else data
+        successor = Source()
+        successor.replace_by(twin)
+        return successor
 
 
 class HostValues(Source):
@@ -133,6 +158,8 @@ class StandIn(Tensor):
     source: Source
     view_of: Callable[[Tensor], Tensor] | None = None
     """If the stand-in is a view, the function that makes that view of the whole gradient."""
+    is_alias = False
+    """Whether the stand-in was made from another with the same source, as by ``detach()``."""
 
     @staticmethod
     def of(source: Source, like: Tensor, device: torch.device) -> StandIn:
@@ -143,9 +170,11 @@ class StandIn(Tensor):
 
     def fetched(self, wholes: dict[Source, Tensor] | None = None) -> Tensor:
         """The values, as a plain tensor. `wholes` has what one operation has fetched so far."""
+        source = self.source
+        if source.replacement is not None and not self.is_alias:
+            return source.replacement
         if wholes is None:
             wholes = {}
-        source = self.source
         if source not in wholes:
             wholes[source] = source.read() if source.resident is None else source.resident
         return self.view_of(wholes[source]) if self.view_of else wholes[source]
@@ -179,15 +208,14 @@ class StandIn(Tensor):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        if isinstance(new, StandIn):
-            source = new.source
-            view_of = new.view_of
+        own_source = new.source if isinstance(new, StandIn) else Source(new.detach())
+        if self.is_alias or own_source is self.source:
+            source = own_source
         else:
-            source = Source(new.detach())
-            view_of = None
+            source = self.source.assign_to_twin(new) or own_source
         Tensor.data.__set__(self, StandIn.of(source, new, new.device))  # type: ignore[attr-defined]
         self.source = source
-        self.view_of = view_of
+        self.view_of = new.view_of if isinstance(new, StandIn) and source is new.source else None
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return _NoStorage(self.numel() * self.element_size(), device="meta")  # type: ignore[no-untyped-call]
@@ -299,6 +327,9 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
     """Run a view operation without fetching. Its results are stand-ins with the same source."""
     base, *others = args
     view_of_base = base.view_of
+    source = base.source
+    if source.replacement is not None and not base.is_alias:
+        source = Source(source.replacement.detach())  # which may have got other memory since
 
     def make_view(shaped: Tensor, place: int | None = None) -> StandIn:
         """`place` says which result it is, if the operation has several."""
@@ -308,7 +339,8 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
             return found if place is None else found[place]
 
         with torch.inference_mode(base.is_inference()):
-            view = StandIn.of(base.source, shaped, base.device)
+            view = StandIn.of(source, shaped, base.device)
+        view.is_alias = True
         view.view_of = view_of_base if op in (aten.detach.default, aten.alias.default) else view_of
         return view
 

@@ -191,7 +191,7 @@ def checkpoint(run, use):
     run.now.checkpoints[layer_of(use)] = False
 
 
-@fragment("start", step_in_backward="got more gradient.*use_reentrant=False")
+@fragment("start", step_in_backward=f"(got more gradient|{READ_LATE}).*use_reentrant=False")
 def reentrant_checkpoint(run, use):
     run.now.checkpoints[layer_of(use)] = True
 
@@ -572,6 +572,14 @@ def scale_kept_data(run, use):
 
 
 @fragment("before step", step_in_backward=EDITED_ALIAS)
+def assign_kept_data_later(run, use):
+    is_later = use in run.kept
+    alias = _kept_alias(run, use, lambda grad: grad)
+    if is_later:
+        alias.data = torch.full(alias.shape, 0.1, dtype=alias.dtype)
+
+
+@fragment("before step", step_in_backward=EDITED_ALIAS)
 def zero_kept_data_later(run, use):
     is_later = use in run.kept
     alias = _kept_alias(run, use, lambda grad: grad.detach())
@@ -760,6 +768,7 @@ COMPANIONS = {
     "layer_only_in_first_pass": ["accumulate"],
     "log_kept_gradient": ["always_zero_in_place"],
     "zero_kept_data_later": ["always_zero_in_place"],
+    "assign_kept_data_later": ["always_zero_in_place"],
     "replace_all_lists": ["no_step"],
     "replace_all_in_their_lists": ["no_step"],
     **{
