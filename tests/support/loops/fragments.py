@@ -659,7 +659,8 @@ _hook_fragments("scales", lambda run, use, weight: weight.grad.mul_(0.5), last=A
 _hook_fragments("replaces", _replace_gradient, last=APPLIED)
 _hook_fragments("assigns", _assign_gradient, last=LATE_HOOK)
 _hook_fragments("drops", _drop_gradient, last=LATE_HOOK)
-_hook_fragments("adds", _add_to_gradient, last=LATE_HOOK)
+# If other code holds the gradient's memory, an addition may be noticed there first.
+_hook_fragments("adds", _add_to_gradient, last=f"{LATE_HOOK}|was edited through another tensor")
 _hook_fragments("zeroes", lambda run, use, weight: weight.grad.zero_(), last=LATE_HOOK)
 _hook_fragments("logs", lambda run, use, weight: run.see("hook's norm", weight.grad.norm()))
 _hook_fragments("keeps_data", _keep_data)
